@@ -1,0 +1,178 @@
+"""Child processes that never outlive their parent, and ports for them to listen on."""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+
+# Below the ephemeral range, so no outgoing connection takes a port while its server is down.
+_PORTS = range(20_000, 32_768)
+_ports_given_out: set[int] = set()
+
+# Becomes the command, leaving a watcher in its process group. The watcher reads a pipe that only
+# the parent holds, so however the parent ends, SIGKILL included, the group ends with it.
+_LAUNCHER = """exec 3<&0 </dev/null
+( { trap '' HUP INT TERM; read -r _ <&3; kill -s KILL 0; } & )
+exec "$@" 3<&-"""
+
+
+class StackError(Exception):
+    """The local stack cannot go on. The message is written for the user."""
+
+
+def is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        # As the servers do: connections lingering from an earlier run do not hold the port.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((LOOPBACK, port))
+        except OSError:
+            return False
+    return True
+
+
+def free_port(preferred: int | None = None) -> int:
+    """Return `preferred` if it is free on loopback, or else a free port not returned before."""
+    unused = (p for p in random.SystemRandom().sample(_PORTS, 200) if p not in _ports_given_out)
+    port = preferred if preferred and is_free(preferred) else next(filter(is_free, unused), None)
+    if port is None:
+        raise StackError(f"Found no free port on {LOOPBACK}.")
+    _ports_given_out.add(port)
+    return port
+
+
+class Process:
+    """A child, started at once, whose output is appended to `log`.
+
+    It has its own session, so Ctrl-C reaches only the parent, which stops children in order.
+    `env` is laid over the parent's environment, or replaces it if `inherit_env` is false.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        *,
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        inherit_env: bool = True,
+        cwd: Path | None = None,
+        name: str | None = None,
+        grace: float = 10,
+    ) -> None:
+        self.name = name or Path(command[0]).name
+        self.log = log
+        self._grace = grace
+        self._helpers: set[psutil.Process] = set()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as output:
+            self._log_start = output.tell()
+            self._child = subprocess.Popen(
+                ["/bin/sh", "-c", _LAUNCHER, "handrail", *command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env={**(os.environ if inherit_env else {}), **(env or {})},
+                cwd=cwd,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def tail(self, lines: int = 20) -> str:
+        """The end of what this child has written."""
+        with self.log.open("rb") as log:
+            log.seek(max(self._log_start, self.log.stat().st_size - 8192))
+            return "\n".join(log.read().decode(errors="replace").splitlines()[-lines:])
+
+    def wait_until(self, condition: Callable[[], object], what: str, timeout: float = 60) -> None:
+        """Poll `condition`. `what` completes "waiting for it to", as in "accept connections"."""
+        if not _poll(lambda: condition() or not self.alive, timeout):
+            raise self._failure(f"did not {what} within {timeout:g} s")
+        if not self.alive and not condition():
+            raise self._failure(f"exited with code {self._child.returncode} and did not {what}")
+
+    def finish(self) -> None:
+        """Wait for a child that ends by itself, and raise unless it succeeded."""
+        try:
+            code = self._child.wait()
+        finally:
+            self.kill()
+        if code != 0:
+            raise self._failure(f"exited with code {code}")
+
+    def stop(self) -> int:
+        """Send SIGTERM, allow the grace period, kill what is left and return the exit code."""
+        try:
+            self._note_helpers()
+            # To the child alone, which may need its helpers while it winds down.
+            self._child.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(self._grace)
+        finally:
+            # Also reached on a second Ctrl-C, which cuts the grace period short.
+            code = self.kill()
+        return code
+
+    def kill(self) -> int:
+        """Send SIGKILL to the whole tree, wait until it is gone and return the exit code."""
+        lifeline = self._child.stdin
+        assert lifeline is not None
+        # Only once: afterwards the group's number may be someone else's.
+        if not lifeline.closed:
+            self._note_helpers()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+            lifeline.close()
+        for helper in self._helpers:
+            with suppress(psutil.Error):
+                helper.kill()
+        _poll(lambda: not any(map(is_running, self._helpers)), timeout=5)
+        return self._child.wait()
+
+    def _note_helpers(self) -> None:
+        # Erlang's helpers leave the process group, and cannot be traced once their parent is gone.
+        if self.alive:
+            with suppress(psutil.Error):
+                self._helpers.update(psutil.Process(self.pid).children(recursive=True))
+
+    def _failure(self, problem: str) -> StackError:
+        return StackError(f"{self.name} {problem}. The end of {self.log}:\n{self.tail()}")
+
+
+def is_running(process: psutil.Process) -> bool:
+    """Zombies do not count: in a container, nothing may ever reap an orphan."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _poll(condition: Callable[[], object], timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True

@@ -1,0 +1,165 @@
+"""Find a program on PATH, or install it from conda-forge into the user's cache."""
+
+import asyncio
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from handrail.dev.processes import StackError
+
+
+@dataclass(frozen=True)
+class Program:
+    executable: str
+    spec: str
+    """The conda-forge package, held to the series that is tested."""
+    advice: str
+    """What the user can do when it cannot be installed."""
+
+    @property
+    def prefix(self) -> Path:
+        # Named after the spec, so that moving to another series installs afresh.
+        return cache_directory() / "programs" / re.sub(r"\W+", "-", self.spec).strip("-")
+
+
+RABBITMQ = Program(
+    "rabbitmq-server",
+    "rabbitmq-server 4.2.*",
+    "Install RabbitMQ 4.2 (`brew install rabbitmq`, or your system's rabbitmq-server package) "
+    "so that rabbitmq-server and erl are on PATH.",
+)
+REDIS = Program(
+    "redis-server",
+    "redis-server 8.*",
+    "Install Redis 8 (`brew install redis`, or your system's redis-server package) "
+    "so that redis-server is on PATH.",
+)
+
+
+def cache_directory() -> Path:
+    chosen = os.environ.get("HANDRAIL_CACHE") or platformdirs.user_cache_dir("handrail")
+    return Path(chosen).expanduser().absolute()
+
+
+def report(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def exclusively(path: Path, doing: str) -> Iterator[None]:
+    """Be the only process at work on `path`, saying so if that means waiting."""
+    lock = filelock.FileLock(f"{path}.lock")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        report(f"Waiting for another process to finish {doing} ...")
+        lock.acquire()
+    except OSError as error:
+        raise StackError(f"{error}. Set HANDRAIL_CACHE to a directory you can write to.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def find(program: Program) -> Path:
+    """The program on PATH, or else the cache's copy."""
+    on_path = shutil.which(program.executable)
+    return Path(on_path).absolute() if on_path else install(program)
+
+
+def is_installed(program: Program, prefix: Path | None = None) -> bool:
+    return ((prefix or program.prefix) / ".complete").exists()
+
+
+def install(program: Program, prefix: Path | None = None) -> Path:
+    """The executable in `prefix` (by default in the cache), installed first if need be."""
+    if os.name != "posix":
+        raise StackError("The local stack needs Linux or macOS. On Windows, run it under WSL 2.")
+    prefix = prefix or program.prefix
+    if not is_installed(program, prefix):
+        with exclusively(prefix, f"installing {program.executable}"):
+            if not is_installed(program, prefix):
+                # Packages record their prefix, so they cannot be built aside and moved in.
+                # Instead the marker comes last, and a prefix without it is thrown away.
+                shutil.rmtree(prefix, ignore_errors=True)
+                asyncio.run(_download(program, prefix))
+                (prefix / ".complete").touch()
+    return prefix / "bin" / program.executable
+
+
+async def _download(program: Program, prefix: Path) -> None:
+    import rattler
+    from rattler import exceptions
+
+    try:
+        platform = rattler.Subdir.current()
+    except RuntimeError as error:
+        raise _no_build(program, "this platform") from error
+    downloads = prefix / ".downloads"
+    report(f"Looking up {program.executable} on conda-forge ...")
+    try:
+        records = await rattler.solve(
+            ["conda-forge"],
+            [program.spec],
+            gateway=rattler.Gateway(cache_dir=downloads / "index"),
+            platforms=[platform, "noarch"],
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        megabytes = sum(record.size or 0 for record in records) / 1e6
+        report(f"Installing {program.executable} ({megabytes:.0f} MB) into {prefix} ...")
+        await rattler.install(records, prefix, cache_dir=downloads / "packages")
+    except exceptions.SolverError as error:
+        raise _no_build(program, str(platform)) from error
+    except (exceptions.GatewayError, exceptions.InstallerError, exceptions.IoError) as error:
+        raise StackError(
+            f"Could not install {program.executable} from conda-forge: {error}\n"
+            f"Check the network and the free disk space, or do without it. {program.advice}"
+        ) from error
+    shutil.rmtree(downloads, ignore_errors=True)
+
+
+def _no_build(program: Program, platform: str) -> StackError:
+    return StackError(f"conda-forge has no {program.spec} for {platform}. {program.advice}")
+
+
+@dataclass(frozen=True)
+class RabbitInstall:
+    """What it takes to boot RabbitMQ without its start scripts.
+
+    Debian's script switches to the rabbitmq user or refuses to run, and the upstream ones read
+    /etc/rabbitmq and break on a path with a space. All they do in the end is run `erl`.
+    """
+
+    erl: Path
+    epmd: Path
+    plugins: Path
+
+
+def find_rabbitmq() -> RabbitInstall:
+    on_path = shutil.which(RABBITMQ.executable)
+    found = (on_path and _behind(Path(on_path).absolute())) or _behind(install(RABBITMQ))
+    if not found:
+        raise StackError(f"The RabbitMQ in {RABBITMQ.prefix} is damaged. Delete it and try again.")
+    return found
+
+
+def _behind(script: Path) -> RabbitInstall | None:
+    # Debian and Fedora keep the real script here, behind the wrapper on PATH.
+    unwrapped = script.parent.parent / "lib/rabbitmq/bin" / script.name
+    homes = (candidate.resolve().parent.parent for candidate in (script, unwrapped))
+    plugins = next((h / "plugins" for h in homes if any(h.glob("plugins/rabbit_common-*"))), None)
+    erl = shutil.which("erl", path=script.parent) or shutil.which("erl")
+    if not plugins or not erl:
+        return None
+    epmd = shutil.which("epmd", path=Path(erl).resolve().parent) or shutil.which("epmd")
+    return RabbitInstall(Path(erl).absolute(), Path(epmd).absolute(), plugins) if epmd else None

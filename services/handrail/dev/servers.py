@@ -1,0 +1,262 @@
+"""A private Redis and RabbitMQ: loopback only, random passwords, data in one directory."""
+
+import json
+import os
+import secrets
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+import filelock
+import redis
+
+from handrail.dev import programs
+from handrail.dev.processes import LOOPBACK, Process, StackError, free_port
+from handrail.dev.server_config import rabbit_files, redis_conf
+
+RABBIT_USER = "handrail"
+
+
+def redis_answers(url: str) -> bool:
+    """True once Redis has loaded its data."""
+    try:
+        with redis.Redis.from_url(url, socket_timeout=1) as client:
+            return bool(client.ping())
+    except (redis.ConnectionError, redis.TimeoutError):
+        return False
+
+
+def rabbit_answers(port: int) -> bool:
+    """True once RabbitMQ speaks AMQP, which is the last step of its boot."""
+    try:
+        with socket.create_connection((LOOPBACK, port), timeout=1) as connection:
+            connection.sendall(b"AMQP\x00\x00\x09\x01")
+            return connection.recv(1) == b"\x01"
+    except OSError:
+        return False
+
+
+class _Server(ABC):
+    """A server that keeps its data, ports and passwords in `directory`."""
+
+    def __init__(self, directory: Path, ports: Iterable[str], passwords: Iterable[str]) -> None:
+        self.directory = _private_directory(directory)
+        self._processes: list[Process] = []  # In starting order; the server itself is last.
+        file = self.directory / "server.json"
+        saved = json.loads(file.read_text()) if file.exists() else {"ports": {}, "passwords": {}}
+        self._ports = {name: free_port(saved["ports"].get(name)) for name in ports}
+        self._passwords: dict[str, str] = {
+            **{name: secrets.token_hex(16) for name in passwords},
+            **saved["passwords"],
+        }
+        self._write(file.name, json.dumps({"ports": self._ports, "passwords": self._passwords}))
+
+    @property
+    def alive(self) -> bool:
+        return bool(self._processes) and self._processes[-1].alive
+
+    @property
+    def pid(self) -> int:
+        if not self._processes:
+            raise StackError(f"The server in {self.directory} is not running.")
+        return self._processes[-1].pid
+
+    def start(self) -> None:
+        """Start, unless already running, and return once clients can connect."""
+        _start_together(self)
+
+    def stop(self) -> None:
+        with ExitStack() as stack:
+            for process in self._processes:
+                stack.callback(process.stop)
+            self._processes = []
+
+    def kill(self) -> None:
+        while self._processes:
+            self._processes.pop().kill()
+
+    @abstractmethod
+    def _launch(self) -> None: ...
+
+    @abstractmethod
+    def _answers(self) -> bool: ...
+
+    def _write(self, name: str, text: str) -> None:
+        # Renamed into place, so an interruption leaves no half-written file.
+        draft = self.directory / f"{name}.new"
+        draft.touch(mode=0o600)
+        draft.write_text(text)
+        draft.replace(self.directory / name)
+
+
+class RedisServer(_Server):
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory, ports=["redis"], passwords=["default"])
+
+    @property
+    def url(self) -> str:
+        return f"redis://:{self._passwords['default']}@{LOOPBACK}:{self._ports['redis']}/0"
+
+    def _launch(self) -> None:
+        conf = redis_conf(LOOPBACK, self._ports["redis"], self._passwords["default"])
+        self._write("redis.conf", conf)
+        command = [programs.find(programs.REDIS), self.directory / "redis.conf"]
+        log = self.directory / "redis.log"
+        # Redis will not start under a locale that is not installed.
+        self._processes.append(Process(command, log=log, env={"LC_ALL": "C"}, cwd=self.directory))
+
+    def _answers(self) -> bool:
+        return redis_answers(self.url)
+
+
+class RabbitServer(_Server):
+    """`settings` are extra rabbitmq.conf lines; `users` get full access to the default vhost.
+
+    `channel_tick_interval`, which is how often `consumer_timeout` is checked, may be given as a
+    setting too. Both are in milliseconds.
+    """
+
+    def __init__(
+        self, directory: Path, settings: Mapping[str, str] | None = None, users: Iterable[str] = ()
+    ) -> None:
+        super().__init__(directory, ["amqp", "distribution", "epmd"], [RABBIT_USER, *users])
+        self._settings = dict(settings or {})
+
+    @property
+    def url(self) -> str:
+        return self.url_for(RABBIT_USER)
+
+    def url_for(self, user: str) -> str:
+        login = f"{quote(user, safe='')}:{self._passwords[user]}"
+        return f"amqp://{login}@{LOOPBACK}:{self._ports['amqp']}/"
+
+    def _launch(self) -> None:
+        install = programs.find_rabbitmq()
+        self._write_configuration()
+        env = self._environment(install)
+
+        def run(name: str, *command: str | Path) -> Process:
+            log = self.directory / f"{name}.log"
+            self._processes.append(
+                Process(command, name=name, log=log, env=env, inherit_env=False, cwd=self.directory)
+            )
+            return self._processes[-1]
+
+        # Left to itself, Erlang starts epmd as a daemon that stays for ever.
+        run("epmd", install.epmd).wait_until(self._epmd_answers, "accept connections")
+        run(
+            "rabbitmq",
+            install.erl,
+            *("-noinput", "-boot", "start_sasl", "-s", "rabbit", "boot"),
+            *("+W", "w", "+pc", "unicode"),
+            *("-syslog", "logger", "[]", "-syslog", "syslog_error_logger", "false"),
+            *("-kernel", "prevent_overlapping_partitions", "false"),
+        )
+
+    def _write_configuration(self) -> None:
+        settings = {
+            "listeners.tcp.default": f"{LOOPBACK}:{self._ports['amqp']}",
+            # Relative, because this file's syntax cannot express every path.
+            "load_definitions": "definitions.json",
+            **self._settings,
+        }
+        for name, text in rabbit_files(self._passwords, settings).items():
+            self._write(name, text)
+        self._write(".erlang.cookie", secrets.token_hex(16))
+
+    def _environment(self, install: programs.RabbitInstall) -> dict[str, str]:
+        """Built from nothing, so that the user's own RabbitMQ settings have no effect."""
+        return {
+            "PATH": f"{install.erl.parent}:{os.environ.get('PATH', os.defpath)}",
+            "HOME": str(self.directory),
+            "ERL_LIBS": str(install.plugins),
+            "ERL_EPMD_ADDRESS": LOOPBACK,
+            "ERL_EPMD_PORT": str(self._ports["epmd"]),
+            "ERL_CRASH_DUMP_SECONDS": "0",
+            # Here and not on the command line, so that they also bind the short-lived nodes
+            # RabbitMQ starts. Busy-waiting schedulers would take CPU from the workers.
+            "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} "
+            "+fnu +sbwt none +sbwtdcpu none +sbwtdio none",
+            # The data belongs to the node's name, so that must not follow the host's.
+            "RABBITMQ_NODENAME": "handrail@localhost",
+            "RABBITMQ_DIST_PORT": str(self._ports["distribution"]),
+            "RABBITMQ_LOGS": "-",
+            "RABBITMQ_LOG_BASE": str(self.directory),
+            "RABBITMQ_MNESIA_BASE": str(self.directory / "data"),
+            "RABBITMQ_PLUGINS_DIR": str(install.plugins),
+            "RABBITMQ_CONF_ENV_FILE": str(self.directory / "absent"),
+            "RABBITMQ_CONFIG_FILES": str(self.directory / "absent"),
+            "RABBITMQ_CONFIG_FILE": str(self.directory / "rabbitmq.conf"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(self.directory / "advanced.config"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.directory / "enabled_plugins"),
+        }
+
+    def _epmd_answers(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex((LOOPBACK, self._ports["epmd"])) == 0
+
+    def _answers(self) -> bool:
+        return rabbit_answers(self._ports["amqp"])
+
+
+@dataclass(frozen=True)
+class Servers:
+    redis: RedisServer
+    rabbit: RabbitServer
+
+    @property
+    def redis_url(self) -> str:
+        return self.redis.url
+
+    @property
+    def amqp_url(self) -> str:
+        return self.rabbit.url
+
+
+@contextmanager
+def local_servers(
+    directory: Path, rabbit_settings: Mapping[str, str] | None = None, users: Iterable[str] = ()
+) -> Iterator[Servers]:
+    """Run both servers on the data in `directory`, which is kept afterwards."""
+    directory = _private_directory(directory)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(directory / "servers.lock", blocking=False))
+        except filelock.Timeout:
+            raise StackError(
+                f"{directory} is in use by another local stack. "
+                "Stop that one, or choose another directory."
+            ) from None
+        servers = Servers(
+            RedisServer(directory / "redis"),
+            RabbitServer(directory / "rabbitmq", rabbit_settings, users),
+        )
+        stack.callback(servers.redis.stop)
+        stack.callback(servers.rabbit.stop)
+        _start_together(servers.rabbit, servers.redis)
+        yield servers
+
+
+def _start_together(*servers: _Server) -> None:
+    with ExitStack() as on_failure:
+        for server in servers:
+            if not server.alive:
+                server.kill()  # A server that died by itself leaves its helpers.
+                on_failure.callback(server.kill)
+                server._launch()
+        for server in servers:
+            server._processes[-1].wait_until(server._answers, "accept connections", timeout=120)
+        on_failure.pop_all()
+
+
+def _private_directory(directory: Path) -> Path:
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        directory.chmod(0o700)
+    except OSError as error:
+        raise StackError(f"Cannot keep the servers' data in {directory}: {error}") from error
+    return directory.absolute()

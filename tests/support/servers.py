@@ -1,0 +1,119 @@
+"""Real Redis and RabbitMQ for the tests: containers where Docker answers, else the local stack."""
+
+import secrets
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import docker
+import tenacity
+from testcontainers.core.container import DockerContainer
+from testcontainers.core.docker_client import DockerClient
+
+from handrail.dev.processes import LOOPBACK, StackError, free_port
+from handrail.dev.server_config import rabbit_files, redis_conf
+from handrail.dev.servers import RABBIT_USER, local_servers, rabbit_answers, redis_answers
+
+
+@contextmanager
+def real_servers(directory, rabbit_settings=None, users=()):
+    if not docker_answers():
+        with local_servers(directory, rabbit_settings, users) as servers:
+            yield servers
+        return
+    with ExitStack() as stack:
+        servers = Containers(RedisContainer(), RabbitContainer(rabbit_settings or {}, users))
+        stack.enter_context(servers.rabbit.container)
+        stack.enter_context(servers.redis.container)
+        servers.redis.wait()
+        servers.rabbit.wait()
+        yield servers
+
+
+def docker_answers():
+    """Only an engine on this machine counts: the ports are published on its loopback."""
+    try:
+        engine = DockerClient(timeout=5)
+        with closing(engine.client):
+            return engine.client.ping() and engine.host() in ("localhost", LOOPBACK)
+    except (docker.errors.DockerException, OSError):
+        return False
+
+
+class _Container:
+    def __init__(self, image, inner_port, files, command=None):
+        self.port = free_port()
+        self.container = DockerContainer(image, command=command)
+        # A fixed port survives a restart. with_bind_ports() cannot name an address.
+        self.container.ports[f"{inner_port}/tcp"] = (LOOPBACK, self.port)
+        for path, text in files.items():
+            self.container.with_copy_into_container(text.encode(), path)
+
+    def start(self):
+        self.container.get_wrapped_container().start()
+        self.wait()
+
+    def stop(self):
+        self.container.get_wrapped_container().stop()
+
+    def kill(self):
+        # No grace is SIGKILL. Unlike kill(), this waits, and accepts a stopped container.
+        self.container.get_wrapped_container().stop(timeout=0)
+
+    def wait(self):
+        inner = self.container.get_wrapped_container()
+
+        def has_exited(_):
+            inner.reload()
+            return inner.status == "exited"
+
+        try:
+            tenacity.Retrying(
+                retry=tenacity.retry_if_result(lambda answered: not answered),
+                stop=tenacity.stop_any(tenacity.stop_after_delay(120), has_exited),
+                wait=tenacity.wait_fixed(0.1),
+            )(self.answers)
+        except tenacity.RetryError:
+            log = inner.logs(tail=20).decode(errors="replace")
+            raise StackError(f"{self.container.image} did not start:\n{log}") from None
+
+
+class RedisContainer(_Container):
+    def __init__(self):
+        password = secrets.token_hex(16)
+        # Every interface of the container, which the host publishes on loopback only.
+        files = {"/etc/redis.conf": redis_conf("0.0.0.0", 6379, password)}
+        super().__init__("redis:8", 6379, files, command="redis-server /etc/redis.conf")
+        self.url = f"redis://:{password}@{LOOPBACK}:{self.port}/0"
+
+    def answers(self):
+        return redis_answers(self.url)
+
+
+class RabbitContainer(_Container):
+    def __init__(self, settings, users):
+        self._passwords = {user: secrets.token_hex(16) for user in (RABBIT_USER, *users)}
+        settings = {"load_definitions": "/etc/rabbitmq/definitions.json", **settings}
+        files = rabbit_files(self._passwords, settings)
+        super().__init__("rabbitmq:4.2", 5672, {f"/etc/rabbitmq/{n}": t for n, t in files.items()})
+        self.url = self.url_for(RABBIT_USER)
+
+    def url_for(self, user):
+        return f"amqp://{quote(user, safe='')}:{self._passwords[user]}@{LOOPBACK}:{self.port}/"
+
+    def answers(self):
+        return rabbit_answers(self.port)
+
+
+@dataclass(frozen=True)
+class Containers:
+    redis: RedisContainer
+    rabbit: RabbitContainer
+
+    @property
+    def redis_url(self):
+        return self.redis.url
+
+    @property
+    def amqp_url(self):
+        return self.rabbit.url
