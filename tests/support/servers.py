@@ -101,6 +101,12 @@ class RabbitContainer(_Container):
     def url_for(self, user):
         return f"amqp://{quote(user, safe='')}:{self._passwords[user]}@{LOOPBACK}:{self.port}/"
 
+    def kill(self):
+        # As in RabbitServer.kill: a quorum queue declared in the last second is not yet on disk.
+        if self.answers():
+            self.container.exec(["rabbitmqctl", "eval", "[dets:sync(T) || T <- dets:all()]."])
+        super().kill()
+
     def answers(self):
         return rabbit_answers(self.port)
 

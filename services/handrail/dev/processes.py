@@ -108,7 +108,7 @@ class Process:
 
     def wait_until(self, condition: Callable[[], object], what: str, timeout: float = 60) -> None:
         """Poll `condition`. `what` completes "waiting for it to", as in "accept connections"."""
-        if not _poll(lambda: condition() or not self.alive, timeout):
+        if not poll(lambda: condition() or not self.alive, timeout):
             raise self._failure(f"did not {what} within {timeout:g} s")
         if not self.alive and not condition():
             raise self._failure(f"exited with code {self._child.returncode} and did not {what}")
@@ -148,7 +148,7 @@ class Process:
         for helper in self._helpers:
             with suppress(psutil.Error):
                 helper.kill()
-        _poll(lambda: not any(map(is_running, self._helpers)), timeout=5)
+        poll(lambda: not any(map(is_running, self._helpers)), timeout=5)
         return self._child.wait()
 
     def _note_helpers(self) -> None:
@@ -169,7 +169,8 @@ def is_running(process: psutil.Process) -> bool:
         return False
 
 
-def _poll(condition: Callable[[], object], timeout: float) -> bool:
+def poll(condition: Callable[[], object], timeout: float) -> bool:
+    """Whether `condition` came true within `timeout` seconds."""
     deadline = time.monotonic() + timeout
     while not condition():
         if time.monotonic() > deadline:

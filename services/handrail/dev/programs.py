@@ -15,6 +15,8 @@ import platformdirs
 
 from handrail.dev.processes import StackError
 
+CHANNEL = "conda-forge"
+
 
 @dataclass(frozen=True)
 class Program:
@@ -109,7 +111,7 @@ async def _download(program: Program, prefix: Path) -> None:
     report(f"Looking up {program.executable} on conda-forge ...")
     try:
         records = await rattler.solve(
-            ["conda-forge"],
+            [CHANNEL],
             [program.spec],
             gateway=rattler.Gateway(cache_dir=downloads / "index"),
             platforms=[platform, "noarch"],

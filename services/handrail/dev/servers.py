@@ -15,7 +15,7 @@ import filelock
 import redis
 
 from handrail.dev import programs
-from handrail.dev.processes import LOOPBACK, Process, StackError, free_port
+from handrail.dev.processes import LOOPBACK, Process, StackError, free_port, poll
 from handrail.dev.server_config import rabbit_files, redis_conf
 
 RABBIT_USER = "handrail"
@@ -133,6 +133,19 @@ class RabbitServer(_Server):
     def url_for(self, user: str) -> str:
         login = f"{quote(user, safe='')}:{self._passwords[user]}"
         return f"amqp://{login}@{LOOPBACK}:{self._ports['amqp']}/"
+
+    def kill(self) -> None:
+        # RabbitMQ saves its register of quorum queues a second after a declaration. Killed before
+        # that, it comes back with the queue empty and refusing publishes, confirms or not.
+        try:
+            poll(lambda: not self.alive or self._queue_register_is_saved(), timeout=3)
+        finally:
+            super().kill()
+
+    def _queue_register_is_saved(self) -> bool:
+        # Bytes 8 to 11 of a DETS file are zero while it has unsaved changes.
+        registers = self.directory.glob("data/*/quorum/*/names.dets")
+        return all(register.read_bytes()[8:12] != bytes(4) for register in registers)
 
     def _launch(self) -> None:
         install = programs.find_rabbitmq()
