@@ -1,0 +1,129 @@
+"""The one machine that every call goes through: check, guard, approve, attempt, reconcile."""
+
+from msgspec import Struct
+
+from handrail.core import approval as approvals
+from handrail.core import events as ev
+from handrail.core import requests
+from handrail.core.commands import Command, Invoke, Wait
+from handrail.core.flow import Flow, Tool
+from handrail.core.state import Call, TaskState
+from handrail.core.values import Instant, Millis, digest
+
+# A write is sent this soon after its intent, or never. That bounds when it can still land.
+SEND_WINDOW: Millis = 3_000
+FIRST_BACKOFF: Millis = 500
+LONGEST_BACKOFF: Millis = 30_000
+
+_RULE = Tool("rule", level="read", retries=0)
+
+
+class Moment(Struct, frozen=True):
+    """Everything that a decision may depend on."""
+
+    flow: Flow
+    task: TaskState
+    now: Instant
+
+
+def tool_of(flow: Flow, call: Call) -> Tool:
+    return _RULE if call.role == "rule" else flow.tools[call.tool]
+
+
+def is_write(flow: Flow, call: Call) -> bool:
+    return call.role in ("tool", "undo") and flow.tools[call.tool].level != "read"
+
+
+def drive(at: Moment, call: Call) -> list[Command]:
+    """What a call needs next. Nothing, once it is settled."""
+    match call.phase:
+        case "running":
+            return [Invoke(f"{call.id} {call.attempt}", call)]
+        case "unknown":
+            return _settle(at, call)
+        case "retrying" if _out_of_retries(at, call):
+            return [ev.CallAbandoned(call.id, "tool_failed", call.error or "")]
+        case "planned" | "retrying":
+            return (_clear(at, call) if call.role == "tool" else []) or _attempt(at, call)
+    return []
+
+
+def obtain(at: Moment, plan: ev.CallPlanned) -> Call | list[Command]:
+    """The settled call, or what it needs next."""
+    call = at.task.calls.get(plan.call)
+    return [plan] if call is None else drive(at, call) or call
+
+
+def backoff(task: TaskState, name: str, failures: int) -> Millis:
+    """Doubles, with jitter that every worker computes alike."""
+    if not failures:
+        return 0
+    ceiling: int = min(FIRST_BACKOFF * 2 ** (failures - 1), LONGEST_BACKOFF)
+    return ceiling + int(digest(task.accepted.run_id, name, failures), 16) % (ceiling // 4)
+
+
+def _clear(at: Moment, call: Call) -> list[Command]:
+    """What stands between a tool call and its attempt."""
+    tool = at.flow.tools[call.tool]
+    if fault := tool.schema.fault(call.arguments):
+        return [ev.CallAbandoned(call.id, "invalid_arguments", fault)]
+    approval = approvals.outstanding(at.flow, at.task, call)
+    if tool.has_guard and (pending := _guard(at, call, "before" if approval else "after")):
+        return pending
+    if at.task.accepted.dry_run and tool.level != "read":
+        return [ev.CallSimulated(call.id, call.tool, call.arguments, approval is not None)]
+    return [requests.for_approval(at.task, call, approval, at.now)] if approval else []
+
+
+def _guard(at: Moment, call: Call, stage: str) -> list[Command]:
+    guard = obtain(at, _companion(call, "guard", f"{stage}.{call.revivals}"))
+    if not isinstance(guard, Call):
+        return guard
+    if guard.result is True:
+        return []
+    why = guard.result if isinstance(guard.result, str) else guard.error
+    return [ev.CallAbandoned(call.id, "guard", why or "its guard does not allow it now")]
+
+
+def _attempt(at: Moment, call: Call) -> list[Command]:
+    if call.phase != "planned":
+        due = call.failed_at + max(call.retry_after, backoff(at.task, call.id, call.failures))
+        if at.now < due:
+            return [Wait(due, f"a retry of {call.tool} after: {call.error}")]
+    if not is_write(at.flow, call):
+        return [ev.CallStarted(call.id, call.tool, call.attempt + 1)]
+    send_by = at.now + SEND_WINDOW
+    settles_at = send_by + at.flow.tools[call.tool].timeout
+    key = at.task.key(call)
+    return [ev.CallStarted(call.id, call.tool, call.attempt + 1, key, send_by, settles_at)]
+
+
+def _settle(at: Moment, call: Call) -> list[Command]:
+    """A write of unknown outcome is never passed off as a failure, which invites a repeat."""
+    assert call.intent
+    tool, forward = at.flow.tools[call.tool], call.role == "tool"
+    if tool.idempotent and not _out_of_retries(at, call) and not (forward and at.task.stop):
+        return _attempt(at, call)
+    if forward and tool.on_unknown == "continue":
+        return [ev.CallAssumed(call.id)]
+    if at.now < call.intent.settles_at:
+        return [Wait(call.intent.settles_at, f"{call.tool} to settle after: {call.error}")]
+    if forward and tool.has_reconcile:
+        found = obtain(at, _companion(call, "reconcile", str(call.attempt)))
+        if not isinstance(found, Call):
+            return found
+        match found.result:
+            case {"happened": bool(happened)}:
+                return [
+                    ev.CallReconciled(call.id, happened, found.result.get("result"), found.next)
+                ]
+    return [requests.for_unknown_outcome(at.flow, at.task, call)]
+
+
+def _companion(call: Call, role: ev.Role, occasion: str) -> ev.CallPlanned:
+    return ev.CallPlanned(f"{call.id}#{role}.{occasion}", call.tool, call.arguments, role, call.id)
+
+
+def _out_of_retries(at: Moment, call: Call) -> bool:
+    retries = at.flow.steps[at.task.visit.step].retries if call.role in ("tool", "rule") else None
+    return call.failures > (tool_of(at.flow, call).retries if retries is None else retries)

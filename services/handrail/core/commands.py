@@ -1,0 +1,33 @@
+"""What `decide` can ask for. An event is a decision to record; the rest is for a worker to do.
+
+Work stays in the list for as long as it is wanted, so a worker starts what is new to it and
+cancels what has gone.
+"""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from handrail.core.events import AnyEvent
+from handrail.core.flow import Agent
+from handrail.core.state import Call
+from handrail.core.values import Instant
+
+
+class AskModel(Struct, frozen=True):
+    id: str
+    agent: Agent
+
+
+class Invoke(Struct, frozen=True):
+    id: str
+    call: Call
+
+
+class Wait(Struct, frozen=True):
+    until: Instant | None
+    reason: str | None = None  # None: for a person, as the open request says.
+
+
+Work: TypeAlias = AskModel | Invoke
+Command: TypeAlias = AnyEvent | Work | Wait

@@ -1,0 +1,79 @@
+"""What a task does next."""
+
+from msgspec import Struct
+
+from handrail.core import events as ev
+from handrail.core import requests, undo, workflow
+from handrail.core.call import Moment
+from handrail.core.commands import AskModel, Command, Invoke, Wait, Work
+from handrail.core.flow import Flow
+from handrail.core.fold import apply_all
+from handrail.core.state import TaskState
+from handrail.core.values import Instant
+
+
+class Plan(Struct, frozen=True):
+    """Decisions to commit, the state they lead to, and what to do once they are committed."""
+
+    task: TaskState
+    events: list[ev.AnyEvent]
+    work: list[Work] = []
+    wait: Wait | None = None
+
+
+def decide(flow: Flow, task: TaskState, now: Instant) -> list[Command]:
+    at = Moment(flow, task, now)
+    if task.finished:
+        return []
+    if task.stop:
+        return undo.wind_down(at, task.stop)
+    if request := task.request:
+        if requests.has_expired(request, now):
+            return _expire(at, request)
+        return [requests.wait(task, request, now)]
+    if task.rewind:
+        return undo.unwind(at, task.rewind.undo) or [ev.Rewound()]
+    return workflow.decide(at)
+
+
+def advance(flow: Flow, task: TaskState, now: Instant) -> Plan:
+    """Decide until the task needs the outside world."""
+    decided: list[ev.AnyEvent] = []
+    while True:
+        commands = decide(flow, task, now)
+        events = [ev.stamp(command, now) for command in commands if isinstance(command, ev.Event)]
+        if not events:
+            break
+        decided += events
+        task = apply_all(task, events)
+    work = [command for command in commands if isinstance(command, AskModel | Invoke)]
+    waits = [command for command in commands if isinstance(command, Wait)]
+    return Plan(task, decided, work, min(waits, key=lambda wait: wait.until or 0, default=None))
+
+
+def recover(task: TaskState, now: Instant) -> list[ev.AnyEvent]:
+    """What a new owner must record first. Reads in flight need nothing: they just run again."""
+    write = task.unsettled_write
+    if write is None or write.phase != "running":
+        return []
+    error = "its worker was lost before it recorded an outcome"
+    return [ev.CallUnknown(write.id, write.attempt, error, charged=False, at=now)]
+
+
+def give_up(flow: Flow, task: TaskState, now: Instant) -> list[ev.AnyEvent]:
+    """What to record of a task that goes on killing its workers."""
+    if task.request:
+        return []
+    if task.stop:
+        return [ev.Stopping(task.stop.ending, undo=False, at=now)]
+    error = ev.Problem("kills_workers", f"its worker was lost again and again in {task.visit.step}")
+    return [ev.stamp(undo.fail(Moment(flow, task, now), ev.Ending("failed", error=error)), now)]
+
+
+def _expire(at: Moment, request: ev.Request) -> list[Command]:
+    expiry = requests.expire(at.flow, at.task, request)
+    if expiry.then != "abort":
+        return [expiry]
+    assert request.call
+    error = ev.Problem("approval_expired", f"nobody approved {request.tool} in time")
+    return [expiry, undo.fail(at, ev.Ending("aborted", error=error), at.task.calls[request.call])]

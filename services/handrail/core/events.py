@@ -1,0 +1,341 @@
+"""The journal's vocabulary.
+
+This is a stored format. New fields need defaults, and existing defaults never change.
+"""
+
+from typing import Literal, TypeAlias, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+from pydantic.alias_generators import to_snake
+
+from handrail.core.flow import Next, OnExpiry
+from handrail.core.values import Instant, Json, JsonObject, Millis
+
+Role: TypeAlias = Literal["tool", "undo", "guard", "reconcile", "rule", "question"]
+RequestKind: TypeAlias = Literal["approval", "question", "unknown_outcome", "failure"]
+Decision: TypeAlias = Literal["approve", "reject", "escalate", "happened", "retry", "answer"]
+FinalStatus: TypeAlias = Literal["succeeded", "failed", "aborted"]
+Cause: TypeAlias = Literal["tool_failed", "invalid_arguments", "guard", "rejected", "unanswered"]
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Problem(Record, frozen=True):
+    reason: str
+    detail: str
+
+
+class ReplyAddress(Record, frozen=True):
+    queue: str
+    correlation_id: str | None = None
+
+
+class Fact(Record, frozen=True):
+    """Business context, and where it came from."""
+
+    source: str
+    data: Json
+
+
+class Request(Record, frozen=True):
+    """Something that a task needs from a person."""
+
+    id: str
+    kind: RequestKind
+    decisions: tuple[Decision, ...]
+    call: str | None = None
+    tool: str | None = None
+    arguments: JsonObject | None = None
+    text: str | None = None
+    approvers: tuple[str, ...] = ()
+    required: int = 1
+    expires_at: Instant | None = None
+    remind_at: Instant | None = None
+
+
+class ModelCall(Record, frozen=True):
+    tool: str
+    arguments: JsonObject
+    problem: str | None = None  # Why it cannot run.
+
+
+class Leftover(Record, frozen=True):
+    """An effect that was not undone."""
+
+    call: str
+    tool: str
+    arguments: JsonObject
+    why: str
+
+
+class Ending(Record, frozen=True):
+    status: FinalStatus
+    output: Json = None
+    outcome: str | None = None
+    error: Problem | None = None
+
+
+class Event(Record, frozen=True, kw_only=True, tag_field="type", tag=to_snake):
+    at: Instant = 0
+
+
+class TaskAccepted(Event, frozen=True):
+    """Intake stored the task and pinned its flow."""
+
+    tenant: str
+    task_id: str
+    agent: str
+    run_id: str
+    flow: str
+    step: str
+    state: JsonObject
+    inputs: tuple[str, ...] = ()
+    context: tuple[Fact, ...] = ()
+    requester: str | None = None
+    dry_run: bool = False
+    reply_to: ReplyAddress | None = None
+
+
+class ReplyRequested(Event, frozen=True):
+    """The task was sent again by someone who wants the result at another address."""
+
+    reply_to: ReplyAddress
+
+
+class ModelReplied(Event, frozen=True):
+    """The model answered, or asked for tools."""
+
+    turn: str
+    text: str = ""
+    calls: tuple[ModelCall, ...] = ()
+    problem: str | None = None  # Why the reply is of no use; the model is told.
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class ModelFailed(Event, frozen=True):
+    """The model server gave no reply."""
+
+    turn: str
+    error: str
+    retryable: bool = False
+    retry_after: Millis = 0
+
+
+class CallPlanned(Event, frozen=True):
+    """A call that no model asked for: a step's tool, rule or question, or a tool's companion."""
+
+    call: str
+    tool: str
+    arguments: JsonObject = {}
+    role: Role = "tool"
+    of: str | None = None
+
+
+class CallStarted(Event, frozen=True):
+    """The intent to make one attempt. Only writes have a key and deadlines."""
+
+    call: str
+    tool: str
+    attempt: int
+    key: str | None = None
+    send_by: Instant = 0
+    settles_at: Instant = 0
+
+
+class CallSucceeded(Event, frozen=True):
+    """An attempt returned."""
+
+    call: str
+    attempt: int
+    result: Json = None
+    next: Next | None = None
+    stale_for: Millis | None = None  # The age of a cached result that is no longer fresh.
+
+
+class CallFailed(Event, frozen=True):
+    """An attempt certainly had no effect."""
+
+    call: str
+    attempt: int
+    error: str
+    retryable: bool = False
+    retry_after: Millis = 0
+    charged: bool = True  # False where the fault is ours, so that it costs no retry.
+
+
+class CallUnknown(Event, frozen=True):
+    """A write may or may not have happened."""
+
+    call: str
+    attempt: int
+    error: str
+    charged: bool = True
+
+
+class CallReconciled(Event, frozen=True):
+    """The tool's own records settled an unknown outcome."""
+
+    call: str
+    happened: bool
+    result: Json = None
+    next: Next | None = None
+
+
+class CallAssumed(Event, frozen=True):
+    """The task went on without settling a write whose tool allows that."""
+
+    call: str
+
+
+class CallSimulated(Event, frozen=True):
+    """A dry run recorded a write and did not perform it."""
+
+    call: str
+    tool: str
+    arguments: JsonObject
+    needs_approval: bool = False
+
+
+class CallAbandoned(Event, frozen=True):
+    """The call will not be tried, or not again."""
+
+    call: str
+    cause: Cause
+    error: str
+
+
+class RequestOpened(Event, frozen=True):
+    """The task waits for a person."""
+
+    request: Request
+
+
+class RequestReminded(Event, frozen=True):
+    """The request is about to expire."""
+
+    request_id: str
+
+
+class RequestExpired(Event, frozen=True):
+    """Nobody answered in time."""
+
+    request_id: str
+    then: OnExpiry
+
+
+class RequestDecided(Event, frozen=True):
+    """A person answered. An approval stays open until enough people have."""
+
+    request_id: str
+    decision: Decision
+    by: str
+    result: Json = None
+    comment: str | None = None
+
+
+class Intervened(Event, frozen=True):
+    """The verdict on an intervention. What an applied one changed follows it."""
+
+    intervention_id: str
+    fingerprint: str
+    by: str
+    channel: str
+    message: JsonObject
+    applied: bool
+    reason: str | None = None
+    detail: str | None = None
+
+
+class Modified(Event, frozen=True):
+    """A person changed an agent's call, or the state at a step."""
+
+    by: str
+    step: str
+    params: JsonObject
+    call: str | None = None
+    visit: int | None = None  # None: the step is still ahead.
+    undo: tuple[str, ...] = ()
+    approves: ModelCall | None = None
+
+
+class Rewound(Event, frozen=True):
+    """What followed the modified step is undone, and the step starts again."""
+
+
+class CallOverridden(Event, frozen=True):
+    """A person skipped an agent's call, or an undo."""
+
+    by: str
+    call: str
+    result: Json = None
+
+
+class StepOverridden(Event, frozen=True):
+    """A person skipped a step, which may still be ahead."""
+
+    by: str
+    step: str
+    next: Next
+    result: Json = None
+
+
+class StepFinished(Event, frozen=True):
+    """A workflow updated its state and moved on."""
+
+    step: str
+    to: str
+    updates: JsonObject = {}
+    sources: dict[str, str] = {}
+    why: str | None = None
+
+
+class Stopping(Event, frozen=True):
+    """The task takes no further step, and ends this way once it has wound down."""
+
+    ending: Ending
+    undo: bool
+
+
+class TaskFinished(Event, frozen=True):
+    """The result. Only refused interventions and late outcomes can follow it."""
+
+    ending: Ending
+    not_undone: tuple[Leftover, ...] = ()
+
+
+CallOutcome: TypeAlias = CallSucceeded | CallFailed | CallUnknown
+AnyEvent: TypeAlias = (
+    TaskAccepted
+    | ReplyRequested
+    | ModelReplied
+    | ModelFailed
+    | CallPlanned
+    | CallStarted
+    | CallOutcome
+    | CallReconciled
+    | CallAssumed
+    | CallSimulated
+    | CallAbandoned
+    | RequestOpened
+    | RequestReminded
+    | RequestExpired
+    | RequestDecided
+    | Intervened
+    | Modified
+    | Rewound
+    | CallOverridden
+    | StepOverridden
+    | StepFinished
+    | Stopping
+    | TaskFinished
+)
+
+E = TypeVar("E", bound=Event)
+
+
+def stamp(event: E, now: Instant) -> E:
+    return replace(event, at=now)

@@ -1,0 +1,51 @@
+"""State is the fold of the journal. Nothing here reads a flow, a clock or user code."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from handrail.core import events as ev
+from handrail.core.fold import calls, people, steps
+from handrail.core.state import TaskState
+
+TRANSITIONS: dict[type[ev.Event], Callable[[TaskState, Any], TaskState]] = {
+    ev.ReplyRequested: steps.reply_requested,
+    ev.ModelReplied: steps.model_replied,
+    ev.ModelFailed: steps.model_failed,
+    ev.StepFinished: steps.step_finished,
+    ev.Rewound: steps.rewound,
+    ev.Stopping: steps.stopping,
+    ev.TaskFinished: steps.finished,
+    ev.CallPlanned: calls.planned,
+    ev.CallStarted: calls.started,
+    ev.CallSucceeded: calls.succeeded,
+    ev.CallFailed: calls.failed,
+    ev.CallUnknown: calls.unknown,
+    ev.CallReconciled: calls.reconciled,
+    ev.CallAssumed: calls.assumed,
+    ev.CallSimulated: calls.simulated,
+    ev.CallAbandoned: calls.abandoned,
+    ev.RequestOpened: people.opened,
+    ev.RequestReminded: people.reminded,
+    ev.RequestExpired: people.expired,
+    ev.RequestDecided: people.decided,
+    ev.Intervened: people.intervened,
+    ev.Modified: people.modified,
+    ev.CallOverridden: people.call_overridden,
+    ev.StepOverridden: people.step_overridden,
+}
+
+
+def apply(task: TaskState, event: ev.AnyEvent) -> TaskState:
+    return TRANSITIONS[type(event)](task, event)
+
+
+def apply_all(task: TaskState, events: Iterable[ev.AnyEvent]) -> TaskState:
+    for event in events:
+        task = apply(task, event)
+    return task
+
+
+def replay(journal: Sequence[ev.AnyEvent]) -> TaskState:
+    accepted, *rest = journal
+    assert isinstance(accepted, ev.TaskAccepted)
+    return apply_all(steps.begin(accepted), rest)

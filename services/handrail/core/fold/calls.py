@@ -1,0 +1,109 @@
+"""How events move a call between its phases."""
+
+from msgspec.structs import replace
+
+from handrail.core import events as ev
+from handrail.core.state import Call, TaskState
+from handrail.core.values import Instant
+
+
+def planned(task: TaskState, event: ev.CallPlanned) -> TaskState:
+    return add(task, Call(event.call, event.tool, event.arguments, event.role, event.of))
+
+
+def add(task: TaskState, call: Call) -> TaskState:
+    """An approval that came with an edit counts for the first call that matches it exactly."""
+    edit = task.rewound
+    if edit and call.role == "tool" and edit.approves == ev.ModelCall(call.tool, call.arguments):
+        return replace(task, rewound=None).having(replace(call, approved_by=(edit.by,)))
+    return task.having(call)
+
+
+def started(task: TaskState, event: ev.CallStarted) -> TaskState:
+    call = task.calls[event.call]
+    call = replace(call, phase="running", intent=event, doubt=call.phase == "unknown")
+    return replace(task, last_write=call.id).having(call) if event.key else task.having(call)
+
+
+def succeeded(task: TaskState, event: ev.CallSucceeded) -> TaskState:
+    call = task.calls[event.call]
+    if call.phase == "done" or (call.settled and not call.wrote):
+        return task
+    if call.phase == "running" and event.attempt != call.attempt:
+        # The attempt in flight still settles the call, but can no longer prove it had no effect.
+        return task.having(replace(call, doubt=True))
+    call = replace(call, result=event.result, next=event.next)
+    if event.stale_for is not None:
+        call = replace(call, note=f"This is not live: it is {event.stale_for // 1000} s old.")
+    return happened(task, call, event.at)
+
+
+def failed(task: TaskState, event: ev.CallFailed) -> TaskState:
+    call = task.calls[event.call]
+    if not _awaits(call, event):
+        return task
+    call = replace(_charged(call, event), retry_after=event.retry_after)
+    if call.doubt:
+        return task.having(replace(call, phase="unknown"))
+    phase = "retrying" if event.retryable else "failed"
+    call = replace(call, phase=phase, cause="tool_failed")
+    return _no_longer_asking(task, call, event.at).having(call)
+
+
+def unknown(task: TaskState, event: ev.CallUnknown) -> TaskState:
+    call = task.calls[event.call]
+    if not _awaits(call, event):
+        return task
+    return task.having(replace(_charged(call, event), phase="unknown", retry_after=0))
+
+
+def reconciled(task: TaskState, event: ev.CallReconciled) -> TaskState:
+    call = task.calls[event.call]
+    if event.happened:
+        return happened(task, replace(call, result=event.result, next=event.next), event.at)
+    return task.having(replace(call, phase="retrying", doubt=False))
+
+
+def assumed(task: TaskState, event: ev.CallAssumed) -> TaskState:
+    note = "This was sent, but whether it took effect is not known. Do not repeat it."
+    call = replace(task.calls[event.call], phase="skipped", doubt=True, note=note)
+    return _with_effect(task, call)
+
+
+def simulated(task: TaskState, event: ev.CallSimulated) -> TaskState:
+    note = "This is a dry run: the action was recorded and not performed. Go on as if it worked."
+    return task.having(replace(task.calls[event.call], phase="skipped", note=note))
+
+
+def abandoned(task: TaskState, event: ev.CallAbandoned) -> TaskState:
+    call = task.calls[event.call]
+    return task.having(replace(call, phase="failed", cause=event.cause, error=event.error))
+
+
+def happened(task: TaskState, call: Call, at: Instant) -> TaskState:
+    call = replace(call, phase="done", doubt=False, error=None, cause=None)
+    return _with_effect(_no_longer_asking(task, call, at), call)
+
+
+def close_request(task: TaskState, at: Instant) -> TaskState:
+    return replace(task, asking=None, request_closed_at=at) if task.asking else task
+
+
+def _with_effect(task: TaskState, call: Call) -> TaskState:
+    if call.wrote and call.role == "tool" and call.id not in task.effects:
+        task = replace(task, effects=(*task.effects, call.id))
+    return task.having(call)
+
+
+def _no_longer_asking(task: TaskState, call: Call, at: Instant) -> TaskState:
+    """A late outcome answers the question that was put to a person."""
+    return close_request(task, at) if task.request and task.request.call == call.id else task
+
+
+def _awaits(call: Call, event: ev.CallOutcome) -> bool:
+    return event.attempt == call.attempt and call.phase in ("running", "unknown")
+
+
+def _charged(call: Call, event: ev.CallFailed | ev.CallUnknown) -> Call:
+    failures = call.failures + event.charged
+    return replace(call, failures=failures, failed_at=event.at, error=event.error)

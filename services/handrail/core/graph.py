@@ -1,0 +1,48 @@
+"""Reads a flow as a graph."""
+
+from collections.abc import Iterator
+
+from handrail.core.flow import AgentStep, AnyStep, AskStep, End, Flow, Next, ToolStep, Use
+
+
+def chain(use: Use) -> Iterator[Use]:
+    """A use of a tool, then the tools that it falls back on."""
+    yield use
+    if isinstance(use.otherwise, Use):
+        yield from chain(use.otherwise)
+
+
+def uses(step: AnyStep) -> list[Use]:
+    return [link for use in step.uses for link in chain(use)] if isinstance(step, ToolStep) else []
+
+
+def fallbacks(step: AnyStep) -> list[Next | End]:
+    found = [use.otherwise for use in uses(step)]
+    if isinstance(step, AgentStep | AskStep):
+        found.append(step.otherwise)
+    return [fallback for fallback in found if isinstance(fallback, Next | End)]
+
+
+def edges(flow: Flow, name: str) -> list[str]:
+    """Every step that can directly follow this one."""
+    step = flow.steps[name]
+    approvals = [flow.tools[use.tool].approval for use in uses(step)]
+    if isinstance(step, ToolStep) and step.approval:
+        approvals = [step.approval]
+    targets = [
+        *step.to,
+        step.if_empty,
+        *(fallback.step for fallback in fallbacks(step) if isinstance(fallback, Next)),
+        *(approval.on_reject for approval in approvals if approval),
+    ]
+    return [target for target in dict.fromkeys(targets) if target]
+
+
+def reachable(flow: Flow, start: str) -> set[str]:
+    seen, frontier = {start}, [start]
+    while frontier:
+        for target in edges(flow, frontier.pop()):
+            if target in flow.steps and target not in seen:
+                seen.add(target)
+                frontier.append(target)
+    return seen

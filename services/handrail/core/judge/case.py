@@ -1,0 +1,73 @@
+"""An intervention in its setting: who sent it and when, and which request it speaks to."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from handrail.core import requests
+from handrail.core.events import Request
+from handrail.core.flow import REQUESTER, Flow
+from handrail.core.messages import Intervention, Refusal
+from handrail.core.state import TaskState
+from handrail.core.values import Instant, to_datetime
+
+Standing: TypeAlias = Literal[
+    "submitter",  # Holds a key that submits and reads.
+    "outsider",  # Named by a trusted system, but not an operator; may be a task's requester.
+    "system",  # May publish interventions, and names nobody.
+    "operator",
+    "developer",  # Holds the key of `handrail dev`, and stands in for any approver.
+]
+
+
+class Sender(Struct, frozen=True):
+    name: str
+    standing: Standing
+    channel: str
+    sent_by: Instant  # The latest moment at which the message can have been sent.
+    sent_after: Instant | None = None  # The earliest, where a timestamp in seconds says so.
+    groups: frozenset[str] = frozenset()
+    message_id: str | None = None
+
+
+class Case(Struct, frozen=True):
+    flow: Flow
+    task: TaskState
+    msg: Intervention
+    sender: Sender
+    now: Instant
+
+    def request(self) -> Request:
+        """The open request, if the sender can have meant no other."""
+        asking, named, sender = self.task.asking, self.msg.request_id, self.sender
+        if asking is None or (named and named != asking.request.id):
+            if named in self.task.expired:
+                raise Refusal("expired", f"request {named} has expired")
+            which = f"request {named} is not open" if named else "the task has no open request"
+            raise Refusal("no_open_request", which)
+        overlapped = sender.sent_after and self.task.request_closed_at >= sender.sent_after
+        if not named and (asking.at > sender.sent_by or overlapped):
+            detail = "the open request may be newer than this message; name it with request_id"
+            raise Refusal("ambiguous_request", detail)
+        if requests.has_expired(request := asking.request, self.now):
+            when = to_datetime(request.expires_at or 0)
+            raise Refusal("expired", f"the request expired at {when:%FT%TZ}")
+        return request
+
+    def require_entitled(self, request: Request) -> None:
+        sender = self.sender
+        names: tuple[str, ...] = ()
+        if request.call and request.kind in ("approval", "unknown_outcome"):
+            names = requests.approvers(self.flow, self.task, self.task.calls[request.call])
+        is_requester = sender.standing != "system" and sender.name == self.task.accepted.requester
+        if request.kind == "question":
+            entitled = sender.standing != "outsider" or is_requester
+        elif sender.standing == "developer" or (REQUESTER in names and is_requester):
+            entitled = True
+        else:
+            listed = not names or bool({sender.name, *sender.groups} & set(names) - {REQUESTER})
+            entitled = sender.standing == "operator" and listed
+        if not entitled:
+            who = ", ".join(names) or "an operator"
+            you = "a message with no approver_id" if sender.standing == "system" else sender.name
+            raise Refusal("not_entitled", f"this is for {who} to decide, not for {you}")

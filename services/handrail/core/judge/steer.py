@@ -1,0 +1,153 @@
+"""Rules on `modify` and `override`, which aim at a workflow's step or an agent's call."""
+
+from collections.abc import Collection
+
+from handrail.core import events as ev
+from handrail.core import graph, undo
+from handrail.core.agent import pinned
+from handrail.core.flow import AgentStep, EndStep, Next
+from handrail.core.judge.case import Case
+from handrail.core.messages import Refusal
+from handrail.core.state import Call
+from handrail.core.values import JsonObject, suggest
+from handrail.core.workflow import arguments
+
+
+def modify(case: Case) -> list[ev.AnyEvent]:
+    _require_steerable(case)
+    target = _target(case)
+    edit = _edit_call(case, target) if isinstance(target, Call) else _edit_step(case, target)
+    return [edit] if edit.undo or edit.visit is None else [edit, ev.Rewound()]
+
+
+def override(case: Case) -> list[ev.AnyEvent]:
+    task, msg, by = case.task, case.msg, case.sender.name
+    failed = task.calls[task.request.call] if task.request and task.request.call else None
+    if failed and failed.role == "undo" and failed.phase == "failed":
+        if msg.target_step not in (None, failed.tool, failed.id):
+            raise Refusal("undoing", f"only the failed undo of {failed.tool} can be skipped now")
+        case.request()
+        return [ev.CallOverridden(by, failed.id)]
+    _require_steerable(case)
+    target = _target(case)
+    if isinstance(target, Call):
+        if target.settled:
+            raise Refusal("already_done", f"{target.tool} has had its turn; modify runs it again")
+        return [ev.CallOverridden(by, target.id, msg.result)]
+    step = case.flow.steps[target]
+    if isinstance(step, EndStep):
+        raise Refusal("invalid", f"{target} ends the workflow, so it cannot be skipped")
+    if target not in graph.reachable(case.flow, task.visit.step):
+        raise Refusal("already_done", f"{target} is no longer ahead of this task")
+    if msg.next_step and msg.next_step not in step.to:
+        raise Refusal("invalid", f"next_step {msg.next_step!r}: {suggest(msg.next_step, step.to)}")
+    updates: JsonObject = {}
+    if step.into and msg.result is not None:
+        updates = {step.into: msg.result}
+    elif isinstance(msg.result, dict):
+        updates = {key: value for key, value in msg.result.items() if key in case.flow.fields}
+        _require_modifiable(updates, case.flow.modifiable)
+    _require_valid(case.flow.state_schema.fault(updates))
+    way_on = Next(msg.next_step or next(iter(step.to), None), updates, f"skipped by {by}")
+    return [ev.StepOverridden(by, target, way_on, msg.result)]
+
+
+def _require_steerable(case: Case) -> None:
+    if write := case.task.unsettled_write:
+        raise Refusal("write_unsettled", f"it is not yet known whether {write.tool} happened")
+    if case.task.stop:
+        raise Refusal("stopping", "the task is stopping")
+    if case.task.rewind:
+        raise Refusal("undoing", "the task is still undoing for an earlier modify")
+
+
+def _target(case: Case) -> Call | str:
+    """A call of the present agent, or the name of a step."""
+    task, name = case.task, case.msg.target_step
+    if case.msg.request_id or (task.request and name is None):
+        case.request()
+    calls = _agent_calls(case)
+    open_calls = [call for call in calls if not call.settled]
+    if name is None:
+        return open_calls[0] if open_calls else task.visit.step
+    for call in (*open_calls, *reversed(calls)):
+        if name in (call.tool, call.id):
+            return call
+    if name in case.flow.steps:
+        return name
+    known = {*case.flow.steps, *(call.tool for call in calls)}
+    raise Refusal("unknown_step", f"this task has no step or call {name!r}; {suggest(name, known)}")
+
+
+def _agent_calls(case: Case) -> list[Call]:
+    step = case.flow.steps[case.task.visit.step]
+    allowed = step.agent.tools if isinstance(step, AgentStep) else ()
+    calls = (case.task.calls[name] for turn in case.task.turns for name in turn.calls)
+    return [call for call in calls if call.tool in allowed]
+
+
+def _edit_call(case: Case, call: Call) -> ev.Modified:
+    task, params, tool = case.task, case.msg.new_params, case.flow.tools[call.tool]
+    step = case.flow.steps[task.visit.step]
+    assert isinstance(step, AgentStep)
+    declared = {*tool.parameters.get("properties", ()), *call.arguments}
+    allowed = declared if tool.modifiable is None else set(tool.modifiable)
+    _require_modifiable(params, allowed - set(pinned(case.flow, step.agent, call.tool)))
+    changed = call.arguments | params
+    _require_valid(tool.schema.fault(changed))
+    calls = _agent_calls(case)
+    later = {other.id for other in calls[calls.index(call) :]}
+    approves = _approves(case, call.id, changed)
+    effects = _undoable(case, later)
+    return ev.Modified(
+        case.sender.name, task.visit.step, params, call.id, len(task.past), effects, approves
+    )
+
+
+def _edit_step(case: Case, name: str) -> ev.Modified:
+    flow, task, params = case.flow, case.task, case.msg.new_params
+    _require_modifiable(params, flow.modifiable)
+    _require_valid(flow.state_schema.fault(params))
+    visits = (*task.past, task.visit)
+    index = next((n for n in reversed(range(len(visits))) if visits[n].step == name), None)
+    if index is None and name not in graph.reachable(flow, task.visit.step):
+        raise Refusal("unknown_step", f"this task has not been to {name}, and will not get there")
+    asked = task.request if index == len(task.past) else None
+    use = next((u for u in graph.uses(flow.steps[name]) if asked and u.tool == asked.tool), None)
+    changed = arguments(use, task.values.data | params) if use else {}
+    if use:
+        _require_valid(flow.tools[use.tool].schema.fault(changed))
+    approves = _approves(case, asked.call if asked and use else None, changed)
+    effects = () if index is None else _undoable(case, task.effects[visits[index].effects_before :])
+    return ev.Modified(case.sender.name, name, params, None, index, effects, approves)
+
+
+def _approves(case: Case, call_id: str | None, changed: JsonObject) -> ev.ModelCall | None:
+    if case.msg.decision is None:
+        return None
+    request = case.request()
+    if request.kind != "approval" or request.call != call_id or request.tool is None:
+        raise Refusal("wrong_decision", "only the call that awaits approval can be approved")
+    case.require_entitled(request)
+    return ev.ModelCall(request.tool, changed)
+
+
+def _undoable(case: Case, calls: Collection[str]) -> tuple[str, ...]:
+    effects = [effect for effect in undo.standing(case.task) if effect.id in calls]
+    for effect in reversed(effects):
+        if case.flow.tools[effect.tool].final:
+            raise Refusal("point_of_no_return", f"{effect.tool} cannot be taken back")
+        if not undo.can_undo(case.flow, effect):
+            raise Refusal("cannot_undo", f"{effect.tool} has run and cannot be undone")
+    return tuple(effect.id for effect in effects)
+
+
+def _require_modifiable(params: JsonObject, allowed: Collection[str]) -> None:
+    for name in params:
+        if name not in allowed:
+            raise Refusal("not_modifiable", f"{name!r} is not modifiable; {suggest(name, allowed)}")
+
+
+def _require_valid(fault: str | None) -> None:
+    if fault:
+        raise Refusal("invalid", fault)

@@ -1,0 +1,268 @@
+"""What other systems send and receive. `contracts/` is generated from these models."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AwareDatetime,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from handrail.core.events import Decision, FinalStatus, RequestKind
+from handrail.core.values import MAX_PAYLOAD_BYTES, Json, JsonObject, explain, parse
+
+Status: TypeAlias = Literal["queued", "running", "waiting", "undoing", FinalStatus]
+STATUSES: tuple[Status, ...] = get_args(Status)
+FINAL_STATUSES: tuple[Status, ...] = get_args(FinalStatus)
+
+
+class Refusal(Exception):
+    """A message that is turned down, with a word for programs and a sentence for people."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason, self.detail = reason, detail
+
+    def verdict(self) -> "Verdict":
+        return Verdict(applied=False, reason=self.reason, detail=self.detail)
+
+
+def _whole_number_as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+def _usable_in_a_url(text: str) -> str:
+    if not text.isprintable() or text in (".", ".."):
+        raise ValueError("must be printable text other than '.' and '..'")
+    return text
+
+
+Id = Annotated[
+    str,
+    Field(min_length=1, max_length=200),
+    BeforeValidator(_whole_number_as_text, json_schema_input_type=str | int),
+    AfterValidator(_usable_in_a_url),
+]
+
+
+class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
+    """Unknown fields are ignored, and null means absent."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+    @classmethod
+    def read(cls, body: bytes, **defaults: str) -> Self:
+        """Raises Refusal."""
+        if len(body) > MAX_PAYLOAD_BYTES:
+            raise Refusal("too_large", f"a message may have at most {MAX_PAYLOAD_BYTES} bytes")
+        try:
+            data = parse(body)
+        except ValueError as error:
+            raise Refusal("invalid", f"the body is not JSON in UTF-8: {error}") from None
+        if not isinstance(data, dict):
+            raise Refusal("invalid", "the body must be a JSON object")
+        try:
+            return cls.model_validate(data | {k: v for k, v in defaults.items() if not data.get(k)})
+        except ValidationError as error:
+            raise Refusal("invalid", "; ".join(explain(error))) from None
+
+
+class BusinessContext(Incoming, frozen=True):
+    source: str
+    """The system that the data came from."""
+    data: Json
+
+
+class TaskMessage(Incoming, frozen=True):
+    """A task for an agent or workflow."""
+
+    task_id: Id | None = None
+    """The caller's idempotency key. Without one, an id is made."""
+    tenant: Id | None = None
+    """May be left out over HTTP, and where there is only one."""
+    agent: Id
+    """The name of an agent or workflow."""
+    input: Annotated[Json, Field(json_schema_extra={"type": ["string", "object"]})]
+    context: list[BusinessContext] = []
+    """Shown to the model and to tools, with its source."""
+    requester: Id | None = None
+    """The person the task is for, whom an approval can name as `requester`."""
+    dry_run: bool = False
+    """Record writes and do not perform them."""
+
+    @model_validator(mode="after")
+    def _has_input(self) -> Self:
+        if not isinstance(self.input, str | dict) or self.input == "":
+            raise ValueError("input: must be text or an object, and not empty text")
+        return self
+
+
+class Addressed(Incoming, frozen=True):
+    """A message about a task. Over HTTP the URL names the task."""
+
+    task_id: Id | None = Field(None, validation_alias=AliasChoices("task_id", "agent_id"))
+    """`agent_id` is accepted too."""
+    request_id: Id | None = None
+    """May be left out when the one open request is older than the message."""
+    intervention_id: Id | None = None
+    """Makes a resend harmless."""
+
+
+class Intervention(Addressed, frozen=True):
+    """A person's say in a task."""
+
+    intervention_type: Literal["confirm", "modify", "override", "abort"]
+    tenant: Id | None = None
+    approver_id: Id | None = None
+    """The person. Over HTTP the key says who that is."""
+    expires_at: AwareDatetime | None = None
+    """This message's own deadline. By default five minutes after it was sent."""
+    decision: Decision | None = None
+    target_step: Id | None = None
+    """A workflow's step, or an agent's tool or call. By default the present one."""
+    new_params: JsonObject = {}
+    result: Json = None
+    """The outcome of a skipped step or a write that happened, or the answer to a question."""
+    next_step: Id | None = None
+    """Where a workflow goes on after an override. By default the step's first edge."""
+    undo: bool = True
+    """Whether an abort undoes the task's effects."""
+    comment: Annotated[str, Field(max_length=2000)] | None = None
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        kind = self.intervention_type
+        if kind == "confirm" and self.decision is None:
+            raise ValueError("decision: a confirm needs one")
+        if self.decision and kind != "confirm" and (kind, self.decision) != ("modify", "approve"):
+            raise ValueError(f"decision: {self.decision!r} does not go with {kind}")
+        if self.new_params and kind != "modify":
+            raise ValueError(f"new_params: only a modify changes anything, and this is {kind}")
+        return self
+
+
+class Answer(Addressed, frozen=True):
+    """The submitter's answer to a question."""
+
+    answer: Json
+
+
+class Outgoing(BaseModel, frozen=True, use_attribute_docstrings=True):
+    pass
+
+
+def _absent(value: object) -> bool:
+    return value is None
+
+
+class Verdict(Outgoing, frozen=True):
+    """The one answer that an intervention gets."""
+
+    applied: bool
+    reason: str | None = Field(None, exclude_if=_absent)
+    detail: str | None = Field(None, exclude_if=_absent)
+
+    def __bool__(self) -> bool:
+        return self.applied
+
+
+class Error(Outgoing, frozen=True):
+    reason: str
+    detail: str
+
+
+class RejectedTask(Outgoing, frozen=True):
+    """The answer on `reply_to` to a task message that was not accepted."""
+
+    task_id: str | None
+    status: Literal["rejected"]
+    error: Error
+
+
+class HttpProblem(Outgoing, frozen=True):
+    """An RFC 9457 problem."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    reason: str
+
+
+class RequestView(Outgoing, frozen=True):
+    """What a task needs from a person."""
+
+    request_id: str
+    kind: RequestKind
+    tool: str | None
+    arguments: JsonObject | None
+    expires_at: datetime | None
+    step: str
+    text: str | None
+    """The approval's card, the question, or what went wrong."""
+    decisions: list[Decision]
+    approvers: list[str]
+    """Empty: any operator."""
+    required: int
+    approved_by: list[str]
+
+
+class WaitingFor(Outgoing, frozen=True):
+    """What a task waits for, other than a person."""
+
+    reason: str
+    until: datetime | None
+
+
+class NotUndone(Outgoing, frozen=True):
+    call: str
+    tool: str
+    arguments: JsonObject
+    why: str
+
+
+class TaskView(Outgoing, frozen=True):
+    """A task as it stands, and in the end its result."""
+
+    task_id: str
+    tenant: str
+    agent: str
+    status: Status
+    step: str
+    output: Json
+    outcome: str | None
+    """The business outcome that a workflow ended with."""
+    error: Error | None
+    requests: list[RequestView]
+    waiting_for: WaitingFor | None
+    not_undone: list[NotUndone]
+    """The effects that still stand although the task was meant to take them back."""
+    dry_run: bool
+    created_at: datetime
+    finished_at: datetime | None
+
+    @property
+    def final(self) -> bool:
+        return self.status in FINAL_STATUSES
+
+    @property
+    def at_rest(self) -> bool:
+        """The task has ended or needs a person."""
+        return self.final or bool(self.requests)
+
+
+class TaskPage(Outgoing, frozen=True):
+    """Tasks, newest first."""
+
+    tasks: list[TaskView]
+    next: str | None
+    """The `cursor` of the next page."""

@@ -1,0 +1,50 @@
+"""Combines the flow that a task pinned with today's configuration."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from handrail.core.flow import AnyStep, Approval, Flow, Tool, ToolStep
+
+_STRICTNESS = ("read", "write", "critical")
+
+
+def tighten(pinned: Flow, present: Flow | None, tools: Mapping[str, Tool]) -> Flow:
+    """Approvers are read live, and of two safety settings the stricter holds."""
+    steps = present.steps if present else {}
+    return replace(
+        pinned,
+        tools={name: _tool(tool, tools.get(name, tool)) for name, tool in pinned.tools.items()},
+        steps={name: _step(step, steps.get(name)) for name, step in pinned.steps.items()},
+    )
+
+
+def _tool(pinned: Tool, present: Tool) -> Tool:
+    return replace(
+        pinned,
+        level=max(pinned.level, present.level, key=_STRICTNESS.index),
+        idempotent=pinned.idempotent and present.idempotent,
+        timeout=present.timeout,
+        final=pinned.final or present.final,
+        has_guard=pinned.has_guard or present.has_guard,
+        on_unknown=pinned.on_unknown if pinned.on_unknown == present.on_unknown else "ask",
+        approval=_approval(pinned.approval, present.approval),
+    )
+
+
+def _step(pinned: AnyStep, present: AnyStep | None) -> AnyStep:
+    if isinstance(pinned, ToolStep) and isinstance(present, ToolStep):
+        return replace(pinned, approval=_approval(pinned.approval, present.approval))
+    return pinned
+
+
+def _approval(pinned: Approval | None, present: Approval | None) -> Approval | None:
+    if present is None:
+        return pinned
+    # Edges and flags are part of the pinned graph, which today's may no longer match.
+    return replace(
+        present,
+        required=max(present.required, pinned.required if pinned else 1),
+        on_reject=pinned.on_reject if pinned else None,
+        unless=pinned.unless if pinned and pinned.unless == present.unless else None,
+    )

@@ -1,0 +1,93 @@
+"""Opens requests to people, and decides what silence means."""
+
+from handrail.core import approval as approvals
+from handrail.core import events as ev
+from handrail.core.commands import Command, Wait
+from handrail.core.flow import Approval, AskStep, Flow
+from handrail.core.state import Call, TaskState
+from handrail.core.templates import fill
+from handrail.core.values import Instant, digest
+
+
+def for_approval(task: TaskState, call: Call, approval: Approval, now: Instant) -> ev.RequestOpened:
+    tier, deadline = task.tier(call), now + approval.expires_in
+    decisions: tuple[ev.Decision, ...] = ("approve", "reject", "escalate")
+    request = ev.Request(
+        _next_id(task),
+        "approval",
+        decisions if tier + 1 < len(approval.tiers) else decisions[:2],
+        call.id,
+        call.tool,
+        call.arguments,
+        text=fill(approval.card, task) if approval.card else None,
+        approvers=approval.approvers(tier),
+        required=approval.required,
+        expires_at=None if approval.on_expiry == "wait" else deadline,
+        remind_at=deadline - approval.remind_before if approval.remind_before else None,
+    )
+    return ev.RequestOpened(request)
+
+
+def for_answer(task: TaskState, call: Call, step: AskStep, now: Instant) -> ev.RequestOpened:
+    text, deadline = fill(step.question, task), now + step.expires_in
+    return ev.RequestOpened(
+        ev.Request(_next_id(task), "question", ("answer",), call.id, text=text, expires_at=deadline)
+    )
+
+
+def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOpened:
+    what = f"the undo of {call.tool}" if call.role == "undo" else call.tool
+    text = f"Did {what} happen? Its idempotency key was {task.key(call)}. ({call.error})"
+    request = ev.Request(
+        _next_id(task),
+        "unknown_outcome",
+        ("happened", "retry"),
+        call.id,
+        call.tool,
+        call.arguments,
+        text,
+        approvers(flow, task, call),
+    )
+    return ev.RequestOpened(request)
+
+
+def for_failure(task: TaskState, text: str, call: Call | None) -> ev.RequestOpened:
+    if call is None:
+        return ev.RequestOpened(ev.Request(_next_id(task), "failure", ("retry",), text=text))
+    decisions: tuple[ev.Decision, ...] = (
+        ("retry", "happened") if call.role == "undo" else ("retry",)
+    )
+    return ev.RequestOpened(
+        ev.Request(_next_id(task), "failure", decisions, call.id, call.tool, call.arguments, text)
+    )
+
+
+def approvers(flow: Flow, task: TaskState, call: Call) -> tuple[str, ...]:
+    """Who decides about a call today. Saying `retry` can repeat it, so that is theirs too."""
+    approval = approvals.policy(flow, task, call) if call.role == "tool" else None
+    return approval.approvers(task.tier(call)) if approval else ()
+
+
+def wait(task: TaskState, request: ev.Request, now: Instant) -> Command:
+    remind_at = None if task.reminded else request.remind_at
+    if remind_at is not None and now >= remind_at:
+        return ev.RequestReminded(request.id)
+    return Wait(remind_at or request.expires_at)
+
+
+def has_expired(request: ev.Request, now: Instant) -> bool:
+    return request.expires_at is not None and now >= request.expires_at
+
+
+def expire(flow: Flow, task: TaskState, request: ev.Request) -> ev.RequestExpired:
+    assert request.call
+    if request.kind == "question":
+        return ev.RequestExpired(request.id, "reject")
+    approval = approvals.policy(flow, task, task.calls[request.call])
+    then = approval.on_expiry if approval else "abort"
+    at_last_tier = then == "escalate" and "escalate" not in request.decisions
+    return ev.RequestExpired(request.id, "abort" if at_last_tier else then)
+
+
+def _next_id(task: TaskState) -> str:
+    return digest(task.accepted.run_id, task.requests_opened)[:20]

@@ -1,0 +1,159 @@
+"""What is known about a task. Never stored: it is the fold of the journal."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from handrail.core import events as ev
+from handrail.core.flow import Next
+from handrail.core.values import Instant, Json, JsonObject, Millis, digest
+
+Phase: TypeAlias = Literal["planned", "running", "retrying", "unknown", "done", "skipped", "failed"]
+
+
+class Call(Struct, frozen=True):
+    id: str  # The step's path and generation. A call's tool and arguments never change.
+    tool: str
+    arguments: JsonObject
+    role: ev.Role = "tool"
+    of: str | None = None  # The call that this one undoes, guards or reconciles.
+    phase: Phase = "planned"
+    approved_by: tuple[str, ...] = ()
+    intent: ev.CallStarted | None = None
+    failures: int = 0
+    failed_at: Instant = 0
+    retry_after: Millis = 0
+    revivals: int = 0  # How often a person asked for a retry.
+    doubt: bool = False  # An attempt before the latest may have had its effect.
+    result: Json = None
+    next: Next | None = None
+    error: str | None = None
+    cause: ev.Cause | None = None
+    note: str | None = None  # What the model must know besides the result.
+    by: str | None = None  # The person who settled it.
+    edit: ev.Modified | None = None  # How a person changed what the model asked for.
+
+    @property
+    def settled(self) -> bool:
+        return self.phase in ("done", "skipped", "failed")
+
+    @property
+    def attempt(self) -> int:
+        return self.intent.attempt if self.intent else 0
+
+    @property
+    def wrote(self) -> bool:
+        return self.intent is not None and self.intent.key is not None
+
+    @property
+    def undo_id(self) -> str:
+        return f"{self.id}#undo"
+
+
+class Turn(Struct, frozen=True):
+    text: str
+    calls: tuple[str, ...]
+    problem: str | None
+
+
+class Values(Struct, frozen=True):
+    """A workflow's state, with who set each field, oldest first."""
+
+    data: JsonObject = {}
+    sources: dict[str, str] = {}
+
+    def updated(self, data: JsonObject, sources: dict[str, str]) -> "Values":
+        kept = {field: source for field, source in self.sources.items() if field not in sources}
+        return Values(self.data | data, kept | sources)
+
+
+class Visit(Struct, frozen=True):
+    """One stay in a step, with what a rewind needs to come back to it."""
+
+    step: str
+    path: str
+    entered_at: Instant
+    before: Values
+    effects_before: int = 0
+    change: Values = Values()  # What people changed on the way in.
+    why: str | None = None
+
+
+class TaskState(Struct, frozen=True):
+    accepted: ev.TaskAccepted
+    values: Values
+    visit: Visit
+    reply_to: tuple[ev.ReplyAddress, ...] = ()
+    past: tuple[Visit, ...] = ()
+    generation: int = 0
+    calls: dict[str, Call] = {}
+    last_write: str | None = None
+    effects: tuple[str, ...] = ()
+
+    # The agent of the present step.
+    turns: tuple[Turn, ...] = ()
+    turns_forgiven: int = 0
+    model_failures: tuple[ev.ModelFailed, ...] = ()
+
+    # People.
+    asking: ev.RequestOpened | None = None
+    reminded: bool = False
+    requests_opened: int = 0
+    request_closed_at: Instant = 0
+    expired: tuple[str, ...] = ()
+    tiers: dict[tuple[str, str], int] = {}  # By step and tool, so no edit undoes an escalation.
+    overruled: frozenset[str] = frozenset()
+    changes: dict[str, Values] = {}
+    skips: dict[str, ev.StepOverridden] = {}
+    rewind: ev.Modified | None = None
+    rewound: ev.Modified | None = None
+    verdicts: dict[tuple[str, str], ev.Intervened] = {}
+
+    stop: ev.Stopping | None = None
+    finished: ev.TaskFinished | None = None
+
+    @property
+    def request(self) -> ev.Request | None:
+        return self.asking.request if self.asking else None
+
+    @property
+    def next_turn(self) -> str:
+        return turn_path(self, len(self.turns))
+
+    @property
+    def unsettled_write(self) -> Call | None:
+        call = self.calls[self.last_write] if self.last_write else None
+        return call if call and call.phase in ("running", "unknown") else None
+
+    @property
+    def undoing(self) -> bool:
+        return self.rewind is not None or bool(self.stop and self.stop.undo and self.last_write)
+
+    def tier(self, call: Call) -> int:
+        return self.tiers.get((self.visit.step, call.tool), 0)
+
+    def key(self, call: Call) -> str:
+        """The idempotency key: the same on every attempt, and for no other call."""
+        return digest(self.accepted.run_id, call.id, call.tool, call.arguments)
+
+    def having(self, call: Call) -> "TaskState":
+        return replace(self, calls={**self.calls, call.id: call})
+
+
+def turn_path(task: TaskState, index: int) -> str:
+    return in_generation(f"{task.visit.path}/{index + 1}", task.generation)
+
+
+def in_generation(path: str, generation: int) -> str:
+    return f"{path}~{generation}" if generation else path
+
+
+def signature(call: Call) -> str:
+    """Equal for calls that would do the same thing."""
+    return digest(call.tool, call.arguments)
+
+
+def person(name: str) -> str:
+    """A person, as the source of a state field."""
+    return f"person:{name}"

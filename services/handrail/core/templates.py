@@ -1,0 +1,18 @@
+"""Fills `{field}` and `{why[step]}` in one pass, so that inserted text stays text."""
+
+import re
+
+from handrail.core.state import TaskState
+from handrail.core.values import as_text
+
+PLACEHOLDER = re.compile(r"\{(?:why\[(?P<step>[\w-]+)\]|(?P<field>\w+))\}")
+
+
+def fill(template: str, task: TaskState) -> str:
+    def value(match: re.Match[str]) -> str:
+        if step := match["step"]:
+            return next((seen.why or "" for seen in task.past[::-1] if seen.step == step), "")
+        found = task.values.data.get(match["field"])
+        return "" if found is None else as_text(found)
+
+    return PLACEHOLDER.sub(value, template)

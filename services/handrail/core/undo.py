@@ -1,0 +1,86 @@
+"""Takes effects back, newest first, and says what is left."""
+
+from collections.abc import Sequence
+
+from handrail.core import events as ev
+from handrail.core import requests
+from handrail.core.call import Moment, drive, obtain
+from handrail.core.commands import Command
+from handrail.core.flow import Flow
+from handrail.core.state import Call, TaskState
+
+
+def fail(at: Moment, ending: ev.Ending, call: Call | None = None) -> ev.AnyEvent:
+    """End badly and undo; or, past the point of no return, ask a person how to go on."""
+    assert ending.error
+    if point_of_no_return(at.flow, at.task):
+        return requests.for_failure(at.task, ending.error.detail, call)
+    return ev.Stopping(ending, undo=True)
+
+
+def wind_down(at: Moment, stop: ev.Stopping) -> list[Command]:
+    flow, task = at.flow, at.task
+    undoing = stop.undo and not point_of_no_return(flow, task)
+    write = task.unsettled_write
+    if write and write.phase == "running":
+        return drive(at, write)
+    if undoing and task.last_write:
+        # What to undo, and whether to, depends on whether the last write happened.
+        matters = write and any(flow.tools[c.tool].has_undo for c in [write, *standing(task)])
+        if task.request and (matters or not write):
+            return [requests.wait(task, task.request, at.now)]
+        if commands := drive(at, write) if write and matters else unwind(at, task.effects):
+            return commands
+    return [finish(flow, task, stop)]
+
+
+def unwind(at: Moment, effects: Sequence[str]) -> list[Command]:
+    for effect in (at.task.calls[call_id] for call_id in reversed(effects)):
+        if not can_undo(at.flow, effect):
+            continue
+        plan = ev.CallPlanned(effect.undo_id, effect.tool, effect.arguments, "undo", effect.id)
+        undo = obtain(at, plan)
+        if not isinstance(undo, Call):
+            return undo
+        if undo.phase == "failed":
+            text = f"{effect.tool} could not be undone: {undo.error}"
+            return [requests.for_failure(at.task, text, undo)]
+    return []
+
+
+def finish(flow: Flow, task: TaskState, stop: ev.Stopping) -> ev.TaskFinished:
+    meant_to_stand = stop.ending.status == "succeeded" and not stop.undo
+    calls = [c for c in standing(task) if not meant_to_stand or c.undo_id in task.calls]
+    if (write := task.unsettled_write) and write.role == "tool":
+        calls.append(write)
+    leftovers = (
+        ev.Leftover(call.id, call.tool, call.arguments, _why_left(flow, task, stop, call))
+        for call in calls
+    )
+    return ev.TaskFinished(stop.ending, tuple(leftovers))
+
+
+def standing(task: TaskState) -> list[Call]:
+    """The effects that have not been undone, oldest first."""
+    effects = (task.calls[call_id] for call_id in task.effects)
+    return [
+        e for e in effects if not ((undo := task.calls.get(e.undo_id)) and undo.phase == "done")
+    ]
+
+
+def can_undo(flow: Flow, effect: Call) -> bool:
+    return flow.tools[effect.tool].has_undo and effect.phase == "done"
+
+
+def point_of_no_return(flow: Flow, task: TaskState) -> Call | None:
+    return next((effect for effect in standing(task) if flow.tools[effect.tool].final), None)
+
+
+def _why_left(flow: Flow, task: TaskState, stop: ev.Stopping, call: Call) -> str:
+    if call.phase != "done":
+        return "its outcome is unknown"
+    if undo := task.calls.get(call.undo_id):
+        return f"{undo.by} skipped its undo" if undo.by else f"its undo is {undo.phase}"
+    if final := point_of_no_return(flow, task):
+        return f"{final.tool} is a point of no return"
+    return "the tool has no undo" if stop.undo else "undo was not asked for"

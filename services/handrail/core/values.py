@@ -1,0 +1,74 @@
+"""JSON, time and identity, spelled one way everywhere."""
+
+import codecs
+import hashlib
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from difflib import get_close_matches
+from typing import Any, TypeAlias
+
+import msgspec
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+Json: TypeAlias = Any
+JsonObject: TypeAlias = dict[str, Any]
+Instant: TypeAlias = int  # Milliseconds since the epoch, on Redis's clock.
+Millis: TypeAlias = int
+
+MAX_PAYLOAD_BYTES = 1 << 20
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_canonical = msgspec.json.Encoder(order="sorted")
+
+encode = msgspec.json.Encoder().encode
+
+
+def parse(data: bytes | str) -> Json:
+    """Read JSON from outside. Raises ValueError, also past 200 levels of nesting."""
+    if isinstance(data, bytes):
+        data = data.removeprefix(codecs.BOM_UTF8)
+    return from_json(data, allow_inf_nan=False)
+
+
+def as_text(value: Json) -> str:
+    return value if isinstance(value, str) else encode(value).decode()
+
+
+def digest(*parts: object) -> str:
+    """A 128-bit name for JSON values that ignores the order of keys."""
+    return hashlib.sha256(_canonical.encode(parts)).hexdigest()[:32]
+
+
+def to_millis(span: timedelta) -> Millis:
+    return span // timedelta(milliseconds=1)
+
+
+def to_instant(moment: datetime) -> Instant:
+    return to_millis(moment - _EPOCH)
+
+
+def to_datetime(instant: Instant) -> datetime:
+    return _EPOCH + timedelta(milliseconds=instant)
+
+
+def shorten(text: str, limit: int = 300) -> str:
+    return text if len(text) <= limit else text[:limit] + "…"
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of an error message about an unknown name."""
+    known = sorted(choices)
+    if near := get_close_matches(word, known, n=1):
+        return f"did you mean {near[0]!r}?"
+    return shorten("the choices are " + ", ".join(known)) if known else "there are none"
+
+
+def explain(error: ValidationError) -> list[str]:
+    """One line per fault, naming its field and never its value, which may be a secret."""
+    lines = []
+    for fault in error.errors(include_url=False, include_input=False):
+        message = fault["msg"].removeprefix("Value error, ")
+        path = ".".join(map(str, fault["loc"]))
+        lines.append(f"{path}: {message}" if path else message)
+    return lines

@@ -1,0 +1,55 @@
+"""A task as callers see it."""
+
+from datetime import datetime
+
+from msgspec.structs import asdict
+
+from handrail.core import events as ev
+from handrail.core.commands import Wait
+from handrail.core.messages import Error, NotUndone, RequestView, Status, TaskView, WaitingFor
+from handrail.core.state import TaskState
+from handrail.core.values import Instant, to_datetime
+
+
+def view(task: TaskState, status: Status, wait: Wait | None = None) -> TaskView:
+    accepted, finished = task.accepted, task.finished
+    ending = finished.ending if finished else None
+    waiting_for = None
+    if wait and wait.reason:
+        waiting_for = WaitingFor(reason=wait.reason, until=_moment(wait.until))
+    return TaskView(
+        task_id=accepted.task_id,
+        tenant=accepted.tenant,
+        agent=accepted.agent,
+        status=status,
+        step=task.visit.step,
+        output=ending.output if ending else None,
+        outcome=ending.outcome if ending else None,
+        error=Error(**asdict(ending.error)) if ending and ending.error else None,
+        requests=[_request(task, task.request)] if task.request else [],
+        waiting_for=waiting_for,
+        not_undone=[NotUndone(**asdict(left)) for left in finished.not_undone] if finished else [],
+        dry_run=accepted.dry_run,
+        created_at=to_datetime(accepted.at),
+        finished_at=_moment(finished.at if finished else None),
+    )
+
+
+def _request(task: TaskState, request: ev.Request) -> RequestView:
+    return RequestView(
+        request_id=request.id,
+        kind=request.kind,
+        tool=request.tool,
+        arguments=request.arguments,
+        expires_at=_moment(request.expires_at),
+        step=task.visit.step,
+        text=request.text,
+        decisions=list(request.decisions),
+        approvers=list(request.approvers),
+        required=request.required,
+        approved_by=list(task.calls[request.call].approved_by) if request.call else [],
+    )
+
+
+def _moment(instant: Instant | None) -> datetime | None:
+    return None if instant is None else to_datetime(instant)

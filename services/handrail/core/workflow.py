@@ -1,0 +1,191 @@
+"""Runs the present step of a flow, and routes its answer."""
+
+from msgspec import Struct
+
+from handrail.core import agent, requests, undo
+from handrail.core import approval as approvals
+from handrail.core import events as ev
+from handrail.core.call import Moment, obtain
+from handrail.core.commands import Command, Wait
+from handrail.core.flow import (
+    AgentStep,
+    AskStep,
+    End,
+    EndStep,
+    Next,
+    RuleStep,
+    SleepStep,
+    Step,
+    ToolStep,
+    Use,
+)
+from handrail.core.state import Call, person
+from handrail.core.values import Json, JsonObject
+
+
+class Reply(Struct, frozen=True):
+    """A step's answer, or one member's share of it."""
+
+    next: Next
+    source: str
+    call: Call | None = None
+    chosen: bool = False  # Its step comes from the flow's own definition, so needs no edge in `to`.
+
+
+class Failure(Struct, frozen=True):
+    ending: ev.Ending
+    call: Call | None = None
+
+
+Progress = list[Command] | Reply | End | Failure
+
+
+def decide(at: Moment) -> list[Command]:
+    name = at.task.visit.step
+    step = at.flow.steps[name]
+    if skip := at.task.skips.get(name):
+        return _leave(at, step, [Reply(skip.next, person(skip.by))], skip.result)
+    match step:
+        case AgentStep():
+            return _agent(at, step)
+        case ToolStep():
+            members = [_use(at, step, use, f"/{n + 1}") for n, use in enumerate(step.uses)]
+        case RuleStep():
+            members = [_rule(at, name)]
+        case AskStep():
+            members = [_ask(at, step)]
+        case SleepStep():
+            until = at.task.visit.entered_at + step.duration
+            members = [[Wait(until, f"step {name}")] if at.now < until else Reply(Next(), name)]
+        case EndStep():
+            members = [step.end]
+    return _join(at, step, members)
+
+
+def arguments(use: Use, data: JsonObject) -> JsonObject:
+    return {name: data[field] for name, field in use.args.items()}
+
+
+def _agent(at: Moment, step: AgentStep) -> list[Command]:
+    retries = step.agent.retries if step.retries is None else step.retries
+    match progress := agent.decide(at, step.agent, retries):
+        case agent.Answer(value):
+            return _leave(at, step, [_plain(step, value, f"agent:{step.agent.name}")], value)
+        case ev.Problem():
+            return _join(at, step, [_fall_back(step.otherwise, progress)])
+    return progress
+
+
+def _use(at: Moment, step: ToolStep, use: Use, place: str) -> Progress:
+    plan = ev.CallPlanned(at.task.visit.path + place, use.tool, arguments(use, at.task.values.data))
+    call = obtain(at, plan)
+    if not isinstance(call, Call):
+        return call
+    source = f"tool:{use.tool}"
+    if call.next:
+        return Reply(call.next, source, call)
+    if call.phase == "skipped" or (call.phase == "done" and call.by and call.result is None):
+        return Reply(
+            Next(step.to[0]), source, call
+        )  # It gave no answer, which is not an empty one.
+    if call.phase == "done":
+        return _plain(step, call.result, source, call)
+    problem = _problem(call)
+    if call.cause == "rejected":
+        approval = approvals.policy(at.flow, at.task, call)
+        if approval and approval.on_reject:
+            return Reply(Next(approval.on_reject, why=call.error), source, call, chosen=True)
+        return Failure(ev.Ending("aborted", error=problem), call)
+    if isinstance(use.otherwise, Use):
+        return _use(at, step, use.otherwise, f"{place}+")
+    return _fall_back(use.otherwise, problem, call)
+
+
+def _rule(at: Moment, name: str) -> Progress:
+    call = obtain(at, ev.CallPlanned(at.task.visit.path, name, role="rule"))
+    if not isinstance(call, Call):
+        return call
+    if call.phase == "failed":
+        return _fall_back(None, ev.Problem("rule_failed", f"{name}: {call.error}"), call)
+    return Reply(call.next or Next(), f"rule:{name}", call)
+
+
+def _ask(at: Moment, step: AskStep) -> Progress:
+    call = at.task.calls.get(at.task.visit.path)
+    if call is None:
+        return [ev.CallPlanned(at.task.visit.path, at.task.visit.step, role="question")]
+    if call.phase == "failed":
+        return _fall_back(step.otherwise, _problem(call), call)
+    if call.by is None:
+        return [requests.for_answer(at.task, call, step, at.now)]
+    return _plain(step, call.result, person(call.by), call)
+
+
+def _plain(step: Step, value: Json, source: str, call: Call | None = None) -> Reply:
+    if step.if_empty and value in (None, "", [], {}):
+        return Reply(Next(step.if_empty, why="empty result"), source, call, chosen=True)
+    return Reply(Next(updates={step.into: value} if step.into else {}), source, call)
+
+
+def _problem(call: Call) -> ev.Problem:
+    return ev.Problem(call.cause or "tool_failed", f"{call.tool}: {call.error}")
+
+
+def _fall_back(fallback: Next | End | None, why: ev.Problem, call: Call | None = None) -> Progress:
+    if isinstance(fallback, Next):
+        answer = Next(fallback.step, fallback.updates, fallback.why or why.detail)
+        return Reply(answer, "fallback", call, chosen=True)
+    return fallback or Failure(ev.Ending("failed", error=why), call)
+
+
+def _join(at: Moment, step: Step, members: list[Progress]) -> list[Command]:
+    if commands := [command for m in members if isinstance(m, list) for command in m]:
+        return commands
+    for member in members:
+        if isinstance(member, Failure):
+            return [undo.fail(at, member.ending, member.call)]
+        if isinstance(member, End):
+            output = {field: at.task.values.data[field] for field in member.output} or None
+            return _end(at, ev.Ending("succeeded", output, member.outcome), member.undo)
+    return _leave(at, step, [member for member in members if isinstance(member, Reply)], None)
+
+
+def _leave(at: Moment, step: Step, replies: list[Reply], output: Json) -> list[Command]:
+    if not step.to:  # A free agent: its answer is the task's.
+        return _end(at, ev.Ending("succeeded", output), undoing=False)
+    name = at.task.visit.step
+    updates: JsonObject = {}
+    sources: dict[str, str] = {}
+    for reply in replies:
+        if fault := _fault(at, step, reply, updates, alone=len(replies) == 1):
+            error = ev.Problem("bad_answer", f"step {name}: {fault}")
+            return [undo.fail(at, ev.Ending("failed", error=error), reply.call)]
+        updates |= reply.next.updates
+        sources |= dict.fromkeys(reply.next.updates, reply.source)
+    to = replies[0].next.step or step.to[0]
+    limit = at.flow.steps[to].max_visits
+    if limit and sum(visit.step == to for visit in (*at.task.past, at.task.visit)) >= limit:
+        error = ev.Problem("visit_limit", f"step {to} has had its {limit} visits")
+        return [undo.fail(at, ev.Ending("failed", error=error), replies[0].call)]
+    why = "; ".join(reply.next.why for reply in replies if reply.next.why)
+    return [ev.StepFinished(name, to, updates, sources, why or None)]
+
+
+def _fault(at: Moment, step: Step, reply: Reply, taken: JsonObject, alone: bool) -> str | None:
+    answer = reply.next
+    if answer.step and not alone:
+        return f"{reply.source} runs in parallel, so it cannot choose the next step"
+    if answer.step is None and len(step.to) > 1:
+        return f"{reply.source} must choose one of {', '.join(step.to)}"
+    if answer.step and not reply.chosen and answer.step not in step.to:
+        return f"{reply.source} chose {answer.step!r}, which is not one of {', '.join(step.to)}"
+    if twice := sorted(taken.keys() & answer.updates.keys()):
+        return f"two parallel tools set {', '.join(twice)}"
+    if answer.updates and (fault := at.flow.state_schema.fault(answer.updates)):
+        return f"{reply.source} set invalid state: {fault}"
+    return None
+
+
+def _end(at: Moment, ending: ev.Ending, undoing: bool) -> list[Command]:
+    stop = ev.Stopping(ending, undoing)
+    return [stop if undoing else undo.finish(at.flow, at.task, stop)]
