@@ -1,0 +1,127 @@
+"""Finds what is wrong with a flow before any task meets it."""
+
+from collections.abc import Collection, Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
+
+from handrail.core import graph
+from handrail.core.flow import (
+    AgentStep,
+    AnyStep,
+    Approval,
+    AskStep,
+    End,
+    EndStep,
+    Flow,
+    RuleStep,
+    SleepStep,
+    ToolStep,
+)
+from handrail.core.templates import PLACEHOLDER
+from handrail.core.values import suggest
+
+
+def faults(flow: Flow, models: Collection[str]) -> Iterator[str]:
+    for name, step in flow.steps.items():
+        place = f"step {name}: " if flow.version else ""
+        if isinstance(step, AgentStep):
+            yield from (place + fault for fault in _agent(flow, step, models))
+        if flow.version:
+            yield from (place + fault for fault in (*_edges(flow, name), *_fields(flow, step)))
+        if isinstance(step, ToolStep):
+            yield from (place + fault for fault in _tools(flow, step))
+    yield from _unknown("modifiable", flow.modifiable, flow.fields)
+    reached = graph.reachable(flow, flow.start)
+    yield from (f"step {name}: nothing leads to it" for name in flow.steps if name not in reached)
+    yield from _loops(flow)
+
+
+def lane_faults(flow: Flow, key: str, inputs: Collection[str]) -> Iterator[str]:
+    fields = [match["field"] or match[0] for match in PLACEHOLDER.finditer(key)]
+    yield from _unknown("one_at_a_time may use only input fields, not", fields, inputs)
+    for field in set(fields) & set(flow.modifiable):
+        yield f"{field!r} is in one_at_a_time, so it cannot be modifiable"
+
+
+def approvals(flow: Flow) -> list[Approval]:
+    on_steps = [step.approval for step in flow.steps.values() if isinstance(step, ToolStep)]
+    return [found for found in (*on_steps, *(t.approval for t in flow.tools.values())) if found]
+
+
+def _agent(flow: Flow, step: AgentStep, models: Collection[str]) -> Iterator[str]:
+    agent = step.agent
+    yield from _unknown("there is no model", [agent.model], models)
+    shown = [call.tool for example in agent.examples for call in example.calls]
+    yield from _unknown("an example calls the unknown tool", shown, agent.tools)
+    taken = {a for name in agent.tools for a in flow.tools[name].parameters.get("properties", ())}
+    yield from _unknown("no tool takes the pinned argument", agent.pin, taken)
+
+
+def _edges(flow: Flow, name: str) -> Iterator[str]:
+    step = flow.steps[name]
+    yield from _unknown("there is no step", graph.edges(flow, name), flow.steps)
+    if isinstance(step, EndStep) == bool(step.to):
+        yield "nothing can follow an End" if step.to else "it leads nowhere; add an End after it"
+    chooses = isinstance(step, RuleStep) or (isinstance(step, ToolStep) and len(step.uses) == 1)
+    if len(step.to) > 1 and not chooses:
+        yield "only a rule or a single tool can choose among several steps"
+    for fallback in graph.fallbacks(step):
+        if len(step.to) > 1 and not isinstance(fallback, End) and not fallback.step:
+            yield "its fallback must name the next step"
+    if (step.into or step.if_empty) and isinstance(step, RuleStep | SleepStep | EndStep):
+        yield "into and if_empty are for a tool, an agent or a question"
+
+
+def _fields(flow: Flow, step: AnyStep) -> Iterator[str]:
+    fields = [step.into] if step.into else []
+    templates: list[str | None] = []
+    for fallback in graph.fallbacks(step):
+        if isinstance(fallback, End):
+            fields += fallback.output
+        elif fault := flow.state_schema.fault(fallback.updates):
+            yield f"its fallback sets invalid state: {fault}"
+    match step:
+        case EndStep(end):
+            fields += end.output
+        case AgentStep(agent):
+            fields += agent.pin
+            templates = [agent.input]
+        case AskStep(question):
+            templates = [question]
+        case ToolStep():
+            rules = [step.approval or flow.tools[use.tool].approval for use in graph.uses(step)]
+            templates = [rule.card for rule in rules if rule]
+            for flag in (rule.unless for rule in rules if rule and rule.unless):
+                if flow.fields.get(flag, {}).get("default") is not False:
+                    yield f"unless={flag!r} must name a state field that is False by default"
+    for match in (m for template in templates for m in PLACEHOLDER.finditer(template or "")):
+        fields += [match["field"]] if match["field"] else []
+        yield from _unknown("there is no step", filter(None, [match["step"]]), flow.steps)
+    yield from _unknown("the state has no field", fields, flow.fields)
+
+
+def _tools(flow: Flow, step: ToolStep) -> Iterator[str]:
+    levels = {use.tool: flow.tools[use.tool].level for use in graph.uses(step)}
+    if not step.uses:
+        yield "its list of tools is empty"
+    if step.approval and "read" in levels.values():
+        yield "approval is for writes, and this step reads"
+    if len(step.uses) > 1:
+        yield from (
+            f"{t} writes, so it cannot run in parallel" for t in levels if levels[t] != "read"
+        )
+        if step.if_empty or any(getattr(f, "step", None) for f in graph.fallbacks(step)):
+            yield "tools that run in parallel cannot choose the next step"
+
+
+def _loops(flow: Flow) -> Iterator[str]:
+    unbounded = {name for name, step in flow.steps.items() if not step.max_visits}
+    try:
+        TopologicalSorter(
+            {name: unbounded.intersection(graph.edges(flow, name)) for name in sorted(unbounded)}
+        ).prepare()
+    except CycleError as error:
+        yield f"the loop {' -> '.join(error.args[1][::-1])} needs max_visits on one of its steps"
+
+
+def _unknown(what: str, names: Iterable[str], known: Collection[str]) -> Iterator[str]:
+    return (f"{what} {name!r}; {suggest(name, known)}" for name in names if name not in known)

@@ -1,0 +1,148 @@
+"""The shape of `handrail.yaml`, and how it is read."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    NonNegativeFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+)
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from handrail.core.flow import REQUESTER
+from handrail.core.values import JsonObject, explain
+from handrail.sdk import Agent, Tool
+from handrail.sdk.fields import Duration, HttpUrl, Name, definition
+
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_VERBATIM = ("parameters", "examples", "extra_body")  # Where null is a value.
+
+
+class ConfigError(Exception):
+    def __init__(self, source: object, faults: Sequence[str]) -> None:
+        super().__init__("\n".join(f"{source}: {fault}" for fault in faults))
+
+
+def _usable_key(key: str) -> str:
+    if not re.fullmatch(r"[!-~]+", key := key.strip()):
+        raise ValueError("a key must be ASCII with no spaces, and not empty")
+    return key
+
+
+def _named(section: Any) -> Any:
+    if not isinstance(section, dict):
+        return section
+    return {k: v | {"name": k} if isinstance(v, dict) else v for k, v in section.items()}
+
+
+Key = Annotated[str, AfterValidator(_usable_key)]
+
+
+@definition
+class Model:
+    kind: Literal["openai", "tgi"]
+    url: HttpUrl
+    name: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    protocol: Literal["native", "json"] | None = None
+    """How tools are called. By default `native` for `openai` and `json` for `tgi`."""
+    temperature: NonNegativeFloat = 0
+    max_tokens: PositiveInt = 1024
+    timeout: Duration = "2m"
+    extra_body: JsonObject = field(default_factory=dict)
+    """Added to every request; null removes a field."""
+
+
+@definition
+class Operator:
+    api_key: Key | None = field(default=None, repr=False)
+    accounts: Mapping[str, str] = field(default_factory=dict)
+
+
+@definition
+class Tenant:
+    api_keys: Sequence[Key] = field(default=(), repr=False)
+    operators: Mapping[str, Operator] = field(default_factory=dict)
+    groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    amqp_users: Sequence[str] = ()
+    max_running: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        if clash := self.operators.keys() & self.groups.keys():
+            raise ValueError(f"{min(clash)!r} names both an operator and a group")
+        if REQUESTER in (*self.operators, *self.groups):
+            raise ValueError(f"the name {REQUESTER!r} is reserved")
+        for group, members in self.groups.items():
+            if strangers := set(members) - self.operators.keys():
+                raise ValueError(f"group {group} lists {min(strangers)!r}, who is not an operator")
+
+
+@definition
+class ConfigFile:
+    imports: Sequence[str] = ()
+    models: Mapping[str, Model] = field(default_factory=dict)
+    tools: Annotated[Mapping[str, Tool], BeforeValidator(_named)] = field(default_factory=dict)
+    agents: Annotated[Mapping[str, Agent], BeforeValidator(_named)] = field(default_factory=dict)
+    tenants: Mapping[Name, Tenant] = field(default_factory=dict)
+
+
+def read(path: Path) -> ConfigFile:
+    try:
+        document = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except OSError as error:
+        hint = "name another with --config, or make one with `handrail init DIR`"
+        raise ConfigError(path, [f"{error.strerror}; {hint}"]) from None
+    except MarkedYAMLError as error:
+        # Not str(error), which quotes the line and so perhaps a secret.
+        problem = str(error.problem).partition(" with value")[0]
+        raise ConfigError(path, [f"line {error.problem_mark.line + 1}: {problem}"]) from None
+    except YAMLError as error:
+        raise ConfigError(path, [f"not YAML in UTF-8 or UTF-16: {error}"]) from None
+    faults: list[str] = []
+    settings = _resolve(document or {}, (), faults)
+    if not faults:
+        try:
+            return TypeAdapter(ConfigFile).validate_python(settings)
+        except ValidationError as error:
+            faults = [
+                re.sub(r"dictionary or an instance of \w+", "mapping", f) for f in explain(error)
+            ]
+    raise ConfigError(path, faults)
+
+
+def _resolve(node: Any, path: tuple[str, ...], faults: list[str]) -> Any:
+    """Fill in `${VARIABLE}` after parsing, so that no value can change the file's structure."""
+
+    def variable(match: re.Match[str]) -> str:
+        escaped, name, default = match.groups()
+        if escaped:
+            return match[0][1:]
+        value = os.environ.get(name) if default is None else os.environ.get(name) or default
+        if value is None:
+            faults.append(f"{'.'.join(path)}: the environment variable {name} is not set")
+        return value or ""
+
+    if isinstance(node, dict):
+        items = {str(k): _resolve(v, (*path, str(k)), faults) for k, v in node.items()}
+        return items if any(part in _VERBATIM for part in path[2:]) else _blanks(items, path)
+    if isinstance(node, list):
+        return [_resolve(item, (*path, str(n)), faults) for n, item in enumerate(node)]
+    return _VARIABLE.sub(variable, node) if isinstance(node, str) else node
+
+
+def _blanks(items: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
+    """A section or name with nothing under it is empty. A blank setting remains an error."""
+    if path in ((), ("tenants",)) or path[2:] == ("operators",):
+        return {k: v or {} for k, v in items.items() if path or v is not None}
+    if len(path) == 2 and items.get("approval", "") is None:
+        return items | {"approval": {}}  # It was meant to need one, so it does.
+    return items

@@ -1,0 +1,125 @@
+"""Everything that one configuration defines."""
+
+import importlib
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from handrail.config import checks, flows
+from handrail.config.file import ConfigError, ConfigFile, Model, Tenant, read
+from handrail.config.program import Program
+from handrail.core import flow as data
+from handrail.core.values import explain
+from handrail.sdk import Agent, Tool, Workflow
+from handrail.sdk.fields import millis
+
+DEFAULT_TENANT = "default"
+
+Definition = Tool | Agent | Workflow[Any]
+
+
+@dataclass(frozen=True)
+class Project:
+    models: Mapping[str, Model]
+    tenants: Mapping[str, Tenant]
+    tools: Mapping[str, Tool]
+    tool_data: Mapping[str, data.Tool]
+    versions: Mapping[tuple[str, int], Program]
+    programs: Mapping[str, Program]  # The highest version of each, which new tasks get.
+
+    def lacks(self, flow: data.Flow, role: str, name: str) -> str | None:
+        """What is missing here to run a model, a rule, or a tool in one of its roles."""
+        if role == "model":
+            return None if name in self.models else f"model {name}"
+        if role == "rule":
+            program = self.versions.get((flow.name, flow.version))
+            found = program and isinstance(program.flow.steps.get(name), data.RuleStep)
+            return None if found else f"rule {name} of {flow.name} version {flow.version}"
+        if name not in self.tools:
+            return f"tool {name}"
+        return None if self.tools[name].action(role) else f"the {role} of tool {name}"
+
+
+def load(path: Path) -> Project:
+    """Raises ConfigError."""
+    file = read(path)
+    defined = [*file.tools.values(), *file.agents.values(), *_imported(path, file)]
+    faults: list[str] = []
+    tools: dict[str, Tool] = {}
+    for tool in (tool for definition in defined for tool in flows.tools_within(definition)):
+        if tools.setdefault(tool.name, tool) is not tool:
+            faults.append(f"two different tools are called {tool.name!r}")
+    tool_data = {name: tool.compile() for name, tool in tools.items()}
+    versions: dict[tuple[str, int], Program] = {}
+    for definition in {id(d): d for d in defined}.values():
+        # An agent with `input` is a workflow's step, and takes no tasks of its own.
+        is_step = isinstance(definition, Agent) and definition.input
+        if isinstance(definition, Tool) or (is_step and definition.name not in file.agents):
+            continue
+        place = f"{'agents' if isinstance(definition, Agent) else 'workflows'}.{definition.name}"
+        try:
+            program = _compile(definition, tool_data)
+        except ValueError as error:
+            faults.append(f"{place}: {error}")
+            continue
+        faults += (f"{place}: {fault}" for fault in _faults(program, file, versions))
+        versions[program.flow.name, program.flow.version] = program
+    if faults := list(dict.fromkeys([*faults, *_shared_keys(file)])):
+        raise ConfigError(path, faults)
+    programs = {name: versions[name, version] for name, version in sorted(versions)}
+    tenants = file.tenants or {DEFAULT_TENANT: Tenant()}
+    return Project(file.models, tenants, tools, tool_data, versions, programs)
+
+
+def _compile(definition: Agent | Workflow[Any], tools: flows.Tools) -> Program:
+    if isinstance(definition, Workflow):
+        return Program(flows.workflow_flow(definition, tools), definition, definition.merge_within)
+    window = millis(definition.merge_within) if definition.merge_within else None
+    return Program(flows.agent_flow(definition, tools), None, window)
+
+
+def _faults(
+    program: Program, file: ConfigFile, others: Mapping[tuple[str, int], Program]
+) -> Iterator[str]:
+    flow = program.flow
+    yield from checks.faults(flow, file.models)
+    if program.workflow and program.workflow.one_at_a_time:
+        yield from checks.lane_faults(flow, program.workflow.one_at_a_time, program.inputs)
+    if (flow.name, flow.version) in others or (flow.name, 0) in others:
+        yield "it is defined twice"
+
+
+def _shared_keys(file: ConfigFile) -> Iterator[str]:
+    holders: list[tuple[str, str]] = []
+    for name, tenant in file.tenants.items():
+        holders += ((key, f"tenants.{name}.api_keys") for key in set(tenant.api_keys))
+        for person, operator in tenant.operators.items():
+            if operator.api_key:
+                holders.append((operator.api_key, f"tenants.{name}.operators.{person}"))
+    uses = Counter(key for key, _ in holders)
+    return (f"{place}: its key is also someone else's" for key, place in holders if uses[key] > 1)
+
+
+def _imported(path: Path, file: ConfigFile) -> Iterator[Definition]:
+    if (directory := str(path.resolve().parent)) not in sys.path:
+        sys.path.insert(0, directory)
+    for name in file.imports:
+        try:
+            module = importlib.import_module(name)
+        except Exception as error:
+            raise ConfigError(path, [f"imports: {name}: {_describe(error, directory)}"]) from error
+        yield from (v for v in vars(module).values() if isinstance(v, Tool | Agent | Workflow))
+
+
+def _describe(error: Exception, directory: str) -> str:
+    what = "; ".join(explain(error)) if isinstance(error, ValidationError) else str(error)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename.startswith(directory) and "site-packages" not in frame.filename:
+            return f"{Path(frame.filename).name}, line {frame.lineno}: {what}"
+    return what

@@ -1,0 +1,37 @@
+"""What users import. Every name here is also `handrail.<name>`."""
+
+from handrail.core.messages import RequestView, TaskView, Verdict
+from handrail.sdk.agents import Agent, Example, ExampleCall, Limits
+from handrail.sdk.approvals import Approval
+from handrail.sdk.client import AsyncClient, Client, HandrailError
+from handrail.sdk.context import Context, ToolError, TryAgain
+from handrail.sdk.routing import End, Next
+from handrail.sdk.tools import Cache, Http, Tool, tool
+from handrail.sdk.workflows import Ask, Sleep, State, Workflow
+
+__all__ = [
+    "Agent",
+    "Approval",
+    "Ask",
+    "AsyncClient",
+    "Cache",
+    "Client",
+    "Context",
+    "End",
+    "Example",
+    "ExampleCall",
+    "HandrailError",
+    "Http",
+    "Limits",
+    "Next",
+    "RequestView",
+    "Sleep",
+    "State",
+    "TaskView",
+    "Tool",
+    "ToolError",
+    "TryAgain",
+    "Verdict",
+    "Workflow",
+    "tool",
+]

@@ -1,0 +1,50 @@
+"""Who must consent to a write."""
+
+from collections.abc import Sequence
+
+from pydantic import PositiveInt
+
+from handrail.core import flow
+from handrail.sdk.fields import Duration, definition, millis
+
+
+@definition
+class Approval:
+    approvers: Sequence[str] = ()
+    """Operators, groups, or `requester`. By default any operator."""
+    required: PositiveInt = 1
+    escalate_to: Sequence[str | Sequence[str]] = ()
+    """The approvers of the next tier, or a list of tiers."""
+    expires_in: Duration = "5m"
+    remind_before: Duration | None = None
+    on_expiry: flow.OnExpiry = "abort"
+    on_reject: str | None = None
+    """The workflow step that a rejection leads to. By default the workflow aborts."""
+    unless: str | None = None
+    """A state flag that waives the approval when a rule has set it."""
+    card: str | None = None
+    """Text for the approver, with `{field}` and `{why[step]}`."""
+
+    def __post_init__(self) -> None:
+        if len({isinstance(entry, str) for entry in self.escalate_to}) > 1:
+            raise ValueError("escalate_to is a list of names or a list of tiers, not a mix")
+        if not all(self.escalate_to):
+            raise ValueError("a tier of escalate_to needs approvers")
+        if self.on_expiry == "escalate" and not self.escalate_to:
+            raise ValueError("on_expiry: escalate needs escalate_to")
+        if self.remind_before and millis(self.remind_before) >= millis(self.expires_in):
+            raise ValueError("remind_before must be shorter than expires_in")
+
+    def compile(self) -> flow.Approval:
+        names = tuple(entry for entry in self.escalate_to if isinstance(entry, str))
+        higher = (names,) if names else tuple(tuple(tier) for tier in self.escalate_to)
+        return flow.Approval(
+            (tuple(self.approvers), *higher),
+            self.required,
+            millis(self.expires_in),
+            millis(self.remind_before) if self.remind_before else None,
+            self.on_expiry,
+            self.on_reject,
+            self.unless,
+            self.card,
+        )

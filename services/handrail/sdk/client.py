@@ -1,0 +1,257 @@
+"""Clients for the systems that submit tasks and the tools that people intervene with."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+import httpx
+from httpx_sse import EventSource
+from pydantic_core import to_json
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
+
+from handrail.core.values import JsonObject, parse, shorten
+from handrail.sdk import operations
+from handrail.sdk.operations import Operation
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DEV_FILE = Path(".handrail/dev.json")
+DEFAULT_URLS = {"intake": "http://127.0.0.1:7400", "intervention": "http://127.0.0.1:7401"}
+_TIMEOUT = 30
+_RECONNECT_AFTER = 0.2
+
+
+class HandrailError(Exception):
+    """A call failed. A refused intervention is not one: it returns its verdict."""
+
+    def __init__(self, reason: str, detail: str, status: int | None = None) -> None:
+        super().__init__(detail)
+        self.reason, self.detail, self.status = reason, detail, status
+
+
+def find_dev_stack() -> JsonObject:
+    """What a running `handrail dev` has noted in this directory or one above it."""
+    here = Path.cwd()
+    for file in (directory / DEV_FILE for directory in (here, *here.parents)):
+        with suppress(OSError):
+            if file.stat().st_uid == os.getuid():
+                return dict(parse(file.read_bytes()))
+    return {}
+
+
+_retried = retry(
+    retry=retry_if_exception(
+        lambda error: isinstance(error, HandrailError) and error.status in (None, 502, 503, 504)
+    ),
+    stop=stop_after_attempt(4),
+    wait=wait_exponential(0.2),
+    reraise=True,
+)
+
+
+class _Caller:
+    def __init__(self, url: str | None, api_key: str | None, intervention_url: str | None) -> None:
+        url = url or os.environ.get("HANDRAIL_URL")
+        intervention_url = intervention_url or os.environ.get("HANDRAIL_INTERVENTION_URL")
+        # Its key and addresses are for each other only, never for a fleet that was named.
+        dev = {} if url or intervention_url else find_dev_stack()
+        self._urls = {
+            "intake": url or dev.get("url") or DEFAULT_URLS["intake"],
+            "intervention": intervention_url
+            or dev.get("intervention_url")
+            or url
+            or DEFAULT_URLS["intervention"],
+        }
+        key = api_key or os.environ.get("HANDRAIL_API_KEY") or dev.get("api_key")
+        if not key:
+            detail = "there is no API key: set HANDRAIL_API_KEY, or run `handrail dev` here"
+            raise HandrailError("unauthorized", detail, 401)
+        self._headers = {
+            "Authorization": f"Bearer {key.strip()}",
+            "Content-Type": "application/json",
+        }
+
+    def _request(self, operation: Operation[Any], **headers: str) -> httpx.Request:
+        return httpx.Request(
+            "GET" if operation.body is None else "POST",
+            self._urls[operation.service].rstrip("/") + operation.path,
+            params={key: value for key, value in operation.query.items() if value},
+            headers=self._headers | headers,
+            content=None if operation.body is None else to_json(operation.body),
+            extensions={
+                "timeout": httpx.Timeout(_TIMEOUT + operation.query.get("wait", 0)).as_dict()
+            },
+        )
+
+    def _stream_request(self, task_id: str, after: int) -> httpx.Request:
+        headers = {"Accept": "text/event-stream", "Last-Event-ID": str(after)}
+        return self._request(operations.events(task_id), **headers)
+
+
+@contextmanager
+def _reaching(request: httpx.Request) -> Iterator[None]:
+    try:
+        yield
+    except httpx.TransportError as error:
+        detail = f"cannot reach {request.url.netloc.decode()}: {str(error) or type(error).__name__}"
+        raise HandrailError("unreachable", detail) from error
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if response.is_success:
+        return response
+    with suppress(ValueError):
+        match parse(response.content):
+            case {"applied": bool()}:
+                return response
+            case {"reason": str(reason), "detail": str(detail)}:
+                raise HandrailError(reason, detail, response.status_code)
+    detail = shorten(f"HTTP {response.status_code} {response.text}")
+    raise HandrailError("http_error", detail, response.status_code)
+
+
+def _blocking(describe: Callable[P, Operation[T]]) -> Callable[Concatenate["Client", P], T]:
+    def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        operation = describe(*args, **kwargs)
+        return operation.read(self._send(self._request(operation)).content)
+
+    method.__name__, method.__doc__ = describe.__name__, describe.__doc__
+    return method
+
+
+def _awaitable(
+    describe: Callable[P, Operation[T]],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        operation = describe(*args, **kwargs)
+        return operation.read((await self._send(self._request(operation))).content)
+
+    method.__name__, method.__doc__ = describe.__name__, describe.__doc__
+    return method
+
+
+class Client(_Caller):
+    """Arguments default to `HANDRAIL_URL`, `HANDRAIL_API_KEY` and `HANDRAIL_INTERVENTION_URL`."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        intervention_url: str | None = None,
+    ) -> None:
+        super().__init__(url, api_key, intervention_url)
+        self._http = httpx.Client(limits=httpx.Limits(max_connections=None))
+
+    submit = _blocking(operations.submit)
+    get = _blocking(operations.get)
+    tasks = _blocking(operations.tasks)
+    events = _blocking(operations.events)
+    answer = _blocking(operations.answer)
+    confirm = _blocking(operations.confirm)
+    approve = _blocking(operations.approve)
+    reject = _blocking(operations.reject)
+    modify = _blocking(operations.modify)
+    override = _blocking(operations.override)
+    abort = _blocking(operations.abort)
+
+    def watch(self, task_id: str) -> Iterator[JsonObject]:
+        """The journal from its start, and then as it grows, until the task ends."""
+        seen = 0
+        while True:
+            response = self._send(self._stream_request(task_id, seen), stream=True)
+            try:
+                with suppress(httpx.TransportError):
+                    for frame in EventSource(response).iter_sse():
+                        if frame.data:
+                            seen = (event := parse(frame.data))["seq"]
+                            yield event
+                            if event["type"] == "task_finished":
+                                return
+            finally:
+                response.close()
+            time.sleep(_RECONNECT_AFTER)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @_retried
+    def _send(self, request: httpx.Request, stream: bool = False) -> httpx.Response:
+        with _reaching(request):
+            response = self._http.send(request, stream=stream)
+            if not response.is_success:
+                response.read()
+        return _checked(response)
+
+
+class AsyncClient(_Caller):
+    """`Client`, for asyncio."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        intervention_url: str | None = None,
+    ) -> None:
+        super().__init__(url, api_key, intervention_url)
+        self._http = httpx.AsyncClient(
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=20)
+        )
+
+    submit = _awaitable(operations.submit)
+    get = _awaitable(operations.get)
+    tasks = _awaitable(operations.tasks)
+    events = _awaitable(operations.events)
+    answer = _awaitable(operations.answer)
+    confirm = _awaitable(operations.confirm)
+    approve = _awaitable(operations.approve)
+    reject = _awaitable(operations.reject)
+    modify = _awaitable(operations.modify)
+    override = _awaitable(operations.override)
+    abort = _awaitable(operations.abort)
+
+    async def watch(self, task_id: str) -> AsyncIterator[JsonObject]:
+        """The journal from its start, and then as it grows, until the task ends."""
+        seen = 0
+        while True:
+            response = await self._send(self._stream_request(task_id, seen), stream=True)
+            try:
+                with suppress(httpx.TransportError):
+                    async for frame in EventSource(response).aiter_sse():
+                        if frame.data:
+                            seen = (event := parse(frame.data))["seq"]
+                            yield event
+                            if event["type"] == "task_finished":
+                                return
+            finally:
+                await response.aclose()
+            await asyncio.sleep(_RECONNECT_AFTER)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @_retried
+    async def _send(self, request: httpx.Request, stream: bool = False) -> httpx.Response:
+        with _reaching(request):
+            response = await self._http.send(request, stream=stream)
+            if not response.is_success:
+                await response.aread()
+        return _checked(response)

@@ -1,0 +1,76 @@
+"""The building blocks of definitions, which users write in Python or in YAML alike."""
+
+import dataclasses
+import re
+from datetime import timedelta
+from typing import Annotated, Any, TypeVar, cast, dataclass_transform
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, ConfigDict, PlainValidator, model_validator
+from pydantic.dataclasses import dataclass
+
+from handrail.core.values import Millis, suggest, to_millis
+
+T = TypeVar("T")
+
+_UNITS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
+_PART = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(ms|s|m|h|d|w) *")
+_LONGEST = 3650 * _UNITS["d"]
+
+
+def millis(duration: object) -> Millis:
+    """Reads `1.5s`, `1h30m`, a number of seconds or a timedelta."""
+    total: float
+    if isinstance(duration, timedelta):
+        total = to_millis(duration)
+    elif re.fullmatch(r"[0-9]+(\.[0-9]+)?", text := str(duration).strip()):
+        total = float(text) * 1000
+    elif text and not _PART.sub("", text):
+        total = sum(float(amount) * _UNITS[unit] for amount, unit in _PART.findall(text))
+    else:
+        raise ValueError(f"{duration!r} is not a duration such as 500ms, 1.5s, 5m, 4h or 7d")
+    if not 1 <= total <= _LONGEST:
+        raise ValueError(f"{duration!r} must be between a millisecond and ten years")
+    return round(total)
+
+
+def _duration(value: T) -> T:
+    millis(value)
+    return value
+
+
+def require_name(name: str) -> str:
+    # Names become parts of routing keys, and model servers restrict those of tools.
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise ValueError(f"the name {name!r} may have only letters, digits, _ and -, at most 64")
+    return name
+
+
+def _http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be a URL that starts with http:// or https://")
+    return url
+
+
+Duration = Annotated[str | float | timedelta, PlainValidator(_duration)]
+Name = Annotated[str, AfterValidator(require_name)]
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def definition(cls: type[T]) -> type[T]:
+    """A frozen, validated dataclass that answers an unknown key with the nearest valid one."""
+
+    def known_keys(owner: Any, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = [field.name for field in dataclasses.fields(owner)]
+        for key in data:
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}; {suggest(str(key), known)}")
+        return data
+
+    cls._known_keys = model_validator(mode="before")(classmethod(known_keys))  # type: ignore[attr-defined, arg-type]
+    config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    return cast(type[T], dataclass(cls, frozen=True, config=config))

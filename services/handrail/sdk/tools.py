@@ -1,0 +1,212 @@
+"""Tools: Python functions and HTTP endpoints, and what Handrail must know to call them safely."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict, Unpack, overload
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
+
+from handrail.core import flow
+from handrail.core.schema import require_schema
+from handrail.core.values import JsonObject
+from handrail.sdk.approvals import Approval
+from handrail.sdk.fields import Duration, HttpUrl, Name, definition, millis
+from handrail.sdk.functions import Function
+from handrail.sdk.routing import End, Next, as_json
+
+AnyFunction: TypeAlias = Callable[..., Any]
+ErrorStatus = Annotated[int, Field(ge=400, le=599)]
+Method = Annotated[
+    Literal["GET", "POST", "PUT", "PATCH", "DELETE"], BeforeValidator(lambda m: str(m).upper())
+]
+
+URL_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+@definition
+class Http:
+    url: HttpUrl
+    """`{argument}` may stand in the path."""
+    method: Method = "POST"
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    envelope: bool = False
+    """The reply is `{"state_updates", "next_step", "why"}`."""
+    not_found: Sequence[ErrorStatus] = ()
+    """Statuses that mean an empty result."""
+    not_executed: Sequence[ErrorStatus] = ()
+    """Statuses by which the service promises that it did nothing, and that a retry may work."""
+
+    def __post_init__(self) -> None:
+        if "{" in urlsplit(self.url).netloc:
+            raise ValueError("an argument cannot choose the host")
+
+
+@definition
+class Cache:
+    fresh: Duration
+    """Up to this age, serve the stored result."""
+    stale: Duration | None = None
+    """Up to this age, serve it and refresh it in the background."""
+    if_error: Duration | None = None
+    """Up to this age, serve it when the tool fails."""
+
+
+@definition
+class Action:
+    """Something to run: an endpoint or a function."""
+
+    http: Http | None = None
+    function: AnyFunction | None = None
+
+    def __post_init__(self) -> None:
+        if (self.http is None) == (self.function is None):
+            raise ValueError("needs `http` to say what to call (in Python, or a function)")
+
+    @cached_property
+    def python(self) -> Function | None:
+        return Function(self.function) if self.function else None
+
+
+def _as_action(value: object) -> object:
+    if isinstance(value, Http):
+        return Action(http=value)
+    if isinstance(value, Tool):
+        return Action(value.http, value.function)
+    return Action(function=value) if callable(value) else value
+
+
+Companion = Annotated[Action, BeforeValidator(_as_action)]
+
+
+@dataclass(frozen=True)
+class Use:
+    """A tool with a fallback."""
+
+    tool: "Tool | str"
+    fallback: "Next | End | Use | Tool | str"
+
+
+@definition
+class Tool(Action):
+    name: Name = ""
+    description: str = ""
+    parameters: Annotated[JsonObject, AfterValidator(as_json), AfterValidator(require_schema)] = (
+        field(default_factory=lambda: {"type": "object", "properties": {}})
+    )
+    level: flow.Level = "write"
+    idempotent: bool = False
+    """The service honours the idempotency key, for the undo too, so that repeating is safe."""
+    timeout: Duration = "10s"
+    retries: NonNegativeInt = 3
+    approval: Approval | None = None
+    modifiable: Sequence[str] | None = None
+    """The arguments that a person may change in an agent's call. By default all."""
+    undo: Companion | None = None
+    guard: Companion | None = None
+    reconcile: Companion | None = None
+    final: bool = False
+    """Once this has run, nothing before it is undone."""
+    on_unknown: Literal["ask", "continue"] = "ask"
+    cache: Cache | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for setting in ("approval", "undo", "reconcile", "final"):
+            if self.level == "read" and getattr(self, setting):
+                raise ValueError(f"{setting} is for writes, and this tool's level is read")
+        if self.cache and self.level != "read":
+            raise ValueError("only a tool of level read can be cached")
+        if self.final and self.undo:
+            raise ValueError("a final tool cannot have an undo")
+        if self.on_unknown == "continue" and (self.level == "critical" or self.final):
+            raise ValueError("on_unknown: continue is not for critical or final tools")
+        if self.http and self.http.not_found and self.level != "read":
+            raise ValueError("not_found is for reads: a write that finds nothing has failed")
+        if self.parameters.get("type", "object") != "object":
+            raise ValueError("parameters must describe an object")
+        self._check_names()
+
+    def _check_names(self) -> None:
+        """Found now, and not when a payment needs undoing."""
+        arguments = set(self.parameters.get("properties", ()))
+        wanted = {"modifiable": set(self.modifiable or ())}
+        for role in ("tool", "undo", "guard", "reconcile"):
+            action = self.action(role)
+            if action and action.http:
+                wanted[f"the url of the {role}"] = set(URL_PLACEHOLDER.findall(action.http.url))
+            elif action and action.python and role != "tool":
+                extras = {"arguments", "result"} if role == "undo" else {"arguments"}
+                wanted[role] = set(action.python.required) - extras
+        for place, names in wanted.items():
+            if unknown := names - arguments:
+                raise ValueError(f"{place} needs {min(unknown)!r}, which is not an argument")
+
+    def action(self, role: str) -> Action | None:
+        action: Action | None = self if role == "tool" else getattr(self, role)
+        return action
+
+    def otherwise(self, fallback: "Next | End | Use | Tool | str") -> Use:
+        """What a workflow does when this tool has certainly failed."""
+        return Use(self, fallback)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the function itself, as a test would."""
+        if self.function is None:
+            raise TypeError(f"{self.name} is an HTTP tool")
+        return self.function(*args, **kwargs)
+
+    def compile(self) -> flow.Tool:
+        return flow.Tool(
+            self.name,
+            self.description,
+            self.parameters,
+            self.level,
+            self.idempotent,
+            millis(self.timeout),
+            self.retries,
+            self.approval.compile() if self.approval else None,
+            None if self.modifiable is None else tuple(self.modifiable),
+            self.final,
+            self.on_unknown,
+            has_undo=self.undo is not None,
+            has_guard=self.guard is not None,
+            has_reconcile=self.reconcile is not None,
+        )
+
+
+class Options(TypedDict, total=False):
+    name: str
+    description: str
+    level: flow.Level
+    idempotent: bool
+    timeout: Duration
+    retries: int
+    approval: Approval
+    modifiable: Sequence[str]
+    undo: AnyFunction | Http
+    guard: AnyFunction | Http
+    reconcile: AnyFunction | Http
+    final: bool
+    on_unknown: Literal["ask", "continue"]
+    cache: Cache
+
+
+@overload
+def tool(function: AnyFunction, /, **options: Unpack[Options]) -> Tool: ...
+@overload
+def tool(**options: Unpack[Options]) -> Callable[[AnyFunction], Tool]: ...
+def tool(
+    function: AnyFunction | None = None, /, **options: Unpack[Options]
+) -> Tool | Callable[[AnyFunction], Tool]:
+    """Make a tool of a typed function. Its schema comes from its signature and docstring."""
+
+    def make(function: AnyFunction) -> Tool:
+        python = Function(function)
+        settings: dict[str, Any] = {"name": function.__name__, "description": python.description}
+        settings.update(options)
+        return Tool(function=function, parameters=python.schema(), **settings)
+
+    return make(function) if function else make

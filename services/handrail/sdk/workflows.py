@@ -1,0 +1,112 @@
+"""A workflow: named steps over a typed state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Generic, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from handrail.sdk.agents import Agent, AgentUse
+from handrail.sdk.approvals import Approval
+from handrail.sdk.fields import Duration, millis, require_name
+from handrail.sdk.routing import End, Next
+from handrail.sdk.tools import Tool, Use
+
+
+class State(BaseModel):
+    """A workflow's data. Fields without a default are its input; callers cannot set the others."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Puts a question, with `{field}` from the state, to whoever submitted the task."""
+
+    question: str
+    _: KW_ONLY
+    expires_in: Duration = "24h"
+    fallback: Next | End | None = None
+
+    def otherwise(self, fallback: Next | End) -> "Ask":
+        """What the workflow does when nobody answers in time."""
+        return replace(self, fallback=fallback)
+
+
+@dataclass(frozen=True)
+class Sleep:
+    duration: Duration
+
+
+S = TypeVar("S", bound=State)
+ToolUse: TypeAlias = Tool | Use | str
+Does: TypeAlias = ToolUse | Sequence[ToolUse] | Agent | AgentUse | Ask | Sleep | End
+
+
+@dataclass(frozen=True)
+class Step(Generic[S]):
+    does: Does | Callable[[S], Next]
+    to: tuple[str, ...] | None
+    into: str | None
+    args: Mapping[str, str]
+    approval: Approval | None
+    retries: int | None
+    if_empty: str | None
+    max_visits: int | None
+
+
+class Workflow(Generic[S]):
+    def __init__(
+        self,
+        name: str,
+        state: type[S],
+        *,
+        version: int = 1,
+        modifiable: Sequence[str] = (),
+        one_at_a_time: str | None = None,
+        merge_within: Duration | None = None,
+    ) -> None:
+        """
+        Args:
+            version: New tasks get the highest. Keep the older ones while tasks still use them.
+            modifiable: The state fields that a person may change.
+            one_at_a_time: A business key such as `{order_id}`; tasks that share it take turns.
+            merge_within: Identical submissions this close together are one task.
+        """
+        if version < 1:
+            raise ValueError("a workflow's version starts at 1")
+        if not issubclass(state, State):
+            raise TypeError(f"{state.__name__} must be a subclass of handrail.State")
+        self.name, self.state, self.version = require_name(name), state, version
+        self.modifiable, self.one_at_a_time = tuple(modifiable), one_at_a_time
+        self.merge_within = millis(merge_within) if merge_within else None
+        self.steps: dict[str, Step[S]] = {}
+
+    def step(
+        self,
+        name: str,
+        does: Does | Callable[[S], Next],
+        *,
+        to: str | Sequence[str] | None = None,
+        into: str | None = None,
+        args: Mapping[str, str] | None = None,
+        approval: Approval | None = None,
+        retries: int | None = None,
+        if_empty: str | None = None,
+        max_visits: int | None = None,
+    ) -> None:
+        """Add a step: a tool, a list of reads, a rule, an agent, `Ask`, `Sleep` or `End`.
+
+        Args:
+            to: The steps that may follow. By default the one added next.
+            into: The state field for a plain result.
+            args: Argument name to state field, where the two differ.
+            if_empty: The step that an empty result leads to.
+            max_visits: Needed by a step that a loop comes back to.
+        """
+        if require_name(name) in self.steps:
+            raise ValueError(f"workflow {self.name} already has a step {name!r}")
+        edges = None if to is None else (to,) if isinstance(to, str) else tuple(to)
+        self.steps[name] = Step(
+            does, edges, into, args or {}, approval, retries, if_empty, max_visits
+        )
