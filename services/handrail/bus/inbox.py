@@ -1,0 +1,49 @@
+"""Consumes an entrance queue, and acks each message once its handler has dealt with it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeAlias
+
+from aio_pika.abc import AbstractChannel, AbstractIncomingMessage
+from aio_pika.exceptions import AMQPError, ChannelInvalidStateError
+
+from handrail.bus.link import Broker, Link
+
+Delivery: TypeAlias = AbstractIncomingMessage
+
+PREFETCH = 256
+
+
+class Inbox(Link):
+    def __init__(
+        self, broker: Broker, entrance: str, handle: Callable[[Delivery], Awaitable[None]]
+    ) -> None:
+        super().__init__(broker, entrance)
+        self._queue, self._handle = broker.name(entrance), handle
+        self._handlers: set[asyncio.Task[None]] = set()
+        self._draining = False
+
+    async def prepare(self, channel: AbstractChannel) -> None:
+        await channel.set_qos(PREFETCH)
+        queue = await channel.get_queue(self._queue, ensure=False)
+        await queue.consume(self._on_delivery)
+
+    async def drain(self) -> None:
+        """Finish what has begun. The broker gives the rest to another replica."""
+        self._draining = True
+        if self._handlers:
+            await asyncio.wait(self._handlers, timeout=5)
+
+    async def _on_delivery(self, delivery: Delivery) -> None:
+        if not self._draining:
+            # In a task of our own: aiormq cancels its callbacks when the channel closes.
+            handler = asyncio.create_task(self._handle_and_ack(delivery))
+            self._handlers.add(handler)
+            handler.add_done_callback(self._handlers.discard)
+
+    async def _handle_and_ack(self, delivery: Delivery) -> None:
+        await self._handle(delivery)
+        # If the channel has gone, the message comes again, and handlers expect that.
+        with suppress(AMQPError, ChannelInvalidStateError, OSError):
+            await delivery.ack()

@@ -1,0 +1,91 @@
+"""Everything that a service sends to the broker."""
+
+import asyncio
+from contextlib import suppress
+from typing import NoReturn
+
+from aio_pika import DeliveryMode, Message
+from aio_pika.abc import AbstractChannel, AbstractExchange
+
+from handrail.bus.inbox import Delivery
+from handrail.bus.link import TIMEOUT, Broker, BrokerUnavailable, Link
+from handrail.core.values import encode, shorten
+
+
+class Publisher(Link):
+    def __init__(self, broker: Broker) -> None:
+        super().__init__(broker, "publisher")
+        self._exchanges: dict[str, AbstractExchange] = {}
+        self._turns = 0
+        self._has_turns = asyncio.Event()
+
+    async def prepare(self, channel: AbstractChannel) -> None:
+        events = await channel.get_exchange(self.broker.name("events"), ensure=False)
+        self._exchanges = {"events": events, "default": channel.default_exchange}
+
+    async def announce(self, topic: str, body: bytes, message_id: str) -> None:
+        await self._publish("events", topic, _json(body, message_id))
+
+    async def reply(
+        self, queue: str, body: bytes, message_id: str | None, correlation_id: str | None
+    ) -> None:
+        await self._publish("default", queue, _json(body, message_id, correlation_id))
+
+    async def keep_rejected(self, delivery: Delivery, reason: str, detail: str) -> None:
+        # Under a new id, because aiormq tells returned messages apart by theirs.
+        message = _json(delivery.body, None, delivery.correlation_id)
+        message.reply_to, message.timestamp = delivery.reply_to, delivery.timestamp
+        message.headers = {
+            "x-handrail-reason": reason,
+            "x-handrail-detail": shorten(detail, 1000),
+            "x-handrail-exchange": delivery.exchange,
+            "x-handrail-message-id": delivery.message_id or "",
+            "x-handrail-user": delivery.user_id or "",
+        }
+        try:
+            await self._publish("default", self.broker.name("rejected"), message, mandatory=True)
+        except BrokerUnavailable:
+            self.restart()  # Declares the queue again, in case it was deleted.
+            raise
+
+    def offer_turns(self, count: int) -> None:
+        """Tell workers that this many tasks became runnable. If that is lost, they find out."""
+        if count:
+            self._turns += count
+            self._has_turns.set()
+
+    async def send_turns(self) -> NoReturn:
+        """Turns that come up while one message is under way share the next."""
+        while True:
+            await self._has_turns.wait()
+            await self.flush_turns()
+
+    async def flush_turns(self) -> None:
+        self._has_turns.clear()
+        turns, self._turns = self._turns, 0
+        if turns:
+            with suppress(BrokerUnavailable):
+                await self._publish("default", self.broker.name("work"), Message(encode(turns)))
+
+    async def _publish(
+        self, exchange: str, key: str, message: Message, mandatory: bool = False
+    ) -> None:
+        if not self.up.is_set():
+            raise BrokerUnavailable("not connected")
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                await self._exchanges[exchange].publish(message, key, mandatory=mandatory)
+        except (Exception, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise BrokerUnavailable(repr(error)) from error
+
+
+def _json(body: bytes, message_id: str | None, correlation_id: str | None = None) -> Message:
+    return Message(
+        body,
+        content_type="application/json",
+        delivery_mode=DeliveryMode.PERSISTENT,
+        message_id=message_id,
+        correlation_id=correlation_id,
+    )

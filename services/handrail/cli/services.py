@@ -1,0 +1,82 @@
+"""The commands that run one replica of a service."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from handrail.cli.options import F, config_option, fleet_options, load_project, read_settings
+
+if TYPE_CHECKING:
+    from handrail.runtime.node import Node
+    from handrail.runtime.service import Service
+
+
+def _service_options(port: int | None, about: str) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        command = config_option(fleet_options(command))
+        command = click.option("--host", default="127.0.0.1", help="Where to listen.")(command)
+        ports = click.IntRange(0, 65535)
+        return click.option("--port", default=port, type=ports, help=about)(command)
+
+    return decorate
+
+
+@click.command()
+@_service_options(7400, "The port of the task API.")
+def intake(**options: Any) -> None:
+    """Run the service that takes tasks."""
+    from handrail.intake import Intake
+
+    _serve(Intake, **options)
+
+
+@click.command()
+@click.option("--concurrency", default=100, type=click.IntRange(1), help="Tasks at a time.")
+@click.option(
+    "--grace",
+    default=10.0,
+    type=click.FloatRange(0),
+    help="Seconds that model calls and reads may go on after SIGTERM. Writes always finish.",
+)
+@_service_options(None, "A port for /healthz, /readyz and /metrics.")
+def worker(concurrency: int, grace: float, **options: Any) -> None:
+    """Run a worker."""
+    from handrail.worker import Worker
+
+    _serve(lambda node: Worker(node, concurrency, grace), **options)
+
+
+@click.command()
+@_service_options(7401, "The port of the intervention API.")
+def intervention(**options: Any) -> None:
+    """Run the service that takes interventions."""
+    from handrail.intervention import InterventionService
+
+    _serve(InterventionService, **options)
+
+
+def _serve(
+    build: Callable[["Node"], "Service"], config: Path, host: str, port: int | None, **settings: Any
+) -> None:
+    import uvloop
+
+    from handrail.runtime.node import Node
+    from handrail.runtime.service import CannotListen, serve_until_signalled
+    from handrail.store import UnsafeStore
+    from handrail.telemetry import logs
+
+    fleet, project = read_settings(**settings), load_project(config)
+
+    async def run() -> None:
+        await serve_until_signalled(build(Node(project, fleet)), host, port)
+
+    logs.configure()
+    try:
+        uvloop.run(run())
+    except (UnsafeStore, CannotListen) as error:
+        raise click.ClickException(str(error)) from None
+
+
+COMMANDS = (intake, worker, intervention)

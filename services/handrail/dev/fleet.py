@@ -1,0 +1,74 @@
+"""The three services as child processes, on servers that are already running."""
+
+import secrets
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+import httpx
+
+from handrail.dev.processes import LOOPBACK, Process, free_port
+from handrail.runtime.access import tenant_dev_key
+
+
+@dataclass(frozen=True)
+class Replica:
+    process: Process
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{LOOPBACK}:{self.port}"
+
+    def is_ready(self) -> bool:
+        try:
+            return httpx.get(f"{self.url}/readyz", trust_env=False, verify=False).is_success
+        except httpx.TransportError:
+            return False
+
+    def wait_until_ready(self) -> Self:
+        self.process.wait_until(self.is_ready, "become ready")
+        return self
+
+
+class Fleet:
+    """Stops every replica that it started when its `with` block ends."""
+
+    def __init__(
+        self,
+        config: Path,
+        logs: Path,
+        amqp_url: str,
+        redis_url: str,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        self._logs, self._numbers, self._exits = logs, count(1), ExitStack()
+        self.env = {
+            "HANDRAIL_CONFIG": str(config.absolute()),
+            "HANDRAIL_AMQP_URL": amqp_url,
+            "HANDRAIL_REDIS_URL": redis_url,
+            "HANDRAIL_DEV_KEY": secrets.token_hex(16),
+            **(env or {}),
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def key(self, tenant: str) -> str:
+        """The key that submits, reads, and stands in for any approver of a tenant."""
+        return tenant_dev_key(self.env["HANDRAIL_DEV_KEY"], tenant)
+
+    def launch(self, service: str, *flags: str, port: int | None = None) -> Replica:
+        """Start one replica, on `port` if that is free, without waiting for it."""
+        port = free_port(port)
+        command = [sys.executable, "-P", "-m", "handrail", service, "--port", str(port), *flags]
+        log = self._logs / f"{service}-{next(self._numbers)}.log"
+        process = Process(command, log=log, env=self.env, name=service, grace=30)
+        return Replica(self._exits.enter_context(process), port)

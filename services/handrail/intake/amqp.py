@@ -1,0 +1,60 @@
+"""Tasks that come over AMQP."""
+
+from contextlib import suppress
+
+from handrail.bus import Delivery
+from handrail.core import events as ev
+from handrail.core.messages import Addressed, Error, Refusal, RejectedTask, TaskMessage
+from handrail.core.values import digest
+from handrail.core.view import view
+from handrail.intake.admission import admit, content, task_id_for
+from handrail.runtime.commits import OpenTask
+from handrail.runtime.entrance import Entrance
+from handrail.runtime.node import Node
+from handrail.runtime.outbox import result_letter
+from handrail.store import patiently
+from handrail.store.journal import Twins
+
+REDELIVERY_WINDOW = 3_600_000
+
+
+class TaskEntrance(Entrance):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node, "tasks")
+
+    async def take(self, delivery: Delivery) -> None:
+        msg = TaskMessage.read(delivery.body)
+        tenant = self.node.access.by_broker(msg.tenant, delivery.user_id).tenant
+        task_id, queue = task_id_for(msg, delivery.message_id), delivery.reply_to
+        reply_to = ev.ReplyAddress(queue, delivery.correlation_id) if queue else None
+        twins = None
+        if not msg.task_id and not delivery.message_id:
+            # Only its content can show that the broker has brought this message before.
+            name = digest(content(msg), reply_to)
+            twins = Twins(name, REDELIVERY_WINDOW, merge=bool(delivery.redelivered))
+        admitted = await patiently(
+            lambda: admit(self.node, tenant, task_id, msg, reply_to=reply_to, twins=twins)
+        )
+        if admitted.result == "merged" and twins and twins.merge:
+            detail = f"it has no id and was redelivered, so it was taken for {admitted.ref}"
+            await self.keep(delivery, Refusal("possible_duplicate", detail))
+        if reply_to and admitted.result in ("repeated", "merged"):
+            await patiently(lambda: self._also_reply(admitted.ref, reply_to))
+
+    def phrase(self, delivery: Delivery, refusal: Refusal) -> RejectedTask:
+        task_id = None
+        with suppress(Refusal):
+            task_id = Addressed.read(delivery.body).task_id
+        error = Error(reason=refusal.reason, detail=refusal.detail)
+        return RejectedTask(task_id=task_id, status="rejected", error=error)
+
+    async def _also_reply(self, ref: str, to: ev.ReplyAddress) -> None:
+        task = await OpenTask.read(self.node, ref)
+        while True:
+            state = task.state
+            events = [] if to in state.reply_to else [ev.ReplyRequested(to, at=self.node.now())]
+            letters = []
+            if state.finished:
+                letters = [result_letter(state, view(state, state.finished.ending.status), to)]
+            if await task.commit(events, "stay", letters=letters):
+                return

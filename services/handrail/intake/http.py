@@ -1,0 +1,157 @@
+"""Intake's HTTP API."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Self
+
+from aiohttp import web
+from pydantic import BaseModel, Field, ValidationError
+
+from handrail.core.events import AnyEvent, TaskFinished
+from handrail.core.messages import Answer, Intervention, Refusal, Status, TaskMessage, TaskView
+from handrail.core.values import encode, explain
+from handrail.intake.admission import admit, task_id_for
+from handrail.intake.watchers import Watcher, Watchers
+from handrail.runtime.commits import unknown_task
+from handrail.runtime.node import Node
+from handrail.runtime.steering import steer
+from handrail.runtime.web import TASK, caller_of, respond, respond_verdict
+from handrail.store import StoreUnavailable, Watch, ref_of
+
+LOOK_EVERY = 5.0  # News may be lost, and an idle stream needs a sign of life.
+
+
+class Query(BaseModel):
+    wait: Annotated[float, Field(ge=0, le=3600)] = 0
+    status: Status | None = None
+    limit: Annotated[int, Field(ge=1, le=500)] = 50
+    cursor: Annotated[int, Field(ge=0)] | None = None
+    after: Annotated[int, Field(ge=0)] = 0
+
+    @classmethod
+    def read(cls, given: Mapping[str, str]) -> Self:
+        try:
+            return cls.model_validate({key: value for key, value in given.items() if value})
+        except ValidationError as error:
+            raise Refusal("invalid", "; ".join(explain(error))) from None
+
+
+class Api:
+    def __init__(self, node: Node, watchers: Watchers) -> None:
+        self._node, self._watchers = node, watchers
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/tasks", self.submit),
+            web.get("/v1/tasks", self.page),
+            web.get(TASK, self.show),
+            web.get(f"{TASK}/events", self.events),
+            web.post(f"{TASK}/answers", self.answer),
+        ]
+
+    async def submit(self, request: web.Request) -> web.Response:
+        caller, wait = caller_of(self._node, request), Query.read(request.query).wait
+        defaults = {"requester": caller.name} if caller.standing == "operator" else {}
+        msg = TaskMessage.read(await request.read(), **defaults)
+        caller.require_tenant(msg.tenant)
+        task_id = task_id_for(msg, request.headers.get("Idempotency-Key"))
+        watch = Watch.RESTS if wait else Watch.NONE
+        with self._watchers.watch(ref_of(caller.tenant, task_id)) as watcher:
+            admitted = await admit(self._node, caller.tenant, task_id, msg, watch=watch)
+            if admitted.view:
+                view = await self._wait(admitted.ref, admitted.view, watcher, wait)
+            else:
+                view = await self._view(admitted.ref, wait)
+        return respond(view, 200 if wait and view.at_rest else 202)
+
+    async def show(self, request: web.Request) -> web.Response:
+        return respond(await self._view(self._ref(request), Query.read(request.query).wait))
+
+    async def page(self, request: web.Request) -> web.Response:
+        tenant, query = caller_of(self._node, request).tenant, Query.read(request.query)
+        views = self._node.store.views
+        return respond(await views.page(tenant, query.status, query.cursor, query.limit))
+
+    async def answer(self, request: web.Request) -> web.Response:
+        node, caller = self._node, caller_of(self._node, request)
+        answer = Answer.read(await request.read())
+        msg = Intervention(
+            task_id=request.match_info["task_id"],
+            request_id=answer.request_id,
+            intervention_id=answer.intervention_id,
+            intervention_type="confirm",
+            decision="answer",
+            result=answer.answer,
+        )
+        sender = node.access.sender(
+            caller, "http", request.headers.get("Idempotency-Key"), node.now()
+        )
+        return respond_verdict(await steer(node, caller.tenant, msg, sender))
+
+    async def events(self, request: web.Request) -> web.StreamResponse:
+        ref = self._ref(request)
+        resume = {"after": last} if (last := request.headers.get("Last-Event-ID")) else {}
+        after = Query.read({**request.query, **resume}).after
+        if "text/event-stream" in request.headers.get("Accept", ""):
+            return await self._stream(request, await self._get(ref, Watch.ALL), after)
+        tail = await self._node.store.journal.read(ref)
+        if not tail.events:
+            raise unknown_task(request.match_info["task_id"])
+        numbered = (_numbered(n, event) for n, event in enumerate(tail.events[after:], after + 1))
+        return web.json_response(body=b"[" + b",".join(numbered) + b"]")
+
+    async def _stream(self, request: web.Request, view: TaskView, after: int) -> web.StreamResponse:
+        ref, version, seen = ref_of(view.tenant, view.task_id), 0, 0
+        response = web.StreamResponse(
+            headers={
+                "Content-Type": "text/event-stream",
+                "Cache-Control": "no-store",
+                "X-Accel-Buffering": "no",
+            }
+        )
+        await response.prepare(request)
+        with self._watchers.watch(ref) as watcher, suppress(StoreUnavailable, ConnectionError):
+            while not self._watchers.closing:
+                tail = await self._node.store.journal.read(ref, version)
+                frames = [
+                    b"id: %d\ndata: %s\n\n" % (number, _numbered(number, event))
+                    for number, event in enumerate(tail.events, seen + 1)
+                    if number > after
+                ]
+                await response.write(b"".join(frames) or b":\n\n")
+                version, seen = tail.version, seen + len(tail.events)
+                if any(isinstance(event, TaskFinished) for event in tail.events):
+                    break
+                await watcher.wait(LOOK_EVERY)
+        return response
+
+    def _ref(self, request: web.Request) -> str:
+        return ref_of(caller_of(self._node, request).tenant, request.match_info["task_id"])
+
+    async def _get(self, ref: str, watch: Watch) -> TaskView:
+        if view := await self._node.store.views.get(ref, watch):
+            return view
+        raise unknown_task(ref.partition(":")[2])
+
+    async def _view(self, ref: str, wait: float) -> TaskView:
+        with self._watchers.watch(ref) as watcher:
+            view = await self._get(ref, Watch.RESTS if wait else Watch.NONE)
+            if (first := ref_of(view.tenant, view.task_id)) == ref:
+                return await self._wait(ref, view, watcher, wait)
+        return await self._view(first, wait)  # The id was merged into an earlier task.
+
+    async def _wait(self, ref: str, view: TaskView, watcher: Watcher, seconds: float) -> TaskView:
+        deadline = time.monotonic() + seconds
+        while not view.at_rest and not self._watchers.closing:
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            with suppress(StoreUnavailable):  # The task is accepted, whatever Redis does now.
+                view = await watcher.wait(min(left, LOOK_EVERY)) or await self._get(
+                    ref, Watch.RESTS
+                )
+        return view
+
+
+def _numbered(number: int, event: AnyEvent) -> bytes:
+    return b'{"seq":%d,%s' % (number, encode(event)[1:])

@@ -1,0 +1,57 @@
+"""Wakes the requests that wait on a task."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from handrail.core.messages import TaskView
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+        self._view = b""
+
+    def wake(self, view: bytes = b"") -> None:
+        self._view = view
+        self._changed.set()
+
+    async def wait(self, seconds: float) -> TaskView | None:
+        """Returns on a change or after `seconds`, with the view if the news held it."""
+        timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
+        await self._changed.wait()
+        timer.cancel()
+        self._changed.clear()
+        view, self._view = self._view, b""
+        return TaskView.model_validate_json(view) if view else None
+
+
+class Watchers:
+    def __init__(self) -> None:
+        self._by_ref: defaultdict[str, set[Watcher]] = defaultdict(set)
+        self.closing = False
+
+    @contextmanager
+    def watch(self, ref: str) -> Iterator[Watcher]:
+        self._by_ref[ref].add(watcher := Watcher())
+        try:
+            yield watcher
+        finally:
+            self._by_ref[ref].discard(watcher)
+            if not self._by_ref[ref]:
+                del self._by_ref[ref]
+
+    def on_change(self, message: bytes) -> None:
+        ref, _, view = message.partition(b"\n")
+        for watcher in self._by_ref.get(ref.decode(), ()):
+            watcher.wake(view)
+
+    def wake_all(self) -> None:
+        for watchers in self._by_ref.values():
+            for watcher in watchers:
+                watcher.wake()
+
+    def close(self) -> None:
+        self.closing = True
+        self.wake_all()

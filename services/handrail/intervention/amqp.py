@@ -1,0 +1,30 @@
+"""Interventions that come over AMQP."""
+
+from handrail.bus import Delivery
+from handrail.core.messages import Intervention, Refusal, Verdict
+from handrail.core.values import to_instant
+from handrail.runtime.entrance import Entrance
+from handrail.runtime.node import Node
+from handrail.runtime.steering import steer
+from handrail.store import patiently
+
+
+class InterventionEntrance(Entrance):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node, "interventions")
+
+    async def take(self, delivery: Delivery) -> Verdict:
+        node, received = self.node, self.node.now()
+        msg = Intervention.read(delivery.body)
+        caller = node.access.by_broker(msg.tenant, delivery.user_id, msg.approver_id)
+        # AMQP counts whole seconds, and some clients send zero for no timestamp.
+        stamped = (to_instant(delivery.timestamp) or None) if delivery.timestamp else None
+        sent_by = min(stamped + 999, received) if stamped else received
+        sender = node.access.sender(caller, "amqp", delivery.message_id, sent_by, stamped)
+        verdict = await patiently(lambda: steer(node, caller.tenant, msg, sender))
+        if verdict.reason:
+            raise Refusal(verdict.reason, verdict.detail or "")
+        return verdict
+
+    def phrase(self, delivery: Delivery, refusal: Refusal) -> Verdict:
+        return refusal.verdict()

@@ -1,0 +1,50 @@
+from dataclasses import replace
+
+from aiohttp import web
+
+from handrail.core.messages import Intervention, Refusal
+from handrail.intervention.amqp import InterventionEntrance
+from handrail.runtime.node import Node
+from handrail.runtime.service import Chore, Service
+from handrail.runtime.steering import steer
+from handrail.runtime.web import TASK, caller_of, respond_verdict
+
+
+class InterventionService(Service):
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._inbox = InterventionEntrance(node).inbox
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post(f"{TASK}/interventions", self._intervene)]
+
+    def chores(self) -> list[Chore]:
+        return [self._inbox.run()]
+
+    def is_consuming(self) -> bool:
+        return self._inbox.up.is_set()
+
+    async def drain(self) -> None:
+        await self._inbox.drain()
+
+    async def _intervene(self, request: web.Request) -> web.Response:
+        node, received, task_id = self.node, self.node.now(), request.match_info["task_id"]
+        caller = caller_of(node, request)
+        try:
+            msg = Intervention.read(await request.read())
+            caller.require_tenant(msg.tenant)
+            if msg.task_id not in (None, task_id):
+                raise Refusal(
+                    "invalid", f"task_id: the body says {msg.task_id!r}, the URL {task_id!r}"
+                )
+            if caller.standing == "developer" and msg.approver_id:
+                caller = replace(caller, name=msg.approver_id)
+            sender = node.access.sender(
+                caller, "http", request.headers.get("Idempotency-Key"), received
+            )
+            verdict = await steer(
+                node, caller.tenant, msg.model_copy(update={"task_id": task_id}), sender
+            )
+        except Refusal as refusal:
+            verdict = refusal.verdict()
+        return respond_verdict(verdict)

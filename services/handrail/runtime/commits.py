@@ -1,0 +1,107 @@
+"""The one way that events reach a journal, for a task's owner and for anyone else."""
+
+from collections.abc import Sequence
+
+from handrail.core import events as ev
+from handrail.core.commands import Wait
+from handrail.core.flow import Flow
+from handrail.core.fold import apply_all, replay
+from handrail.core.messages import Refusal, Status
+from handrail.core.state import TaskState
+from handrail.core.view import view
+from handrail.runtime.node import Node
+from handrail.runtime.outbox import NEWS, letters_for
+from handrail.store import Letter
+from handrail.store.journal import Commit, Fenced, Move, Tail
+from handrail.telemetry import metrics
+
+# A view is stored again only by a commit that can have changed it.
+_UNSEEN = (ev.ModelReplied, ev.CallPlanned, ev.CallStarted, ev.CallSucceeded)
+
+
+class LeaseLost(Exception):
+    pass
+
+
+def unknown_task(task_id: str) -> Refusal:
+    return Refusal("unknown_task", f"there is no task {task_id!r}")
+
+
+class OpenTask:
+    """A task as of some version of its journal."""
+
+    def __init__(self, node: Node, flow: Flow, tail: Tail, lease: str | None) -> None:
+        self._node, self._lease = node, lease
+        self.ref, self.version = tail.ref, tail.version
+        self.flow, self.state = flow, replay(tail.events)
+
+    @classmethod
+    async def of(cls, node: Node, tail: Tail, lease: str | None = None) -> "OpenTask":
+        if not tail.events:
+            raise unknown_task(tail.ref.partition(":")[2])
+        accepted = tail.events[0]
+        assert isinstance(accepted, ev.TaskAccepted)
+        return cls(node, await node.flow(accepted.flow), tail, lease)
+
+    @classmethod
+    async def read(cls, node: Node, ref: str) -> "OpenTask":
+        """Raises Refusal if there is no such task."""
+        return await cls.of(node, await node.store.journal.read(ref))
+
+    async def commit(
+        self,
+        events: Sequence[ev.AnyEvent],
+        move: Move,
+        *,
+        after: TaskState | None = None,
+        wait: Wait | None = None,
+        progress: bool = False,
+        letters: Sequence[Letter] = (),
+    ) -> bool:
+        """False if others' events came first: the state now has them, so decide again.
+
+        Raises LeaseLost.
+        """
+        after = after or apply_all(self.state, events)
+        move = "finish" if after.finished else move
+        status = self._status(after, move)
+        unseen = move == "stay" and (not self._lease or all(isinstance(e, _UNSEEN) for e in events))
+        shown = view(after, status, wait) if status and not unseen else None
+        if shown and any(isinstance(event, NEWS) for event in events):
+            letters = [*letters, *letters_for(after, shown, self.version)]
+        due = wait.until if wait else None
+        reply = await self._node.store.journal.commit(
+            Commit(
+                self.ref,
+                self.version,
+                self._lease,
+                events,
+                move,
+                status,
+                shown,
+                due,
+                progress,
+                letters,
+            )
+        )
+        if isinstance(reply, Fenced):
+            raise LeaseLost(self.ref)
+        if isinstance(reply, Tail):
+            metrics.CONFLICTS.inc()
+            self.state, self.version = apply_all(self.state, reply.events), reply.version
+            return False
+        if after.finished and not self.state.finished:
+            metrics.FINISHED.labels(status).inc()
+        self.state, self.version = after, self.version + bool(events)
+        self._node.publisher.offer_turns(reply.runnable)
+        self._node.outbox.post(letters)
+        return True
+
+    def _status(self, task: TaskState, move: Move) -> Status | None:
+        if task.finished:
+            return task.finished.ending.status
+        if move == "park":
+            return "waiting"
+        if move == "stay" and not self._lease:
+            return None
+        return "undoing" if task.undoing else "queued" if move == "wake" else "running"

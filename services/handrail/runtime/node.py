@@ -1,0 +1,75 @@
+"""One replica's hold on Redis and the broker."""
+
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from handrail.bus import Broker, Publisher
+from handrail.config import Project
+from handrail.core.flow import Flow
+from handrail.core.pinning import tighten
+from handrail.core.values import Millis
+from handrail.runtime.access import Access
+from handrail.runtime.outbox import Outbox
+from handrail.store import Store, StoreUnavailable, patiently
+
+SWEEP_EVERY = 0.25
+SWEEP_BATCH = 500
+
+
+@dataclass(frozen=True)
+class Settings:
+    amqp_url: str = field(repr=False)
+    redis_url: str = field(repr=False)
+    namespace: str
+    lease: Millis
+    dev_key: str | None = field(default=None, repr=False)
+
+
+class Node:
+    def __init__(self, project: Project, settings: Settings) -> None:
+        self.project, self.settings = project, settings
+        self.access = Access(project.tenants, settings.dev_key)
+        self.store = Store(settings.redis_url, settings.namespace)
+        self.now = self.store.now
+        self.broker = Broker(settings.amqp_url, settings.namespace)
+        self.publisher = Publisher(self.broker)
+        self.outbox = Outbox(self.store, self.publisher)
+        self._flows: dict[str, Flow] = {}
+
+    async def open(self) -> None:
+        """Waits for Redis. Raises UnsafeStore."""
+        caps = {name: tenant.max_running for name, tenant in self.project.tenants.items()}
+        await patiently(self.store.redis.open)
+        await patiently(lambda: self.store.schedule.sweep(0))  # Sets the clock.
+        await patiently(lambda: self.store.schedule.limit(caps))
+
+    def chores(self) -> list[Coroutine[Any, Any, NoReturn]]:
+        return [
+            self.publisher.run(),
+            self.publisher.send_turns(),
+            self.outbox.sweep(),
+            self._sweep(),
+        ]
+
+    async def flow(self, flow_hash: str) -> Flow:
+        """The flow that a task pinned, under today's approvers and safety settings."""
+        if flow_hash not in self._flows:
+            pinned = await self.store.journal.flow(flow_hash)
+            present = self.project.versions.get((pinned.name, pinned.version))
+            tools = self.project.tool_data
+            self._flows[flow_hash] = tighten(pinned, present.flow if present else None, tools)
+        return self._flows[flow_hash]
+
+    async def _sweep(self) -> NoReturn:
+        while True:
+            try:
+                woken = await self.store.schedule.sweep(SWEEP_BATCH)
+            except StoreUnavailable:
+                await patiently(lambda: self.store.schedule.sweep(0))
+                # Nobody could renew a lease during the outage, so give their holders the time to.
+                await asyncio.sleep(self.settings.lease / 1000 / 2)
+                continue
+            self.publisher.offer_turns(woken)
+            await asyncio.sleep(0 if woken == SWEEP_BATCH else SWEEP_EVERY)

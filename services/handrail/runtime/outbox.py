@@ -1,0 +1,72 @@
+"""Results leave at least once: their writer sends them at once, and a sweep sends what is left."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from msgspec import Raw
+
+from handrail.bus import BrokerUnavailable, Publisher
+from handrail.core import events as ev
+from handrail.core.messages import TaskView
+from handrail.core.state import TaskState
+from handrail.core.values import digest
+from handrail.store import Letter, Store, StoreUnavailable
+
+SWEEP_EVERY = 1.0
+SWEEP_BATCH = 200
+HOLD = 15_000  # Longer than a publish may take.
+
+NEWS = (ev.TaskFinished, ev.RequestOpened, ev.RequestReminded)
+
+
+def letters_for(task: TaskState, view: TaskView, version: int) -> list[Letter]:
+    run_id, body = task.accepted.run_id, Raw(view.model_dump_json())
+    topic = f"{view.tenant}.{view.agent}.{view.status}"
+    letters = [Letter(digest(run_id, version), body, topic=topic)]
+    if view.final:
+        letters += (result_letter(task, view, address) for address in task.reply_to)
+    return letters
+
+
+def result_letter(task: TaskState, view: TaskView, to: ev.ReplyAddress) -> Letter:
+    body = Raw(view.model_dump_json())
+    return Letter(digest(task.accepted.run_id, to), body, None, to.queue, to.correlation_id)
+
+
+class Outbox:
+    def __init__(self, store: Store, publisher: Publisher) -> None:
+        self._store, self._publisher = store, publisher
+        self._sending: set[asyncio.Task[bool]] = set()
+
+    def post(self, letters: Sequence[Letter]) -> None:
+        for letter in letters:
+            sending = asyncio.create_task(self._send(letter))
+            self._sending.add(sending)
+            sending.add_done_callback(self._sending.discard)
+
+    async def drain(self) -> None:
+        if self._sending:
+            await asyncio.wait(self._sending, timeout=2)
+
+    async def sweep(self) -> NoReturn:
+        while True:
+            await self._publisher.up.wait()
+            letters = []
+            with suppress(StoreUnavailable):
+                letters = await self._store.letters.overdue(SWEEP_BATCH, HOLD)
+            sent = await asyncio.gather(*map(self._send, letters))
+            await asyncio.sleep(0 if sum(sent) == SWEEP_BATCH else SWEEP_EVERY)
+
+    async def _send(self, letter: Letter) -> bool:
+        body = bytes(letter.body)
+        try:
+            if letter.queue is not None:
+                await self._publisher.reply(letter.queue, body, letter.id, letter.correlation_id)
+            elif letter.topic is not None:
+                await self._publisher.announce(letter.topic, body, letter.id)
+            await self._store.letters.sent([letter.id])
+        except (BrokerUnavailable, StoreUnavailable):
+            return False
+        return True

@@ -1,0 +1,106 @@
+"""The life of a service's process: start, run, and drain on SIGTERM."""
+
+import asyncio
+import gc
+import logging
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from typing import Any, NoReturn, TypeAlias
+
+from aiohttp import web
+
+from handrail.runtime.node import Node
+from handrail.runtime.web import application
+
+log = logging.getLogger(__name__)
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+Chore: TypeAlias = Coroutine[Any, Any, NoReturn]
+
+
+class CannotListen(Exception):
+    pass
+
+
+class Service(ABC):
+    node: Node
+
+    def routes(self) -> list[web.RouteDef]:
+        return []
+
+    @abstractmethod
+    def chores(self) -> list[Chore]:
+        """Loops that run for as long as the service does."""
+
+    @abstractmethod
+    def is_consuming(self) -> bool: ...
+
+    @abstractmethod
+    async def drain(self) -> None:
+        """Take nothing new, and finish or hand over the rest."""
+
+    async def close(self) -> None:
+        await self.node.store.redis.close()
+
+
+async def serve_until_signalled(service: Service, host: str, port: int | None) -> None:
+    """The first SIGTERM or SIGINT drains the service, and a second ends it at once."""
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_signal() -> None:
+        stopping.set()
+        for number in _SIGNALS:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in _SIGNALS:
+        loop.add_signal_handler(number, on_signal)
+    # What was loaded at the start lives for good, so the collector need not walk it.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    await serve(service, host, port, stopping)
+
+
+async def serve(service: Service, host: str, port: int | None, stopping: asyncio.Event) -> None:
+    node = service.node
+
+    def readiness() -> dict[str, bool]:
+        return {
+            "redis": node.store.redis.healthy,
+            "publisher": node.publisher.up.is_set(),
+            "consumer": service.is_consuming() and not stopping.is_set(),
+        }
+
+    runner = web.AppRunner(
+        application(service.routes(), readiness), access_log=None, shutdown_timeout=2
+    )
+    await runner.setup()
+    if port is not None:
+        try:
+            await web.TCPSite(runner, host, port, backlog=2048).start()
+        except OSError as error:
+            raise CannotListen(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    working, stopped = asyncio.create_task(_work(service)), asyncio.create_task(stopping.wait())
+    try:
+        await asyncio.wait([working, stopped], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()  # A chore has failed, and a fresh process is the best repair.
+        log.info("draining", extra={"event": "draining"})
+        await service.drain()
+    finally:
+        await runner.cleanup()
+        await asyncio.gather(node.outbox.drain(), node.publisher.flush_turns())
+        for task in (working, stopped):
+            task.cancel()
+        await asyncio.wait([working], timeout=3)
+        await service.close()
+
+
+async def _work(service: Service) -> None:
+    await service.node.open()
+    log.info("%s started", type(service).__name__, extra={"event": "started"})
+    async with asyncio.TaskGroup() as chores:
+        for chore in (*service.node.chores(), *service.chores()):
+            chores.create_task(chore)

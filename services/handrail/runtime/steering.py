@@ -1,0 +1,38 @@
+"""Gives an intervention its verdict, whichever way it came."""
+
+import asyncio
+from weakref import WeakValueDictionary
+
+from handrail.core.decide import advance
+from handrail.core.fold import apply_all
+from handrail.core.judge import Sender, judge
+from handrail.core.messages import Intervention, Refusal, Verdict
+from handrail.runtime.commits import OpenTask
+from handrail.runtime.node import Node
+from handrail.store import ref_of
+from handrail.telemetry import metrics
+
+# A replica judges the messages for one task in the order in which they came.
+_queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+
+async def steer(node: Node, tenant: str, msg: Intervention, sender: Sender) -> Verdict:
+    """Raises Refusal if the message names no task of this tenant."""
+    if msg.task_id is None:
+        raise Refusal("invalid", "task_id: Field required")
+    ref = ref_of(tenant, msg.task_id)
+    async with _queues.setdefault(ref, asyncio.Lock()):
+        task = await OpenTask.read(node, ref)
+        while True:
+            now = node.now()
+            ruling = judge(task.flow, task.state, msg, sender, now)
+            events, verdict = ruling.events, ruling.verdict
+            if not events:
+                return verdict
+            if msg.intervention_type == "abort" and verdict.applied:
+                # With nothing to undo or wait for, the task ends here and needs no worker.
+                plan = advance(task.flow, apply_all(task.state, events), now)
+                events = events + plan.events if plan.task.finished else events
+            if await task.commit(events, "wake" if verdict.applied else "stay"):
+                metrics.VERDICTS.labels(msg.intervention_type, verdict.reason or "applied").inc()
+                return verdict

@@ -1,0 +1,102 @@
+"""What every service's HTTP side shares: health, metrics, keys and errors."""
+
+import logging
+from collections.abc import Callable, Iterable
+from http import HTTPStatus
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+
+from handrail.core.messages import HttpProblem, Refusal, Verdict
+from handrail.core.values import MAX_PAYLOAD_BYTES, encode
+from handrail.runtime.access import Caller
+from handrail.runtime.node import Node
+from handrail.store import StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+TASK = "/v1/tasks/{task_id:[^/]+}"
+
+# Every other reason is a conflict with the state that the task is in.
+_STATUSES = {
+    "unauthorized": 401,
+    "not_entitled": 403,
+    "wrong_tenant": 403,
+    "unknown_task": 404,
+    "expired": 410,
+    "too_large": 413,
+    "invalid": 422,
+    "unknown_agent": 422,
+    "unknown_step": 422,
+    "not_modifiable": 422,
+    "wrong_decision": 422,
+}
+
+
+def application(
+    routes: Iterable[web.RouteDef], readiness: Callable[[], dict[str, bool]]
+) -> web.Application:
+    async def healthz(_: web.Request) -> web.Response:
+        return web.json_response({"alive": True})
+
+    async def readyz(_: web.Request) -> web.Response:
+        checks = readiness()
+        return web.json_response(body=encode(checks), status=200 if all(checks.values()) else 503)
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application(middlewares=[_problems], client_max_size=MAX_PAYLOAD_BYTES)
+    app.add_routes(routes)
+    app.add_routes(web.get(f"/{h.__name__}", h) for h in (healthz, readyz, metrics))
+    return app
+
+
+def caller_of(node: Node, request: web.Request) -> Caller:
+    return node.access.by_key(request.headers.get("Authorization", ""))
+
+
+def respond(model: BaseModel, status: int = 200) -> web.Response:
+    return web.json_response(body=model.model_dump_json().encode(), status=status)
+
+
+def respond_verdict(verdict: Verdict) -> web.Response:
+    return respond(verdict, 200 if verdict.applied else _STATUSES.get(verdict.reason or "", 409))
+
+
+@web.middleware
+async def _problems(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refusal as refusal:
+        return _problem(_STATUSES.get(refusal.reason, 409), refusal.reason, refusal.detail)
+    except StoreUnavailable:
+        detail = "Redis is unavailable. The request may have taken effect; resend it under its id."
+        return _problem(503, "unavailable", detail)
+    except web.HTTPRequestEntityTooLarge:
+        return _problem(413, "too_large", f"a message may have at most {MAX_PAYLOAD_BYTES} bytes")
+    except web.HTTPError as error:
+        reason = error.reason.lower().replace(" ", "_")
+        return _problem(
+            error.status, reason, f"this service has no {request.method} {request.path}"
+        )
+    except ConnectionError:
+        raise  # The caller has gone.
+    except Exception:
+        log.exception("a request could not be handled", extra={"event": "internal_error"})
+        return _problem(500, "internal_error", "see the service's log")
+
+
+def _problem(status: int, reason: str, detail: str) -> web.Response:
+    title = HTTPStatus(status).phrase
+    problem = HttpProblem(
+        type="about:blank", title=title, status=status, detail=detail, reason=reason
+    )
+    response = respond(problem, status)
+    response.content_type = "application/problem+json"
+    response.headers.update(
+        {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status, {})
+    )
+    return response

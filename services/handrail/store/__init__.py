@@ -1,0 +1,35 @@
+"""Redis, which holds the truth. Each Lua script has one typed wrapper here."""
+
+from handrail.store.connection import Connection, StoreUnavailable, UnsafeStore, patiently
+from handrail.store.journal import Journal, NewerFormat
+from handrail.store.letters import Letter, Letters
+from handrail.store.schedule import Claim, Schedule
+from handrail.store.shelf import Shelf
+from handrail.store.views import Views, Watch
+
+__all__ = [
+    "Claim",
+    "Letter",
+    "NewerFormat",
+    "Store",
+    "StoreUnavailable",
+    "UnsafeStore",
+    "Watch",
+    "patiently",
+    "ref_of",
+]
+
+
+class Store:
+    def __init__(self, url: str, namespace: str) -> None:
+        self.redis = Connection(url, namespace)
+        self.journal = Journal(self.redis)
+        self.schedule = Schedule(self.redis)
+        self.views = Views(self.redis)
+        self.letters = Letters(self.redis)
+        self.shelf = Shelf(self.redis)
+        self.now = self.schedule.now
+
+
+def ref_of(tenant: str, task_id: str) -> str:
+    return f"{tenant}:{task_id}"

@@ -1,0 +1,150 @@
+"""Journals: how they begin, grow and are read."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from handrail.core.events import AnyEvent, TaskAccepted
+from handrail.core.flow import Flow
+from handrail.core.messages import Status, TaskView
+from handrail.core.values import Instant, Millis, encode
+from handrail.store.connection import Connection, patiently
+from handrail.store.letters import Letter
+from handrail.store.views import Watch
+
+FORMAT = 1
+
+Move: TypeAlias = Literal["stay", "park", "wake", "finish"]
+Admission: TypeAlias = Literal["accepted", "blocked", "conflict", "repeated", "merged"]
+
+
+class NewerFormat(Exception):
+    """A later release of Handrail wrote this."""
+
+
+class Entry(Struct):
+    """One commit, as it is stored."""
+
+    format: int
+    commit: str
+    events: Sequence[AnyEvent]
+
+
+class Tail(Struct, frozen=True):
+    """The events after some version, and the version that they lead to."""
+
+    ref: str
+    version: int
+    events: list[AnyEvent]
+
+
+class Twins(Struct, frozen=True):
+    """Submissions of one name within the window are remembered, and merged if that is asked."""
+
+    name: str
+    window: Millis
+    merge: bool
+
+
+class Commit(Struct, frozen=True):
+    ref: str
+    version: int
+    lease: str | None
+    events: Sequence[AnyEvent]
+    move: Move
+    status: Status | None = None
+    view: TaskView | None = None
+    due: Instant | None = None
+    progress: bool = False
+    letters: Sequence[Letter] = ()
+
+
+class Committed(Struct, frozen=True):
+    runnable: int
+
+
+class Fenced(Struct, frozen=True):
+    pass
+
+
+_entry = msgspec.json.Decoder(Entry)
+_flow = msgspec.json.Decoder(Flow)
+
+
+def decode(ref: str, version: int, stored: Sequence[bytes]) -> Tail:
+    try:
+        entries = [_entry.decode(entry) for entry in stored]
+    except msgspec.ValidationError as error:
+        raise NewerFormat(str(error)) from error
+    if any(entry.format > FORMAT for entry in entries):
+        raise NewerFormat(f"this release reads journals up to format {FORMAT}")
+    return Tail(ref, version + len(stored), [event for e in entries for event in e.events])
+
+
+def _new_entry(events: Sequence[AnyEvent]) -> bytes:
+    return encode(Entry(FORMAT, secrets.token_urlsafe(9), events)) if events else b""
+
+
+class Journal:
+    def __init__(self, redis: Connection) -> None:
+        self._redis = redis
+
+    async def accept(
+        self,
+        ref: str,
+        event: TaskAccepted,
+        *,
+        digest: str,
+        flow: Flow,
+        view: TaskView,
+        watch: Watch,
+        lane: str | None,
+        twins: Twins | None,
+    ) -> tuple[Admission, str]:
+        """What became of the submission, and the ref of the task that stands for it."""
+        merging = (twins.name, twins.window, int(twins.merge)) if twins else ("", 0, 0)
+        stored = (_new_entry([event]), view.model_dump_json(), int(watch), lane or "", *merging)
+        while True:
+            word, *other = await self._redis.script("accept", ref, digest, event.flow, *stored)
+            if word != b"no_flow":
+                return word.decode(), other[0].decode() if other else ref
+            await self._redis.command("SET", self._flow_key(event.flow), encode(flow))
+
+    async def commit(self, commit: Commit) -> Committed | Fenced | Tail:
+        """A Tail is a conflict: the events that were missed. A lease's holder outwaits outages."""
+        arguments = (
+            commit.ref,
+            commit.version,
+            commit.lease or "",
+            _new_entry(commit.events),
+            commit.move,
+            commit.status or "",
+            commit.view.model_dump_json() if commit.view else "",
+            commit.due or "",
+            int(commit.progress),
+            *(part for letter in commit.letters for part in (letter.id, encode(letter))),
+        )
+        if commit.lease:
+            reply = await patiently(lambda: self._redis.script("commit", *arguments))
+        else:
+            reply = await self._redis.script("commit", *arguments)
+        if reply[0] == b"committed":
+            return Committed(reply[1])
+        return Fenced() if reply[0] == b"fenced" else decode(commit.ref, commit.version, reply[1])
+
+    async def read(self, ref: str, version: int = 0) -> Tail:
+        """No events and version 0 if there is no such task."""
+        found, entries = await self._redis.script("read", ref, version)
+        return decode(found.decode(), version, entries)
+
+    async def flow(self, flow_hash: str) -> Flow:
+        try:
+            return _flow.decode(await self._redis.command("GET", self._flow_key(flow_hash)))
+        except msgspec.ValidationError as error:
+            raise NewerFormat(str(error)) from error
+
+    def _flow_key(self, flow_hash: str) -> str:
+        return f"{self._redis.prefix}flow:{flow_hash}"

@@ -1,0 +1,37 @@
+-- accept: nothing -> queued, or waiting behind its lane.
+-- Replies: accepted | blocked | conflict | no_flow | repeated <ref> | merged <ref>
+local ref, digest, flow, entry, view, watch, lane, twins, window, merge = unpack(ARGV)
+local key, tenant = P .. 'task:' .. ref, tenant_of(ref)
+
+local alias = redis.call('HMGET', P .. 'alias:' .. ref, 'ref', 'digest')
+local known = alias[2] or redis.call('HGET', key, 'digest')
+if known then
+  return known == digest and { 'repeated', alias[1] or ref } or { 'conflict' }
+end
+if redis.call('EXISTS', P .. 'flow:' .. flow) == 0 then return { 'no_flow' } end
+
+if twins ~= '' then
+  local recent = P .. 'recent:' .. tenant .. ':' .. twins
+  local first = merge == '1' and redis.call('GET', recent)
+  if first then
+    redis.call('HSET', P .. 'alias:' .. ref, 'ref', first, 'digest', digest)
+    return { 'merged', first }
+  end
+  redis.call('SET', recent, ref, 'PX', window)
+end
+
+local task = { ref = ref, key = key, seq = redis.call('INCR', P .. 'seq'), lapses = 0 }
+redis.call('HSET', key, 'seq', task.seq, 'digest', digest, 'view', view, 'watch', watch)
+redis.call('RPUSH', P .. 'journal:' .. ref, entry)
+redis.call('ZADD', P .. 'index:' .. tenant, task.seq, ref)
+if lane ~= '' then
+  lane = 'lane:' .. tenant .. ':' .. lane
+  redis.call('HSET', key, 'lane', lane)
+  if redis.call('RPUSH', P .. lane, ref) > 1 then
+    redis.call('HSET', key, 'blocked', 1)
+    set_status(task, 'waiting')
+    return { 'blocked' }
+  end
+end
+enqueue(task)
+return { 'accepted' }

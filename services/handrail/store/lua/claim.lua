@@ -1,0 +1,36 @@
+-- claim: queued -> running, for up to `count` tasks, giving each tenant its turn.
+-- Replies: a list of { ref, lapses, journal }
+local count, lease, length, take_suspect = tonumber(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
+local rotation, expiry, claimed = P .. 'rotation', now() + length, {}
+
+local function claim(ref)
+  local task = open(ref)
+  redis.call('HSET', task.key, 'lease', lease)
+  redis.call('ZADD', P .. 'due', expiry, ref)
+  redis.call('HINCRBY', P .. 'running', tenant_of(ref), 1)
+  if task.status ~= 'undoing' then set_status(task, 'running') end
+  claimed[#claimed + 1] = { ref, task.lapses, redis.call('LRANGE', P .. 'journal:' .. ref, 0, -1) }
+end
+
+if take_suspect == '1' then
+  for _, ref in ipairs(redis.call('ZRANGE', P .. 'suspects', 0, 99)) do
+    if has_room(tenant_of(ref)) then
+      redis.call('ZREM', P .. 'suspects', ref)
+      claim(ref)
+      break
+    end
+  end
+end
+
+while #claimed < count do
+  local tenant = redis.call('ZRANGE', rotation, 0, 0)[1]
+  if not tenant then break end
+  local ref = has_room(tenant) and redis.call('ZPOPMIN', P .. 'ready:' .. tenant)[1]
+  if ref then
+    claim(ref)
+    redis.call('ZINCRBY', rotation, 1, tenant)
+  else
+    redis.call('ZREM', rotation, tenant)
+  end
+end
+return claimed

@@ -1,0 +1,60 @@
+-- commit: appends one entry, and moves the task: stay | park | wake | finish.
+-- An empty lease is an outsider's, who may append but never takes work from its owner, short of
+-- finishing the task. After the fixed arguments come pairs of letter id and letter.
+-- Replies: committed <tasks made runnable> | fenced | conflict <entries missed>
+local ref, version, lease, entry, move, status, view, due, progress = unpack(ARGV, 1, 9)
+local journal, task = P .. 'journal:' .. ref, open(ref)
+local RESEND_AFTER = 5000
+
+local behind = redis.call('LLEN', journal) ~= tonumber(version)
+-- An entry holds a random commit id, so only a repeat after a lost reply finds itself in place.
+if behind and entry ~= '' and redis.call('LINDEX', journal, version) == entry then
+  return { 'committed', 0 }
+end
+if not task or (lease ~= '' and lease ~= task.lease) then return { 'fenced' } end
+if behind then return { 'conflict', redis.call('LRANGE', journal, version, -1) } end
+
+if entry ~= '' then redis.call('RPUSH', journal, entry) end
+if view ~= '' then redis.call('HSET', task.key, 'view', view) end
+if progress == '1' and task.lapses > 0 then
+  redis.call('HDEL', task.key, 'lapses')
+  task.lapses = 0
+end
+for i = 10, #ARGV, 2 do
+  redis.call('HSET', P .. 'letters', ARGV[i], ARGV[i + 1])
+  redis.call('ZADD', P .. 'outbox', now() + RESEND_AFTER, ARGV[i])
+end
+
+local runnable = 0
+local owned_by_another = lease == '' and task.lease
+if owned_by_another then redis.call('PUBLISH', P .. 'nudges', ref) end
+if move == 'finish' then
+  runnable = unschedule(task)
+  set_status(task, status)
+  if task.lane then
+    redis.call('HDEL', task.key, 'lane', 'blocked')
+    redis.call('LREM', P .. task.lane, 1, ref)
+    local first = redis.call('LINDEX', P .. task.lane, 0)
+    local successor = first and open(first)
+    if successor and successor.blocked then
+      redis.call('HDEL', successor.key, 'blocked')
+      enqueue(successor)
+      runnable = runnable + 1
+    end
+  end
+elseif move == 'park' then
+  runnable = unschedule(task)
+  set_status(task, status)
+  if due ~= '' then redis.call('ZADD', P .. 'due', due, ref) end
+elseif move == 'wake' and not owned_by_another and not task.blocked then
+  runnable = unschedule(task) + 1
+  enqueue(task, status)
+elseif status == 'undoing' or (status == 'running' and task.lease) then
+  set_status(task, status)
+end
+
+local at_rest = move == 'park' or move == 'finish'
+if task.watch > (at_rest and 0 or 1) then
+  redis.call('PUBLISH', P .. 'changes', at_rest and ref .. '\n' .. view or ref)
+end
+return { 'committed', runnable }

@@ -1,0 +1,9 @@
+-- overdue: takes the letters that their writer did not send, and holds them back from others.
+-- Replies: a list of letters
+local count, hold = unpack(ARGV)
+local time, letters = now(), {}
+for i, id in ipairs(redis.call('ZRANGEBYSCORE', P .. 'outbox', '-inf', time, 'LIMIT', 0, count)) do
+  redis.call('ZADD', P .. 'outbox', time + hold, id)
+  letters[i] = redis.call('HGET', P .. 'letters', id)
+end
+return letters

@@ -1,0 +1,86 @@
+-- Put before every script. KEYS[1] is the namespace's prefix. It holds the hash tag, so all the
+-- keys below share one slot. A ref is "<tenant>:<task id>".
+--
+--   task:<ref>                hash  seq, status, view, digest, lease, lapses, watch, lane, blocked
+--   journal:<ref>             list  one opaque entry per commit; its length is the task's version
+--   alias:<ref>               hash  ref, digest: an id whose submission was merged into another
+--   index:<tenant>[:<status>] zset  refs by seq, the order of acceptance
+--   ready:<tenant>, suspects  zset  runnable refs by seq
+--   rotation                  zset  tenants with runnable tasks and room, by turns had
+--   running, max_running      hash  leases held, and allowed, by tenant
+--   due                       zset  refs by the time that a timer or a lease runs out
+--   lane:<tenant>:<key>       list  refs that run one at a time
+--   outbox, letters           zset of ids by when to send them again, hash of their contents
+--
+-- A script that fails keeps its earlier writes, so every check comes before the first write.
+local P = KEYS[1]
+local SUSPECT = 2 -- leases lapsed without progress
+
+local function now()
+  local clock = redis.call('TIME')
+  return clock[1] * 1000 + math.floor(clock[2] / 1000)
+end
+
+local function tenant_of(ref)
+  return string.match(ref, '^[^:]+')
+end
+
+local function resolve(ref)
+  return redis.call('HGET', P .. 'alias:' .. ref, 'ref') or ref
+end
+
+local function open(ref)
+  local key = P .. 'task:' .. ref
+  local f = redis.call('HMGET', key, 'seq', 'status', 'lease', 'lapses', 'watch', 'lane', 'blocked')
+  return f[1] and {
+    ref = ref, key = key, seq = f[1], status = f[2], lease = f[3], lapses = tonumber(f[4]) or 0,
+    watch = tonumber(f[5]) or 0, lane = f[6], blocked = f[7],
+  }
+end
+
+local function set_status(task, status)
+  if status == task.status then return end
+  local index = P .. 'index:' .. tenant_of(task.ref) .. ':'
+  if task.status then redis.call('ZREM', index .. task.status, task.ref) end
+  redis.call('ZADD', index .. status, task.seq, task.ref)
+  redis.call('HSET', task.key, 'status', status)
+  task.status = status
+end
+
+local function has_room(tenant)
+  local cap = tonumber(redis.call('HGET', P .. 'max_running', tenant))
+  return not cap or (tonumber(redis.call('HGET', P .. 'running', tenant)) or 0) < cap
+end
+
+-- Returns 1 if the tenant has just become able to use a turn. It joins level with the next in line.
+local function rotate(tenant)
+  local rotation = P .. 'rotation'
+  if redis.call('ZSCORE', rotation, tenant) then return 0 end
+  if redis.call('EXISTS', P .. 'ready:' .. tenant) == 0 or not has_room(tenant) then return 0 end
+  local first = redis.call('ZRANGE', rotation, 0, 0, 'WITHSCORES')
+  return redis.call('ZADD', rotation, first[2] or 0, tenant)
+end
+
+local function enqueue(task, status)
+  local tenant = tenant_of(task.ref)
+  local queue = task.lapses >= SUSPECT and 'suspects' or 'ready:' .. tenant
+  redis.call('ZADD', P .. queue, task.seq, task.ref)
+  rotate(tenant)
+  set_status(task, status or 'queued')
+end
+
+-- Takes a task off every schedule. Returns 1 if that made room for a task behind `max_running`.
+local function unschedule(task)
+  local tenant = tenant_of(task.ref)
+  redis.call('ZREM', P .. 'due', task.ref)
+  if not task.lease then
+    redis.call('ZREM', P .. 'ready:' .. tenant, task.ref)
+    redis.call('ZREM', P .. 'suspects', task.ref)
+    return 0
+  end
+  redis.call('HDEL', task.key, 'lease')
+  local was_full = not has_room(tenant)
+  redis.call('HINCRBY', P .. 'running', tenant, -1)
+  rotate(tenant)
+  return was_full and redis.call('EXISTS', P .. 'ready:' .. tenant) or 0
+end

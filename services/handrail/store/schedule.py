@@ -1,0 +1,65 @@
+"""Who runs what, and when: leases, timers, and the clock that they are measured on."""
+
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from handrail.core.values import Instant, Millis
+from handrail.store.connection import Connection
+
+SUSPECT = 2  # As in prelude.lua.
+_RENEWALS_PER_SCRIPT = 500
+_TRUSTED_ROUND_TRIP = 0.25
+
+
+class Claim(Struct, frozen=True):
+    ref: str
+    lease: str
+    lapses: int  # How many of its leases have lapsed since it last made progress.
+    entries: list[bytes]
+
+    @property
+    def suspect(self) -> bool:
+        return self.lapses >= SUSPECT
+
+
+class Schedule:
+    def __init__(self, redis: Connection) -> None:
+        self._redis = redis
+        self._offset: float | None = None
+
+    def now(self) -> Instant:
+        """Redis's time, so that this machine's own may be wrong or jump."""
+        if self._offset is None:
+            return int(time.time() * 1000)
+        return int(time.monotonic() * 1000 + self._offset)
+
+    async def sweep(self, count: int) -> int:
+        """Make due tasks runnable, say how many, and set the clock."""
+        sent = time.monotonic()
+        instant, woken = await self._redis.script("sweep", count)
+        received = time.monotonic()
+        if self._offset is None or received - sent < _TRUSTED_ROUND_TRIP:
+            self._offset = instant + 0.5 - (sent + received) * 500
+        return int(woken)
+
+    async def claim(self, count: int, length: Millis, take_suspect: bool) -> list[Claim]:
+        lease = secrets.token_urlsafe(12)
+        rows = await self._redis.script("claim", count, lease, length, int(take_suspect))
+        return [Claim(ref.decode(), lease, lapses, entries) for ref, lapses, entries in rows]
+
+    async def renew(self, leases: Sequence[tuple[str, str]], length: Millis) -> list[int]:
+        """For each ref and lease, the task's version, or -1 if the lease is lost."""
+        versions: list[int] = []
+        for start in range(0, len(leases), _RENEWALS_PER_SCRIPT):
+            pairs = leases[start : start + _RENEWALS_PER_SCRIPT]
+            versions += await self._redis.script(
+                "renew", length, *(p for pair in pairs for p in pair)
+            )
+        return versions
+
+    async def limit(self, max_running: Mapping[str, int | None]) -> None:
+        pairs = (part for tenant, cap in max_running.items() for part in (tenant, cap or ""))
+        await self._redis.script("limit", *pairs)

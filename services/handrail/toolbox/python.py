@@ -1,0 +1,66 @@
+"""Runs users' functions. Blocking ones get a thread, so that leases are still renewed."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from handrail.core.values import JsonObject, Millis, explain
+from handrail.sdk import Context, Next, ToolError, Workflow
+from handrail.sdk.functions import Function
+from handrail.transport import NoReply
+
+# Threads start on demand. A call must never queue for one, or it could run after its deadline.
+_threads = ThreadPoolExecutor(max_workers=1_000_000, thread_name_prefix="tool")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a `reconcile` returned: the write's result, or None if it did not happen."""
+
+    value: object
+
+
+async def run_tool(
+    function: Function, offered: JsonObject, ctx: Context, timeout: Millis
+) -> object:
+    try:
+        # A copy, because the originals are what the idempotency key is made of.
+        keywords = function.bind(copy.deepcopy(offered), ctx)
+    except ValidationError as error:
+        raise ToolError("; ".join(explain(error))) from None
+    return await _run(partial(function.call, **keywords), timeout)
+
+
+async def run_rule(workflow: Workflow[Any], step: str, data: JsonObject, timeout: Millis) -> Next:
+    rule = workflow.steps[step].does
+    assert callable(rule)
+    state = workflow.state.model_validate(copy.deepcopy(data), by_name=True)
+    answer = await _run(partial(rule, state), timeout)
+    if not isinstance(answer, Next):
+        raise ToolError(f"a rule must return Next, not {type(answer).__name__}")
+    return answer
+
+
+async def _run(call: Callable[[], Any], timeout: Millis) -> object:
+    try:
+        async with asyncio.timeout(timeout / 1000) as limit:
+            if inspect.iscoroutinefunction(call):
+                return await call()
+            result = await asyncio.get_running_loop().run_in_executor(_threads, call)
+            return await result if inspect.isawaitable(result) else result
+    except TimeoutError:
+        if limit.expired():
+            raise NoReply(f"no result within {timeout / 1000:g} s") from None
+        raise
+    except (SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        # The function's own, which must end neither the worker nor the task's turn.
+        raise RuntimeError(f"the function raised {type(error).__name__}") from error

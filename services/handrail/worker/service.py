@@ -1,0 +1,131 @@
+"""Keeps a worker's slots full and its leases alive."""
+
+import asyncio
+from contextlib import suppress
+from typing import NoReturn
+
+from handrail.bus import TurnListener
+from handrail.runtime.node import Node
+from handrail.runtime.service import Chore, Service
+from handrail.store import Claim, StoreUnavailable
+from handrail.telemetry import metrics
+from handrail.worker.hands import Hands
+from handrail.worker.run import Run
+
+LOOK_EVERY = 1.0  # Without a turn, so that a lost message costs only a delay.
+CLAIM_BATCH = 100
+
+
+class Worker(Service):
+    def __init__(self, node: Node, concurrency: int, grace: float) -> None:
+        self.node, self._concurrency, self._grace = node, concurrency, grace
+        self._hands = Hands(node)
+        self._listener = TurnListener(node.broker, self._on_turns)
+        self._runs: dict[Run, asyncio.Task[None]] = {}  # The semaphore: one slot each.
+        self._turns = 0
+        self._backlog = True  # Redis may hold tasks that no turn will announce.
+        self._draining = False
+        self._wanted = asyncio.Event()
+        self._claiming = asyncio.Lock()
+        metrics.RUNNING.set_function(lambda: len(self._runs))
+
+    def chores(self) -> list[Chore]:
+        return [
+            self._listener.run(),
+            self._listener.follow_wishes(),
+            self.node.store.redis.listen("nudges", self._on_nudge, self._nudge_all),
+            self._claim_forever(),
+            self._look_regularly(),
+            self._renew_forever(),
+        ]
+
+    def is_consuming(self) -> bool:
+        return self._listener.up.is_set()
+
+    async def drain(self) -> None:
+        self._draining = True
+        self._wanted.set()
+        async with self._claiming:  # A claim under way brings tasks that must be handed back too.
+            pass
+        for hurry, timeout in ((False, self._grace), (True, None)):
+            for run in self._runs:
+                run.leave(hurry=hurry)
+            if self._runs:
+                await asyncio.wait(self._runs.values(), timeout=timeout)
+
+    async def close(self) -> None:
+        await self._hands.transport.close()
+        await super().close()
+
+    @property
+    def _free(self) -> int:
+        return 0 if self._draining else self._concurrency - len(self._runs)
+
+    def _on_turns(self, count: int) -> None:
+        self._turns += count
+        self._wanted.set()
+
+    def _on_nudge(self, ref: bytes) -> None:
+        wanted = ref.decode()
+        for run in self._runs:
+            if run.claim.ref == wanted:
+                run.nudge()
+
+    def _nudge_all(self) -> None:
+        for run in self._runs:
+            run.nudge()
+
+    async def _look_regularly(self) -> NoReturn:
+        while True:
+            self._backlog = True
+            self._wanted.set()
+            await asyncio.sleep(LOOK_EVERY)
+
+    async def _claim_forever(self) -> NoReturn:
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            with suppress(StoreUnavailable):
+                async with self._claiming:
+                    await self._fill_slots()
+            if not self._free:
+                # Turns that came too late for this worker are another's.
+                self._listener.listen(False)
+                self.node.publisher.offer_turns(self._turns)
+                self._turns, self._backlog = 0, True
+            elif not self._backlog:
+                self._listener.listen(True)
+
+    async def _fill_slots(self) -> None:
+        while count := min(self._free, CLAIM_BATCH, CLAIM_BATCH if self._backlog else self._turns):
+            turns, self._turns, backlog, self._backlog = self._turns, 0, self._backlog, False
+            alone = not any(run.suspect for run in self._runs)
+            claims = await self.node.store.schedule.claim(count, self.node.settings.lease, alone)
+            for claim in claims:
+                self._start(claim)
+            if len(claims) == count:  # Otherwise nothing is left, and the turns are spent.
+                self._turns += max(turns - count, 0)
+                self._backlog |= backlog
+
+    def _start(self, claim: Claim) -> None:
+        run = Run(self.node, self._hands, claim)
+        self._runs[run] = asyncio.create_task(run.run())
+        self._runs[run].add_done_callback(lambda _: self._on_slot_freed(run))
+
+    def _on_slot_freed(self, run: Run) -> None:
+        del self._runs[run]
+        self._backlog |= run.claim.suspect
+        if self._backlog:
+            self._wanted.set()
+
+    async def _renew_forever(self) -> NoReturn:
+        length = self.node.settings.lease
+        while True:
+            await asyncio.sleep(length / 1000 / 4)
+            runs = list(self._runs)
+            leases = [(run.claim.ref, run.claim.lease) for run in runs]
+            with suppress(StoreUnavailable):
+                versions = await self.node.store.schedule.renew(leases, length)
+                for run, version in zip(runs, versions, strict=True):
+                    if version < 0 or version > run.version:
+                        run.nudge()

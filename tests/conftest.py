@@ -1,0 +1,24 @@
+import pytest
+
+from support.rig import Rig
+from support.servers import real_servers
+from support.world import World
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    """Shared by all tests, each in its own namespace. A test that stops a server has its own."""
+    with real_servers(tmp_path_factory.mktemp("servers"), users=("shop", "bank")) as running:
+        yield running
+
+
+@pytest.fixture
+async def world():
+    async with World() as running:
+        yield running
+
+
+@pytest.fixture
+async def rig(servers, world, tmp_path):
+    async with Rig(servers, world, tmp_path) as running:
+        yield running

@@ -1,0 +1,214 @@
+"""A Handrail fleet for one test, in a namespace of its own on real servers.
+
+Services run inside the test's process, which is quick, unless a test needs to signal one.
+"""
+
+import asyncio
+import json
+import sys
+import textwrap
+import uuid
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import aio_pika
+import httpx
+import redis.asyncio as redis
+
+import handrail
+from handrail.config import load
+from handrail.dev.fleet import Fleet
+from handrail.dev.processes import free_port
+from handrail.intake import Intake
+from handrail.intervention import InterventionService
+from handrail.runtime.node import Node, Settings
+from handrail.runtime.service import serve
+from handrail.sdk.fields import millis
+from handrail.worker import Worker
+from support.waiting import until
+
+KEYS = {"app": "app-key", "alice": "alice-key", "bob": "bob-key", "carol": "carol-key"}
+ACME = {
+    "api_keys": [KEYS["app"]],
+    "operators": {name: {"api_key": KEYS[name]} for name in ("alice", "bob", "carol")},
+}
+
+
+@dataclass
+class InProcess:
+    port: int
+    stopping: asyncio.Event
+    task: asyncio.Task
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    async def stop(self):
+        self.stopping.set()
+        await self.task
+
+
+class Rig:
+    def __init__(self, servers, world, directory, lease="10s"):
+        self.servers, self.world, self.directory, self.lease = servers, world, directory, lease
+        self.namespace = f"test{uuid.uuid4().hex[:10]}"
+        self.config = directory / "handrail.yaml"
+        self.ports = {"intake": free_port(), "intervention": free_port()}
+        self.urls = {name: f"http://127.0.0.1:{port}" for name, port in self.ports.items()}
+        self._exits = AsyncExitStack()
+        self._clients = {}
+
+    async def __aenter__(self):
+        self.http = await self._exits.enter_async_context(
+            httpx.AsyncClient(verify=False, timeout=60)
+        )
+        self.redis = await self._exits.enter_async_context(redis.from_url(self.servers.redis_url))
+        return self
+
+    async def __aexit__(self, *_):
+        await self._exits.aclose()
+
+    def tool(self, name, level="write", **settings):
+        """The definition of a tool that the world serves, and that takes any arguments."""
+        http = {"url": f"{self.world.url}/tools/{name}", **settings.pop("http", {})}
+        for role in ("undo", "guard", "reconcile"):
+            if role in settings:
+                settings[role] = {"http": {"url": f"{self.world.url}/tools/{settings[role]}"}}
+        return {name: {"http": http, "level": level, **settings}}
+
+    def configure(self, tools=None, *, agent=None, model=None, python=None, **sections):
+        """Write a configuration whose agent `agent` has all of `tools`. `python` is a module."""
+        config = {
+            "models": {
+                "default": {"kind": "openai", "url": f"{self.world.url}/v1", **(model or {})}
+            },
+            "tools": tools or {},
+            "agents": {
+                "agent": {"instructions": "Help.", "tools": list(tools or ()), **(agent or {})}
+            },
+            "tenants": {"acme": ACME},
+        }
+        if python:
+            name = f"user_{uuid.uuid4().hex}"
+            (self.directory / f"{name}.py").write_text(textwrap.dedent(python))
+            config["imports"] = [name]
+        self.config.write_text(json.dumps(config | sections))
+        self.project = load(self.config)
+        self.module = sys.modules[name] if python else None
+
+    async def start(self, *args, workers=1, **kwargs):
+        """Configure, then run all three services."""
+        self.configure(*args, **kwargs)
+        names = ["intake", "intervention", *["worker"] * workers]
+        self.intake, self.intervention, *self.workers = [await self.run(name) for name in names]
+
+    async def run(self, service, concurrency=100, grace=0):
+        """One replica in this process, with the configuration as it is now."""
+        servers, port = self.servers, self.ports.get(service) or free_port()
+        settings = Settings(servers.amqp_url, servers.redis_url, self.namespace, millis(self.lease))
+        node, stopping = Node(self.project, settings), asyncio.Event()
+        built = {
+            "intake": Intake,
+            "intervention": InterventionService,
+            "worker": lambda node: Worker(node, concurrency, grace),
+        }[service](node)
+        replica = InProcess(
+            port, stopping, asyncio.create_task(serve(built, "127.0.0.1", port, stopping))
+        )
+        self._exits.push_async_callback(replica.stop)
+        await until(
+            lambda: replica.task.result() if replica.task.done() else self.is_ready(replica)
+        )
+        return replica
+
+    async def spawn(self, service, *flags):
+        """One replica as a process of its own: `.process` has `.pid`, `.kill()` and `.stop()`."""
+        env = {"HANDRAIL_NAMESPACE": self.namespace, "HANDRAIL_LEASE": self.lease}
+        fleet = Fleet(
+            self.config,
+            self.directory / uuid.uuid4().hex,
+            self.servers.amqp_url,
+            self.servers.redis_url,
+            env,
+        )
+        replica = fleet.launch(service, *flags, port=self.ports.get(service))
+        self._exits.callback(replica.process.kill)
+        return await asyncio.to_thread(replica.wait_until_ready)
+
+    async def is_ready(self, replica):
+        try:
+            return (await self.http.get(f"{replica.url}/readyz")).is_success
+        except httpx.TransportError:
+            return False
+
+    def client(self, who="alice"):
+        """`who` is a name in KEYS, or a key."""
+        if who not in self._clients:
+            self._clients[who] = handrail.AsyncClient(
+                self.urls["intake"], KEYS.get(who, who), intervention_url=self.urls["intervention"]
+            )
+            self._exits.push_async_callback(self._clients[who].close)
+        return self._clients[who]
+
+    async def submit(self, input="Go.", agent="agent", task_id="t", **options):
+        """Submit a task, and wait until it ends or needs a person."""
+        view = await self.client("app").submit(agent, input, task_id=task_id, wait=30, **options)
+        assert view.at_rest, view
+        return view
+
+    async def rest(self, task_id="t"):
+        view = await self.client().get(task_id, wait=30)
+        assert view.at_rest, view
+        return view
+
+    async def reaches(self, *statuses, task_id="t"):
+        async def view_in_status():
+            view = await self.client().get(task_id)
+            return view.status in statuses and view
+
+        return await until(view_in_status)
+
+    async def events(self, *types, task_id="t"):
+        return [e for e in await self.client().events(task_id) if not types or e["type"] in types]
+
+    async def amqp(self, user=None):
+        url = self.servers.rabbit.url_for(user) if user else self.servers.amqp_url
+        connection = await self._exits.enter_async_context(await aio_pika.connect(url))
+        return await Caller(await connection.channel(), self.namespace, user).open()
+
+
+class Caller:
+    """An upstream system, with a reply queue of its own."""
+
+    def __init__(self, channel, namespace, user):
+        self.channel, self.namespace, self.user = channel, namespace, user
+
+    async def open(self):
+        self.replies = await self.channel.declare_queue(exclusive=True)
+        return self
+
+    async def send(self, entrance, body, **properties):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        properties = {"reply_to": self.replies.name, "user_id": self.user} | properties
+        exchange = await self.channel.get_exchange(f"{self.namespace}.{entrance}")
+        await exchange.publish(aio_pika.Message(data, **properties), "any.key")
+
+    async def take(self, queue=None):
+        return await until(lambda: (queue or self.replies).get(no_ack=True, fail=False))
+
+    async def reply(self, queue=None):
+        return json.loads((await self.take(queue)).body)
+
+    async def ask(self, entrance, body, **properties):
+        await self.send(entrance, body, **properties)
+        return await self.reply()
+
+    async def subscribe(self, topic):
+        queue = await self.channel.declare_queue(exclusive=True)
+        await queue.bind(f"{self.namespace}.events", topic)
+        return queue
+
+    async def rejected(self):
+        queue = await self.channel.get_queue(f"{self.namespace}.rejected")
+        return await until(lambda: queue.get(no_ack=True, fail=False))
