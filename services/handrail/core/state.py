@@ -26,6 +26,7 @@ class Call(Struct, frozen=True):
     retry_after: Millis = 0
     revivals: int = 0  # How often a person asked for a retry.
     doubt: bool = False  # An attempt before the latest may have had its effect.
+    proven: bool = False  # One did, and its worker has said so late.
     result: Json = None
     next: Next | None = None
     error: str | None = None

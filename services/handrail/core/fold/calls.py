@@ -29,10 +29,10 @@ def succeeded(task: TaskState, event: ev.CallSucceeded) -> TaskState:
     call = task.calls[event.call]
     if call.phase == "done" or (call.settled and not call.wrote):
         return task
-    if call.phase == "running" and event.attempt != call.attempt:
-        # The attempt in flight still settles the call, but can no longer prove it had no effect.
-        return task.having(replace(call, doubt=True))
     call = replace(call, result=event.result, next=event.next)
+    if call.phase == "running" and event.attempt != call.attempt:
+        # Nothing may follow a write while an attempt is in flight, however that one ends.
+        return task.having(replace(call, proven=True))
     if event.stale_for is not None:
         call = replace(call, note=f"This is not live: it is {event.stale_for // 1000} s old.")
     return happened(task, call, event.at)
@@ -43,8 +43,8 @@ def failed(task: TaskState, event: ev.CallFailed) -> TaskState:
     if not _awaits(call, event):
         return task
     call = replace(_charged(call, event), retry_after=event.retry_after)
-    if call.doubt:
-        return task.having(replace(call, phase="unknown"))
+    if call.doubt or call.proven:
+        return _in_doubt(task, call, event.at)
     phase = "retrying" if event.retryable else "failed"
     call = replace(call, phase=phase, cause="tool_failed")
     return _no_longer_asking(task, call, event.at).having(call)
@@ -54,7 +54,7 @@ def unknown(task: TaskState, event: ev.CallUnknown) -> TaskState:
     call = task.calls[event.call]
     if not _awaits(call, event):
         return task
-    return task.having(replace(_charged(call, event), phase="unknown", retry_after=0))
+    return _in_doubt(task, replace(_charged(call, event), retry_after=0), event.at)
 
 
 def reconciled(task: TaskState, event: ev.CallReconciled) -> TaskState:
@@ -87,6 +87,10 @@ def happened(task: TaskState, call: Call, at: Instant) -> TaskState:
 
 def close_request(task: TaskState, at: Instant) -> TaskState:
     return replace(task, asking=None, request_closed_at=at) if task.asking else task
+
+
+def _in_doubt(task: TaskState, call: Call, at: Instant) -> TaskState:
+    return happened(task, call, at) if call.proven else task.having(replace(call, phase="unknown"))
 
 
 def _with_effect(task: TaskState, call: Call) -> TaskState:

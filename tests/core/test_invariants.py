@@ -1,0 +1,301 @@
+"""Outcomes, crashes, expiries and interventions in any order, judged by an outside ledger.
+
+The ledger knows what really happened to each idempotency key. The task knows only its journal.
+"""
+
+from collections import Counter
+from itertools import pairwise
+
+import msgspec
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from handrail.core import events as ev
+from handrail.core import flow as f
+from handrail.core.agent import vet
+from handrail.core.commands import AskModel
+from handrail.core.decide import advance, recover
+from handrail.core.fold import apply_all, replay
+from handrail.core.judge import Sender, judge
+from handrail.core.messages import Intervention
+
+AMOUNT = {"type": "object", "properties": {"cents": {"type": "integer"}}}
+REVIEW = f.Approval((("alice",), ("carol",)), expires_in=60_000, on_expiry="escalate")
+TOOLS = {
+    name: f.Tool(name, parameters=AMOUNT, retries=1, **options)
+    for name, options in {
+        "look": {"level": "read"},
+        "hold": {"idempotent": True, "has_undo": True},
+        "book": {"has_undo": True, "has_reconcile": True},
+        "send": {},
+        "lock": {"level": "critical", "approval": REVIEW, "has_undo": True, "has_guard": True},
+        "pay": {"level": "critical", "approval": REVIEW, "final": True},
+    }.items()
+}
+ORDER = ["look", "hold", "book", "lock", "pay", "send", "done"]
+STEPS = {
+    name: f.ToolStep((f.Use(name, {"cents": "cents"}),), to=(following,))
+    for name, following in pairwise(ORDER)
+}
+WORKFLOW = f.Flow(
+    "workflow", "look", STEPS | {"done": f.EndStep(f.End("paid"))}, TOOLS, 1, AMOUNT, ("cents",)
+)
+AGENT = f.Flow(
+    "agent", "agent", {"agent": f.AgentStep(f.Agent("agent", "m", "", tuple(TOOLS)))}, TOOLS
+)
+FLOWS = {"workflow": WORKFLOW, "agent": AGENT}
+
+cents = st.integers(1, 3)
+asked = st.lists(st.tuples(st.sampled_from(list(TOOLS)), cents), min_size=1, max_size=3)
+FATES = ["works"] * 6 + ["refuses", "is busy", "loses the reply", "loses the request"]
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(flow=st.sampled_from(list(FLOWS)), head_start=st.integers(0, 6), calls=asked)
+    def accept(self, flow, head_start, calls):
+        flow = FLOWS[flow]
+        self.flow, self.now = flow, 1_000_000
+        state = {"cents": 1, "input": "Go."}
+        first = ev.TaskAccepted(
+            "acme", "t", flow.name, "run", "hash", flow.start, state, at=self.now
+        )
+        self.journal, self.task = [first], replay([first])
+        self.busy, self.strays, self.outcomes, self.owned = {}, [], [], False
+        self.effects, self.landed, self.undone = {}, Counter(), []
+        self.consent, self.messages = Counter(), []
+        self.work()
+        for _ in range(head_start):
+            self.finish_work(0, "works", calls, True)
+
+    # The worker.
+
+    def append(self, events):
+        # Through the stored form, as any other worker would get them.
+        events = msgspec.json.decode(msgspec.json.encode(events), type=list[ev.AnyEvent])
+        for event in events:
+            self.check_event(event)
+            self.journal.append(event)
+            self.task = apply_all(self.task, [event])
+
+    @rule()
+    def work(self):
+        self.append(self.outcomes if self.owned else recover(self.task, self.now))
+        plan = advance(self.flow, self.task, self.now)
+        self.append(plan.events)
+        assert plan.work or plan.wait or self.task.finished, "the task is stuck"
+        wanted = {work.id: work for work in plan.work}
+        assert all(name in wanted for name, work in self.busy.items() if is_write(work))
+        assert sum(map(is_write, plan.work)) == 0 or len(plan.work) == 1
+        self.busy, self.outcomes, self.owned = wanted, [], bool(wanted)
+
+    @rule(
+        which=st.integers(0, 3),
+        fate=st.sampled_from(FATES),
+        calls=asked | st.just([]),
+        commit=st.sampled_from([True, True, False]),
+    )
+    def finish_work(self, which, fate, calls, commit):
+        if self.busy:
+            work = self.busy.pop(list(self.busy)[which % len(self.busy)])
+            outcome = (
+                self.answer(work, calls)
+                if isinstance(work, AskModel)
+                else self.perform(work.call, fate)
+            )
+            self.outcomes.append(ev.stamp(outcome, self.now))
+        if commit:
+            self.work()
+
+    @rule()
+    def crash(self):
+        """Uncommitted outcomes are lost, and a write may still be on its way."""
+        self.strays += [work.call for work in self.busy.values() if is_write(work)]
+        self.busy, self.outcomes, self.owned = {}, [], False
+
+    @rule(fate=st.sampled_from(FATES), reports=st.booleans())
+    def stray_write_arrives(self, fate, reports):
+        if self.strays:
+            outcome = self.perform(self.strays.pop(), fate)
+            if reports and not isinstance(outcome, ev.CallUnknown):
+                self.append([ev.stamp(outcome, self.now)])
+
+    @rule(span=st.sampled_from([100, 2_000, 14_000, 61_000]), commit=st.booleans())
+    def time_passes(self, span, commit):
+        self.now += span
+        if commit:
+            self.work()
+
+    # The world.
+
+    def answer(self, work, calls):
+        turn = work.id.split()[0]
+        reply = ev.ModelReplied(
+            turn, "Done.", tuple(ev.ModelCall(t, {"cents": n}) for t, n in calls)
+        )
+        return vet(self.flow, self.task, work.agent, reply)
+
+    def perform(self, call, fate):
+        attempt = call.id, call.attempt
+        if call.wrote and self.now > call.intent.send_by:
+            return ev.CallFailed(*attempt, "late", retryable=True, charged=False)
+        if fate in ("refuses", "is busy") or (fate != "works" and not call.wrote):
+            return ev.CallFailed(*attempt, fate, retryable=fate != "refuses")
+        if call.wrote and fate != "loses the request":
+            self.land(call)
+        if fate != "works":
+            return ev.CallUnknown(*attempt, fate)
+        if call.role == "reconcile":
+            return ev.CallSucceeded(*attempt, {"happened": call.of in self.effects})
+        return ev.CallSucceeded(*attempt, True)
+
+    def land(self, call):
+        assert call.intent in self.journal, "a write went out with no recorded intent"
+        self.landed[call.intent.key] += 1
+        if self.landed[call.intent.key] > 1:
+            assert TOOLS[call.tool].idempotent, "a write was repeated"
+        elif call.role == "undo":
+            self.check_undo(call.of)
+            self.undone.append(call.of)
+        else:
+            assert call.id not in self.effects, "one call had two keys"
+            self.effects[call.id] = call
+            if TOOLS[call.tool].level == "critical":
+                what = call.tool, call.arguments["cents"]
+                self.consent[what] -= 1
+                assert self.consent[what] >= 0, "a critical write ran without its own approval"
+
+    # People. They tell the truth about outcomes, but may be anyone, and ask for anything.
+
+    @rule(
+        who=st.sampled_from(["alice", "alice", "carol", "mallory"]),
+        decision=st.sampled_from(["approve", "approve", "reject", "escalate"]),
+        commit=st.booleans(),
+    )
+    def confirm(self, who, decision, commit):
+        request = self.task.request
+        if request and request.kind != "approval":
+            call = self.task.calls.get(request.call)
+            happened = call and call.wrote and self.landed[call.intent.key]
+            decision = "happened" if happened and "happened" in request.decisions else "retry"
+        self.intervene(who, commit, intervention_type="confirm", decision=decision)
+
+    @rule(
+        who=st.sampled_from(["alice", "mallory"]),
+        step=st.none() | st.sampled_from(ORDER),
+        amount=cents,
+        decision=st.sampled_from([None, None, "approve"]),
+        commit=st.booleans(),
+    )
+    def modify(self, who, step, amount, decision, commit):
+        fields = {"target_step": step, "new_params": {"cents": amount}, "decision": decision}
+        self.intervene(who, commit, intervention_type="modify", **fields)
+
+    @rule(step=st.none() | st.sampled_from(ORDER), commit=st.booleans())
+    def override(self, step, commit):
+        self.intervene("alice", commit, intervention_type="override", target_step=step)
+
+    @rule(undo=st.sampled_from([True, True, False]), commit=st.booleans())
+    def abort(self, undo, commit):
+        if self.effects or self.strays:  # Earlier, there is little to get wrong.
+            self.intervene("alice", commit, intervention_type="abort", undo=undo)
+
+    @rule(which=st.integers(0, 9))
+    def resend(self, which):
+        if self.messages:
+            msg, sender, verdict = self.messages[which % len(self.messages)]
+            ruling = judge(self.flow, self.task, msg, sender, self.now)
+            assert (ruling.verdict, ruling.events) == (verdict, [])
+
+    def intervene(self, who, commit, **fields):
+        msg = Intervention(intervention_id=f"m{len(self.messages)}", **fields)
+        sender, request = Sender(who, "operator", "test", self.now), self.task.request
+        ruling = judge(self.flow, self.task, msg, sender, self.now)
+        self.messages.append((msg, sender, ruling.verdict))
+        assert [type(event) for event in ruling.events].count(ev.Intervened) == 1
+        assert ruling.verdict.applied or len(ruling.events) == 1
+        if ruling.verdict.applied and msg.decision == "approve":
+            assert who in request.approvers and self.now < request.expires_at
+            self.consent[request.tool, (request.arguments | msg.new_params)["cents"]] += 1
+        self.append(ruling.events)
+        if commit:
+            self.work()
+
+    # What must hold.
+
+    def check_event(self, event):
+        earlier = [
+            e for e in self.journal if getattr(e, "call", None) == getattr(event, "call", "")
+        ]
+        if isinstance(event, ev.CallStarted):
+            assert len({e.key for e in earlier if isinstance(e, ev.CallStarted)} | {event.key}) == 1
+            call = self.task.calls[event.call]
+            succeeded = any(isinstance(e, ev.CallSucceeded) for e in earlier)
+            assert not succeeded or call.revivals, "a recorded step ran again"
+            stopped = any(isinstance(e, ev.Stopping) for e in self.journal)
+            assert not (stopped and call.role == "tool"), "a step ran after the task was stopped"
+        if isinstance(event, ev.Rewound):
+            self.check_rewind(self.task.rewind)
+        if isinstance(event, ev.TaskFinished):
+            self.check_ending(event)
+
+    def standing(self):
+        waived = {e.call for e in self.journal if isinstance(e, ev.CallOverridden)}
+        return [
+            c
+            for name, c in self.effects.items()
+            if name not in self.undone and c.undo_id not in waived
+        ]
+
+    def check_undo(self, effect):
+        assert effect in self.effects, "something that never happened was undone"
+        later = list(self.effects)[list(self.effects).index(effect) + 1 :]
+        for call in (call for call in self.standing() if call.id in later):
+            assert not TOOLS[call.tool].has_undo, "undo did not run newest first"
+            assert not TOOLS[call.tool].final, "undo went back past a point of no return"
+
+    def check_rewind(self, edit):
+        if self.flow is WORKFLOW:
+            again = ORDER[ORDER.index(edit.step) :]
+            assert not [call for call in self.standing() if call.tool in again]
+        assert edit.call not in [call.id for call in self.standing()]
+
+    def check_ending(self, finished):
+        if finished.ending.status == "succeeded":
+            return
+        left = {leftover.call for leftover in finished.not_undone}
+        assert self.effects.keys() - self.undone <= left, "an effect was neither undone nor named"
+        standing = self.standing()
+        if self.task.stop.undo and not any(TOOLS[call.tool].final for call in standing):
+            assert not [call for call in standing if TOOLS[call.tool].has_undo]
+
+    @invariant()
+    def a_write_that_happened_never_looks_like_a_failure(self):
+        assert all(self.task.calls[name].phase != "failed" for name in self.effects)
+
+    def teardown(self):
+        """From wherever it is, a cooperative world brings the task to its end."""
+        if not hasattr(self, "task"):
+            return
+        for _ in range(200):
+            self.work()
+            if self.task.finished:
+                break
+            if self.busy:
+                self.finish_work(0, "works", [], True)
+            elif request := self.task.request:
+                self.confirm(next(iter(request.approvers), "alice"), "approve", True)
+            else:
+                self.now += 5_000
+        assert self.task.finished
+        assert replay(self.journal) == self.task
+
+
+def is_write(work):
+    return not isinstance(work, AskModel) and work.call.wrote
+
+
+TestInvariants = Machine.TestCase
+TestInvariants.settings = settings(
+    max_examples=400, stateful_step_count=50, derandomize=True, deadline=None, report_multiple_bugs=False, database=None
+)
