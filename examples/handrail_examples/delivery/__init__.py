@@ -1,0 +1,5 @@
+"""A delivery whose address a person can change until the courier has the parcel."""
+
+from pathlib import Path
+
+CONFIG = Path(__file__).with_name("handrail.yaml")

@@ -1,0 +1,36 @@
+"""Pack, label, wait for the courier, hand over.
+
+With the order's id as the task's, this message changes the address:
+
+    {"agent_id": "ord_12345", "intervention_type": "modify", "target_step": "update_shipping",
+     "new_params": {"address": "北京市朝阳区XX路1号"}}
+
+Before `update_shipping`, the change waits for that step. At it, the dispatcher is asked afresh.
+After it, the old label is voided first. Once the courier has the parcel, it is refused.
+"""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from handrail import Approval, End, Sleep, State, Workflow, tool
+from handrail_examples.delivery import carrier
+
+
+class Delivery(State):
+    order_id: str
+    address: Annotated[str, Field(min_length=1, max_length=200)]
+
+
+label = tool(carrier.print_label, idempotent=True, undo=carrier.void_label)
+hand_over = tool(carrier.hand_over, idempotent=True, final=True)
+dispatcher = Approval(
+    approvers=["dispatchers"], card="Ship {order_id} to {address}?", expires_in="4h"
+)
+
+delivery = Workflow("delivery", Delivery, modifiable=["address"], one_at_a_time="{order_id}")
+delivery.step("pack", Sleep("1m"))
+delivery.step("update_shipping", label, approval=dispatcher)
+delivery.step("await_courier", Sleep("5m"))
+delivery.step("hand_over", hand_over)
+delivery.step("done", End("shipped", output=["order_id", "address"]))

@@ -1,0 +1,28 @@
+# Start the shop with `python -m handrail_examples.refund.backend 9000 shop.db`,
+# and set SHOP_URL to http://127.0.0.1:9000.
+imports: [handrail_examples.refund.workflow]
+
+models:
+  default:
+    kind: openai
+    url: ${HANDRAIL_MODEL_URL}
+    name: ${HANDRAIL_MODEL_NAME:-}
+    protocol: json
+    max_tokens: 200
+
+tools:
+  refund_history:
+    description: How many refunds this customer has had.
+    parameters: {type: object, properties: {user_id: {type: string}}, required: [user_id]}
+    http: {method: GET, url: "${SHOP_URL}/customers/{user_id}/history"}
+    level: read
+    timeout: 3s
+
+tenants:
+  shop:
+    operators:  # Give each an api_key to intervene over HTTP outside `handrail dev`.
+      alice: {}
+      bob: {}
+    groups:
+      refunds: [alice]
+      senior_refunds: [bob]
