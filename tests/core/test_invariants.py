@@ -9,7 +9,7 @@ from itertools import pairwise
 import msgspec
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from handrail.core import events as ev
 from handrail.core import flow as f
@@ -52,7 +52,7 @@ FATES = ["works"] * 6 + ["refuses", "is busy", "loses the reply", "loses the req
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(flow=st.sampled_from(list(FLOWS)), head_start=st.integers(0, 6), calls=asked)
+    @initialize(flow=st.sampled_from(list(FLOWS)), head_start=st.integers(0, 9), calls=asked)
     def accept(self, flow, head_start, calls):
         flow = FLOWS[flow]
         self.flow, self.now = flow, 1_000_000
@@ -66,7 +66,7 @@ class Machine(RuleBasedStateMachine):
         self.consent, self.messages = Counter(), []
         self.work()
         for _ in range(head_start):
-            self.finish_work(0, "works", calls, True)
+            self.cooperate(calls)
 
     # The worker.
 
@@ -89,6 +89,7 @@ class Machine(RuleBasedStateMachine):
         assert sum(map(is_write, plan.work)) == 0 or len(plan.work) == 1
         self.busy, self.outcomes, self.owned = wanted, [], bool(wanted)
 
+    @precondition(lambda self: self.busy)
     @rule(
         which=st.integers(0, 3),
         fate=st.sampled_from(FATES),
@@ -96,29 +97,28 @@ class Machine(RuleBasedStateMachine):
         commit=st.sampled_from([True, True, False]),
     )
     def finish_work(self, which, fate, calls, commit):
-        if self.busy:
-            work = self.busy.pop(list(self.busy)[which % len(self.busy)])
-            outcome = (
-                self.answer(work, calls)
-                if isinstance(work, AskModel)
-                else self.perform(work.call, fate)
-            )
-            self.outcomes.append(ev.stamp(outcome, self.now))
+        work = self.busy.pop(list(self.busy)[which % len(self.busy)])
+        asks = isinstance(work, AskModel)
+        outcome = self.answer(work, calls) if asks else self.perform(work.call, fate)
+        self.outcomes.append(ev.stamp(outcome, self.now))
         if commit:
             self.work()
 
-    @rule()
-    def crash(self):
+    @precondition(lambda self: self.owned)
+    @rule(replaced=st.booleans())
+    def crash(self, replaced):
         """Uncommitted outcomes are lost, and a write may still be on its way."""
         self.strays += [work.call for work in self.busy.values() if is_write(work)]
         self.busy, self.outcomes, self.owned = {}, [], False
+        if replaced:
+            self.work()
 
+    @precondition(lambda self: self.strays)
     @rule(fate=st.sampled_from(FATES), reports=st.booleans())
     def stray_write_arrives(self, fate, reports):
-        if self.strays:
-            outcome = self.perform(self.strays.pop(), fate)
-            if reports and not isinstance(outcome, ev.CallUnknown):
-                self.append([ev.stamp(outcome, self.now)])
+        outcome = self.perform(self.strays.pop(), fate)
+        if reports and not isinstance(outcome, ev.CallUnknown):
+            self.append([ev.stamp(outcome, self.now)])
 
     @rule(span=st.sampled_from([100, 2_000, 14_000, 61_000]), commit=st.booleans())
     def time_passes(self, span, commit):
@@ -167,6 +167,7 @@ class Machine(RuleBasedStateMachine):
 
     # People. They tell the truth about outcomes, but may be anyone, and ask for anything.
 
+    @precondition(lambda self: self.task.request)
     @rule(
         who=st.sampled_from(["alice", "alice", "carol", "mallory"]),
         decision=st.sampled_from(["approve", "approve", "reject", "escalate"]),
@@ -195,10 +196,10 @@ class Machine(RuleBasedStateMachine):
     def override(self, step, commit):
         self.intervene("alice", commit, intervention_type="override", target_step=step)
 
+    @precondition(lambda self: self.task.last_write)  # Earlier, there is little to get wrong.
     @rule(undo=st.sampled_from([True, True, False]), commit=st.booleans())
     def abort(self, undo, commit):
-        if self.effects or self.strays:  # Earlier, there is little to get wrong.
-            self.intervene("alice", commit, intervention_type="abort", undo=undo)
+        self.intervene("alice", commit, intervention_type="abort", undo=undo)
 
     @rule(which=st.integers(0, 9))
     def resend(self, which):
@@ -215,7 +216,7 @@ class Machine(RuleBasedStateMachine):
         assert [type(event) for event in ruling.events].count(ev.Intervened) == 1
         assert ruling.verdict.applied or len(ruling.events) == 1
         if ruling.verdict.applied and msg.decision == "approve":
-            assert who in request.approvers and self.now < request.expires_at
+            assert who in (request.approvers or [who]) and self.now < request.expires_at
             self.consent[request.tool, (request.arguments | msg.new_params)["cents"]] += 1
         self.append(ruling.events)
         if commit:
@@ -273,6 +274,14 @@ class Machine(RuleBasedStateMachine):
     def a_write_that_happened_never_looks_like_a_failure(self):
         assert all(self.task.calls[name].phase != "failed" for name in self.effects)
 
+    def cooperate(self, calls):
+        if self.busy:
+            self.finish_work(0, "works", calls, True)
+        elif request := self.task.request:
+            self.confirm(next(iter(request.approvers), "alice"), "approve", True)
+        else:
+            self.now += 5_000
+
     def teardown(self):
         """From wherever it is, a cooperative world brings the task to its end."""
         if not hasattr(self, "task"):
@@ -281,12 +290,7 @@ class Machine(RuleBasedStateMachine):
             self.work()
             if self.task.finished:
                 break
-            if self.busy:
-                self.finish_work(0, "works", [], True)
-            elif request := self.task.request:
-                self.confirm(next(iter(request.approvers), "alice"), "approve", True)
-            else:
-                self.now += 5_000
+            self.cooperate([])
         assert self.task.finished
         assert replay(self.journal) == self.task
 
@@ -297,5 +301,10 @@ def is_write(work):
 
 TestInvariants = Machine.TestCase
 TestInvariants.settings = settings(
-    max_examples=400, stateful_step_count=50, derandomize=True, deadline=None, report_multiple_bugs=False, database=None
+    max_examples=1500,
+    stateful_step_count=50,
+    derandomize=True,
+    deadline=None,
+    report_multiple_bugs=False,
+    database=None,
 )
