@@ -37,6 +37,8 @@ def faults(flow: Flow, models: Collection[str]) -> Iterator[str]:
 
 def lane_faults(flow: Flow, key: str, inputs: Collection[str]) -> Iterator[str]:
     fields = [match["field"] or match[0] for match in PLACEHOLDER.finditer(key)]
+    if key in flow.fields:  # As plain text it would make all tasks take turns.
+        yield f"one_at_a_time needs braces around a field: '{{{key}}}'"
     yield from _unknown("one_at_a_time may use only input fields, not", fields, inputs)
     for field in set(fields) & set(flow.modifiable):
         yield f"{field!r} is in one_at_a_time, so it cannot be modifiable"
@@ -54,6 +56,22 @@ def _agent(flow: Flow, step: AgentStep, models: Collection[str]) -> Iterator[str
     yield from _unknown("an example calls the unknown tool", shown, agent.tools)
     taken = {a for name in agent.tools for a in flow.tools[name].parameters.get("properties", ())}
     yield from _unknown("no tool takes the pinned argument", agent.pin, taken)
+    for name in agent.tools:
+        yield from _card(flow, name, flow.tools[name].approval)
+
+
+def _card(flow: Flow, tool: str, approval: Approval | None) -> Iterator[str]:
+    shown = {*flow.fields, *flow.tools[tool].parameters.get("properties", ())}
+    card = approval.card if approval else None
+    return _placeholders(flow, card, f"the card of {tool} has no field or argument", shown)
+
+
+def _placeholders(flow: Flow, text: str | None, what: str, known: Collection[str]) -> Iterator[str]:
+    for match in PLACEHOLDER.finditer(text or ""):
+        if match["field"]:
+            yield from _unknown(what, [match["field"]], known)
+        else:
+            yield from _unknown("there is no step", [match["step"]], flow.steps)
 
 
 def _edges(flow: Flow, name: str) -> Iterator[str]:
@@ -73,7 +91,7 @@ def _edges(flow: Flow, name: str) -> Iterator[str]:
 
 def _fields(flow: Flow, step: AnyStep) -> Iterator[str]:
     fields = [step.into] if step.into else []
-    templates: list[str | None] = []
+    template = None
     for fallback in graph.fallbacks(step):
         if isinstance(fallback, End):
             fields += fallback.output
@@ -84,18 +102,17 @@ def _fields(flow: Flow, step: AnyStep) -> Iterator[str]:
             fields += end.output
         case AgentStep(agent):
             fields += agent.pin
-            templates = [agent.input]
+            template = agent.input
         case AskStep(question):
-            templates = [question]
+            template = question
         case ToolStep():
-            rules = [step.approval or flow.tools[use.tool].approval for use in graph.uses(step)]
-            templates = [rule.card for rule in rules if rule]
-            for flag in (rule.unless for rule in rules if rule and rule.unless):
-                if flow.fields.get(flag, {}).get("default") is not False:
+            for use in graph.uses(step):
+                approval = step.approval or flow.tools[use.tool].approval
+                yield from _card(flow, use.tool, approval)
+                flag = approval.unless if approval else None
+                if flag and flow.fields.get(flag, {}).get("default") is not False:
                     yield f"unless={flag!r} must name a state field that is False by default"
-    for match in (m for template in templates for m in PLACEHOLDER.finditer(template or "")):
-        fields += [match["field"]] if match["field"] else []
-        yield from _unknown("there is no step", filter(None, [match["step"]]), flow.steps)
+    yield from _placeholders(flow, template, "the state has no field", flow.fields)
     yield from _unknown("the state has no field", fields, flow.fields)
 
 

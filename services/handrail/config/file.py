@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,7 +15,8 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
 )
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, ScalarNode
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from handrail.core.flow import REQUESTER
@@ -24,7 +25,17 @@ from handrail.sdk import Agent, Tool
 from handrail.sdk.fields import Duration, HttpUrl, Name, definition
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
-_VERBATIM = ("parameters", "examples", "extra_body")  # Where null is a value.
+_VERBATIM = ("parameters", "examples", "extra_body")  # Where null and numbers are plain JSON.
+_UNFILLED = re.compile(r"\$\{.*|\$[A-Z_]+|%[A-Z_]+%")
+
+# What usually lies behind a syntax error on a line, or on the one before.
+_SLIPS = {
+    r"\t": "indent with spaces, not tabs",
+    r"[\xa0\u3000]": "there is a non-breaking or full-width space; type a plain one",
+    r"(?m)^ *\w+：": "there is a full-width colon; type a plain one",
+    r"[\[{].* ?\$\{": 'inside [] and {}, write "${NAME}" in quotes',
+    r"(?m)^ *\w+:[^\s]": "a colon needs a space after it",
+}
 
 
 class ConfigError(Exception):
@@ -35,6 +46,8 @@ class ConfigError(Exception):
 def _usable_key(key: str) -> str:
     if not re.fullmatch(r"[!-~]+", key := key.strip()):
         raise ValueError("a key must be ASCII with no spaces, and not empty")
+    if _UNFILLED.fullmatch(key):  # As a key, it would be easy to guess.
+        raise ValueError("this looks like an environment variable; write it as ${NAME}")
     return key
 
 
@@ -95,20 +108,43 @@ class ConfigFile:
     tenants: Mapping[Name, Tenant] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _Number:
+    """Keeps its spelling, because the key 0123 is not 123 and the model 3.10 is not 3.1."""
+
+    text: str
+    value: float
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class _Constructor(SafeConstructor):
+    def number(self, node: ScalarNode) -> _Number:
+        return _Number(node.value, SafeConstructor.yaml_constructors[node.tag](self, node))
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.number)
+_Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.number)
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_scalar)
+
+
 def read(path: Path) -> ConfigFile:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
     try:
-        document = YAML(typ="safe", pure=True).load(path.read_bytes())
+        document = yaml.load(path.read_bytes())
     except OSError as error:
         hint = "name another with --config, or make one with `handrail init DIR`"
         raise ConfigError(path, [f"{error.strerror}; {hint}"]) from None
     except MarkedYAMLError as error:
-        # Not str(error), which quotes the line and so perhaps a secret.
-        problem = str(error.problem).partition(" with value")[0]
-        raise ConfigError(path, [f"line {error.problem_mark.line + 1}: {problem}"]) from None
+        raise ConfigError(path, [_syntax_fault(error)]) from None
     except YAMLError as error:
         raise ConfigError(path, [f"not YAML in UTF-8 or UTF-16: {error}"]) from None
+    if document is None:
+        raise ConfigError(path, ["it is empty; `handrail init DIR` makes one to start from"])
     faults: list[str] = []
-    settings = _resolve(document or {}, (), faults)
+    settings = _resolve(document, (), faults)
     if not faults:
         try:
             return TypeAdapter(ConfigFile).validate_python(settings)
@@ -117,6 +153,16 @@ def read(path: Path) -> ConfigFile:
                 re.sub(r"dictionary or an instance of \w+", "mapping", f) for f in explain(error)
             ]
     raise ConfigError(path, faults)
+
+
+def _syntax_fault(error: MarkedYAMLError) -> str:
+    """Not str(error), which quotes the line and so perhaps a secret."""
+    mark, problem = error.problem_mark, str(error.problem).partition(" with value")[0]
+    if re.search("alias|tag", problem):
+        problem = "a value that starts with * or ! needs quotes, unless it names an anchor"
+    nearby = "\n".join((mark.buffer or "").splitlines()[max(mark.line - 1, 0) : mark.line + 1])
+    hint = next((f"; {hint}" for slip, hint in _SLIPS.items() if re.search(slip, nearby)), "")
+    return f"line {mark.line + 1}: {problem}{hint}"
 
 
 def _resolve(node: Any, path: tuple[str, ...], faults: list[str]) -> Any:
@@ -129,11 +175,19 @@ def _resolve(node: Any, path: tuple[str, ...], faults: list[str]) -> Any:
         value = os.environ.get(name) if default is None else os.environ.get(name) or default
         if value is None:
             faults.append(f"{'.'.join(path)}: the environment variable {name} is not set")
-        return value or ""
+        return (value or "").strip("\r\n")  # Files of secrets and Windows leave line ends on.
 
+    verbatim = any(part in _VERBATIM for part in path[2:])
+    if isinstance(node, _Number):
+        return node.value if verbatim else node.text
     if isinstance(node, dict):
+        # `{api_key:secret}` is one key with no value, which must not be shown as unknown.
+        may_be_blank = verbatim or path[2:] == ("operators",)
+        for key in (k for k, v in node.items() if v is None and not may_be_blank):
+            if slip := re.match(r"[\w-]+(?=[:=：\s])", str(key)):
+                faults.append(f"{'.'.join((*path, slip[0]))}: needs a colon and a space after it")
         items = {str(k): _resolve(v, (*path, str(k)), faults) for k, v in node.items()}
-        return items if any(part in _VERBATIM for part in path[2:]) else _blanks(items, path)
+        return items if verbatim else _blanks(items, path)
     if isinstance(node, list):
         return [_resolve(item, (*path, str(n)), faults) for n, item in enumerate(node)]
     return _VARIABLE.sub(variable, node) if isinstance(node, str) else node

@@ -1,5 +1,6 @@
 """Compiles agents and workflows into flows, which are data."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -97,8 +98,12 @@ def _step(
         case End():
             common["to"] = step.to or ()
             return data.EndStep(does.compile(), **common)
-    if not callable(does):
+    if not callable(does) or isinstance(does, type):
         raise ValueError(f"{does!r} is not a tool, a rule, an agent, Ask, Sleep or End")
+    try:
+        inspect.signature(does).bind("state")
+    except TypeError:
+        raise ValueError("a rule takes only the state; is @tool missing from it?") from None
     return data.RuleStep(**common)
 
 
@@ -122,6 +127,8 @@ def _use(member: object, args: Mapping[str, str], state: JsonObject, tools: Tool
 
 
 def _fallback(fallback: Next | End | None) -> data.Next | data.End | None:
+    if not isinstance(fallback, Next | End | None):
+        raise ValueError("the fallback of an agent or a question is Next or End")
     return fallback.compile() if fallback else None
 
 

@@ -91,7 +91,8 @@ def _faults(
     yield from checks.faults(flow, file.models)
     if program.workflow and program.workflow.one_at_a_time:
         yield from checks.lane_faults(flow, program.workflow.one_at_a_time, program.inputs)
-    if (flow.name, flow.version) in others or (flow.name, 0) in others:
+    namesakes = {version for name, version in others if name == flow.name}
+    if namesakes & {flow.version, 0} or (namesakes and program.workflow is None):
         yield "it is defined twice"
 
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import re
+from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, PlainValidator, model_validator
 from pydantic.dataclasses import dataclass
+from pydantic_core import ArgsKwargs
 
 from handrail.core.values import Millis, suggest, to_millis
 
@@ -47,10 +49,11 @@ def require_name(name: str) -> str:
 
 
 def _http_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("must be a URL that starts with http:// or https://")
-    return url
+    with suppress(ValueError):  # Its message quotes a part of the URL, perhaps a password.
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise ValueError("must be a URL such as http://host:8000/path or https://host/path")
 
 
 Duration = Annotated[str | float | timedelta, PlainValidator(_duration)]
@@ -63,10 +66,11 @@ def definition(cls: type[T]) -> type[T]:
     """A frozen, validated dataclass that answers an unknown key with the nearest valid one."""
 
     def known_keys(owner: Any, data: Any) -> Any:
-        if not isinstance(data, dict):
+        keys = data.kwargs if isinstance(data, ArgsKwargs) else data
+        if not isinstance(keys, dict):
             return data
         known = [field.name for field in dataclasses.fields(owner)]
-        for key in data:
+        for key in keys:
             if key not in known:
                 raise ValueError(f"unknown key {key!r}; {suggest(str(key), known)}")
         return data

@@ -106,6 +106,8 @@ class Workflow(Generic[S]):
         """
         if require_name(name) in self.steps:
             raise ValueError(f"workflow {self.name} already has a step {name!r}")
+        if (max_visits is not None and max_visits < 1) or (retries or 0) < 0:
+            raise ValueError(f"step {name}: max_visits starts at 1, and retries at 0")
         edges = None if to is None else (to,) if isinstance(to, str) else tuple(to)
         self.steps[name] = Step(
             does, edges, into, args or {}, approval, retries, if_empty, max_visits
