@@ -1,0 +1,322 @@
+"""What runs is what was approved: those arguments, once, in time, by someone entitled."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from support.rig import ACME, Rig
+from support.servers import real_servers
+from support.waiting import until
+from support.world import both, calls, says
+
+TENANTS = {"acme": ACME | {"groups": {"desk": ["alice", "bob"], "chiefs": ["carol"]}}}
+APPROVE = {"task_id": "t", "intervention_type": "confirm", "decision": "approve"}
+
+
+def gated(rig, level="critical", guard=None, **approval):
+    settings = ({"approval": approval} if approval else {}) | ({"guard": guard} if guard else {})
+    return rig.tool("pay", level, **settings) | rig.tool("tell")
+
+
+@pytest.fixture
+def asked(rig, world):
+    """Starts a task that wants to pay and then tell, and returns its request."""
+    world.script(calls("pay", cents=10), calls("tell"), says("Done."))
+
+    async def start(requester=None, **settings):
+        await rig.start(gated(rig, **settings), tenants=TENANTS)
+        (request,) = (await rig.submit(requester=requester)).requests
+        return request
+
+    return start
+
+
+async def restart(rig):
+    await rig.workers.pop().stop()
+    rig.workers.append(await rig.run("worker"))
+
+
+async def redeploy(rig, tools, tenants=TENANTS):
+    for replica in (rig.intake, rig.intervention, *rig.workers):
+        await replica.stop()
+    await rig.start(tools, tenants=tenants)
+
+
+def last_told(world):
+    return world.prompts[-1]["messages"][-1]["content"]
+
+
+async def test_work_before_a_pause_inside_a_workflows_agent_is_not_repeated(rig, world):
+    world.script(calls("tell"), calls("pay", cents=10), says("Done."))
+    flow = """
+        from handrail import Agent, End, State, Workflow
+        flow = Workflow("flow", State)
+        flow.step("work", Agent("clerk", tools=["tell", "pay"], input="Go."))
+        flow.step("done", End("done"))
+    """
+    await rig.start(gated(rig), python=flow)
+    await rig.submit({}, "flow")
+    await restart(rig)
+    assert await rig.client().approve("t")
+    assert ((await rig.rest()).outcome, world.order) == ("done", ["tell", "pay"])
+    assert len(await rig.events("request_opened")) == 1
+
+
+async def test_the_arguments_shown_run_and_a_second_click_settles_nothing(rig, world, asked):
+    shown = await asked()
+    world.script(*[calls("pay", cents=900)] * 2, says("Done."))
+    await restart(rig)
+    assert await rig.client().approve("t", request_id=shown.request_id)
+    (second,) = (await rig.rest()).requests
+    again = await rig.client().approve("t", request_id=shown.request_id)
+    assert (again.reason, second.arguments) == ("no_open_request", {"cents": 900})
+    assert (await rig.rest()).requests == [second]
+    assert [request.body for request in world.requests] == [{"cents": 10}]
+
+
+async def test_the_model_hears_of_an_edit_and_cannot_go_back_on_it(rig, world, asked):
+    await asked()
+    world.script(*[calls("pay", cents=10)] * 2, says("Done."))
+    assert await rig.client().modify("t", {"cents": 7}, approve=True)
+    (request,) = (await rig.rest()).requests
+    assert 'A person (alice) changed this call\'s arguments to {"cents":7}' in last_told(world)
+    assert (request.arguments, [r.body for r in world.requests]) == ({"cents": 10}, [{"cents": 7}])
+
+
+@pytest.mark.parametrize("gated_first", [True, False])
+async def test_rejecting_one_of_two_calls_leaves_each_a_result(rig, world, gated_first):
+    pair = [calls("pay", cents=10), calls("tell")]
+    world.script(both(*(pair if gated_first else pair[::-1])), says("Not paid."))
+    await rig.start(gated(rig))
+    await rig.submit()
+    assert await rig.client().reject("t", comment="too dear")
+    assert ((await rig.rest()).output, world.order) == ("Not paid.", ["tell"])
+    results = [m["content"] for m in world.prompts[-1]["messages"] if m["role"] == "tool"]
+    assert ["alice rejected it: too dear" in r for r in results] == [gated_first, not gated_first]
+
+
+async def test_an_approval_holds_on_another_process_for_a_task_with_context(rig, world):
+    world.script(calls("pay", cents=10), says("Done."))
+    await rig.start(gated(rig))
+    await rig.submit(context={"crm": {"tier": "gold"}})
+    await rig.workers[0].stop()
+    assert await rig.client().approve("t")
+    await rig.spawn("worker")
+    assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay"])
+    assert len(await rig.events("request_opened")) == 1
+
+
+async def test_an_approval_given_while_workers_and_broker_are_down_is_kept(world, tmp_path):
+    world.script(calls("pay", cents=10), says("Done."))
+    with real_servers(tmp_path / "servers") as servers:
+        async with Rig(servers, world, tmp_path) as rig:
+            await rig.start(gated(rig))
+            await rig.submit()
+            await rig.workers[0].stop()
+            await asyncio.to_thread(servers.rabbit.kill)
+            assert await rig.client().approve("t")
+            await asyncio.to_thread(servers.rabbit.start)
+            await rig.run("worker")
+            assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay"])
+
+
+@pytest.mark.parametrize("worker_is_back", [True, False])
+async def test_late_consent_does_not_count(rig, world, asked, worker_is_back):
+    request = await asked(expires_in="1s")
+    await rig.workers[0].stop()
+    if worker_is_back:
+        await rig.run("worker")
+        await rig.reaches("aborted")
+    await until(lambda: datetime.now(UTC) > request.expires_at + timedelta(milliseconds=100))
+    assert (await rig.client().approve("t", request_id=request.request_id)).reason == "expired"
+    await rig.run("worker")
+    view = await rig.reaches("aborted")
+    assert (view.error.reason, view.requests, world.order) == ("approval_expired", [], [])
+    assert [e["request_id"] for e in await rig.events("request_expired")] == [request.request_id]
+
+
+async def test_expiry_may_be_a_rejection_that_the_model_is_told_of(rig, world, asked):
+    await asked(expires_in="500ms", on_expiry="reject")
+    await rig.reaches("succeeded")
+    assert "nobody approved it in time" in world.prompts[1]["messages"][-1]["content"]
+    assert world.order == ["tell"]
+
+
+async def test_expiry_may_escalate_and_aborts_at_the_last_tier(rig, world, asked):
+    await asked(
+        approvers=["desk"], escalate_to=["chiefs"], expires_in="500ms", on_expiry="escalate"
+    )
+    assert ((await rig.reaches("aborted")).error.reason, world.order) == ("approval_expired", [])
+    tiers = [event["request"]["approvers"] for event in await rig.events("request_opened")]
+    assert tiers == [["desk"], ["chiefs"]]
+
+
+async def test_expiry_may_mean_waiting_on_for_a_late_answer(rig, world, asked):
+    request = await asked(expires_in="200ms", on_expiry="wait")
+    late = datetime.now(UTC) + timedelta(seconds=1)
+    await until(lambda: datetime.now(UTC) > late)
+    assert (request.expires_at, (await rig.rest()).requests, world.order) == (None, [request], [])
+    assert await rig.client().approve("t")
+    assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay", "tell"])
+
+
+@pytest.mark.parametrize(("approval", "seconds"), [({}, 300), ({"expires_in": "1w"}, 604_800)])
+async def test_a_request_lasts_five_minutes_or_as_long_as_asked(rig, asked, approval, seconds):
+    request = await asked(**approval)
+    (opened,) = await rig.events("request_opened")
+    assert round(request.expires_at.timestamp() * 1000) - opened["at"] == seconds * 1000
+    await restart(rig)
+    assert await rig.client("carol").approve("t")
+    assert (await rig.rest()).status == "succeeded"
+
+
+async def test_one_reminder_comes_before_expiry_and_the_request_stays_open(rig, asked):
+    request = await asked(expires_in="60s", remind_before="59.5s")
+    await until(lambda: rig.events("request_reminded"))
+    assert await rig.client().approve("t", request_id=request.request_id)
+    await rig.reaches("succeeded")
+    opened, reminded = await rig.events("request_opened", "request_reminded")
+    assert reminded["at"] >= opened["at"] + 500
+
+
+@pytest.mark.parametrize(
+    ("approvers", "refused", "entitled"),
+    [
+        ([], ["app"], "carol"),
+        (["alice"], ["app", "bob"], "alice"),
+        (["desk"], ["carol"], "bob"),
+        (["alice", "chiefs"], ["bob"], "carol"),
+        (["requester"], ["app", "alice"], "bob"),
+    ],
+)
+async def test_only_the_approvers_decide(rig, world, asked, approvers, refused, entitled):
+    await asked(requester="bob", approvers=approvers)
+    for who in refused:
+        for decision in ("approve", "reject"):
+            assert (await rig.client(who).confirm("t", decision)).reason == "not_entitled"
+        assert (await rig.client(who).modify("t", {}, approve=True)).reason == "not_entitled"
+    assert await rig.client(entitled).approve("t")
+    assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay", "tell"])
+
+
+async def test_a_requester_need_not_be_an_operator(rig, asked):
+    await asked(requester="customer-7", approvers=["requester"])
+    system = await rig.amqp()
+    for impostor in (None, "customer-8", "requester", "alice"):
+        verdict = await system.ask("interventions", APPROVE | {"approver_id": impostor})
+        assert verdict["reason"] == "not_entitled"
+    assert (await system.ask("interventions", APPROVE | {"approver_id": "customer-7"}))["applied"]
+    assert (await rig.rest()).status == "succeeded"
+
+
+@pytest.mark.parametrize(("second", "ran"), [("approve", ["pay", "tell"]), ("reject", ["tell"])])
+async def test_two_required_approvers_are_two_people(rig, world, asked, second, ran):
+    await asked(approvers=["desk"], required=2)
+    assert await rig.client().approve("t")
+    assert (await rig.client().approve("t")).reason == "already_approved"
+    assert ((await rig.rest()).requests[0].approved_by, world.order) == (["alice"], [])
+    assert await rig.client("bob").confirm("t", second)
+    assert ((await rig.rest()).status, world.order) == ("succeeded", ran)
+
+
+async def test_an_edit_voids_the_approvals_given_so_far(rig, world, asked):
+    await asked(required=2)
+    assert await rig.client().approve("t")
+    assert await rig.client("bob").modify("t", {"cents": 900}, approve=True)
+    (request,) = (await rig.rest()).requests
+    assert (request.arguments, request.approved_by, world.order) == ({"cents": 900}, ["bob"], [])
+
+
+async def test_escalation_climbs_the_tiers_and_survives_an_edit(rig, world, asked):
+    await asked(approvers=["alice"], escalate_to=[["bob"], ["chiefs"]])
+    for who in ("alice", "bob"):
+        assert await rig.client(who).confirm("t", "escalate")
+        await rig.rest()
+    assert (await rig.client("carol").confirm("t", "escalate")).reason == "wrong_decision"
+    assert await rig.client().modify("t", {"cents": 9})
+    assert (await rig.rest()).requests[0].approvers == ["chiefs"]
+    assert (await rig.client().approve("t")).reason == "not_entitled"
+    assert await rig.client("carol").approve("t")
+    assert ((await rig.rest()).status, world.requests[0].body) == ("succeeded", {"cents": 9})
+
+
+@pytest.mark.parametrize("later", [True, False, "the account is closed", {"allowed": False}])
+async def test_the_guard_is_asked_again_after_approval(rig, world, asked, later):
+    world.tools["is_due"] = lambda _: True
+    await asked(guard="is_due")
+    world.tools["is_due"] = lambda _: later
+    assert await rig.client().approve("t")
+    await rig.rest()
+    assert world.order == ["is_due", "is_due", *["pay"] * (later is True), "tell"]
+    assert world.requests[1].body == {"arguments": {"cents": 10}}
+    told = world.prompts[1]["messages"][-1]["content"]
+    assert ("the account is closed" in told) == isinstance(later, str)
+
+
+@pytest.mark.parametrize(
+    ("approvers", "desk"), [(["carol"], ["alice"]), (["desk"], ["carol"])], ids=["list", "group"]
+)
+async def test_approvers_are_those_of_today(rig, asked, approvers, desk):
+    await asked(approvers=["desk"])
+    await redeploy(
+        rig, gated(rig, approvers=approvers), {"acme": ACME | {"groups": {"desk": desk}}}
+    )
+    assert (await rig.client("alice").approve("t")).reason == "not_entitled"
+    assert await rig.client("carol").approve("t")
+    assert (await rig.rest()).status == "succeeded"
+
+
+@pytest.mark.parametrize(
+    "levels", [("write", "critical"), ("critical", "write"), ("read", "critical")]
+)
+async def test_of_the_accepted_and_the_present_level_the_stricter_holds(rig, world, levels):
+    world.script(calls("pay", cents=10), says("Done."))
+    await rig.start(gated(rig, levels[0]), workers=0)
+    await rig.client().submit("agent", "Go.", task_id="t")
+    await redeploy(rig, gated(rig, levels[1]))
+    assert ([r.kind for r in (await rig.rest()).requests], world.order) == (["approval"], [])
+
+
+WAIVABLE = """
+    from handrail import Approval, End, Next, State, Workflow
+
+    class Payment(State):
+        cents: int
+        small: bool = False
+
+    flow = Workflow("flow", Payment, modifiable=["cents", "small"])
+    flow.step("look", "look")
+    flow.step("rule", lambda s: Next().set(small=True) if s.cents < 100 else Next())
+    flow.step("sign", "tell", approval=Approval())
+    flow.step("pay", "pay", approval=Approval(unless="small"))
+    flow.step("done", End("paid"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("cents", "meddling", "waived"),
+    [
+        (10, None, True),
+        (500, None, False),
+        (500, "tool", False),
+        (10, "skip", False),
+        (500, {"small": True}, False),
+        (10, {"cents": 500}, False),
+    ],
+)
+async def test_only_a_rule_waives_an_approval(rig, world, cents, meddling, waived):
+    world.tools["look"] = lambda _: {"state_updates": {"small": meddling == "tool"}}
+    tools = gated(rig) | rig.tool("look", "read", http={"envelope": True})
+    await rig.start(tools, python=WAIVABLE, workers=0)
+    await rig.client().submit("flow", {"cents": cents}, task_id="t")
+    if meddling == "skip":
+        assert await rig.client().override("t", target_step="rule")
+    await rig.run("worker")
+    await rig.rest()
+    if isinstance(meddling, dict):
+        assert await rig.client().modify("t", meddling, target_step="pay")
+        await rig.rest()
+    assert await rig.client().approve("t")
+    view = await rig.rest()
+    assert (view.status, "pay" in world.order) == ("succeeded" if waived else "waiting", waived)
