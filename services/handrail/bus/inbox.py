@@ -25,6 +25,7 @@ class Inbox(Link):
         self._draining = False
 
     async def prepare(self, channel: AbstractChannel) -> None:
+        channel.close_callbacks.add(self._abandon)
         await channel.set_qos(PREFETCH)
         queue = await channel.get_queue(self._queue, ensure=False)
         await queue.consume(self._on_delivery)
@@ -35,9 +36,14 @@ class Inbox(Link):
         if self._handlers:
             await asyncio.wait(self._handlers, timeout=5)
 
+    def _abandon(self, *_: object) -> None:
+        """The messages in hand come again. One without an id would be taken once for each copy."""
+        for handler in self._handlers:
+            handler.cancel()
+
     async def _on_delivery(self, delivery: Delivery) -> None:
         if not self._draining:
-            # In a task of our own: aiormq cancels its callbacks when the channel closes.
+            # In a task of our own, which `drain` can wait for.
             handler = asyncio.create_task(self._handle_and_ack(delivery))
             self._handlers.add(handler)
             handler.add_done_callback(self._handlers.discard)

@@ -11,7 +11,11 @@ from aio_pika.abc import AbstractChannel, AbstractConnection
 from pamqp.common import FieldTable
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
 
+from handrail.bus.decoding import tolerate_odd_fields
+
 log = logging.getLogger(__name__)
+
+tolerate_odd_fields()
 
 TIMEOUT = 10.0
 
@@ -65,8 +69,9 @@ class Link:
         """Take up a fresh channel."""
 
     def restart(self, *_: object) -> None:
-        self.up.clear()
-        self._lost.set()
+        if self.up.is_set():  # Otherwise it would cut down the connection that is being made.
+            self.up.clear()
+            self._lost.set()
 
     async def run(self) -> NoReturn:
         wait = wait_random_exponential(0.1, max=2)

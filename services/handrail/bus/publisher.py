@@ -11,6 +11,8 @@ from handrail.bus.inbox import Delivery
 from handrail.bus.link import TIMEOUT, Broker, BrokerUnavailable, Link
 from handrail.core.values import encode, shorten
 
+CONNECTING = 1.0  # A worker that has just started can finish a task before it is connected.
+
 
 class Publisher(Link):
     def __init__(self, broker: Broker) -> None:
@@ -70,9 +72,9 @@ class Publisher(Link):
     async def _publish(
         self, exchange: str, key: str, message: Message, mandatory: bool = False
     ) -> None:
-        if not self.up.is_set():
-            raise BrokerUnavailable("not connected")
         try:
+            if not self.up.is_set():
+                await asyncio.wait_for(self.up.wait(), CONNECTING)
             async with asyncio.timeout(TIMEOUT):
                 await self._exchanges[exchange].publish(message, key, mandatory=mandatory)
         except (Exception, asyncio.CancelledError) as error:
