@@ -57,7 +57,12 @@ class Connection:
         self.prefix = f"{namespace}:{{{namespace}}}:"
         self.healthy = False
         self._client = redis.Redis.from_url(
-            url, retry=Retry(NoBackoff(), 0), socket_timeout=None, socket_keepalive=True
+            url,
+            retry=Retry(NoBackoff(), 0),
+            socket_timeout=None,
+            socket_keepalive=True,
+            # One caller's undecodable id would otherwise fail every command of its round trip.
+            encoding_errors="backslashreplace",
         )
         self._pending: Batch = []
         self._sender: asyncio.Task[None] | None = None

@@ -5,6 +5,7 @@ local rotation, expiry, claimed = P .. 'rotation', now() + length, {}
 
 local function claim(ref)
   local task = open(ref)
+  if not task then return end -- Deleted by hand; failing now would strand those already claimed.
   redis.call('HSET', task.key, 'lease', lease)
   redis.call('ZADD', P .. 'due', expiry, ref)
   redis.call('HINCRBY', P .. 'running', tenant_of(ref), 1)

@@ -79,8 +79,8 @@ local function unschedule(task)
     return 0
   end
   redis.call('HDEL', task.key, 'lease')
-  local was_full = not has_room(tenant)
   redis.call('HINCRBY', P .. 'running', tenant, -1)
   rotate(tenant)
-  return was_full and redis.call('EXISTS', P .. 'ready:' .. tenant) or 0
+  local capped = redis.call('HEXISTS', P .. 'max_running', tenant) == 1
+  return capped and redis.call('EXISTS', P .. 'ready:' .. tenant) or 0
 end
