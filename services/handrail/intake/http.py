@@ -16,7 +16,7 @@ from handrail.intake.watchers import Watcher, Watchers
 from handrail.runtime.commits import unknown_task
 from handrail.runtime.node import Node
 from handrail.runtime.steering import steer
-from handrail.runtime.web import TASK, caller_of, respond, respond_verdict
+from handrail.runtime.web import TASK, caller_of, idempotency_key, respond, respond_verdict
 from handrail.store import StoreUnavailable, Watch, ref_of
 
 LOOK_EVERY = 5.0  # News may be lost, and an idle stream needs a sign of life.
@@ -26,7 +26,7 @@ class Query(BaseModel):
     wait: Annotated[float, Field(ge=0, le=3600)] = 0
     status: Status | None = None
     limit: Annotated[int, Field(ge=1, le=500)] = 50
-    cursor: Annotated[int, Field(ge=0)] | None = None
+    cursor: Annotated[int, Field(ge=0, lt=2**53)] | None = None
     after: Annotated[int, Field(ge=0)] = 0
 
     @classmethod
@@ -55,7 +55,7 @@ class Api:
         defaults = {"requester": caller.name} if caller.standing == "operator" else {}
         msg = TaskMessage.read(await request.read(), **defaults)
         caller.require_tenant(msg.tenant)
-        task_id = task_id_for(msg, request.headers.get("Idempotency-Key"))
+        task_id = task_id_for(msg, idempotency_key(request))
         watch = Watch.RESTS if wait else Watch.NONE
         with self._watchers.watch(ref_of(caller.tenant, task_id)) as watcher:
             admitted = await admit(self._node, caller.tenant, task_id, msg, watch=watch)
@@ -84,9 +84,7 @@ class Api:
             decision="answer",
             result=answer.answer,
         )
-        sender = node.access.sender(
-            caller, "http", request.headers.get("Idempotency-Key"), node.now()
-        )
+        sender = node.access.sender(caller, "http", idempotency_key(request), node.now())
         return respond_verdict(await steer(node, caller.tenant, msg, sender))
 
     async def events(self, request: web.Request) -> web.StreamResponse:

@@ -7,7 +7,7 @@ from handrail.intervention.amqp import InterventionEntrance
 from handrail.runtime.node import Node
 from handrail.runtime.service import Chore, Service
 from handrail.runtime.steering import steer
-from handrail.runtime.web import TASK, caller_of, respond_verdict
+from handrail.runtime.web import TASK, caller_of, idempotency_key, respond_verdict
 
 
 class InterventionService(Service):
@@ -39,9 +39,7 @@ class InterventionService(Service):
                 )
             if caller.standing == "developer" and msg.approver_id:
                 caller = replace(caller, name=msg.approver_id)
-            sender = node.access.sender(
-                caller, "http", request.headers.get("Idempotency-Key"), received
-            )
+            sender = node.access.sender(caller, "http", idempotency_key(request), received)
             verdict = await steer(
                 node, caller.tenant, msg.model_copy(update={"task_id": task_id}), sender
             )

@@ -58,6 +58,14 @@ def caller_of(node: Node, request: web.Request) -> Caller:
     return node.access.by_key(request.headers.get("Authorization", ""))
 
 
+def idempotency_key(request: web.Request) -> str | None:
+    """A header may hold bytes that are not text."""
+    return (
+        request.headers.get("Idempotency-Key", "").encode(errors="backslashreplace").decode()
+        or None
+    )
+
+
 def respond(model: BaseModel, status: int = 200) -> web.Response:
     return web.json_response(body=model.model_dump_json().encode(), status=status)
 
@@ -77,11 +85,15 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
         return _problem(503, "unavailable", detail)
     except web.HTTPRequestEntityTooLarge:
         return _problem(413, "too_large", f"a message may have at most {MAX_PAYLOAD_BYTES} bytes")
+    except web.RequestPayloadError:
+        return _problem(422, "invalid", "the body is not encoded as its headers say")
     except web.HTTPError as error:
         reason = error.reason.lower().replace(" ", "_")
-        return _problem(
-            error.status, reason, f"this service has no {request.method} {request.path}"
-        )
+        detail = f"this service has no {request.method} {request.path!r}"
+        response = _problem(error.status, reason, detail)
+        if "Allow" in error.headers:
+            response.headers["Allow"] = error.headers["Allow"]
+        return response
     except ConnectionError:
         raise  # The caller has gone.
     except Exception:
