@@ -17,6 +17,7 @@ from handrail.transport import NoReply, NotSent, Transport
 log = logging.getLogger(__name__)
 
 _BUGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+_LONGEST_PAUSE = 30 * 86_400
 
 
 class Toolbox:
@@ -33,8 +34,8 @@ class Toolbox:
         except ToolError as error:
             return CallFailed(call.id, call.attempt, _message(error))
         except (TryAgain, NotSent) as error:
-            after = round(error.after * 1000) if isinstance(error, TryAgain) else 0
-            return CallFailed(call.id, call.attempt, _message(error), True, after)
+            after = min(max(0, error.after), _LONGEST_PAUSE) if isinstance(error, TryAgain) else 0
+            return CallFailed(call.id, call.attempt, _message(error), True, round(after * 1000))
         except Exception as error:
             detail = _message(error)
             if not isinstance(error, NoReply):

@@ -3,21 +3,19 @@
 import asyncio
 import copy
 import inspect
+import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from anyio import CapacityLimiter, to_thread
 from pydantic import ValidationError
 
 from handrail.core.values import JsonObject, Millis, explain
 from handrail.sdk import Context, Next, ToolError, Workflow
 from handrail.sdk.functions import Function
 from handrail.transport import NoReply
-
-# Threads start on demand. A call must never queue for one, or it could run after its deadline.
-_threads = ThreadPoolExecutor(max_workers=1_000_000, thread_name_prefix="tool")
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,10 @@ async def _run(call: Callable[[], Any], timeout: Millis) -> object:
         async with asyncio.timeout(timeout / 1000) as limit:
             if inspect.iscoroutinefunction(call):
                 return await call()
-            result = await asyncio.get_running_loop().run_in_executor(_threads, call)
+            # A call never queues for a thread, or it could run after its deadline. Unlike asyncio's
+            # threads, one of these that is stuck does not keep a drained worker from exiting.
+            unlimited = CapacityLimiter(math.inf)
+            result = await to_thread.run_sync(call, abandon_on_cancel=True, limiter=unlimited)
             return await result if inspect.isawaitable(result) else result
     except TimeoutError:
         if limit.expired():
