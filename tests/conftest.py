@@ -1,7 +1,10 @@
+from contextlib import suppress
+
 import pytest
 
 from support.rig import Rig
 from support.servers import real_servers
+from support.waiting import until
 from support.world import World
 
 
@@ -22,3 +25,16 @@ async def world():
 async def rig(servers, world, tmp_path):
     async with Rig(servers, world, tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+async def tidy(rig):
+    """Fails a test after which a finished task keeps a lease, a slot, a timer or a letter."""
+
+    async def nothing_is_left():
+        return not await rig.leftovers()
+
+    yield
+    with suppress(AssertionError):  # The assertion below says what is left.
+        await until(nothing_is_left, timeout=25)
+    assert await rig.leftovers() == []

@@ -8,15 +8,18 @@ import json
 import sys
 import textwrap
 import uuid
-from contextlib import AsyncExitStack
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 import aio_pika
 import httpx
 import redis.asyncio as redis
+from pamqp.commands import Basic
 
 import handrail
 from handrail.config import load
+from handrail.core.messages import FINAL_STATUSES
 from handrail.dev.fleet import Fleet
 from handrail.dev.processes import free_port
 from handrail.intake import Intake
@@ -124,6 +127,10 @@ class Rig:
 
     async def spawn(self, service, *flags):
         """One replica as a process of its own: `.process` has `.pid`, `.kill()` and `.stop()`."""
+        return await asyncio.to_thread(self.launch(service, *flags).wait_until_ready)
+
+    def launch(self, service, *flags):
+        """`spawn`, without waiting for the replica to be ready."""
         env = {"HANDRAIL_NAMESPACE": self.namespace, "HANDRAIL_LEASE": self.lease}
         fleet = Fleet(
             self.config,
@@ -134,7 +141,7 @@ class Rig:
         )
         replica = fleet.launch(service, *flags, port=self.ports.get(service))
         self._exits.callback(replica.process.kill)
-        return await asyncio.to_thread(replica.wait_until_ready)
+        return replica
 
     async def is_ready(self, replica):
         try:
@@ -172,17 +179,79 @@ class Rig:
     async def events(self, *types, task_id="t"):
         return [e for e in await self.client().events(task_id) if not types or e["type"] in types]
 
+    def key(self, name):
+        return f"{self.namespace}:{{{self.namespace}}}:{name}"
+
+    async def leftovers(self):
+        """What Redis should no longer hold: letters, and finished tasks' places in schedules."""
+        keys = [key.decode() for key in await self.redis.keys(self.key("*"))]
+
+        def named(*kinds):
+            return [key for key in keys if key.startswith(tuple(map(self.key, kinds)))]
+
+        found, finished, leases = named("letters", "outbox"), set(), Counter()
+        pipeline = self.redis.pipeline()
+        for key in named("task:"):
+            pipeline.hmget(key, "status", "lease")
+        for key, (status, lease) in zip(named("task:"), await pipeline.execute(), strict=True):
+            ref = key.removeprefix(self.key("task:")).encode()
+            if status.decode() in FINAL_STATUSES:
+                finished.add(ref)
+            elif lease:
+                leases[ref.partition(b":")[0]] += 1
+            if lease and ref in finished:
+                found.append(("lease", ref))
+        for key in named("due", "ready:", "suspects"):
+            found += [(key, ref) for ref in await self.redis.zrange(key, 0, -1) if ref in finished]
+        for key in named("lane:"):
+            found += [(key, ref) for ref in await self.redis.lrange(key, 0, -1) if ref in finished]
+        running = await self.redis.hgetall(self.key("running"))
+        return found + [("running", t, n) for t, n in running.items() if int(n) != leases[t]]
+
+    async def request(self, method, path, who="app", headers=None, **options):
+        """A plain HTTP request to intake."""
+        headers = {"Authorization": f"Bearer {KEYS.get(who, who)}", **(headers or {})}
+        url = self.urls["intake"] + path
+        return await self.http.request(method, url, headers=headers, **options)
+
+    async def tasks(self, status=None, who="app"):
+        """Every page of the listing."""
+        views, cursor = [], None
+        while True:
+            page = await self.client(who).tasks(status, limit=500, cursor=cursor)
+            views += page.tasks
+            if (cursor := page.next) is None:
+                return views
+
+    async def all_succeed(self, count, who="app", timeout=30):
+        async def all_have_succeeded():
+            return await self.redis.zcard(self.key(f"index:{tenant}:succeeded")) >= count
+
+        tenant = (await until(lambda: self.tasks(who=who)))[0].tenant
+        await until(all_have_succeeded, timeout)
+        assert [view.status for view in await self.tasks(who=who)] == ["succeeded"] * count
+
+    async def metric(self, replica, sample):
+        lines = (await self.http.get(f"{replica.url}/metrics")).text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{sample} "))
+
     async def amqp(self, user=None):
         url = self.servers.rabbit.url_for(user) if user else self.servers.amqp_url
         connection = await self._exits.enter_async_context(await aio_pika.connect(url))
-        return await Caller(await connection.channel(), self.namespace, user).open()
+        return await Caller(await connection.channel(), self.namespace, user, connection).open()
+
+
+class WithoutId(Basic.Properties):
+    def marshal(self):
+        return Basic.Properties(reply_to=self.reply_to, delivery_mode=2).marshal()
 
 
 class Caller:
     """An upstream system, with a reply queue of its own."""
 
-    def __init__(self, channel, namespace, user):
+    def __init__(self, channel, namespace, user, connection=None):
         self.channel, self.namespace, self.user = channel, namespace, user
+        self.connection = connection
 
     async def open(self):
         self.replies = await self.channel.declare_queue(exclusive=True)
@@ -193,6 +262,22 @@ class Caller:
         properties = {"reply_to": self.replies.name, "user_id": self.user} | properties
         exchange = await self.channel.get_exchange(f"{self.namespace}.{entrance}")
         await exchange.publish(aio_pika.Message(data, **properties), "any.key")
+
+    async def send_without_id(self, entrance, body):
+        """As most clients do. aio-pika gives every message a `message_id`."""
+        channel = await self.channel.get_underlay_channel()
+        await channel.basic_publish(
+            json.dumps(body).encode(),
+            exchange=f"{self.namespace}.{entrance}",
+            properties=WithoutId(reply_to=self.replies.name),
+        )
+
+    async def consumers(self, queue):
+        """How many a queue has. Asking about a missing one costs a channel, so not this one's."""
+        with suppress(aio_pika.exceptions.ChannelClosed):
+            async with self.connection.channel() as channel:
+                return (await channel.get_queue(queue)).declaration_result.consumer_count
+        return 0
 
     async def take(self, queue=None):
         return await until(lambda: (queue or self.replies).get(no_ack=True, fail=False))

@@ -1,0 +1,169 @@
+"""The scripts that everything else stands on, on a real Redis."""
+
+import asyncio
+
+import pytest
+from msgspec import Raw
+from yarl import URL
+
+from handrail.core import events as ev
+from handrail.core.messages import TaskMessage
+from handrail.intake.admission import admit
+from handrail.runtime.node import Node, Settings
+from handrail.store import Letter, NewerFormat
+from handrail.store.journal import Commit, Committed, Fenced, Tail
+from support.waiting import until
+
+REF, HOUR = "acme:t", 3_600_000
+TASK = TaskMessage(agent="agent", input="Go.")
+
+
+class Relay:
+    """Stands between Handrail and Redis, and can lose a reply with its connection."""
+
+    def __init__(self, url):
+        self.redis_url, self.losses_due = URL(url), 0
+
+    async def serve(self, reader, writer):
+        replies, requests = await asyncio.open_connection(self.redis_url.host, self.redis_url.port)
+        await asyncio.gather(self._copy(reader, requests), self._copy(replies, writer, lossy=True))
+
+    async def _copy(self, reader, writer, lossy=False):
+        while data := await reader.read(1 << 16):
+            if lossy and self.losses_due and not data.startswith(b"-NOSCRIPT"):
+                self.losses_due -= 1
+                break
+            writer.write(data)
+        writer.close()
+
+
+@pytest.fixture
+async def relay(servers):
+    relay = Relay(servers.redis_url)
+    server = await asyncio.start_server(relay.serve, "127.0.0.1")
+    relay.url = str(relay.redis_url.with_port(server.sockets[0].getsockname()[1]))
+    yield relay
+    server.close()
+
+
+@pytest.fixture
+async def node(rig, relay):
+    rig.configure()
+    node = Node(rig.project, Settings(rig.servers.amqp_url, relay.url, rig.namespace, HOUR))
+    await node.open()
+    yield node
+    await node.store.redis.close()
+
+
+@pytest.fixture
+async def store(node):
+    """Holds one queued task, and nothing sweeps it."""
+    await admit(node, "acme", "t", TASK)
+    return node.store
+
+
+def note(text):
+    return [ev.ModelReplied("turn", text)]
+
+
+async def claim(store, length=HOUR, take_suspect=True):
+    (claimed,) = await store.schedule.claim(10, length, take_suspect)
+    return claimed
+
+
+async def lapsed_claim(store):
+    claimed = await claim(store, length=1)
+    await until(lambda: store.schedule.sweep(10))
+    return claimed
+
+
+async def notes(store):
+    return [event.text for event in (await store.journal.read(REF, 1)).events]
+
+
+@pytest.mark.parametrize(
+    ("move", "status"), [("stay", "running"), ("park", "waiting"), ("finish", "succeeded")]
+)
+async def test_a_commit_whose_reply_is_lost_counts_once(rig, store, relay, move, status):
+    commit = Commit(REF, 1, (await claim(store)).lease, note("once"), move, status)
+    relay.losses_due = 1
+    assert await store.journal.commit(commit) == Committed(0)
+    assert relay.losses_due == 0
+    assert (await notes(store), (await store.views.get(REF)).status) == (["once"], status)
+    assert await rig.leftovers() == []
+
+
+async def test_a_lapsed_lease_can_neither_commit_nor_be_renewed(rig, store):
+    old = await lapsed_claim(store)
+    letters = [Letter("id", Raw(b"{}"), topic="news")]
+    late = Commit(REF, 1, old.lease, note("late"), "finish", "succeeded", letters=letters)
+    assert await store.journal.commit(late) == Fenced()
+    new = await claim(store)
+    assert await store.journal.commit(late) == Fenced()
+
+    assert await store.schedule.renew([(REF, old.lease), (REF, new.lease)], HOUR) == [-1, 1]
+    assert (await notes(store), await rig.leftovers()) == ([], [])
+
+
+async def test_a_conflict_changes_nothing_and_returns_what_was_missed(store):
+    lease = (await claim(store)).lease
+    await store.journal.commit(Commit(REF, 1, None, note("outsider"), "wake", "queued"))
+    assert await store.schedule.claim(10, HOUR, True) == []
+
+    stale = Commit(REF, 1, lease, note("stale"), "finish", "succeeded")
+    assert await store.journal.commit(stale) == Tail(REF, 2, note("outsider"))
+    assert await store.journal.commit(Commit(REF, 2, lease, note("owner"), "stay")) == Committed(0)
+    assert await notes(store) == ["outsider", "owner"]
+
+
+async def test_of_equal_commits_on_one_version_one_wins(store):
+    commit = Commit(REF, 1, None, note("same"), "stay")
+    replies = await asyncio.gather(*(store.journal.commit(commit) for _ in range(3)))
+    assert [type(reply) for reply in replies] == [Committed, Tail, Tail]
+
+
+async def test_an_outsider_who_finishes_a_task_ends_its_lease(rig, store):
+    lease = (await claim(store)).lease
+    await store.journal.commit(Commit(REF, 1, None, note("end"), "finish", "aborted"))
+    assert await store.journal.commit(Commit(REF, 2, lease, note("more"), "stay")) == Fenced()
+    assert await rig.leftovers() == []
+
+
+async def test_two_lapses_make_a_suspect_and_progress_clears_it(store):
+    assert [(await lapsed_claim(store)).lapses for _ in range(2)] == [0, 1]
+    assert await store.schedule.claim(10, HOUR, take_suspect=False) == []
+    suspect = await claim(store)
+    assert suspect.suspect
+
+    await store.journal.commit(Commit(REF, 1, suspect.lease, note("on"), "wake", progress=True))
+    assert (await claim(store, take_suspect=False)).lapses == 0
+
+
+async def test_every_slot_freed_under_max_running_is_a_turn(node, store):
+    for name in "abc":
+        await admit(node, "acme", name, TASK)
+    await store.schedule.limit({"acme": 2})
+    claims = await store.schedule.claim(10, HOUR, True)
+    endings = [Commit(c.ref, 1, c.lease, note("end"), "finish", "succeeded") for c in claims]
+    assert [await store.journal.commit(ending) for ending in endings] == [Committed(1)] * 2
+
+
+async def test_a_journal_from_a_later_release_is_not_misread(rig, store):
+    await rig.redis.rpush(rig.key(f"journal:{REF}"), '{"format":2,"commit":"c","events":[]}')
+    with pytest.raises(NewerFormat):
+        await store.journal.read(REF)
+
+
+async def test_an_id_that_is_not_text_fails_no_other_command(store):
+    async def read(ref):
+        return await store.views.get(ref)
+
+    bad, good = await asyncio.gather(read("acme:\udcff"), read(REF), return_exceptions=True)
+    assert (bad, good.status) == (None, "queued")
+
+
+async def test_a_task_deleted_by_hand_holds_up_no_other(rig, store):
+    await rig.redis.zadd(rig.key("ready:acme"), {"acme:deleted": 0})
+    await rig.redis.zadd(rig.key("due"), {"acme:deleted": 0})
+    await store.schedule.sweep(10)
+    assert (await claim(store)).ref == REF
