@@ -2,14 +2,31 @@
 
 import click
 
-from handrail.cli import services
+from handrail.cli import check, interventions, local, services, tasks
+
+SECTIONS: dict[str, tuple[click.Command, ...]] = {
+    "Get started": local.COMMANDS,
+    "Tasks": tasks.COMMANDS,
+    "Interventions": interventions.COMMANDS,
+    "Deploy": (check.check, *services.COMMANDS),
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+class _Sectioned(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for title, commands in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{c.name:{width}}", c.get_short_help_str(80)) for c in commands]
+                )
+
+
+@click.group(
+    cls=_Sectioned,
+    commands=[command for commands in SECTIONS.values() for command in commands],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
 @click.version_option(package_name="handrail")
 def main() -> None:
     """Run LLM agents with durable steps, safe side effects and people in the loop."""
-
-
-for command in services.COMMANDS:
-    main.add_command(command)

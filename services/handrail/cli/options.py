@@ -1,10 +1,14 @@
 """The settings that several commands share, as flags or from the environment."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from click.core import ParameterSource
+
+from handrail.cli.text import Failure
 
 if TYPE_CHECKING:
     from handrail.config import Project
@@ -13,6 +17,17 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 SHORTEST_LEASE = 500
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Several options as one decorator, in the order that help lists them."""
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
 
 
 def setting(flag: str, default: object, about: str, **extra: Any) -> Callable[[F], F]:
@@ -27,18 +42,31 @@ def config_option(command: F) -> F:
     return setting("config", "handrail.yaml", "The configuration file.", type=path)(command)
 
 
-def fleet_options(command: F) -> F:
-    """Gives the keyword arguments of `read_settings`."""
-    for flag, default, about in reversed(
-        [
-            ("amqp-url", "amqp://127.0.0.1/", "RabbitMQ."),
-            ("redis-url", "redis://127.0.0.1/", "Redis."),
-            ("namespace", "handrail", "The prefix of every queue, exchange and key."),
-            ("lease", "10s", "How long a silent worker keeps its tasks."),
-        ]
-    ):
-        command = setting(flag, default, about)(command)
-    return setting("dev-key", None, "", hidden=True)(command)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+namespace_option = setting("namespace", "handrail", "The prefix of every queue, exchange and key.")
+lease_option = setting("lease", "10s", "How long a silent worker keeps its tasks.")
+
+# Gives the keyword arguments of `read_settings`.
+fleet_options = together(
+    setting("amqp-url", "amqp://127.0.0.1/", "RabbitMQ."),
+    setting("redis-url", "redis://127.0.0.1/", "Redis."),
+    namespace_option,
+    lease_option,
+    setting("dev-key", None, "", hidden=True),
+)
+
+
+def or_dev_stack(settings: dict[str, Any]) -> dict[str, Any]:
+    """With neither server named, take the settings and model of a running `handrail dev`."""
+    from handrail.sdk.client import find_dev_stack
+
+    source = click.get_current_context().get_parameter_source
+    unset = {name for name in settings if source(name) is ParameterSource.DEFAULT}
+    if not ({"amqp_url", "redis_url"} <= unset and (dev := find_dev_stack())):
+        return settings
+    click.echo("Using the servers of `handrail dev`.", err=True)
+    os.environ.update(dev.get("env", {}))
+    return settings | {name: dev[name] for name in unset & dev.keys()}
 
 
 def load_project(config: Path) -> "Project":
@@ -47,7 +75,7 @@ def load_project(config: Path) -> "Project":
     try:
         return load(config)
     except ConfigError as error:
-        raise click.ClickException(str(error)) from None
+        raise Failure(str(error)) from None
 
 
 def read_settings(

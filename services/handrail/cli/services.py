@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from handrail.cli.options import F, config_option, fleet_options, load_project, read_settings
+from handrail.cli.options import (
+    F,
+    config_option,
+    fleet_options,
+    load_project,
+    or_dev_stack,
+    read_settings,
+)
 
 if TYPE_CHECKING:
     from handrail.runtime.node import Node
@@ -67,7 +74,7 @@ def _serve(
     from handrail.store import UnsafeStore
     from handrail.telemetry import logs
 
-    fleet, project = read_settings(**settings), load_project(config)
+    fleet, project = read_settings(**or_dev_stack(settings)), load_project(config)
 
     async def run() -> None:
         await serve_until_signalled(build(Node(project, fleet)), host, port)

@@ -24,9 +24,12 @@ class Replica:
     def url(self) -> str:
         return f"http://{LOOPBACK}:{self.port}"
 
+    def get(self, path: str) -> httpx.Response:
+        return httpx.get(self.url + path, trust_env=False, verify=False)
+
     def is_ready(self) -> bool:
         try:
-            return httpx.get(f"{self.url}/readyz", trust_env=False, verify=False).is_success
+            return self.get("/readyz").is_success
         except httpx.TransportError:
             return False
 
@@ -47,6 +50,7 @@ class Fleet:
         env: Mapping[str, str] | None = None,
     ) -> None:
         self._logs, self._numbers, self._exits = logs, count(1), ExitStack()
+        self._processes: list[Process] = []
         self.env = {
             "HANDRAIL_CONFIG": str(config.absolute()),
             "HANDRAIL_AMQP_URL": amqp_url,
@@ -61,6 +65,11 @@ class Fleet:
     def __exit__(self, *_: object) -> None:
         self._exits.close()
 
+    def kill(self) -> None:
+        """End every replica at once, without draining."""
+        for process in self._processes:
+            process.kill()
+
     def key(self, tenant: str) -> str:
         """The key that submits, reads, and stands in for any approver of a tenant."""
         return tenant_dev_key(self.env["HANDRAIL_DEV_KEY"], tenant)
@@ -71,4 +80,5 @@ class Fleet:
         command = [sys.executable, "-P", "-m", "handrail", service, "--port", str(port), *flags]
         log = self._logs / f"{service}-{next(self._numbers)}.log"
         process = Process(command, log=log, env=self.env, name=service, grace=30)
+        self._processes.append(process)
         return Replica(self._exits.enter_context(process), port)

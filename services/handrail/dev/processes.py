@@ -41,6 +41,11 @@ def is_free(port: int) -> bool:
     return True
 
 
+def accepts_connections(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0
+
+
 def free_port(preferred: int | None = None) -> int:
     """Return `preferred` if it is free on loopback, or else a free port not returned before."""
     unused = (p for p in random.SystemRandom().sample(_PORTS, 200) if p not in _ports_given_out)
@@ -75,7 +80,7 @@ class Process:
         self._helpers: set[psutil.Process] = set()
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
-            self._log_start = output.tell()
+            self._log_start = self._log_read = output.tell()
             self._child = subprocess.Popen(
                 ["/bin/sh", "-c", _LAUNCHER, "handrail", *command],
                 stdin=subprocess.PIPE,
@@ -106,12 +111,25 @@ class Process:
             log.seek(max(self._log_start, self.log.stat().st_size - 8192))
             return "\n".join(log.read().decode(errors="replace").splitlines()[-lines:])
 
+    def new_lines(self) -> list[str]:
+        """The whole lines that this child has written since the last call."""
+        with suppress(FileNotFoundError), self.log.open("rb") as log:
+            log.seek(self._log_read)
+            whole, newline, _ = log.read().rpartition(b"\n")
+            self._log_read += len(whole + newline)
+            return [line.decode(errors="replace") for line in whole.splitlines()]
+        return []
+
     def wait_until(self, condition: Callable[[], object], what: str, timeout: float = 60) -> None:
         """Poll `condition`. `what` completes "waiting for it to", as in "accept connections"."""
         if not poll(lambda: condition() or not self.alive, timeout):
             raise self._failure(f"did not {what} within {timeout:g} s")
         if not self.alive and not condition():
             raise self._failure(f"exited with code {self._child.returncode} and did not {what}")
+
+    def require_alive(self) -> None:
+        if not self.alive:
+            raise self._failure(f"died with code {self._child.returncode}")
 
     def finish(self) -> None:
         """Wait for a child that ends by itself, and raise unless it succeeded."""

@@ -15,7 +15,15 @@ import filelock
 import redis
 
 from handrail.dev import programs
-from handrail.dev.processes import LOOPBACK, Process, StackError, free_port, poll
+from handrail.dev.files import private_directory, write_private
+from handrail.dev.processes import (
+    LOOPBACK,
+    Process,
+    StackError,
+    accepts_connections,
+    free_port,
+    poll,
+)
 from handrail.dev.server_config import rabbit_files, redis_conf
 
 RABBIT_USER = "handrail"
@@ -44,7 +52,7 @@ class _Server(ABC):
     """A server that keeps its data, ports and passwords in `directory`."""
 
     def __init__(self, directory: Path, ports: Iterable[str], passwords: Iterable[str]) -> None:
-        self.directory = _private_directory(directory)
+        self.directory = private_directory(directory)
         self._processes: list[Process] = []  # In starting order; the server itself is last.
         file = self.directory / "server.json"
         saved = json.loads(file.read_text()) if file.exists() else {"ports": {}, "passwords": {}}
@@ -64,6 +72,9 @@ class _Server(ABC):
         if not self._processes:
             raise StackError(f"The server in {self.directory} is not running.")
         return self._processes[-1].pid
+
+    def require_alive(self) -> None:
+        self._processes[-1].require_alive()
 
     def start(self) -> None:
         """Start, unless already running, and return once clients can connect."""
@@ -86,11 +97,7 @@ class _Server(ABC):
     def _answers(self) -> bool: ...
 
     def _write(self, name: str, text: str) -> None:
-        # Renamed into place, so an interruption leaves no half-written file.
-        draft = self.directory / f"{name}.new"
-        draft.touch(mode=0o600)
-        draft.write_text(text)
-        draft.replace(self.directory / name)
+        write_private(self.directory / name, text)
 
 
 class RedisServer(_Server):
@@ -209,8 +216,7 @@ class RabbitServer(_Server):
         }
 
     def _epmd_answers(self) -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex((LOOPBACK, self._ports["epmd"])) == 0
+        return accepts_connections(self._ports["epmd"])
 
     def _answers(self) -> bool:
         return rabbit_answers(self._ports["amqp"])
@@ -235,7 +241,7 @@ def local_servers(
     directory: Path, rabbit_settings: Mapping[str, str] | None = None, users: Iterable[str] = ()
 ) -> Iterator[Servers]:
     """Run both servers on the data in `directory`, which is kept afterwards."""
-    directory = _private_directory(directory)
+    directory = private_directory(directory)
     with ExitStack() as stack:
         try:
             stack.enter_context(filelock.FileLock(directory / "servers.lock", blocking=False))
@@ -264,12 +270,3 @@ def _start_together(*servers: _Server) -> None:
         for server in servers:
             server._processes[-1].wait_until(server._answers, "accept connections", timeout=120)
         on_failure.pop_all()
-
-
-def _private_directory(directory: Path) -> Path:
-    try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        directory.chmod(0o700)
-    except OSError as error:
-        raise StackError(f"Cannot keep the servers' data in {directory}: {error}") from error
-    return directory.absolute()

@@ -1,0 +1,49 @@
+"""The command that looks a configuration over before it is deployed."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from handrail.cli.options import (
+    config_option,
+    fleet_options,
+    json_option,
+    or_dev_stack,
+    read_settings,
+)
+from handrail.cli.text import echo_json
+
+
+@click.command(short_help="Validate the configuration and reach the servers it names.")
+@click.option("--offline", is_flag=True, help="Reach no server.")
+@json_option
+@config_option
+@fleet_options
+def check(offline: bool, as_json: bool, config: Path, **settings: Any) -> None:
+    """Validate the configuration, reach its servers, and find live tasks that it would strand.
+
+    No tool is called and nothing is written. The exit code is 1 if there is any problem.
+    """
+    import logging
+
+    from handrail.cli.checkup import examine
+    from handrail.cli.screen import BAD, GOOD, Row, Screen
+
+    fleet = read_settings(**or_dev_stack(settings))
+    logging.disable()  # The clients would log what the findings say.
+    try:
+        findings = examine(config, None if offline else fleet)
+    finally:
+        logging.disable(logging.NOTSET)
+    problems = sum(not finding.ok for finding in findings)
+    if as_json:
+        echo_json({"ok": not problems, "findings": [finding._asdict() for finding in findings]})
+    else:
+        screen = Screen()
+        for ok, subject, detail in findings:
+            label, colour = ("ok", GOOD) if ok else ("problem", BAD)
+            screen.rows([Row(label, f"{subject}: {detail}", colour)])
+        screen.say(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'}.", "bold")
+    sys.exit(1 if problems else 0)

@@ -1,0 +1,25 @@
+"""What `handrail check` looks at. One problem never hides another."""
+
+import asyncio
+from pathlib import Path
+
+from handrail.cli.checkup import approvers, servers
+from handrail.cli.checkup.finding import Finding
+from handrail.config import ConfigError, Project, load
+from handrail.runtime.node import Settings
+
+
+def examine(config: Path, fleet: Settings | None) -> list[Finding]:
+    """Without `fleet`, no server is reached."""
+    project: Project | None = None
+    try:
+        project = load(config)
+    except ConfigError as error:
+        findings = [Finding(False, "configuration", line) for line in str(error).splitlines()]
+    else:
+        offers = ", ".join(project.programs) or "no agent or workflow"
+        findings = [Finding(True, "configuration", f"{config} defines {offers}")]
+        findings += approvers.examine(project)
+    if fleet:
+        findings += asyncio.run(servers.examine(project, fleet))
+    return findings

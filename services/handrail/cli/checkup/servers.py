@@ -1,0 +1,91 @@
+"""Reaches every server that a configuration names, and changes nothing on any."""
+
+import asyncio
+from collections import defaultdict
+
+from yarl import URL
+
+from handrail.bus import Broker
+from handrail.cli.checkup import stranded
+from handrail.cli.checkup.finding import Finding
+from handrail.config import Model, Project
+from handrail.llm import ModelServer
+from handrail.runtime.node import Settings
+from handrail.store import Store, StoreUnavailable, UnsafeStore
+from handrail.transport import Transport
+
+TIMEOUT = 10
+
+
+async def examine(project: Project | None, fleet: Settings) -> list[Finding]:
+    probes = [_broker(fleet)]
+    if project:
+        probes += (reach_model(name, model) for name, model in project.models.items())
+        probes += (_tool_host(*host, tools) for host, tools in _tool_hosts(project).items())
+    of_redis, of_others = await asyncio.gather(_redis(project, fleet), asyncio.gather(*probes))
+    return [of_redis[0], *of_others, *of_redis[1:]]
+
+
+async def reach_model(name: str, model: Model) -> Finding:
+    transport = Transport()
+    try:
+        fault = await asyncio.wait_for(ModelServer(model, transport).probe(), TIMEOUT)
+    except TimeoutError:
+        fault = f"no reply within {TIMEOUT} s"
+    finally:
+        await transport.close()
+    return Finding(not fault, f"model {name}", fault or f"{_address(model.url)} answers")
+
+
+async def _redis(project: Project | None, fleet: Settings) -> list[Finding]:
+    store = Store(fleet.redis_url, fleet.namespace)
+    try:
+        await store.redis.open()
+        tasks = await stranded.examine(project, store) if project else []
+    except (StoreUnavailable, UnsafeStore) as error:
+        return [Finding(False, "Redis", str(error))]
+    finally:
+        await store.redis.close()
+    return [Finding(True, "Redis", f"{_address(fleet.redis_url)} answers and is durable"), *tasks]
+
+
+async def _broker(fleet: Settings) -> Finding:
+    async def visit() -> None:
+        await (await Broker(fleet.amqp_url, fleet.namespace).connect("check")).close()
+
+    # Gathered, because aiormq reports some failures by cancelling its caller.
+    (error,) = await asyncio.gather(visit(), return_exceptions=True)
+    address = _address(fleet.amqp_url)
+    if error:
+        return Finding(False, "RabbitMQ", f"cannot use {address}: {_cause(error)}")
+    return Finding(True, "RabbitMQ", f"{address} answers")
+
+
+def _tool_hosts(project: Project) -> dict[tuple[str | None, int | None], set[str]]:
+    hosts = defaultdict(set)
+    for name, tool in project.tools.items():
+        for role in ("tool", "undo", "guard", "reconcile"):
+            if (action := tool.action(role)) and action.http:
+                url = URL(action.http.url)
+                hosts[url.host, url.port].add(name)
+    return hosts
+
+
+async def _tool_host(host: str | None, port: int | None, tools: set[str]) -> Finding:
+    """Only a connection is made: any request might have an effect."""
+    subject = f"tool{'s' if len(tools) > 1 else ''} {', '.join(sorted(tools))}"
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), TIMEOUT)
+    except (OSError, UnicodeError) as error:
+        return Finding(False, subject, f"cannot connect to {host}:{port}: {_cause(error)}")
+    writer.close()
+    return Finding(True, subject, f"{host}:{port} takes connections")
+
+
+def _address(url: str) -> str:
+    """Without the parts that may hold a secret."""
+    return URL(url).host_port_subcomponent or URL(url).path
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) or type(error).__name__

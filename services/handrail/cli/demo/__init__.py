@@ -1,0 +1,38 @@
+"""What `handrail demo` does."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from handrail.cli import models
+from handrail.cli.demo import printer, refund
+from handrail.cli.demo.stage import Stage
+from handrail.cli.screen import GOOD, WORK, Row, Screen
+from handrail.cli.text import Failure
+from handrail.dev.servers import local_servers
+from handrail_examples.printer import TICKET
+
+
+def run(ticket: str | None, only: str | None, model: str | None, model_name: str | None) -> None:
+    screen, choice = Screen(), models.choose(model)
+    faults: list[str] = []
+    screen.heading("Handrail demo")
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(TemporaryDirectory(prefix="handrail-demo-")))
+        os.environ.update(
+            stack.enter_context(models.serving(choice, model_name, directory, screen))
+        )
+        screen.rows([Row("servers", "starting a private Redis and RabbitMQ ...", WORK)])
+        servers = stack.enter_context(local_servers(directory))
+        stack.callback(servers.rabbit.kill)  # Its data is thrown away, so it need not wind down.
+        stage = Stage(screen, servers, directory)
+        if only != "refund":
+            faults += printer.play(stage, ticket or TICKET)
+        if only != "printer":
+            faults += refund.play(stage)
+    screen.say()
+    if faults:
+        raise Failure(f"the outcome is not right: {'; '.join(faults)}")
+    screen.say("Every outcome is right, and everything is stopped again.", f"bold {GOOD}")
+    screen.say("For a project of your own: handrail init DIR")

@@ -1,0 +1,185 @@
+"""The commands by which a person has a say in a task."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from handrail.cli.connection import client_options, connect, task_argument
+from handrail.cli.options import together
+from handrail.cli.text import json_object, json_or_text
+
+if TYPE_CHECKING:
+    from handrail.cli.target import Target
+    from handrail.core.events import Decision
+    from handrail.core.messages import Verdict
+
+_request_option = click.option(
+    "--request", metavar="ID", help="Apply only if this request is the open one."
+)
+_options = together(
+    _request_option,
+    click.option("--comment", help="Why. It is kept in the journal."),
+    click.option("--as", "person", metavar="NAME", help="Whom the key of `handrail dev` acts as."),
+    client_options,
+)
+_step_option = click.option(
+    "--step", help="A workflow's step or an agent's tool. Needed when no request is open."
+)
+
+
+@click.command()
+@task_argument
+@_options
+def approve(**options: Any) -> None:
+    """Approve the call that a task waits on."""
+    _confirm("approve", "Approved.", **options)
+
+
+@click.command()
+@task_argument
+@_options
+def reject(**options: Any) -> None:
+    """Reject the call that a task waits on."""
+    _confirm("reject", "Rejected.", **options)
+
+
+@click.command()
+@task_argument
+@_options
+def escalate(**options: Any) -> None:
+    """Pass an approval to the next tier of approvers."""
+    _confirm("escalate", "Escalated.", **options)
+
+
+@click.command()
+@task_argument
+@click.argument("decision", type=click.Choice(["happened", "retry"]))
+@click.option("--result", help="With `happened`, what the write returned: JSON, or else text.")
+@_options
+def settle(decision: "Decision", result: str | None, **options: Any) -> None:
+    """Settle an unknown outcome or a failure."""
+    _confirm(decision, "Settled.", result, **options)
+
+
+@click.command(short_help="Answer a task's question.")
+@task_argument
+@click.argument("value")
+@click.option("--text", is_flag=True, help="VALUE is text even if it reads as JSON.")
+@_request_option
+@client_options
+def answer(value: str, text: bool, **options: Any) -> None:
+    """Answer a task's question. VALUE is JSON, or else text."""
+    given = value if text else json_or_text(value)
+    _intervene(
+        lambda to: to.client.answer(to.task_id, given, request_id=to.require_request()),
+        "Answered.",
+        **options,
+    )
+
+
+@click.command()
+@task_argument
+@click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="A new value, of the type that the present one has. May be repeated.",
+)
+@click.option("--params", default="{}", show_default=False, metavar="JSON", help="New values.")
+@click.option("--approve", is_flag=True, help="Also approve the changed call.")
+@_step_option
+@_options
+def modify(
+    assignments: tuple[str, ...], params: str, approve: bool, step: str | None, **options: Any
+) -> None:
+    """Change a step's arguments and run it again."""
+    exact = json_object(params, "--params")
+    if bare := [assignment for assignment in assignments if "=" not in assignment]:
+        raise click.BadParameter(f"{bare[0]!r} is not NAME=VALUE", param_hint="--set")
+    texts = dict(assignment.split("=", 1) for assignment in assignments)
+
+    def send(to: "Target") -> "Verdict":
+        to.require_request_or(step)
+        changes = exact | to.typed(texts, step)
+        to.announce("set", changes)
+        return to.client.modify(
+            to.task_id, changes, target_step=step, approve=approve, **to.envelope
+        )
+
+    _intervene(send, "Modified and approved." if approve else "Modified.", **options)
+
+
+@click.command()
+@task_argument
+@click.option("--result", help="The outcome to go on with: JSON, or else text.")
+@click.option("--next", "next_step", metavar="STEP", help="Where a workflow goes on.")
+@_step_option
+@_options
+def override(result: str | None, next_step: str | None, step: str | None, **options: Any) -> None:
+    """Skip a step."""
+
+    def send(to: "Target") -> "Verdict":
+        to.require_request_or(step)
+        return to.client.override(
+            to.task_id, _result(result), target_step=step, next_step=next_step, **to.envelope
+        )
+
+    _intervene(send, "Skipped.", **options)
+
+
+@click.command()
+@task_argument
+@click.option("--no-undo", is_flag=True, help="Leave the task's effects as they are.")
+@_options
+def abort(no_undo: bool, **options: Any) -> None:
+    """Stop a task and undo its effects."""
+    _intervene(
+        lambda to: to.client.abort(to.task_id, undo=not no_undo, **to.envelope),
+        "The task is stopping.",
+        **options,
+    )
+
+
+def _confirm(decision: "Decision", done: str, result: str | None = None, **options: Any) -> None:
+    def send(to: "Target") -> "Verdict":
+        to.require_request()
+        return to.client.confirm(to.task_id, decision, result=_result(result), **to.envelope)
+
+    _intervene(send, done, **options)
+
+
+def _result(given: str | None) -> object:
+    return None if given is None else json_or_text(given)
+
+
+def _intervene(
+    send: Callable[["Target"], "Verdict"],
+    done: str,
+    task_id: str,
+    request: str | None,
+    as_json: bool,
+    comment: str | None = None,
+    person: str | None = None,
+    **where: Any,
+) -> None:
+    from handrail.cli.screen import GOOD, Screen
+    from handrail.cli.target import Target
+    from handrail.cli.text import Failure, echo_json
+    from handrail.core.messages import Refusal
+
+    screen = Screen(stderr=as_json)
+    with connect(**where) as client:
+        try:
+            verdict = send(Target(client, screen, task_id, request, comment, person))
+        except Refusal as refusal:
+            verdict = refusal.verdict()
+    if as_json:
+        echo_json(verdict.model_dump(mode="json"))
+    if not verdict:
+        raise Failure(f"refused ({verdict.reason}): {verdict.detail}")
+    screen.say(done, GOOD)
+
+
+COMMANDS = (approve, reject, escalate, modify, override, abort, settle, answer)

@@ -1,0 +1,139 @@
+"""The commands that submit and read tasks."""
+
+import sys
+from typing import TYPE_CHECKING, Any, cast
+
+import click
+
+from handrail.cli.connection import client_options, connect, task_argument
+from handrail.cli.text import echo_json, json_object, printable
+
+if TYPE_CHECKING:
+    from handrail.core.messages import Status, TaskView
+
+EXIT_CODES = {"succeeded": 0, "failed": 1, "aborted": 1}
+NEEDS_A_PERSON = 3  # Click uses 2 for a bad command line.
+
+_LONG_POLL = 30
+_PAGE = 500
+
+
+@click.command(short_help="Give a task to an agent or workflow.")
+@click.argument("agent")
+@click.argument("given", metavar="INPUT")
+@click.option("--wait", is_flag=True, help="Wait until the task ends or needs a person.")
+@click.option("--id", "task_id", help="Your own id. The same task again returns the first.")
+@click.option("--dry-run", is_flag=True, help="Record writes and do not perform them.")
+@click.option("--text", is_flag=True, help="INPUT is text even if it starts with a brace.")
+@client_options
+def submit(
+    agent: str,
+    given: str,
+    wait: bool,
+    task_id: str | None,
+    dry_run: bool,
+    text: bool,
+    as_json: bool,
+    **where: Any,
+) -> None:
+    """Give a task to an agent or workflow. INPUT is text, a JSON object, or - for stdin.
+
+    With --wait the exit code is 0 if the task succeeded, 1 if not, and 3 if it needs a person.
+    """
+    with connect(**where) as client:
+        if given == "-":
+            given = sys.stdin.buffer.read().decode("utf-8-sig").rstrip("\r\n")
+        is_object = given.lstrip().startswith("{") and not text
+        task = json_object(given, "INPUT", "; for text, add --text") if is_object else given
+        view = client.submit(agent, task, task_id=task_id, dry_run=dry_run)
+        if wait and not view.at_rest:
+            # Said now, so that the id is not lost if the wait is cut short.
+            click.echo(printable(f"Waiting for task {view.task_id} ..."), err=True)
+        while wait and not view.at_rest:
+            view = client.get(view.task_id, wait=_LONG_POLL)
+    _print_view(view, as_json)
+    if wait:
+        sys.exit(EXIT_CODES.get(view.status, NEEDS_A_PERSON))
+
+
+@click.command("list")
+@click.option("--status", help="queued, running, waiting, undoing, succeeded, failed or aborted.")
+@click.option("--limit", default=50, type=click.IntRange(1), help="The most tasks to list.")
+@client_options
+def list_tasks(status: str | None, limit: int, as_json: bool, **where: Any) -> None:
+    """List tasks, newest first."""
+    from handrail.cli.screen import Screen
+    from handrail.cli.views import STATUS_COLOURS, gist, moment
+    from handrail.core.values import shorten
+
+    views: list[TaskView] = []
+    cursor = None
+    with connect(**where) as client:
+        while len(views) < limit:
+            room = min(limit - len(views), _PAGE)
+            page = client.tasks(cast("Status | None", status), limit=room, cursor=cursor)
+            views += page.tasks
+            if not (cursor := page.next):
+                break
+    if as_json:
+        echo_json({"tasks": [view.model_dump(mode="json") for view in views], "next": cursor})
+    elif views:
+        cells = (
+            [v.task_id, v.agent, v.status, moment(v.created_at), shorten(gist(v), 50)]
+            for v in views
+        )
+        colours = (STATUS_COLOURS.get(view.status, "") for view in views)
+        Screen().table(["ID", "AGENT", "STATUS", "CREATED", ""], zip(cells, colours, strict=True))
+    else:
+        click.echo("There are no such tasks." if status else "There are no tasks yet.", err=True)
+    if cursor:
+        click.echo("There are more; raise --limit to see them.", err=True)
+
+
+@click.command()
+@task_argument
+@client_options
+def show(task_id: str, as_json: bool, **where: Any) -> None:
+    """Show a task and its journal."""
+    from handrail.cli.journal import Narrator
+    from handrail.cli.screen import Screen
+
+    with connect(**where) as client:
+        view, events = client.get(task_id), client.events(task_id)
+    if as_json:
+        echo_json(view.model_dump(mode="json") | {"events": events})
+        return
+    _print_view(view, as_json)
+    screen = Screen()
+    screen.heading("Journal")
+    narrator = Narrator(screen)
+    for event in events:
+        narrator.tell(event)
+
+
+@click.command(short_help="Follow a task until it ends.")
+@task_argument
+@client_options
+def watch(task_id: str, as_json: bool, **where: Any) -> None:
+    """Follow a task until it ends. The exit code is 0 if it succeeded."""
+    from handrail.cli.journal import Narrator
+    from handrail.cli.screen import Screen
+
+    tell = echo_json if as_json else Narrator(Screen()).tell
+    with connect(**where) as client:
+        for event in client.watch(task_id):
+            tell(event)
+    sys.exit(EXIT_CODES[event["ending"]["status"]])
+
+
+def _print_view(view: "TaskView", as_json: bool) -> None:
+    from handrail.cli.screen import Screen
+    from handrail.cli.views import task_rows
+
+    if as_json:
+        echo_json(view.model_dump(mode="json"))
+    else:
+        Screen().rows(task_rows(view))
+
+
+COMMANDS = (submit, list_tasks, show, watch)

@@ -1,0 +1,76 @@
+"""A task, and what it needs from a person, in words."""
+
+import shlex
+from collections.abc import Iterator
+from datetime import datetime
+
+from handrail.cli.screen import BAD, GOOD, PERSON, QUIET, Row
+from handrail.cli.text import plain, spelled
+from handrail.core.messages import RequestView, TaskView
+
+STATUS_COLOURS = {"succeeded": GOOD, "failed": BAD, "aborted": BAD, "waiting": PERSON}
+
+_COMMANDS = {
+    "happened": "settle {} happened",
+    "retry": "settle {} retry",
+    "answer": "answer {} VALUE",
+}
+
+
+def task_rows(view: TaskView) -> Iterator[Row]:
+    yield Row("task", f"{view.task_id}  ({view.agent}{', dry run' if view.dry_run else ''})")
+    place = f" at {view.step}" if view.step != view.agent and not view.final else ""
+    yield Row("status", view.status + place, style=STATUS_COLOURS.get(view.status, ""))
+    if view.outcome:
+        yield Row("outcome", view.outcome)
+    if view.output is not None:
+        yield Row("output", plain(view.output))
+    if view.error:
+        yield Row("error", f"{view.error.reason}: {view.error.detail}", BAD)
+    for left in view.not_undone:
+        yield Row("stands", f"{left.tool} {spelled(left.arguments)}: {left.why}", BAD)
+    if wait := view.waiting_for:
+        yield Row(
+            "waits for", wait.reason + (f", until {moment(wait.until)}" if wait.until else "")
+        )
+    for request in view.requests:
+        yield from request_rows(request)
+        commands = (_COMMANDS.get(d, d + " {}") for d in request.decisions)
+        lines = (f"handrail {command.format(shlex.quote(view.task_id))}" for command in commands)
+        yield Row("next", "\n".join(lines), QUIET)
+
+
+def request_rows(request: RequestView) -> Iterator[Row]:
+    """The arguments are whole: they are what a person consents to."""
+    yield Row("request", f"{request.request_id}  ({request.kind.replace('_', ' ')})", PERSON)
+    if request.tool:
+        yield Row("tool", f"{request.tool} {spelled(request.arguments)}", PERSON, "bold")
+    if request.text:
+        yield Row("text", request.text, PERSON)
+    if request.approvers or request.required > 1:
+        yield Row("approvers", who_decides(request.approvers, request.required), PERSON)
+    if request.approved_by:
+        yield Row("approved", ", ".join(request.approved_by), PERSON)
+    if request.expires_at:
+        yield Row("expires", moment(request.expires_at), PERSON)
+
+
+def gist(view: TaskView) -> str:
+    """What matters most about a task, for a list."""
+    for request in view.requests:
+        return f"{request.kind.replace('_', ' ')}: {request.tool or request.text}"
+    if view.waiting_for:
+        return view.waiting_for.reason
+    if view.error:
+        return view.error.detail
+    return view.outcome or ("" if view.output is None else plain(view.output))
+
+
+def who_decides(approvers: list[str] | tuple[str, ...], required: int) -> str:
+    if required > 1:
+        return f"{required} of {', '.join(approvers) or 'the operators'}"
+    return " or ".join(approvers) or "any operator"
+
+
+def moment(when: datetime) -> str:
+    return f"{when.astimezone():%F %T}"

@@ -1,0 +1,116 @@
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from handrail.cli import main
+from handrail.dev.processes import is_running, poll
+from support.rig import KEYS
+
+
+@pytest.fixture(autouse=True)
+def own_surroundings(tmp_path, monkeypatch):
+    """No test meets the developer's own fleet, model or dev stack."""
+    monkeypatch.chdir(tmp_path)
+    for name in [n for n in os.environ if n.startswith("HANDRAIL_") and n != "HANDRAIL_CACHE"]:
+        monkeypatch.delenv(name)
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def invoke():
+    """Runs a command in this process, which is quick. A traceback fails the test."""
+
+    def run(*words, stdin=None, env=None):
+        result = CliRunner().invoke(main, words, stdin, env, catch_exceptions=False)
+        return Ran(result.exit_code, result.stdout, result.stderr)
+
+    return run
+
+
+@pytest.fixture
+def cli(rig, invoke):
+    """Runs a task or intervention command on the rig's fleet."""
+
+    async def run(command, *words, who="alice", **options):
+        where = ["--url", rig.urls["intake"], "--intervention-url", rig.urls["intervention"]]
+        where += ["--key", KEYS.get(who, who)]
+        return await asyncio.to_thread(invoke, command, *where, *words, **options)
+
+    return run
+
+
+class Launched:
+    """`handrail` as a process, with a temporary directory of its own."""
+
+    def __init__(self, words, directory, stdin, env):
+        self.scratch = directory / uuid.uuid4().hex[:8]
+        self.scratch.mkdir()
+        self._log = directory / f"{self.scratch.name}.log"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "handrail", *words],
+                stdin=stdin,
+                stdout=log if stdin == subprocess.DEVNULL else stdin,
+                stderr=log,
+                env={**os.environ, "TMPDIR": str(self.scratch), **env},
+            )
+        self._family = set()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def family(self):
+        """Every process that it has been seen to start."""
+        with suppress(psutil.NoSuchProcess):
+            self._family.update(psutil.Process(self.process.pid).children(recursive=True))
+        return self._family
+
+    def says(self, text):
+        poll(lambda: (self.family() and text in self.output) or self._has_ended(), timeout=200)
+        assert text in self.output
+
+    def ends(self):
+        """Its exit code, once it is clear that it left nothing behind."""
+        assert poll(self._has_ended, timeout=200), self.output
+        assert [p.cmdline() for p in self._family if is_running(p)] == []
+        assert list(self.scratch.iterdir()) == []
+        assert "Traceback (most recent call last):" not in self.output.splitlines()
+        return self.process.returncode
+
+    def _has_ended(self):
+        self.family()
+        return self.process.poll() is not None
+
+
+@pytest.fixture
+def launch(tmp_path):
+    started = []
+
+    def start(*words, stdin=subprocess.DEVNULL, **env):
+        started.append(Launched(words, tmp_path, stdin, env))
+        return started[-1]
+
+    yield start
+    for launched in started:
+        launched.process.kill()
+        launched.process.wait()

@@ -1,0 +1,103 @@
+"""init and dev, as a newcomer uses them."""
+
+import json
+import signal
+import stat
+from pathlib import Path
+
+import pytest
+
+from handrail.cli import models
+from handrail.dev.processes import free_port
+
+NOTE = Path(".handrail/dev.json")
+
+
+@pytest.fixture
+def project(invoke, monkeypatch):
+    assert invoke("init", "my project").code == 0
+    monkeypatch.chdir("my project")
+
+
+def start_dev(launch):
+    ports = ["--port", str(free_port()), "--intervention-port", str(free_port())]
+    dev = launch("dev", "--model", "scripted", *ports)
+    dev.says("Ready.")
+    return dev
+
+
+def test_init_overwrites_nothing(invoke):
+    Path("README.md").write_text("mine")
+    ran = invoke("init", ".")
+    assert (ran.code, "README.md" in ran.err) == (1, True)
+    assert [(file.name, file.read_text()) for file in Path().iterdir()] == [("README.md", "mine")]
+
+
+def test_from_init_to_an_answer_across_a_restart(project, invoke, launch):
+    assert launch("check", "--offline").ends() == 0
+    dev = start_dev(launch)
+    assert "scripted" in dev.output
+    assert stat.S_IMODE(NOTE.stat().st_mode) == 0o600
+    assert Path(".handrail/.gitignore").read_text() == "*\n"
+    key = json.loads(NOTE.read_text())["api_key"]
+    assert invoke("submit", "printer", "PRN-001 will not connect", "--id=a", "--wait").code == 3
+
+    check, second = launch("check"), launch("dev", "--model", "scripted")
+    assert (check.ends(), "1 found" in check.output) == (0, True)
+    assert (second.ends(), "in use" in second.output, NOTE.exists()) == (1, True, True)
+    dev.process.send_signal(signal.SIGINT)
+    assert (dev.ends(), NOTE.exists()) == (0, False)
+
+    dev = start_dev(launch)
+    assert json.loads(NOTE.read_text())["api_key"] == key
+    assert invoke("approve", "a", "--as", "alice").code == 0
+    watched = invoke("watch", "a")
+    assert (watched.code, "alice approved" in watched.out) == (0, True)
+    assert "PRN-001 was offline. I restarted it" in watched.out
+
+    # Its own worker is held still, so only one that was started by hand can do this task.
+    (own_worker,) = (p for p in dev.family() if p.is_running() and "worker" in p.cmdline())
+    own_worker.suspend()
+    launch("worker")
+    assert invoke("submit", "printer", "Is PRN-002 fine?", "--wait").code == 0
+    own_worker.resume()
+    dev.process.terminate()
+    assert (dev.ends(), NOTE.exists()) == (0, False)
+
+
+def test_dev_shows_errors_and_ends_when_a_service_dies(project, invoke, launch):
+    tools = Path("helpdesk.py")
+    tools.write_text(tools.read_text().replace('.get(printer_id, "unknown")', "[printer_id]"))
+    dev = start_dev(launch)
+    invoke("submit", "printer", "XY-9 is down", "--wait")
+    dev.says("KeyError: 'XY-9'")
+    assert "started" not in dev.output
+
+    next(p for p in dev.family() if p.is_running() and "worker" in p.cmdline()).kill()
+    assert (dev.ends(), "worker died" in dev.output, NOTE.exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (None, "handrail init"),
+        ("agents: {}", "does not use ${HANDRAIL_MODEL_URL}"),
+        ("modles: {default: {url: '${HANDRAIL_MODEL_URL}'}}", "did you mean 'models'?"),
+    ],
+)
+def test_dev_names_a_mistake_before_it_starts_servers(launch, config, cause):
+    if config:
+        Path("handrail.yaml").write_text(config)
+    dev = launch("dev", "--model", "scripted")
+    assert (dev.ends() != 0, cause in dev.output) == (True, True)
+    assert not Path(".handrail/redis").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "fetched", "chosen"),
+    [("scripted", True, "scripted"), (None, True, "local"), (None, False, "scripted")],
+)
+def test_the_choice_of_model_without_a_terminal(monkeypatch, given, fetched, chosen):
+    monkeypatch.setattr(models, "is_fetched", lambda: fetched)
+    monkeypatch.setattr(models, "has_terminal", lambda: False)
+    assert models.choose(given) == chosen
