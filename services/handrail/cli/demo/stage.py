@@ -22,6 +22,7 @@ Decisions: TypeAlias = list[tuple[RequestView, Decision]]
 
 LEASE = "2s"  # Short, so that nobody has to wait long for a takeover.
 _LOOK_EVERY = 0.1
+_PACE = 0.08  # A refund takes milliseconds, and would scroll everything away unseen.
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class Performance:
     def catch_up(self) -> None:
         for event in self._client.events(self._task_id)[self._narrator.told :]:
             self._narrator.tell(event)
+            if has_terminal():
+                time.sleep(_PACE)
 
     def wait_until(self, condition: Callable[[], object], doing: str) -> None:
         with self.cast.screen.busy(doing):
