@@ -30,11 +30,13 @@ async def rig(servers, world, tmp_path):
 @pytest.fixture
 async def tidy(rig):
     """Fails a test after which a finished task keeps a lease, a slot, a timer or a letter."""
+    left = []
 
     async def nothing_is_left():
-        return not await rig.leftovers()
+        left[:] = await rig.leftovers()
+        return not left
 
     yield
     with suppress(AssertionError):  # The assertion below says what is left.
         await until(nothing_is_left, timeout=25)
-    assert await rig.leftovers() == []
+    assert left == []
