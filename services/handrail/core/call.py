@@ -8,7 +8,7 @@ from handrail.core import requests
 from handrail.core.commands import Command, Invoke, Wait
 from handrail.core.flow import Flow, Tool
 from handrail.core.state import Call, TaskState
-from handrail.core.values import Instant, Millis, digest
+from handrail.core.values import CLOCK_ERROR, Instant, Millis, digest
 
 # A write is sent this soon after its intent, or never. That bounds when it can still land.
 SEND_WINDOW: Millis = 3_000
@@ -93,7 +93,7 @@ def _attempt(at: Moment, call: Call) -> list[Command]:
     if not is_write(at.flow, call):
         return [ev.CallStarted(call.id, call.tool, call.attempt + 1)]
     send_by = at.now + SEND_WINDOW
-    settles_at = send_by + at.flow.tools[call.tool].timeout
+    settles_at = send_by + at.flow.tools[call.tool].timeout + CLOCK_ERROR
     key = at.task.key(call)
     return [ev.CallStarted(call.id, call.tool, call.attempt + 1, key, send_by, settles_at)]
 

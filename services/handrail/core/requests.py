@@ -19,7 +19,7 @@ def for_approval(task: TaskState, call: Call, approval: Approval, now: Instant) 
         call.id,
         call.tool,
         call.arguments,
-        text=fill(approval.card, task) if approval.card else None,
+        text=fill(approval.card, task, call.arguments) if approval.card else None,
         approvers=approval.approvers(tier),
         required=approval.required,
         expires_at=None if approval.on_expiry == "wait" else deadline,

@@ -3,16 +3,18 @@
 import re
 
 from handrail.core.state import TaskState
-from handrail.core.values import as_text
+from handrail.core.values import JsonObject, as_text
 
 PLACEHOLDER = re.compile(r"\{(?:why\[(?P<step>[\w-]+)\]|(?P<field>\w+))\}")
 
 
-def fill(template: str, task: TaskState) -> str:
+def fill(template: str, task: TaskState, arguments: JsonObject | None = None) -> str:
+    fields = task.values.data | (arguments or {})
+
     def value(match: re.Match[str]) -> str:
         if step := match["step"]:
             return next((seen.why or "" for seen in task.past[::-1] if seen.step == step), "")
-        found = task.values.data.get(match["field"])
+        found = fields.get(match["field"])
         return "" if found is None else as_text(found)
 
     return PLACEHOLDER.sub(value, template)

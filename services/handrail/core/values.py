@@ -17,6 +17,7 @@ Instant: TypeAlias = int  # Milliseconds since the epoch, on Redis's clock.
 Millis: TypeAlias = int
 
 MAX_PAYLOAD_BYTES = 1 << 20
+CLOCK_ERROR: Millis = 250  # How far two replicas' readings of that clock can differ.
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _canonical = msgspec.json.Encoder(order="sorted")

@@ -9,7 +9,7 @@ from handrail.core.events import Request
 from handrail.core.flow import REQUESTER, Flow
 from handrail.core.messages import Intervention, Refusal
 from handrail.core.state import TaskState
-from handrail.core.values import Instant, to_datetime
+from handrail.core.values import CLOCK_ERROR, Instant, to_datetime
 
 Standing: TypeAlias = Literal[
     "submitter",  # Holds a key that submits and reads.
@@ -46,7 +46,7 @@ class Case(Struct, frozen=True):
             which = f"request {named} is not open" if named else "the task has no open request"
             raise Refusal("no_open_request", which)
         overlapped = sender.sent_after and self.task.request_closed_at >= sender.sent_after
-        if not named and (asking.at > sender.sent_by or overlapped):
+        if not named and (asking.at > sender.sent_by + CLOCK_ERROR or overlapped):
             detail = "the open request may be newer than this message; name it with request_id"
             raise Refusal("ambiguous_request", detail)
         if requests.has_expired(request := asking.request, self.now):
