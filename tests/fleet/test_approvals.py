@@ -320,3 +320,11 @@ async def test_only_a_rule_waives_an_approval(rig, world, cents, meddling, waive
     assert await rig.client().approve("t")
     view = await rig.rest()
     assert (view.status, "pay" in world.order) == ("succeeded" if waived else "waiting", waived)
+
+
+async def test_a_card_shows_the_calls_arguments(rig, world):
+    world.script(calls("pay", payee="{cents} & co", cents=10))
+    parameters = {"properties": {"payee": {}, "cents": {}}}
+    approval = {"card": "Pay {cents} to {payee}?"}
+    await rig.start(rig.tool("pay", parameters=parameters, approval=approval))
+    assert (await rig.submit()).requests[0].text == "Pay 10 to {cents} & co?"
