@@ -113,7 +113,7 @@ def _settle(at: Moment, call: Call) -> list[Command]:
         if not isinstance(found, Call):
             return found
         match found.result:
-            case {"happened": bool(happened)}:
+            case {"happened": bool(happened)} if happened or not call.unbounded:
                 return [
                     ev.CallReconciled(call.id, happened, found.result.get("result"), found.next)
                 ]

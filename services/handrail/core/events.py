@@ -174,6 +174,7 @@ class CallUnknown(Event, frozen=True):
     attempt: int
     error: str
     charged: bool = True
+    may_land_later: bool = False  # The attempt could not be stopped at its timeout.
 
 
 class CallReconciled(Event, frozen=True):

@@ -27,6 +27,7 @@ class Call(Struct, frozen=True):
     revivals: int = 0  # How often a person asked for a retry.
     doubt: bool = False  # An attempt before the latest may have had its effect.
     proven: bool = False  # One did, and its worker has said so late.
+    unbounded: bool = False  # One may still be running, so "not yet" does not mean "never".
     result: Json = None
     next: Next | None = None
     error: str | None = None

@@ -19,6 +19,7 @@ Millis: TypeAlias = int
 MAX_PAYLOAD_BYTES = 1 << 20
 CLOCK_ERROR: Millis = 250  # How far two replicas' readings of that clock can differ.
 
+_DEEPEST = 100
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _canonical = msgspec.json.Encoder(order="sorted")
 
@@ -26,10 +27,16 @@ encode = msgspec.json.Encoder().encode
 
 
 def parse(data: bytes | str) -> Json:
-    """Read JSON from outside. Raises ValueError, also past 200 levels of nesting."""
-    if isinstance(data, bytes):
-        data = data.removeprefix(codecs.BOM_UTF8)
-    return from_json(data, allow_inf_nan=False)
+    """Read JSON from outside. Raises ValueError, also past 100 levels of nesting."""
+    text = data.encode() if isinstance(data, str) else data.removeprefix(codecs.BOM_UTF8)
+    value = from_json(text, allow_inf_nan=False)
+    # Pydantic reads 200 levels, and the value must still be readable inside events and views.
+    if text.count(b"[") + text.count(b"{") > _DEEPEST:
+        try:
+            from_json(b"[" * _DEEPEST + text + b"]" * _DEEPEST)
+        except ValueError:
+            raise ValueError(f"more than {_DEEPEST} levels of nesting") from None
+    return value
 
 
 def as_text(value: Json) -> str:

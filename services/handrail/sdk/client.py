@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import httpx
 from httpx_sse import EventSource
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from handrail.core.values import JsonObject, parse, shorten
@@ -169,7 +169,7 @@ class Client(_Caller):
                 with suppress(httpx.TransportError):
                     for frame in EventSource(response).iter_sse():
                         if frame.data:
-                            seen = (event := parse(frame.data))["seq"]
+                            seen = (event := from_json(frame.data))["seq"]
                             yield event
                             if event["type"] == "task_finished":
                                 return
@@ -231,7 +231,7 @@ class AsyncClient(_Caller):
                 with suppress(httpx.TransportError):
                     async for frame in EventSource(response).aiter_sse():
                         if frame.data:
-                            seen = (event := parse(frame.data))["seq"]
+                            seen = (event := from_json(frame.data))["seq"]
                             yield event
                             if event["type"] == "task_finished":
                                 return

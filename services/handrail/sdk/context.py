@@ -32,4 +32,4 @@ class TryAgain(Exception):
 
     def __init__(self, message: str, *, after: float = 0) -> None:
         super().__init__(message)
-        self.after = after
+        self.after = float(after or 0)

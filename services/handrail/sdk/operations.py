@@ -10,9 +10,11 @@ from datetime import datetime
 from typing import Generic, Literal, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
 
+from pydantic_core import from_json
+
 from handrail.core.events import Decision
 from handrail.core.messages import Status, TaskPage, TaskView, Verdict
-from handrail.core.values import Json, JsonObject, parse
+from handrail.core.values import Json, JsonObject
 
 T = TypeVar("T")
 
@@ -76,7 +78,7 @@ def tasks(
 
 def events(task_id: str) -> Operation[list[JsonObject]]:
     """The task's journal so far."""
-    return Operation(f"{task_path(task_id)}/events", parse)
+    return Operation(f"{task_path(task_id)}/events", from_json)
 
 
 def answer(task_id: str, answer: Json, *, request_id: str | None = None) -> Operation[Verdict]:

@@ -43,7 +43,8 @@ class Toolbox:
                 log.exception("%s raised", call.tool, extra=extra)
                 detail = shorten(f"{type(error).__name__}: {detail}", 200)
             if write:
-                return CallUnknown(call.id, call.attempt, detail)
+                later = isinstance(error, python.StillRunning)
+                return CallUnknown(call.id, call.attempt, detail, may_land_later=later)
             return CallFailed(call.id, call.attempt, detail, not isinstance(error, _BUGS))
 
     async def _run(self, flow: Flow, task: TaskState, call: Call) -> object:

@@ -18,6 +18,10 @@ from handrail.sdk.functions import Function
 from handrail.transport import NoReply
 
 
+class StillRunning(NoReply):
+    """A thread cannot be stopped."""
+
+
 @dataclass(frozen=True)
 class Finding:
     """What a `reconcile` returned: the write's result, or None if it did not happen."""
@@ -57,9 +61,12 @@ async def _run(call: Callable[[], Any], timeout: Millis) -> object:
             result = await to_thread.run_sync(call, abandon_on_cancel=True, limiter=unlimited)
             return await result if inspect.isawaitable(result) else result
     except TimeoutError:
-        if limit.expired():
-            raise NoReply(f"no result within {timeout / 1000:g} s") from None
-        raise
+        if not limit.expired():
+            raise
+        late = f"no result within {timeout / 1000:g} s"
+        if inspect.iscoroutinefunction(call):
+            raise NoReply(late) from None
+        raise StillRunning(f"{late}, and the function may still be running") from None
     except (SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise

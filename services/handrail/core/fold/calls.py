@@ -54,7 +54,9 @@ def unknown(task: TaskState, event: ev.CallUnknown) -> TaskState:
     call = task.calls[event.call]
     if not _awaits(call, event):
         return task
-    return _in_doubt(task, replace(_charged(call, event), retry_after=0), event.at)
+    unbounded = call.unbounded or event.may_land_later
+    call = replace(_charged(call, event), retry_after=0, unbounded=unbounded)
+    return _in_doubt(task, call, event.at)
 
 
 def reconciled(task: TaskState, event: ev.CallReconciled) -> TaskState:
