@@ -128,6 +128,8 @@ async def test_the_scripted_helpdesk_follows_the_ticket(rig, monkeypatch, tmp_pa
         assert sum(restarts.values()) == 0
 
     assert verify(TICKET, view, [(request, "reject")], restarts) is None
+    boast = view.model_copy(update={"output": "I restarted it."})
+    assert "none was restarted" in verify(TICKET, boast, [(request, "reject")], restarts)
     for decision, count in [("approve", 0), ("approve", 2), ("reject", 1)]:
         fault = verify(TICKET, view, [(request, decision)], {"PRN-001": count})
         assert f"had {count} restarts" in fault

@@ -32,6 +32,9 @@ def verify(
     for printer in printers_in(ticket):
         if FIRST_STATUS.get(printer) == "offline" and printer not in dict(asked):
             return f"{printer} is offline, and the agent never asked to restart it"
+    # Small models make things up. Only the plainest case is caught.
+    if "I restarted" in view.output and not any(restarts.values()):
+        return "the model says that it restarted a printer, and none was restarted"
     return None
 
 

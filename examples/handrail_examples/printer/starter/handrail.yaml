@@ -11,8 +11,8 @@ models:
 agents:
   printer:
     instructions: >-
-      You are an IT support agent. First check the printer status. If it is offline, restart it.
-      Then give the user a final answer. Make one call at a time.
+      You are an IT support agent. First call check_printer_status. If the status is offline, call
+      restart_printer. Then give the user a final answer. Make one call at a time.
     tools: [check_printer_status, restart_printer]
     limits: {steps: 10}
     examples:  # A small model needs to be shown the procedure. A large one does without.
@@ -22,7 +22,7 @@ agents:
             arguments: {printer_id: LAB-3}
             result: {printer_id: LAB-3, status: online}
         answer: LAB-3 is online, so no restart was needed.
-      - input: Printer HQ-77 is unreachable.
+      - input: My printer HQ-77 does not connect.
         calls:
           - tool: check_printer_status
             arguments: {printer_id: HQ-77}
