@@ -103,6 +103,7 @@ def _openapi() -> JsonObject:
             "text/event-stream": {"schema": {"type": "string"}},
         },
     }
+    seen = {"description": "Per turn: its model, messages, tools and schema. For operators."}
     page, task = _content("Tasks.", m.TaskPage), _content("The task.", m.TaskView)
     return {
         "openapi": "3.1.0",
@@ -124,6 +125,9 @@ def _openapi() -> JsonObject:
                 "get": _operation(
                     "events", "Read the journal", [task_id, *resume], {"200": journal}
                 )
+            },
+            "/v1/tasks/{task_id}/prompts": {
+                "get": _operation("prompts", "Read what the model saw", [task_id], {"200": seen})
             },
             "/v1/tasks/{task_id}/answers": {
                 "post": _operation(

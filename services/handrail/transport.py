@@ -1,12 +1,13 @@
 """Outgoing HTTP for models and tools. It always knows whether a request may have been sent."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from time import time
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 from yarl import URL
 
@@ -68,8 +69,12 @@ class Transport:
         body: bytes | None,
         timeout: Millis,
         max_bytes: int,
+        on_line: Callable[[bytes], None] | None = None,
     ) -> Reply:
-        """Raises NotSent or NoReply. Their messages never hold the URL, which may hold a secret."""
+        """Raises NotSent or NoReply. Their messages never hold the URL, which may hold a secret.
+
+        An event stream goes to `on_line` instead of the reply's body.
+        """
         try:
             async with (
                 asyncio.timeout(timeout / 1000),
@@ -82,6 +87,9 @@ class Transport:
                     allow_redirects=False,
                 ) as response,
             ):
+                if on_line and response.content_type == "text/event-stream":
+                    async for line in response.content:
+                        on_line(line)
                 content = await _read(response.content, max_bytes)
                 return Reply(response.status, response.headers, content)
         except aiohttp.ConnectionTimeoutError:
@@ -90,7 +98,7 @@ class Transport:
             raise NotSent(f"cannot connect to {url.host}:{url.port}: {error.os_error}") from None
         except TimeoutError:
             raise NoReply(f"no reply within {timeout / 1000:g} s") from None
-        except aiohttp.ClientError as error:
+        except (aiohttp.ClientError, HttpProcessingError) as error:
             raise NoReply(f"the connection broke ({type(error).__name__})") from None
 
     async def close(self) -> None:

@@ -144,7 +144,7 @@ async def test_how_a_function_ends(rig, world, python, code, as_read, as_write, 
 async def test_a_write_that_times_out_is_unknown(rig, world, python, code):
     outcome = await first_outcome(rig, world, calls("hasty", code=code))
     python.meeting.abort()
-    assert outcome == ("unknown", "no result within 0.1 s")
+    assert outcome == ("unknown", "no result within 0.1 s, and the function may still be running")
 
 
 async def test_a_write_is_not_sent_after_its_deadline(rig, world, monkeypatch):

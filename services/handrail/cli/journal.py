@@ -64,7 +64,10 @@ def _progress(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
             why = ending.error.detail if ending.error else ending.outcome
             yield Row("stopping", ("with undo" if event.undo else "without undo") + _because(why))
         case ev.TaskFinished(ending):
-            colour, last_said = STATUS_COLOURS[ending.status], [t.text for t in task.turns[-1:]]
+            colour, last_said = (
+                STATUS_COLOURS[ending.status],
+                [t.text for t in task.loop.turns[-1:]],
+            )
             why = ending.error.detail if ending.error else ending.outcome
             yield Row("end", ending.status + _because(why), colour, colour)
             if ending.output not in (None, *last_said):
@@ -77,6 +80,20 @@ def _model(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
     match event:
         case ev.ModelFailed():
             yield Row("model", f"failed: {event.error}", BAD)
+        case ev.Recalled(exchanges) if exchanges:
+            yield Row(
+                "context", f"{len(exchanges)} earlier exchanges of the conversation", style=QUIET
+            )
+        case ev.IntentFound():
+            yield Row("intent", _brief(event.intent), MODEL)
+        case ev.Condensed():
+            yield Row(
+                "context", f"the first {event.briefed} steps were condensed to fit", style=QUIET
+            )
+        case ev.RepeatNoticed():
+            yield Row("model", "is told that this brought nothing new", BAD)
+        case ev.AgentStopped(why):
+            yield Row("limit", f"{why.detail}; it is asked for its best answer", BAD)
         case ev.ModelReplied(problem=str()):
             yield Row("model", f"gave an unusable reply: {event.problem}", BAD)
         case ev.ModelReplied(calls=()):

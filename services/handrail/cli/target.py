@@ -60,7 +60,7 @@ class Target:
     def _present_values(self, step: str | None) -> JsonObject:
         task = replay(msgspec.convert(self.client.events(self.task_id), list[AnyEvent]))
         aim = step or (task.request.call if task.request else None)
-        calls = [task.calls[call] for turn in task.turns for call in turn.calls]
+        calls = [task.calls[call] for turn in task.loop.turns for call in turn.calls]
         aimed_at = [call for call in calls if aim in (call.id, call.tool)]
         return aimed_at[-1].arguments if aimed_at else task.values.data
 

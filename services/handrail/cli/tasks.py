@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from handrail.cli.connection import client_options, connect, task_argument
-from handrail.cli.text import echo_json, json_object, printable
+from handrail.cli.text import echo_json, json_object, plain, printable
 
 if TYPE_CHECKING:
     from handrail.core.messages import Status, TaskView
@@ -92,13 +92,17 @@ def list_tasks(status: str | None, limit: int, as_json: bool, **where: Any) -> N
 
 @click.command()
 @task_argument
+@click.option("--prompt", is_flag=True, help="Print exactly what the model saw at each turn.")
 @client_options
-def show(task_id: str, as_json: bool, **where: Any) -> None:
+def show(task_id: str, prompt: bool, as_json: bool, **where: Any) -> None:
     """Show a task and its journal."""
     from handrail.cli.journal import Narrator
     from handrail.cli.screen import Screen
 
     with connect(**where) as client:
+        if prompt:
+            _print_prompts(client.prompts(task_id), as_json)
+            return
         view, events = client.get(task_id), client.events(task_id)
     if as_json:
         echo_json(view.model_dump(mode="json") | {"events": events})
@@ -124,6 +128,21 @@ def watch(task_id: str, as_json: bool, **where: Any) -> None:
         for event in client.watch(task_id):
             tell(event)
     sys.exit(EXIT_CODES[event["ending"]["status"]])
+
+
+def _print_prompts(turns: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        echo_json(turns)
+        return
+    for turn in turns:
+        caveat = "" if turn["exact"] else " (rebuilt by another release, so not to the letter)"
+        click.echo(f"=== turn {turn['turn']}, model {turn['model']}{caveat}")
+        for message in turn["messages"]:
+            click.echo(f"--- {message['role']}")
+            for part in filter(None, (message["content"], message.get("tool_calls"))):
+                click.echo(printable(plain(part)))
+        for name in filter(turn.get, ("tools", "schema")):
+            click.echo(f"--- {name}\n{plain(turn[name])}")
 
 
 def _print_view(view: "TaskView", as_json: bool) -> None:

@@ -51,7 +51,8 @@ def approvals(flow: Flow) -> list[Approval]:
 
 def _agent(flow: Flow, step: AgentStep, models: Collection[str]) -> Iterator[str]:
     agent = step.agent
-    yield from _unknown("there is no model", [agent.model], models)
+    asked = [agent.model, agent.intent.model if agent.intent else None, agent.summarize_with]
+    yield from _unknown("there is no model", filter(None, asked), models)
     shown = [call.tool for example in agent.examples for call in example.calls]
     yield from _unknown("an example calls the unknown tool", shown, agent.tools)
     taken = {a for name in agent.tools for a in flow.tools[name].parameters.get("properties", ())}

@@ -11,6 +11,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     NonNegativeFloat,
+    PlainValidator,
     PositiveInt,
     TypeAdapter,
     ValidationError,
@@ -22,10 +23,15 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from handrail.core.flow import REQUESTER
 from handrail.core.values import JsonObject, explain
 from handrail.sdk import Agent, Tool
-from handrail.sdk.fields import Duration, HttpUrl, Name, definition
+from handrail.sdk.fields import Duration, Name, definition, require_http_url
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
-_VERBATIM = ("parameters", "examples", "extra_body")  # Where null and numbers are plain JSON.
+_VERBATIM = (
+    "parameters",
+    "examples",
+    "extra_body",
+    "output",
+)  # Where null and numbers are plain JSON.
 _UNFILLED = re.compile(r"\$\{.*|\$[A-Z_]+|%[A-Z_]+%")
 
 # What usually lies behind a syntax error on a line, or on the one before.
@@ -57,22 +63,48 @@ def _named(section: Any) -> Any:
     return {k: v | {"name": k} if isinstance(v, dict) else v for k, v in section.items()}
 
 
+def _one_or_more_urls(value: object) -> object:
+    for url in value if isinstance(value, list) and value else [value]:
+        require_http_url(str(url))
+    return value
+
+
 Key = Annotated[str, AfterValidator(_usable_key)]
 
 
 @definition
 class Model:
     kind: Literal["openai", "tgi"]
-    url: HttpUrl
+    url: Annotated[str | Sequence[str], PlainValidator(_one_or_more_urls)]
     name: str | None = None
     api_key: str | None = field(default=None, repr=False)
-    protocol: Literal["native", "json"] | None = None
+    protocol: Literal["native", "json", "tagged", "actions"] | None = None
     """How tools are called. By default `native` for `openai` and `json` for `tgi`."""
     temperature: NonNegativeFloat = 0
     max_tokens: PositiveInt = 1024
     timeout: Duration = "2m"
     extra_body: JsonObject = field(default_factory=dict)
     """Added to every request; null removes a field."""
+    fallback: str | None = None
+    context_tokens: PositiveInt | None = None
+    """By default, what the server says."""
+    max_concurrency: PositiveInt | None = None
+    """Per endpoint and worker. Below it, the limit adapts to overload."""
+    stream: bool | None = None
+    """By default, when the task has a watcher."""
+    route: Literal["chat", "generate"] = "chat"
+    chat_template: Path | None = None
+    """The model's tokenizer_config.json, for a TGI too old to apply it for `/generate`."""
+
+    def __post_init__(self) -> None:
+        if self.kind != "tgi" and (self.route != "chat" or self.chat_template):
+            raise ValueError("route and chat_template are for kind: tgi")
+        if self.route == "generate" and self.protocol == "native":
+            raise ValueError("/generate has no native tool calls; choose another protocol")
+
+    @property
+    def urls(self) -> Sequence[str]:
+        return [self.url] if isinstance(self.url, str) else self.url
 
 
 @definition

@@ -4,8 +4,10 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from handrail.core import builtins, graph
 from handrail.core import flow as data
-from handrail.core import graph
 from handrail.core.values import JsonObject, suggest
 from handrail.sdk import Agent, Ask, End, Next, Sleep, Tool, Workflow
 from handrail.sdk.agents import AgentUse
@@ -41,7 +43,7 @@ def agent_flow(agent: Agent, tools: Tools) -> data.Flow:
     """Raises ValueError."""
     if agent.input or agent.pin:
         raise ValueError("input and pin are for an agent that is a step of a workflow")
-    steps: dict[str, data.AnyStep] = {agent.name: data.AgentStep(agent.compile())}
+    steps: dict[str, data.AnyStep] = {agent.name: data.AgentStep(_agent(agent, None, tools))}
     return data.Flow(agent.name, agent.name, steps, _used(steps, tools))
 
 
@@ -89,7 +91,7 @@ def _step(
             if agent.input is None:
                 raise ValueError("an agent in a workflow needs `input`, to say what it is shown")
             output = _output(state, step.into)
-            return data.AgentStep(agent.compile(output), _fallback(fallback), **common)
+            return data.AgentStep(_agent(agent, output, tools), _fallback(fallback), **common)
         case Ask():
             expires_in = millis(does.expires_in)
             return data.AskStep(does.question, expires_in, _fallback(does.fallback), **common)
@@ -107,11 +109,20 @@ def _step(
     return data.RuleStep(**common)
 
 
+def _agent(agent: Agent, output: JsonObject | None, tools: Tools) -> data.Agent:
+    compiled = agent.compile(output)
+    if builtins.router({name: _tool(name, tools) for name in compiled.tools}):
+        return replace(compiled, tools=(*compiled.tools, builtins.OPEN_TOOLS))
+    return compiled
+
+
 def _use(member: object, args: Mapping[str, str], state: JsonObject, tools: Tools) -> data.Use:
     source, fallback = (member.tool, member.fallback) if isinstance(member, Use) else (member, None)
     if not isinstance(source, Tool | str):
         raise ValueError(f"{source!r} is not a tool")
     tool = _tool(source if isinstance(source, str) else source.name, tools)
+    if tool.builtin:
+        raise ValueError(f"{tool.name} is for agents")
     fields = {name: args.get(name, name) for name in tool.parameters.get("properties", ())}
     for name, field in fields.items():
         if field not in state["properties"] and name in (
@@ -143,11 +154,18 @@ def _output(state: JsonObject, into: str | None) -> JsonObject | None:
 
 def _tool(name: str, tools: Tools) -> data.Tool:
     if name not in tools:
-        raise ValueError(f"there is no tool {name!r}; {suggest(name, tools)}")
+        own = [known for known, tool in tools.items() if not tool.builtin]
+        raise ValueError(f"there is no tool {name!r}; {suggest(name, own)}")
     return tools[name]
 
 
 def _used(steps: Mapping[str, data.AnyStep], tools: Tools) -> dict[str, data.Tool]:
-    names = [use.tool for step in steps.values() for use in graph.uses(step)]
-    names += [n for s in steps.values() if isinstance(s, data.AgentStep) for n in s.agent.tools]
-    return {name: _tool(name, tools) for name in names}
+    used: dict[str, data.Tool] = {}
+    for step in steps.values():
+        used |= {use.tool: tools[use.tool] for use in graph.uses(step)}
+        if isinstance(step, data.AgentStep) and step.agent.tools:
+            own = {name: tools[name] for name in step.agent.tools if name in tools}
+            used |= own | {builtins.READ_RESULT: tools[builtins.READ_RESULT]}
+            if (router := builtins.router(own)) and used.setdefault(router.name, router) != router:
+                raise ValueError("only one agent of a workflow can have its tools routed by group")
+    return used

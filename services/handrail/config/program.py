@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from handrail.core.flow import Flow
+from handrail.core.flow import AgentStep, Flow
 from handrail.core.messages import Refusal
 from handrail.core.templates import PLACEHOLDER
 from handrail.core.values import Json, JsonObject, Millis, digest, encode, explain, suggest
@@ -47,6 +47,13 @@ class Program:
             raise Refusal("invalid", "; ".join(f"input.{f}" for f in explain(error))) from None
         dumped: JsonObject = state.model_dump(mode="json", by_alias=False, round_trip=True)
         return dumped
+
+    def conversation_idle(self) -> Millis:
+        """Raises Refusal."""
+        step = self.flow.steps[self.flow.start]
+        if self.workflow or not isinstance(step, AgentStep):
+            raise Refusal("invalid", "conversation_id: only agents have conversations")
+        return step.agent.conversation.idle
 
     def lane(self, state: JsonObject) -> str | None:
         """Tasks of one tenant in one lane run one at a time."""

@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from pydantic import ValidationError
 from handrail.config import checks, flows
 from handrail.config.file import ConfigError, ConfigFile, Model, Tenant, read
 from handrail.config.program import Program
+from handrail.core import builtins
 from handrail.core import flow as data
-from handrail.core.values import explain
+from handrail.core.values import explain, suggest
 from handrail.sdk import Agent, Tool, Workflow
 from handrail.sdk.fields import millis
 
@@ -41,6 +42,8 @@ class Project:
             program = self.versions.get((flow.name, flow.version))
             found = program and isinstance(program.flow.steps.get(name), data.RuleStep)
             return None if found else f"rule {name} of {flow.name} version {flow.version}"
+        if name in flow.tools and flow.tools[name].builtin:
+            return None
         if name not in self.tools:
             return f"tool {name}"
         return None if self.tools[name].action(role) else f"the {role} of tool {name}"
@@ -50,12 +53,18 @@ def load(path: Path) -> Project:
     """Raises ConfigError."""
     file = read(path)
     defined = [*file.tools.values(), *file.agents.values(), *_imported(path, file)]
+    models = {
+        name: replace(
+            model, chat_template=model.chat_template and path.parent / model.chat_template
+        )
+        for name, model in file.models.items()
+    }
     faults: list[str] = []
     tools: dict[str, Tool] = {}
     for tool in (tool for definition in defined for tool in flows.tools_within(definition)):
         if tools.setdefault(tool.name, tool) is not tool:
             faults.append(f"two different tools are called {tool.name!r}")
-    tool_data = {name: tool.compile() for name, tool in tools.items()}
+    tool_data = builtins.TOOLS | {name: tool.compile() for name, tool in tools.items()}
     versions: dict[tuple[str, int], Program] = {}
     for definition in {id(d): d for d in defined}.values():
         # An agent with `input` is a workflow's step, and takes no tasks of its own.
@@ -70,11 +79,11 @@ def load(path: Path) -> Project:
             continue
         faults += (f"{place}: {fault}" for fault in _faults(program, file, versions))
         versions[program.flow.name, program.flow.version] = program
-    if faults := list(dict.fromkeys([*faults, *_shared_keys(file)])):
+    if faults := list(dict.fromkeys([*faults, *_shared_keys(file), *_model_faults(models)])):
         raise ConfigError(path, faults)
     programs = {name: versions[name, version] for name, version in sorted(versions)}
     tenants = file.tenants or {DEFAULT_TENANT: Tenant()}
-    return Project(file.models, tenants, tools, tool_data, versions, programs)
+    return Project(models, tenants, tools, tool_data, versions, programs)
 
 
 def _compile(definition: Agent | Workflow[Any], tools: flows.Tools) -> Program:
@@ -94,6 +103,19 @@ def _faults(
     namesakes = {version for name, version in others if name == flow.name}
     if namesakes & {flow.version, 0} or (namesakes and program.workflow is None):
         yield "it is defined twice"
+
+
+def _model_faults(models: Mapping[str, Model]) -> Iterator[str]:
+    for name, model in models.items():
+        if model.chat_template and not model.chat_template.is_file():
+            yield f"models.{name}.chat_template: there is no file {model.chat_template}"
+        if model.fallback and model.fallback not in models:
+            yield f"models.{name}.fallback: no such model; {suggest(model.fallback, models)}"
+        chain = [name]
+        while (following := models[chain[-1]].fallback) in models and following not in chain:
+            chain.append(str(following))
+        if following == name:
+            yield f"models.{name}.fallback: it leads back to {name}"
 
 
 def _shared_keys(file: ConfigFile) -> Iterator[str]:

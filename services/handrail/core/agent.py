@@ -3,49 +3,54 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from handrail.core import builtins, limits
 from handrail.core import events as ev
 from handrail.core.call import Moment, backoff, drive, is_write
-from handrail.core.commands import AskModel, Command, Wait
+from handrail.core.commands import AskModel, Command, Recall, Wait
 from handrail.core.flow import Agent, Flow
 from handrail.core.state import TaskState, Turn
 from handrail.core.values import Json, JsonObject, parse, shorten
 
-PARALLEL_READS = 4
-
 
 class Answer(Struct, frozen=True):
     value: Json
+    partial: ev.Problem | None = None
 
 
-def decide(at: Moment, agent: Agent, retries: int) -> list[Command] | Answer | ev.Problem:
-    task = at.task
-    if task.turns:
-        last = task.turns[-1]
-        if commands := _run_calls(at, last):
+def decide(
+    at: Moment, agent: Agent, retries: int, may_wrap_up: bool
+) -> list[Command] | Answer | ev.Problem:
+    task, loop = at.task, at.task.loop
+    if loop.turns:
+        last = loop.turns[-1]
+        if commands := _run_calls(at, agent, last):
             return commands
         if not last.calls and not last.problem:
-            return Answer(parse(last.text) if agent.output else last.text)
-    if len(task.turns) - task.turns_forgiven >= agent.max_steps:
-        return ev.Problem("step_limit", f"{agent.name} had no answer after {agent.max_steps} steps")
-    if failures := task.model_failures:
-        failure = failures[-1]
-        if not failure.retryable or len(failures) > retries:
-            return ev.Problem("model_failed", f"model {agent.model}: {failure.error}")
-        due = failure.at + max(failure.retry_after, backoff(task, failure.turn, len(failures)))
-        if at.now < due:
-            return [Wait(due, f"a retry of model {agent.model} after: {failure.error}")]
-    return [AskModel(f"{task.next_turn} {len(failures)}", agent)]
+            return Answer(parse(last.text) if agent.output else last.text, loop.stopped)
+        if loop.stopped and len(loop.turns) > loop.stopped_at:
+            return loop.stopped
+        if not last.repeat and limits.is_repeat(task):
+            return [ev.RepeatNoticed()]
+        if not loop.stopped and (why := limits.reached(task, agent, may_wrap_up)):
+            has_a_turn_left = len(loop.turns) - loop.forgiven < agent.limits.steps
+            return [ev.AgentStopped(why)] if may_wrap_up and has_a_turn_left else why
+    if task.accepted.conversation and task.history is None:
+        return [Recall("recall", agent.conversation.keep)]
+    return _ask(at, agent, retries)
 
 
 def vet(flow: Flow, task: TaskState, agent: Agent, reply: ev.ModelReplied) -> ev.ModelReplied:
     """Hold a reply to what the agent may do, before it enters the journal."""
+    if reply.calls and task.loop.stopped:
+        reply = replace(reply, problem="no more tools may be called")
     if reply.problem:
         return replace(reply, calls=())
-    if reply.calls:
-        return replace(reply, calls=tuple(_vet_call(flow, task, agent, c) for c in reply.calls))
-    if problem := _answer_fault(agent, reply.text):
-        return replace(reply, problem=problem)
-    return reply
+    if not reply.calls:
+        return replace(reply, problem=_answer_fault(agent, reply.text))
+    calls = [_vet_call(flow, task, agent, call) for call in reply.calls]
+    allowed = limits.calls_left(task, agent)
+    calls[allowed:] = (replace(call, problem="that is too many calls") for call in calls[allowed:])
+    return replace(reply, calls=tuple(calls))
 
 
 def pinned(flow: Flow, agent: Agent, tool: str) -> list[str]:
@@ -65,11 +70,27 @@ def visible_parameters(flow: Flow, agent: Agent, tool: str) -> JsonObject:
     }
 
 
-def _run_calls(at: Moment, turn: Turn) -> list[Command]:
-    """Neighbouring reads run together; a write runs alone, in its place."""
+def _ask(at: Moment, agent: Agent, retries: int) -> list[Command] | ev.Problem:
+    task, loop = at.task, at.task.loop
+    if loop.failures:
+        failure = loop.failures[-1]
+        if not failure.retryable or sum(f.charged for f in loop.failures) > retries:
+            return ev.Problem("model_failed", failure.error)
+        due = failure.at + max(failure.retry_after, backoff(task, failure.turn, len(loop.failures)))
+        if at.now < due:
+            return [Wait(due, f"a retry after: {failure.error}")]
+    for_intent, layout = agent.intent is not None and loop.intent is None, loop.layout
+    attempt = (len(loop.failures), for_intent, layout.briefed, layout.dropped, layout.forgotten)
+    return [AskModel(f"{task.next_turn} {attempt}", agent, for_intent)]
+
+
+def _run_calls(at: Moment, agent: Agent, turn: Turn) -> list[Command]:
+    """Neighbouring reads run together. Anything else runs alone, in its place."""
     commands: list[Command] = []
     waiting = [call for name in turn.calls if not (call := at.task.calls[name]).settled]
-    for call in waiting[:PARALLEL_READS]:
+    for call in waiting[: agent.parallel_reads]:
+        if at.flow.tools[call.tool].builtin:
+            return commands or [builtins.perform(at, agent, call)]
         if is_write(at.flow, call):
             return commands or drive(at, call)
         commands += drive(at, call)
@@ -77,8 +98,8 @@ def _run_calls(at: Moment, turn: Turn) -> list[Command]:
 
 
 def _vet_call(flow: Flow, task: TaskState, agent: Agent, call: ev.ModelCall) -> ev.ModelCall:
-    if call.tool not in agent.tools:
-        known = ", ".join(agent.tools) or "none"
+    if call.tool not in agent.tools and not builtins.is_pager(flow, call.tool):
+        known = ", ".join(builtins.offered(flow, task, agent)) or "none"
         problem = f"there is no tool {shorten(call.tool, 80)!r}; the tools are: {known}"
         return replace(call, problem=problem)
     trusted = {name: task.values.data[name] for name in pinned(flow, agent, call.tool)}

@@ -58,7 +58,7 @@ def backoff(task: TaskState, name: str, failures: int) -> Millis:
     """Doubles, with jitter that every worker computes alike."""
     if not failures:
         return 0
-    ceiling: int = min(FIRST_BACKOFF * 2 ** (failures - 1), LONGEST_BACKOFF)
+    ceiling: int = min(FIRST_BACKOFF << min(failures - 1, 16), LONGEST_BACKOFF)
     return ceiling + int(digest(task.accepted.run_id, name, failures), 16) % (ceiling // 4)
 
 
@@ -87,7 +87,7 @@ def _guard(at: Moment, call: Call, stage: str) -> list[Command]:
 
 def _attempt(at: Moment, call: Call) -> list[Command]:
     if call.phase != "planned":
-        due = call.failed_at + max(call.retry_after, backoff(at.task, call.id, call.failures))
+        due = call.ended_at + max(call.retry_after, backoff(at.task, call.id, call.failures))
         if at.now < due:
             return [Wait(due, f"a retry of {call.tool} after: {call.error}")]
     if not is_write(at.flow, call):

@@ -17,6 +17,17 @@ from handrail.core.values import Instant
 class AskModel(Struct, frozen=True):
     id: str
     agent: Agent
+    for_intent: bool = False
+
+    @property
+    def model(self) -> str:
+        intent = self.agent.intent
+        return intent.model if intent and self.for_intent else self.agent.model
+
+
+class Recall(Struct, frozen=True):
+    id: str
+    keep: int
 
 
 class Invoke(Struct, frozen=True):
@@ -29,5 +40,5 @@ class Wait(Struct, frozen=True):
     reason: str | None = None  # None: for a person, as the open request says.
 
 
-Work: TypeAlias = AskModel | Invoke
+Work: TypeAlias = AskModel | Recall | Invoke
 Command: TypeAlias = AnyEvent | Work | Wait

@@ -5,7 +5,7 @@ from msgspec import Struct
 from handrail.core import events as ev
 from handrail.core import requests, undo, workflow
 from handrail.core.call import Moment
-from handrail.core.commands import AskModel, Command, Invoke, Wait, Work
+from handrail.core.commands import Command, Wait, Work
 from handrail.core.flow import Flow
 from handrail.core.fold import apply_all
 from handrail.core.state import TaskState
@@ -46,7 +46,7 @@ def advance(flow: Flow, task: TaskState, now: Instant) -> Plan:
             break
         decided += events
         task = apply_all(task, events)
-    work = [command for command in commands if isinstance(command, AskModel | Invoke)]
+    work = [command for command in commands if isinstance(command, Work)]
     waits = [command for command in commands if isinstance(command, Wait)]
     return Plan(task, decided, work, min(waits, key=lambda wait: wait.until or 0, default=None))
 

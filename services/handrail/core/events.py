@@ -40,6 +40,11 @@ class Fact(Record, frozen=True):
     data: Json
 
 
+class Exchange(Record, frozen=True):
+    input: Json
+    output: Json
+
+
 class Request(Record, frozen=True):
     """Something that a task needs from a person."""
 
@@ -75,7 +80,7 @@ class Ending(Record, frozen=True):
     status: FinalStatus
     output: Json = None
     outcome: str | None = None
-    error: Problem | None = None
+    error: Problem | None = None  # With `succeeded`: why the output is only partial.
 
 
 class Event(Record, frozen=True, kw_only=True, tag_field="type", tag=to_snake):
@@ -97,6 +102,7 @@ class TaskAccepted(Event, frozen=True):
     requester: str | None = None
     dry_run: bool = False
     reply_to: ReplyAddress | None = None
+    conversation: str | None = None
 
 
 class ReplyRequested(Event, frozen=True):
@@ -114,6 +120,10 @@ class ModelReplied(Event, frozen=True):
     problem: str | None = None  # Why the reply is of no use; the model is told.
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    took: Millis = 0
+    model: str = ""
+    style: str = ""  # The protocol, which with the journal is enough to build the prompt again.
+    prompt: str = ""  # Its hash.
 
 
 class ModelFailed(Event, frozen=True):
@@ -123,6 +133,40 @@ class ModelFailed(Event, frozen=True):
     error: str
     retryable: bool = False
     retry_after: Millis = 0
+    charged: bool = True  # False for overload, which is a wait and costs no retry.
+
+
+class Recalled(Event, frozen=True):
+    """The earlier exchanges of the task's conversation, oldest first."""
+
+    exchanges: tuple[Exchange, ...]
+
+
+class IntentFound(Event, frozen=True):
+    """The request, reduced to the agent's intent schema. Null if the model could not."""
+
+    turn: str
+    intent: Json = None
+
+
+class Condensed(Event, frozen=True):
+    """The prompt had outgrown the model's context. Turns are counted from the first."""
+
+    turn: str = ""
+    briefed: int = 0  # These turns are one line per call,
+    dropped: int = 0  # and these are left out, or summarised.
+    summary: str | None = None
+    forgotten: int = 0  # Exchanges of the conversation that are left out.
+
+
+class RepeatNoticed(Event, frozen=True):
+    """The last turn told the model nothing new, and it is reminded of that."""
+
+
+class AgentStopped(Event, frozen=True):
+    """The agent has met a limit, and has one more turn for its best partial answer."""
+
+    why: Problem
 
 
 class CallPlanned(Event, frozen=True):
@@ -153,6 +197,7 @@ class CallSucceeded(Event, frozen=True):
     attempt: int
     result: Json = None
     next: Next | None = None
+    cleaned: str | None = None  # What a model is shown in place of the result.
     stale_for: Millis | None = None  # The age of a cached result that is no longer fresh.
 
 
@@ -314,6 +359,11 @@ AnyEvent: TypeAlias = (
     | ReplyRequested
     | ModelReplied
     | ModelFailed
+    | Recalled
+    | IntentFound
+    | Condensed
+    | RepeatNoticed
+    | AgentStopped
     | CallPlanned
     | CallStarted
     | CallOutcome

@@ -50,6 +50,10 @@ class Tool(Data, frozen=True):
     has_undo: bool = False
     has_guard: bool = False
     has_reconcile: bool = False
+    builtin: bool = False
+    group: str | None = None
+    max_chars: int = 2000  # Of a result, as a model is shown it.
+    max_items: int = 5
 
     @cached_property
     def schema(self) -> Schema:
@@ -68,17 +72,43 @@ class Example(Data, frozen=True):
     answer: Json
 
 
+class Limits(Data, frozen=True):
+    steps: int = 10
+    calls: int | None = None
+    tokens: int | None = None
+    errors: int = 4
+    repeats: int = 2
+    deadline: Millis | None = None
+
+
+class Conversation(Data, frozen=True):
+    keep: int = 5
+    idle: Millis = 86_400_000
+
+
+class Intent(Data, frozen=True):
+    schema: JsonObject
+    model: str
+
+
 class Agent(Data, frozen=True):
     name: str
     model: str
     instructions: str
     tools: tuple[str, ...] = ()
     examples: tuple[Example, ...] = ()
-    max_steps: int = 10
+    limits: Limits = Limits()
     retries: int = 8
     input: str = "{input}"
     pin: tuple[str, ...] = ()
     output: JsonObject | None = None  # None: text.
+    on_stop: Literal["partial", "fail", "handoff"] = "partial"
+    parallel_reads: int = 4
+    reminder: str | None = None
+    intent: Intent | None = None
+    summarize_with: str | None = None
+    conversation: Conversation = Conversation()
+    ask_expires_in: Millis = 86_400_000
 
     @cached_property
     def output_schema(self) -> Schema:

@@ -96,6 +96,8 @@ class TaskMessage(Incoming, frozen=True):
     """Shown to the model and to tools, with its source."""
     requester: Id | None = None
     """The person the task is for, whom an approval can name as `requester`."""
+    conversation_id: Id | None = None
+    """An agent's tasks that share it run in order, and see each other's inputs and answers."""
     dry_run: bool = False
     """Record writes and do not perform them."""
 
@@ -241,6 +243,10 @@ class TaskView(Outgoing, frozen=True):
     output: Json
     outcome: str | None
     """The business outcome that a workflow ended with."""
+    partial: bool
+    """The agent stopped early, as `error` says, and `output` is the best that it had."""
+    discarded: str | None = None
+    """Text that watchers were shown of an answer that was never finished."""
     error: Error | None
     requests: list[RequestView]
     waiting_for: WaitingFor | None

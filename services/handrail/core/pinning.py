@@ -20,6 +20,8 @@ def tighten(pinned: Flow, present: Flow | None, tools: Mapping[str, Tool]) -> Fl
 
 
 def _tool(pinned: Tool, present: Tool) -> Tool:
+    if pinned.builtin:
+        return pinned
     return replace(
         pinned,
         level=max(pinned.level, present.level, key=_STRICTNESS.index),

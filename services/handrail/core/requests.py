@@ -3,8 +3,8 @@
 from handrail.core import approval as approvals
 from handrail.core import events as ev
 from handrail.core.commands import Command, Wait
-from handrail.core.flow import Approval, AskStep, Flow
-from handrail.core.state import Call, TaskState
+from handrail.core.flow import Approval, Flow
+from handrail.core.state import Call, TaskState, signature
 from handrail.core.templates import fill
 from handrail.core.values import Instant, digest
 
@@ -12,6 +12,9 @@ from handrail.core.values import Instant, digest
 def for_approval(task: TaskState, call: Call, approval: Approval, now: Instant) -> ev.RequestOpened:
     tier, deadline = task.tier(call), now + approval.expires_in
     decisions: tuple[ev.Decision, ...] = ("approve", "reject", "escalate")
+    lines = [fill(approval.card, task, call.arguments)] if approval.card else []
+    if any(signature(effect) == signature(call) for effect in task.standing):
+        lines.append("This task has already made exactly this call.")
     request = ev.Request(
         _next_id(task),
         "approval",
@@ -19,7 +22,7 @@ def for_approval(task: TaskState, call: Call, approval: Approval, now: Instant) 
         call.id,
         call.tool,
         call.arguments,
-        text=fill(approval.card, task, call.arguments) if approval.card else None,
+        text="\n".join(lines) or None,
         approvers=approval.approvers(tier),
         required=approval.required,
         expires_at=None if approval.on_expiry == "wait" else deadline,
@@ -28,8 +31,7 @@ def for_approval(task: TaskState, call: Call, approval: Approval, now: Instant) 
     return ev.RequestOpened(request)
 
 
-def for_answer(task: TaskState, call: Call, step: AskStep, now: Instant) -> ev.RequestOpened:
-    text, deadline = fill(step.question, task), now + step.expires_in
+def for_answer(task: TaskState, call: Call, text: str, deadline: Instant) -> ev.RequestOpened:
     return ev.RequestOpened(
         ev.Request(_next_id(task), "question", ("answer",), call.id, text=text, expires_at=deadline)
     )

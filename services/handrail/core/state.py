@@ -22,13 +22,14 @@ class Call(Struct, frozen=True):
     approved_by: tuple[str, ...] = ()
     intent: ev.CallStarted | None = None
     failures: int = 0
-    failed_at: Instant = 0
+    ended_at: Instant = 0  # When its last attempt did.
     retry_after: Millis = 0
     revivals: int = 0  # How often a person asked for a retry.
     doubt: bool = False  # An attempt before the latest may have had its effect.
     proven: bool = False  # One did, and its worker has said so late.
     unbounded: bool = False  # One may still be running, so "not yet" does not mean "never".
     result: Json = None
+    cleaned: str | None = None
     next: Next | None = None
     error: str | None = None
     cause: ev.Cause | None = None
@@ -49,6 +50,10 @@ class Call(Struct, frozen=True):
         return self.intent is not None and self.intent.key is not None
 
     @property
+    def value(self) -> Json:
+        return self.next.updates if self.next else self.result
+
+    @property
     def undo_id(self) -> str:
         return f"{self.id}#undo"
 
@@ -57,6 +62,22 @@ class Turn(Struct, frozen=True):
     text: str
     calls: tuple[str, ...]
     problem: str | None
+    tokens: int = 0
+    took: Millis = 0
+    repeat: bool = False
+    advice: str | None = None  # From the person who let a stopped agent go on.
+
+
+class Loop(Struct, frozen=True):
+    """The agent of the present step."""
+
+    turns: tuple[Turn, ...] = ()
+    forgiven: int = 0  # Limits count from this turn.
+    failures: tuple[ev.ModelFailed, ...] = ()
+    intent: ev.IntentFound | None = None
+    layout: ev.Condensed = ev.Condensed()
+    stopped: ev.Problem | None = None
+    stopped_at: int = 0
 
 
 class Values(Struct, frozen=True):
@@ -92,11 +113,8 @@ class TaskState(Struct, frozen=True):
     calls: dict[str, Call] = {}
     last_write: str | None = None
     effects: tuple[str, ...] = ()
-
-    # The agent of the present step.
-    turns: tuple[Turn, ...] = ()
-    turns_forgiven: int = 0
-    model_failures: tuple[ev.ModelFailed, ...] = ()
+    loop: Loop = Loop()
+    history: tuple[ev.Exchange, ...] | None = None
 
     # People.
     asking: ev.RequestOpened | None = None
@@ -121,12 +139,21 @@ class TaskState(Struct, frozen=True):
 
     @property
     def next_turn(self) -> str:
-        return turn_path(self, len(self.turns))
+        return turn_path(self, len(self.loop.turns))
 
     @property
     def unsettled_write(self) -> Call | None:
         call = self.calls[self.last_write] if self.last_write else None
         return call if call and call.phase in ("running", "unknown") else None
+
+    @property
+    def standing(self) -> list[Call]:
+        """The effects that have not been undone, oldest first."""
+        effects = [self.calls[call_id] for call_id in self.effects]
+        undos = (self.calls.get(effect.undo_id) for effect in effects)
+        return [
+            e for e, undo in zip(effects, undos, strict=True) if not undo or undo.phase != "done"
+        ]
 
     @property
     def undoing(self) -> bool:

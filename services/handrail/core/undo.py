@@ -26,7 +26,7 @@ def wind_down(at: Moment, stop: ev.Stopping) -> list[Command]:
         return drive(at, write)
     if undoing and task.last_write:
         # What to undo, and whether to, depends on whether the last write happened.
-        matters = write and any(flow.tools[c.tool].has_undo for c in [write, *standing(task)])
+        matters = write and any(flow.tools[c.tool].has_undo for c in [write, *task.standing])
         if task.request and (matters or not write):
             return [requests.wait(task, task.request, at.now)]
         if commands := drive(at, write) if write and matters else unwind(at, task.effects):
@@ -50,7 +50,7 @@ def unwind(at: Moment, effects: Sequence[str]) -> list[Command]:
 
 def finish(flow: Flow, task: TaskState, stop: ev.Stopping) -> ev.TaskFinished:
     meant_to_stand = stop.ending.status == "succeeded" and not stop.undo
-    calls = [c for c in standing(task) if not meant_to_stand or c.undo_id in task.calls]
+    calls = [c for c in task.standing if not meant_to_stand or c.undo_id in task.calls]
     if (write := task.unsettled_write) and write.role == "tool":
         calls.append(write)
     leftovers = (
@@ -60,20 +60,12 @@ def finish(flow: Flow, task: TaskState, stop: ev.Stopping) -> ev.TaskFinished:
     return ev.TaskFinished(stop.ending, tuple(leftovers))
 
 
-def standing(task: TaskState) -> list[Call]:
-    """The effects that have not been undone, oldest first."""
-    effects = (task.calls[call_id] for call_id in task.effects)
-    return [
-        e for e in effects if not ((undo := task.calls.get(e.undo_id)) and undo.phase == "done")
-    ]
-
-
 def can_undo(flow: Flow, effect: Call) -> bool:
     return flow.tools[effect.tool].has_undo and effect.phase == "done"
 
 
 def point_of_no_return(flow: Flow, task: TaskState) -> Call | None:
-    return next((effect for effect in standing(task) if flow.tools[effect.tool].final), None)
+    return next((effect for effect in task.standing if flow.tools[effect.tool].final), None)
 
 
 def _why_left(flow: Flow, task: TaskState, stop: ev.Stopping, call: Call) -> str:

@@ -25,6 +25,7 @@ def view(task: TaskState, status: Status, wait: Wait | None = None) -> TaskView:
         step=task.visit.step,
         output=ending.output if ending else None,
         outcome=ending.outcome if ending else None,
+        partial=bool(ending and ending.error and ending.status == "succeeded"),
         error=Error(**asdict(ending.error)) if ending and ending.error else None,
         requests=[_request(task, task.request)] if task.request else [],
         waiting_for=waiting_for,

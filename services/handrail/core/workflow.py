@@ -20,6 +20,7 @@ from handrail.core.flow import (
     Use,
 )
 from handrail.core.state import Call, person
+from handrail.core.templates import fill
 from handrail.core.values import Json, JsonObject
 
 
@@ -68,9 +69,15 @@ def arguments(use: Use, data: JsonObject) -> JsonObject:
 
 def _agent(at: Moment, step: AgentStep) -> list[Command]:
     retries = step.agent.retries if step.retries is None else step.retries
-    match progress := agent.decide(at, step.agent, retries):
+    # A workflow acts on an answer, so it takes no partial one.
+    may_wrap_up = step.agent.on_stop == "partial" and not step.to
+    match progress := agent.decide(at, step.agent, retries, may_wrap_up):
+        case agent.Answer(value, ev.Problem() as why):
+            return _end(at, ev.Ending("succeeded", value, error=why), undoing=False)
         case agent.Answer(value):
             return _leave(at, step, [_plain(step, value, f"agent:{step.agent.name}")], value)
+        case ev.Problem() if step.agent.on_stop == "handoff":
+            return [requests.for_failure(at.task, progress.detail, None)]
         case ev.Problem():
             return _join(at, step, [_fall_back(step.otherwise, progress)])
     return progress
@@ -117,7 +124,8 @@ def _ask(at: Moment, step: AskStep) -> Progress:
     if call.phase == "failed":
         return _fall_back(step.otherwise, _problem(call), call)
     if call.by is None:
-        return [requests.for_answer(at.task, call, step, at.now)]
+        question = fill(step.question, at.task)
+        return [requests.for_answer(at.task, call, question, at.now + step.expires_in)]
     return _plain(step, call.result, person(call.by), call)
 
 

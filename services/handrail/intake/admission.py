@@ -23,7 +23,7 @@ class Admitted:
 
 def content(msg: TaskMessage) -> str:
     facts = [(fact.source, fact.data) for fact in msg.context]
-    return digest(msg.agent, msg.input, facts, msg.requester, msg.dry_run)
+    return digest(msg.agent, msg.input, facts, msg.requester, msg.dry_run, msg.conversation_id)
 
 
 def task_id_for(msg: TaskMessage, message_id: str | None) -> str:
@@ -62,8 +62,16 @@ async def admit(
         msg.requester,
         msg.dry_run,
         reply_to,
+        msg.conversation_id,
         at=node.now(),
     )
+    lane, idle = program.lane(state), 0
+    if msg.conversation_id:
+        # The requester is part of it, so that a guessed id shows nobody another person's turns.
+        lane, idle = (
+            digest(msg.agent, msg.conversation_id, msg.requester),
+            program.conversation_idle(),
+        )
     queued = view(replay([event]), "queued")
     result, ref = await node.store.journal.accept(
         ref_of(tenant, task_id),
@@ -72,7 +80,8 @@ async def admit(
         flow=program.flow,
         view=queued,
         watch=watch,
-        lane=program.lane(state),
+        lane=lane,
+        idle=idle,
         twins=Twins(fingerprint, program.merge_within, True) if program.merge_within else twins,
     )
     metrics.SUBMISSIONS.labels(result).inc()

@@ -1,5 +1,6 @@
 """Intake's HTTP API."""
 
+import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,12 +9,13 @@ from typing import Annotated, Self
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from handrail.core.events import AnyEvent, TaskFinished
+from handrail.core.events import AnyEvent, ModelFailed, ModelReplied, TaskFinished
 from handrail.core.messages import Answer, Intervention, Refusal, Status, TaskMessage, TaskView
 from handrail.core.values import encode, explain
 from handrail.intake.admission import admit, task_id_for
 from handrail.intake.watchers import Watcher, Watchers
-from handrail.runtime.commits import unknown_task
+from handrail.llm import replay_prompts
+from handrail.runtime.commits import OpenTask, unknown_task
 from handrail.runtime.node import Node
 from handrail.runtime.steering import steer
 from handrail.runtime.web import TASK, caller_of, idempotency_key, respond, respond_verdict
@@ -47,6 +49,7 @@ class Api:
             web.get("/v1/tasks", self.page),
             web.get(TASK, self.show),
             web.get(f"{TASK}/events", self.events),
+            web.get(f"{TASK}/prompts", self.prompts),
             web.post(f"{TASK}/answers", self.answer),
         ]
 
@@ -99,8 +102,18 @@ class Api:
         numbered = (_numbered(n, event) for n, event in enumerate(tail.events[after:], after + 1))
         return web.json_response(body=b"[" + b",".join(numbered) + b"]")
 
+    async def prompts(self, request: web.Request) -> web.Response:
+        if caller_of(self._node, request).standing == "submitter":
+            raise Refusal(
+                "not_entitled", "prompts hold the agent's instructions, so only operators see them"
+            )
+        tail = await self._node.store.journal.read(self._ref(request))
+        task = await OpenTask.of(self._node, tail)
+        body = await asyncio.to_thread(lambda: encode(list(replay_prompts(task.flow, tail.events))))
+        return web.json_response(body=body)
+
     async def _stream(self, request: web.Request, view: TaskView, after: int) -> web.StreamResponse:
-        ref, version, seen = ref_of(view.tenant, view.task_id), 0, 0
+        ref, version, seen, shown = ref_of(view.tenant, view.task_id), 0, 0, ""
         response = web.StreamResponse(
             headers={
                 "Content-Type": "text/event-stream",
@@ -117,9 +130,14 @@ class Api:
                     for number, event in enumerate(tail.events, seen + 1)
                     if number > after
                 ]
+                ended = any(isinstance(event, TaskFinished) for event in tail.events)
+                if any(isinstance(event, ModelReplied | ModelFailed) for event in tail.events):
+                    shown = ""
+                if tail.draft not in ("", shown) and not ended:
+                    frames.append(_token_frame(shown, tail.draft))
                 await response.write(b"".join(frames) or b":\n\n")
-                version, seen = tail.version, seen + len(tail.events)
-                if any(isinstance(event, TaskFinished) for event in tail.events):
+                version, seen, shown = tail.version, seen + len(tail.events), tail.draft
+                if ended:
                     break
                 await watcher.wait(LOOK_EVERY)
         return response
@@ -149,6 +167,12 @@ class Api:
                     ref, Watch.RESTS
                 )
         return view
+
+
+def _token_frame(shown: str, draft: str) -> bytes:
+    offset = len(shown) if draft.startswith(shown) else 0
+    token = {"type": "token", "offset": offset, "text": draft[offset:]}
+    return b"event: token\ndata: %s\n\n" % encode(token)
 
 
 def _numbered(number: int, event: AnyEvent) -> bytes:

@@ -1,5 +1,6 @@
-"""Model servers: turns a task into a chat request, and the reply into an event."""
+"""Model servers: turns a task into a request, and the reply into an event."""
 
-from handrail.llm.server import ModelServer
+from handrail.llm.models import Models
+from handrail.llm.prompt import replay_prompts
 
-__all__ = ["ModelServer"]
+__all__ = ["Models", "replay_prompts"]

@@ -1,131 +1,104 @@
-"""A chat-completions server: TGI, or one that speaks OpenAI's protocol."""
+"""One configured model: its endpoints, and how much of a prompt it can take."""
 
-import msgspec
-from msgspec import Struct
-from msgspec.structs import replace
-from yarl import URL
+import asyncio
+import random
+import time
 
 from handrail.config import Model
-from handrail.core.agent import vet
-from handrail.core.events import ModelFailed, ModelReplied
-from handrail.core.flow import Agent, Flow
-from handrail.core.state import TaskState
-from handrail.core.values import MAX_PAYLOAD_BYTES, JsonObject, encode, parse
-from handrail.llm import transcript
-from handrail.llm.protocols import ConstrainedJson, Native, Protocol
-from handrail.sdk.fields import millis
-from handrail.transport import NoReply, NotSent, Reply, Transport
+from handrail.llm.endpoint import Endpoint, OnText, Window
+from handrail.llm.errors import ModelError
+from handrail.llm.openai import OpenAI
+from handrail.llm.tgi import Tgi
+from handrail.llm.wire import Completion, Prompt, tidy
+from handrail.transport import Transport
 
-_PASSING = (408, 424, 429)  # And every 5xx. TGI's 424 is a failure during generation.
-
-
-class _ToolCall(Struct):
-    function: JsonObject
+SHUN_FOR = 2.0
+TRIES_WHEN_BUSY = 3
+_ASCII = bytes(range(128))
 
 
-class _Message(Struct):
-    content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+class TooLong(Exception):
+    """`share` of the prompt would fit."""
 
-
-class _Choice(Struct):
-    message: _Message
-    finish_reason: str | None = None
-
-
-class _Usage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-
-
-class _Completion(Struct):
-    choices: list[_Choice]
-    usage: _Usage | None = None
+    def __init__(self, message: str, share: float) -> None:
+        super().__init__(message)
+        self.share = share
 
 
 class ModelServer:
-    def __init__(self, model: Model, transport: Transport) -> None:
-        self._model, self._transport = model, transport
-        self._tgi, self._timeout = model.kind == "tgi", millis(model.timeout)
-        url = URL(model.url)
-        base = url.path.rstrip("/").removesuffix("/chat/completions")
-        if not base or (self._tgi and not base.endswith("/v1")):
-            base += "/v1"
-        self._base = url.with_path(base, keep_query=True)
-        self._chat = self._endpoint("chat/completions")
-        self._headers = {"Content-Type": "application/json"}
-        if model.api_key:
-            self._headers["Authorization"] = f"Bearer {model.api_key.strip()}"
-        self._prepared: dict[tuple[str, str], tuple[Protocol, JsonObject]] = {}
+    def __init__(self, name: str, model: Model, transport: Transport) -> None:
+        self.name, self.model = name, model
+        self.tgi = model.kind == "tgi"
+        self.protocol = model.protocol or ("json" if self.tgi else "native")
+        self._endpoints = [
+            (Tgi if self.tgi else OpenAI)(model, url, transport) for url in model.urls
+        ]
+        self._window: Window | None = None
+        self._knows_window = False
+        self._looking = asyncio.Lock()
 
-    async def ask(self, flow: Flow, task: TaskState, agent: Agent) -> ModelReplied | ModelFailed:
-        turn, key = task.next_turn, (task.accepted.flow, task.visit.step)
-        if key not in self._prepared:
-            self._prepared[key] = self._prepare(flow, agent)
-        protocol, fields = self._prepared[key]
-        messages = [*protocol.opening, *protocol.render(transcript.of_task(flow, task, agent))]
-        try:
-            reply = await self._send("POST", self._chat, encode(fields | {"messages": messages}))
-        except (NotSent, NoReply) as error:
-            return ModelFailed(turn, str(error), retryable=True)
-        if reply.status != 200:
-            retryable = reply.status in _PASSING or reply.status >= 500
-            return ModelFailed(turn, self._complaint(reply), retryable, reply.retry_after)
-        try:
-            completion = msgspec.convert(parse(reply.body or b""), _Completion)
-            choice, usage = completion.choices[0], completion.usage or _Usage()
-        except (ValueError, IndexError):
-            return ModelFailed(turn, f"not a chat completion: {self._complaint(reply)}", True)
-        text = _without_reasoning(choice.message.content or "")
-        if choice.finish_reason == "length":
-            # Even where a cut-off call still parses, it is not what the model meant.
-            limit = self._model.max_tokens
-            event = ModelReplied(turn, text, problem=f"it was cut off at {limit} tokens; be brief")
-        else:
-            event = protocol.read(turn, text, [c.function for c in choice.message.tool_calls or ()])
-        return replace(
-            vet(flow, task, agent, event),
-            prompt_tokens=usage.prompt_tokens or 0,
-            completion_tokens=usage.completion_tokens or 0,
-        )
+    async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Completion:
+        """Tries each endpoint. Raises ModelError or TooLong."""
+        untried, tries = self._endpoints, 0
+        while True:
+            now = time.monotonic()
+            endpoint = min(untried, key=lambda e: (e.down_until > now, e.throttle.load))
+            try:
+                return await self._complete_on(endpoint, prompt, on_text)
+            except ModelError as error:
+                if error.remedy == "shrink":
+                    raise TooLong(str(error), 0.8) from error
+                if error.remedy not in ("retry", "wait"):
+                    raise
+                endpoint.down_until = time.monotonic() + SHUN_FOR * (error.remedy == "retry")
+                untried = [other for other in untried if other is not endpoint]
+                if untried:
+                    continue
+                # The throttle has just tightened, so a short overload needs no trip to the journal.
+                untried, tries = self._endpoints, tries + 1
+                if error.remedy == "retry" or error.retry_after or tries == TRIES_WHEN_BUSY:
+                    raise
+            await asyncio.sleep(random.uniform(0.05, 0.15) * tries)
 
-    async def probe(self) -> str | None:
-        """What is wrong with the server, as far as can be told without generating."""
-        try:
-            reply = await self._send("GET", self._endpoint("models"), None)
-        except (NotSent, NoReply) as error:
-            return str(error)
-        # Not every server lists its models, so only a refusal or a failure counts.
-        return self._complaint(reply) if reply.status in (401, 403, 502, 503) else None
+    async def faults(self) -> list[str]:
+        """What is wrong with the endpoints, as far as can be told without generating."""
+        found = await asyncio.gather(*(e.window() for e in self._endpoints), return_exceptions=True)
+        return [str(result) for result in found if isinstance(result, Exception)]
 
-    def _prepare(self, flow: Flow, agent: Agent) -> tuple[Protocol, JsonObject]:
-        model = self._model
-        constrained = (model.protocol or ("json" if self._tgi else "native")) == "json"
-        kind = ConstrainedJson if constrained and (agent.tools or agent.output) else Native
-        protocol = kind(flow, agent, self._tgi)
-        fields = {
-            "model": model.name or ("tgi" if self._tgi else None),
-            "temperature": model.temperature,
-            "max_tokens": model.max_tokens,
-            **protocol.fields(),
-            **model.extra_body,
-        }
-        return protocol, {k: msgspec.Raw(encode(v)) for k, v in fields.items() if v is not None}
+    async def _complete_on(
+        self, endpoint: Endpoint, prompt: Prompt, on_text: OnText | None
+    ) -> Completion:
+        max_tokens = self.model.max_tokens
+        if window := await self._window_of(endpoint):
+            max_tokens = min(max_tokens, window.total // 4)
+            budget = min(window.input, window.total - max_tokens)
+            if (
+                prompt.size > budget
+                and (tokens := await endpoint.count(prompt) or estimate(prompt)) > budget
+            ):
+                raise TooLong(f"the prompt has {tokens} tokens, and {budget} fit", budget / tokens)
+        stop = prompt.constraints.stop
+        async with endpoint.throttle.slot():
+            show = on_text and (lambda text: on_text(tidy(text, stop)[0]))
+            completion = await endpoint.complete(prompt, max_tokens, show)
+        completion.text, stopped = tidy(completion.text, stop)
+        completion.finish = "stop" if stopped else completion.finish
+        return completion
 
-    def _endpoint(self, path: str) -> URL:
-        return (self._base / path).with_query(self._base.query)
-
-    async def _send(self, method: str, url: URL, body: bytes | None) -> Reply:
-        return await self._transport.send(
-            method, url, self._headers, body, self._timeout, MAX_PAYLOAD_BYTES
-        )
-
-    def _complaint(self, reply: Reply) -> str:
-        key = self._model.api_key
-        return reply.complaint.replace(key, "***") if key else reply.complaint
+    async def _window_of(self, endpoint: Endpoint) -> Window | None:
+        if not self._knows_window:
+            async with self._looking:
+                if size := self.model.context_tokens:
+                    self._window = Window(size, size)
+                elif not self._knows_window:
+                    self._window = await endpoint.window()
+                self._knows_window = self._window is None or self._window.settled
+        return self._window
 
 
-def _without_reasoning(text: str) -> str:
-    if text.lstrip().startswith("<think>"):
-        text = text.partition("</think>")[2]
-    return text.strip()
+def estimate(prompt: Prompt) -> int:
+    """On the high side: digits are often a token each, and Chinese characters more than one."""
+    data = prompt.messages + bytes(prompt.constraints.encoded_tools)
+    wide = len(data.translate(None, _ASCII))
+    digits = len(data) - len(data.translate(None, b"0123456789"))
+    return (len(data) - wide - digits) // 3 + digits + wide * 2 // 3

@@ -1,31 +1,39 @@
-"""What a model is told of its task so far, before any protocol gives that a shape."""
+"""What a model is told of its task so far, before any protocol gives that a shape.
 
-from collections.abc import Sequence
+Between two `Condensed` events it only grows at its end, so that servers can reuse their work.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from handrail.core import builtins
 from handrail.core.agent import pinned
 from handrail.core.flow import Agent, Example, Flow
-from handrail.core.state import Call, TaskState
+from handrail.core.prompts import defuse
+from handrail.core.state import TaskState
 from handrail.core.templates import fill
-from handrail.core.values import JsonObject, as_text
+from handrail.core.values import JsonObject, as_text, shorten
+from handrail.llm.results import tell
 
-_ADVICE = {
-    "invalid_arguments": "It was not run. Correct the call and try again.",
-    "tool_failed": "Calling it again the same way will not help.",
-    "guard": "It was not run, and must not be forced.",
-    "rejected": "It was not run. Do not ask for it again.",
-}
+_BRIEF = 200
+_NOTES = 20
+_REPEATED = "This told you nothing new. Do something different, or give your answer."
+_WRAP_UP = (
+    "You must stop now. Call no more tools. Give your best answer from what you know, "
+    "and say what is still open."
+)
 
 
 class Outcome(Struct, frozen=True):
     tool: str
     arguments: JsonObject
     result: str
+    cut: bool = False
 
 
 class Round(Struct, frozen=True):
-    """One reply of the model, and what came of it."""
+    """One reply of the model, and what came of it: a result for each call, or a complaint."""
 
     text: str
     outcomes: Sequence[Outcome] = ()
@@ -34,22 +42,16 @@ class Round(Struct, frozen=True):
 
 class Transcript(Struct, frozen=True):
     request: str
-    rounds: Sequence[Round]
+    rounds: Sequence[Round] = ()
 
 
 def of_task(flow: Flow, task: TaskState, agent: Agent) -> Transcript:
-    request = fill(agent.input, task)
-    for fact in task.accepted.context:
-        request += f"\n\nContext from {fact.source}: {as_text(fact.data)}"
-    rounds = [
-        Round(
-            turn.text,
-            [_outcome(flow, agent, task.calls[call_id]) for call_id in turn.calls],
-            turn.problem and f"Your reply could not be used: {turn.problem}. Reply again.",
-        )
-        for turn in task.turns
-    ]
-    return Transcript(request, rounds)
+    numbers = range(task.loop.layout.briefed, len(task.loop.turns))
+    rounds = [round_of(flow, task, agent, number) for number in numbers]
+    parts = [*_pinned(task, agent), *_condensed(flow, task, agent), agent.reminder]
+    if not rounds and task.loop.stopped:
+        parts.append(_WRAP_UP)
+    return Transcript("\n\n".join(filter(None, parts)), rounds)
 
 
 def of_example(example: Example) -> Transcript:
@@ -57,24 +59,57 @@ def of_example(example: Example) -> Transcript:
     return Transcript(as_text(example.input), rounds)
 
 
-def _outcome(flow: Flow, agent: Agent, call: Call) -> Outcome:
-    hidden = pinned(flow, agent, call.tool)
-    arguments = {name: value for name, value in call.arguments.items() if name not in hidden}
-    lines = [_result(call), call.note]
-    if call.edit and call.edit.params:
-        lines.append(
-            f"A person ({call.edit.by}) changed this call's arguments to "
-            f"{as_text(call.edit.params)}. Their version stands; do not go back to yours."
-        )
-    return Outcome(call.tool, arguments, "\n".join(filter(None, lines)))
+def request_of(task: TaskState, agent: Agent) -> str:
+    facts = (f"Context from {fact.source}: {as_text(fact.data)}" for fact in task.accepted.context)
+    return defuse("\n\n".join([fill(agent.input, task), *facts]))
 
 
-def _result(call: Call) -> str | None:
-    if call.phase == "failed":
-        return f"Error: {call.error}\n{_ADVICE[call.cause or 'tool_failed']}"
-    result = call.next.updates if call.next else call.result
-    if result not in (None, ""):
-        return as_text(result)
-    if call.phase == "skipped":
-        return None
-    return "Done." if call.wrote else "Nothing was found."
+def round_of(flow: Flow, task: TaskState, agent: Agent, number: int) -> Round:
+    loop, turn = task.loop, task.loop.turns[number]
+    remarks = (
+        turn.repeat and _REPEATED,
+        turn.advice and f"A person says: {turn.advice}",
+        agent.reminder,
+        loop.stopped and number + 1 == loop.stopped_at and _WRAP_UP,
+    )
+    # On the last result, because some chat templates take no user message after one.
+    ending = "".join(f"\n\n{remark}" for remark in remarks if remark)
+    if not turn.calls:
+        complaint = f"Your reply could not be used: {turn.problem}. Reply again.{ending}"
+        return Round(defuse(shorten(turn.text, 2000)), (), complaint)
+    outcomes = []
+    for index, call in enumerate((task.calls[name] for name in turn.calls), 1):
+        hidden = pinned(flow, agent, call.tool)
+        arguments = {name: value for name, value in call.arguments.items() if name not in hidden}
+        text, cut = tell(call, flow.tools.get(call.tool), f"{number + 1}.{index}")
+        text += ending if index == len(turn.calls) else ""
+        outcomes.append(Outcome(call.tool, arguments, defuse(text), cut))
+    return Round(defuse(turn.text), outcomes)
+
+
+def brief(round_: Round, number: int) -> str:
+    return "".join(
+        f"\n{number + 1}.{index} {call.tool} {defuse(shorten(as_text(call.arguments), _BRIEF))}"
+        f" gave: {shorten(call.result, _BRIEF)}"
+        for index, call in enumerate(round_.outcomes, 1)
+    )
+
+
+def _pinned(task: TaskState, agent: Agent) -> Iterator[str]:
+    yield request_of(task, agent)
+    if task.loop.intent and task.loop.intent.intent is not None:
+        yield f"The request, as understood: {defuse(as_text(task.loop.intent.intent))}"
+
+
+def _condensed(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]:
+    layout = task.loop.layout
+    if layout.briefed and builtins.TAKE_NOTE in agent.tools:
+        calls = list(builtins.latest(task, builtins.TAKE_NOTE, layout.briefed))[:_NOTES]
+        if notes := "".join(f"\n- {as_text(call.arguments.get('note'))}" for call in calls[::-1]):
+            yield f"Your notes:{defuse(notes)}"
+    if layout.dropped:
+        summary = defuse(layout.summary or "These are no longer shown. Do not make them again.")
+        yield f"Your first {layout.dropped} steps: {summary}"
+    numbers = range(layout.dropped, layout.briefed)
+    if lines := "".join(brief(round_of(flow, task, agent, n), n) for n in numbers):
+        yield f"Calls that you have made, in brief:{lines}"

@@ -11,7 +11,7 @@ from handrail.core.state import TaskState
 from handrail.core.view import view
 from handrail.runtime.node import Node
 from handrail.runtime.outbox import NEWS, letters_for
-from handrail.store import Letter
+from handrail.store import Letter, Watch
 from handrail.store.journal import Commit, Fenced, Move, Tail
 from handrail.telemetry import metrics
 
@@ -31,9 +31,10 @@ class OpenTask:
     """A task as of some version of its journal."""
 
     def __init__(self, node: Node, flow: Flow, tail: Tail, lease: str | None) -> None:
-        self._node, self._lease = node, lease
+        self._node, self.lease = node, lease
         self.ref, self.version = tail.ref, tail.version
         self.flow, self.state = flow, replay(tail.events)
+        self.watch: int = Watch.NONE
 
     @classmethod
     async def of(cls, node: Node, tail: Tail, lease: str | None = None) -> "OpenTask":
@@ -65,7 +66,7 @@ class OpenTask:
         after = after or apply_all(self.state, events)
         move = "finish" if after.finished else move
         status = self._status(after, move)
-        unseen = move == "stay" and (not self._lease or all(isinstance(e, _UNSEEN) for e in events))
+        unseen = move == "stay" and (not self.lease or all(isinstance(e, _UNSEEN) for e in events))
         shown = view(after, status, wait) if status and not unseen else None
         if shown and any(isinstance(event, NEWS) for event in events):
             letters = [*letters, *letters_for(after, shown, self.version)]
@@ -74,7 +75,7 @@ class OpenTask:
             Commit(
                 self.ref,
                 self.version,
-                self._lease,
+                self.lease,
                 events,
                 move,
                 status,
@@ -93,6 +94,7 @@ class OpenTask:
         if after.finished and not self.state.finished:
             metrics.FINISHED.labels(status).inc()
         self.state, self.version = after, self.version + bool(events)
+        self.watch = reply.watch
         self._node.publisher.offer_turns(reply.runnable)
         self._node.outbox.post(letters)
         return True
@@ -102,6 +104,6 @@ class OpenTask:
             return task.finished.ending.status
         if move == "park":
             return "waiting"
-        if move == "stay" and not self._lease:
+        if move == "stay" and not self.lease:
             return None
         return "undoing" if task.undoing else "queued" if move == "wake" else "running"

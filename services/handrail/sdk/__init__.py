@@ -1,7 +1,7 @@
 """What users import. Every name here is also `handrail.<name>`."""
 
 from handrail.core.messages import RequestView, TaskView, Verdict
-from handrail.sdk.agents import Agent, Example, ExampleCall, Limits
+from handrail.sdk.agents import Agent, Conversation, Example, ExampleCall, Intent, Limits
 from handrail.sdk.approvals import Approval
 from handrail.sdk.client import AsyncClient, Client, HandrailError
 from handrail.sdk.context import Context, ToolError, TryAgain
@@ -17,11 +17,13 @@ __all__ = [
     "Cache",
     "Client",
     "Context",
+    "Conversation",
     "End",
     "Example",
     "ExampleCall",
     "HandrailError",
     "Http",
+    "Intent",
     "Limits",
     "Next",
     "RequestView",

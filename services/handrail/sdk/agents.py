@@ -2,17 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, NonNegativeInt, PlainValidator, PositiveInt
+from pydantic import AfterValidator, NonNegativeInt, PlainValidator, PositiveInt, TypeAdapter
 
 from handrail.core import flow
+from handrail.core.prompts import VARIABLES, require_template
+from handrail.core.schema import require_schema
 from handrail.core.values import Json, JsonObject
-from handrail.sdk.fields import Duration, Name, definition
+from handrail.sdk.fields import Duration, Name, definition, millis
+from handrail.sdk.functions import WithoutTitles
 from handrail.sdk.routing import End, Next, as_json
 from handrail.sdk.tools import Tool
 
 PlainData = Annotated[Json, AfterValidator(as_json)]
+
+
+def _schema(value: Any) -> JsonObject:
+    if isinstance(value, dict):
+        return require_schema(as_json(value))
+    if isinstance(value, str | list):
+        raise ValueError("must be a JSON Schema (in Python, or a type)")
+    return TypeAdapter(value).json_schema(schema_generator=WithoutTitles)
+
+
+Schema = Annotated[Any, PlainValidator(_schema)]
+Instructions = Annotated[str, AfterValidator(lambda text: require_template(text, VARIABLES))]
 
 
 def _tool_or_name(value: object) -> object:
@@ -25,6 +40,32 @@ def _tool_or_name(value: object) -> object:
 class Limits:
     steps: PositiveInt = 10
     """Model calls."""
+    calls: PositiveInt | None = None
+    tokens: PositiveInt | None = None
+    errors: PositiveInt = 4
+    """Turns in a row that end in errors."""
+    repeats: PositiveInt = 2
+    """Turns in a row that bring nothing new."""
+    deadline: Duration | None = None
+    """Time spent in the model and in tools."""
+
+    def compile(self) -> flow.Limits:
+        deadline = millis(self.deadline) if self.deadline else None
+        return flow.Limits(self.steps, self.calls, self.tokens, self.errors, self.repeats, deadline)
+
+
+@definition
+class Conversation:
+    keep: PositiveInt = 5
+    """Earlier exchanges that the model is shown."""
+    idle: Duration = "24h"
+    """After so long a silence it starts afresh."""
+
+
+@definition
+class Intent:
+    output: Schema
+    model: str | None = None
 
 
 @definition
@@ -46,13 +87,24 @@ class Example:
 @definition
 class Agent:
     name: Name
-    instructions: str = ""
+    instructions: Instructions = ""
     model: str = "default"
     tools: Sequence[Annotated[Tool | str, PlainValidator(_tool_or_name)]] = ()
     examples: Sequence[Example] = ()
     limits: Limits = field(default_factory=Limits)
     retries: NonNegativeInt = 8
     """How often in a row an unavailable model server is tried again."""
+    output: Schema | None = None
+    """The type or JSON Schema of the final answer. By default text."""
+    on_stop: Literal["partial", "fail", "handoff"] = "partial"
+    parallel_reads: PositiveInt = 4
+    reminder: str | None = None
+    """Key constraints, repeated after every turn."""
+    intent: Intent | None = None
+    summarize_with: str | None = None
+    """The model that summarises steps that no longer fit."""
+    conversation: Conversation = field(default_factory=Conversation)
+    ask_expires_in: Duration = "24h"
     merge_within: Duration | None = None
     """Identical submissions this close together are one task."""
     input: str | None = None
@@ -65,6 +117,7 @@ class Agent:
         return AgentUse(self, fallback)
 
     def compile(self, output: JsonObject | None = None) -> flow.Agent:
+        intent = self.intent
         examples = (
             flow.Example(
                 example.input,
@@ -79,11 +132,18 @@ class Agent:
             self.instructions,
             tuple(tool if isinstance(tool, str) else tool.name for tool in self.tools),
             tuple(examples),
-            self.limits.steps,
+            self.limits.compile(),
             self.retries,
             self.input or "{input}",
             tuple(self.pin),
-            output,
+            output or self.output,
+            self.on_stop,
+            self.parallel_reads,
+            self.reminder,
+            flow.Intent(intent.output, intent.model or self.model) if intent else None,
+            self.summarize_with,
+            flow.Conversation(self.conversation.keep, millis(self.conversation.idle)),
+            millis(self.ask_expires_in),
         )
 
 

@@ -152,6 +152,7 @@ class Client(_Caller):
     get = _blocking(operations.get)
     tasks = _blocking(operations.tasks)
     events = _blocking(operations.events)
+    prompts = _blocking(operations.prompts)
     answer = _blocking(operations.answer)
     confirm = _blocking(operations.confirm)
     approve = _blocking(operations.approve)
@@ -160,7 +161,7 @@ class Client(_Caller):
     override = _blocking(operations.override)
     abort = _blocking(operations.abort)
 
-    def watch(self, task_id: str) -> Iterator[JsonObject]:
+    def watch(self, task_id: str, *, tokens: bool = False) -> Iterator[JsonObject]:
         """The journal from its start, and then as it grows, until the task ends."""
         seen = 0
         while True:
@@ -168,8 +169,8 @@ class Client(_Caller):
             try:
                 with suppress(httpx.TransportError):
                     for frame in EventSource(response).iter_sse():
-                        if frame.data:
-                            seen = (event := from_json(frame.data))["seq"]
+                        if frame.data and (tokens or frame.event != "token"):
+                            seen = (event := from_json(frame.data)).get("seq", seen)
                             yield event
                             if event["type"] == "task_finished":
                                 return
@@ -214,6 +215,7 @@ class AsyncClient(_Caller):
     get = _awaitable(operations.get)
     tasks = _awaitable(operations.tasks)
     events = _awaitable(operations.events)
+    prompts = _awaitable(operations.prompts)
     answer = _awaitable(operations.answer)
     confirm = _awaitable(operations.confirm)
     approve = _awaitable(operations.approve)
@@ -222,7 +224,7 @@ class AsyncClient(_Caller):
     override = _awaitable(operations.override)
     abort = _awaitable(operations.abort)
 
-    async def watch(self, task_id: str) -> AsyncIterator[JsonObject]:
+    async def watch(self, task_id: str, *, tokens: bool = False) -> AsyncIterator[JsonObject]:
         """The journal from its start, and then as it grows, until the task ends."""
         seen = 0
         while True:
@@ -230,8 +232,8 @@ class AsyncClient(_Caller):
             try:
                 with suppress(httpx.TransportError):
                     async for frame in EventSource(response).aiter_sse():
-                        if frame.data:
-                            seen = (event := from_json(frame.data))["seq"]
+                        if frame.data and (tokens or frame.event != "token"):
+                            seen = (event := from_json(frame.data)).get("seq", seen)
                             yield event
                             if event["type"] == "task_finished":
                                 return

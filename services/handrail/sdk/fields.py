@@ -48,7 +48,7 @@ def require_name(name: str) -> str:
     return name
 
 
-def _http_url(url: str) -> str:
+def require_http_url(url: str) -> str:
     with suppress(ValueError):  # Its message quotes a part of the URL, perhaps a password.
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
@@ -58,7 +58,7 @@ def _http_url(url: str) -> str:
 
 Duration = Annotated[str | float | timedelta, PlainValidator(_duration)]
 Name = Annotated[str, AfterValidator(require_name)]
-HttpUrl = Annotated[str, AfterValidator(_http_url)]
+HttpUrl = Annotated[str, AfterValidator(require_http_url)]
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))

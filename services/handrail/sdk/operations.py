@@ -46,6 +46,7 @@ def submit(
     wait: float = 0,
     context: Mapping[str, Json] | None = None,
     requester: str | None = None,
+    conversation_id: str | None = None,
     dry_run: bool = False,
 ) -> Operation[TaskView]:
     """Send a task, and wait up to `wait` seconds for it to end or need a person.
@@ -58,6 +59,7 @@ def submit(
         "input": input,
         "context": [{"source": source, "data": data} for source, data in (context or {}).items()],
         "requester": requester,
+        "conversation_id": conversation_id,
         "dry_run": dry_run,
     }
     return Operation("/v1/tasks", TaskView.model_validate_json, body, {"wait": wait})
@@ -79,6 +81,11 @@ def tasks(
 def events(task_id: str) -> Operation[list[JsonObject]]:
     """The task's journal so far."""
     return Operation(f"{task_path(task_id)}/events", from_json)
+
+
+def prompts(task_id: str) -> Operation[list[JsonObject]]:
+    """What the model saw at each turn."""
+    return Operation(f"{task_path(task_id)}/prompts", from_json)
 
 
 def answer(task_id: str, answer: Json, *, request_id: str | None = None) -> Operation[Verdict]:

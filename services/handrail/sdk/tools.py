@@ -7,9 +7,17 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict, Unpack, overload
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveInt,
+)
 
 from handrail.core import flow
+from handrail.core.prompts import is_template, require_template
 from handrail.core.schema import require_schema
 from handrail.core.values import JsonObject
 from handrail.sdk.approvals import Approval
@@ -78,6 +86,14 @@ def _as_action(value: object) -> object:
     return Action(function=value) if callable(value) else value
 
 
+def _cleaner(value: object) -> object:
+    if isinstance(value, str) and is_template(value):
+        return require_template(value, ("result", "arguments"))
+    if not callable(value):
+        raise ValueError("must be a Jinja2 template such as '{{ result.status }}', or a function")
+    return value
+
+
 Companion = Annotated[Action, BeforeValidator(_as_action)]
 
 
@@ -111,6 +127,11 @@ class Tool(Action):
     """Once this has run, nothing before it is undone."""
     on_unknown: Literal["ask", "continue"] = "ask"
     cache: Cache | None = None
+    group: Name | None = None
+    clean: Annotated[str | Callable[[Any], str], PlainValidator(_cleaner)] | None = None
+    """Turns a result into what a model is shown: a function, or a Jinja2 template of `result`."""
+    max_chars: PositiveInt = 2000
+    max_items: PositiveInt = 5
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -174,6 +195,9 @@ class Tool(Action):
             has_undo=self.undo is not None,
             has_guard=self.guard is not None,
             has_reconcile=self.reconcile is not None,
+            group=self.group,
+            max_chars=self.max_chars,
+            max_items=self.max_items,
         )
 
 
@@ -192,6 +216,10 @@ class Options(TypedDict, total=False):
     final: bool
     on_unknown: Literal["ask", "continue"]
     cache: Cache
+    group: str
+    clean: str | Callable[[Any], str]
+    max_chars: int
+    max_items: int
 
 
 @overload

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from handrail.core.events import AnyEvent, TaskAccepted
+from handrail.core.events import AnyEvent, Exchange, ModelFailed, ModelReplied, TaskAccepted
 from handrail.core.flow import Flow
 from handrail.core.messages import Status, TaskView
 from handrail.core.values import Instant, Millis, encode
@@ -39,6 +39,7 @@ class Tail(Struct, frozen=True):
     ref: str
     version: int
     events: list[AnyEvent]
+    draft: str = ""  # What has been shown of an answer that is still being written.
 
 
 class Twins(Struct, frozen=True):
@@ -64,6 +65,7 @@ class Commit(Struct, frozen=True):
 
 class Committed(Struct, frozen=True):
     runnable: int
+    watch: int
 
 
 class Fenced(Struct, frozen=True):
@@ -74,14 +76,14 @@ _entry = msgspec.json.Decoder(Entry)
 _flow = msgspec.json.Decoder(Flow)
 
 
-def decode(ref: str, version: int, stored: Sequence[bytes]) -> Tail:
+def decode(ref: str, version: int, stored: Sequence[bytes], draft: str = "") -> Tail:
     try:
         entries = [_entry.decode(entry) for entry in stored]
     except msgspec.ValidationError as error:
         raise NewerFormat(str(error)) from error
     if any(entry.format > FORMAT for entry in entries):
         raise NewerFormat(f"this release reads journals up to format {FORMAT}")
-    return Tail(ref, version + len(stored), [event for e in entries for event in e.events])
+    return Tail(ref, version + len(stored), [event for e in entries for event in e.events], draft)
 
 
 def _new_entry(events: Sequence[AnyEvent]) -> bytes:
@@ -103,10 +105,21 @@ class Journal:
         watch: Watch,
         lane: str | None,
         twins: Twins | None,
+        idle: Millis = 0,
     ) -> tuple[Admission, str]:
-        """What became of the submission, and the ref of the task that stands for it."""
+        """What became of the submission, and the ref of the task that stands for it.
+
+        With `idle`, the lane is a conversation, which starts afresh after so long a silence.
+        """
         merging = (twins.name, twins.window, int(twins.merge)) if twins else ("", 0, 0)
-        stored = (_new_entry([event]), view.model_dump_json(), int(watch), lane or "", *merging)
+        stored = (
+            _new_entry([event]),
+            view.model_dump_json(),
+            int(watch),
+            lane or "",
+            *merging,
+            idle,
+        )
         while True:
             word, *other = await self._redis.script("accept", ref, digest, event.flow, *stored)
             if word != b"no_flow":
@@ -125,6 +138,7 @@ class Journal:
             commit.view.model_dump_json() if commit.view else "",
             commit.due or "",
             int(commit.progress),
+            int(any(isinstance(event, ModelReplied | ModelFailed) for event in commit.events)),
             *(part for letter in commit.letters for part in (letter.id, encode(letter))),
         )
         if commit.lease:
@@ -132,13 +146,25 @@ class Journal:
         else:
             reply = await self._redis.script("commit", *arguments)
         if reply[0] == b"committed":
-            return Committed(reply[1])
+            return Committed(*reply[1:])
         return Fenced() if reply[0] == b"fenced" else decode(commit.ref, commit.version, reply[1])
 
     async def read(self, ref: str, version: int = 0) -> Tail:
         """No events and version 0 if there is no such task."""
-        found, entries = await self._redis.script("read", ref, version)
-        return decode(found.decode(), version, entries)
+        found, entries, draft = await self._redis.script("read", ref, version)
+        return decode(found.decode(), version, entries, draft.decode())
+
+    async def draft(self, ref: str, lease: str, text: str) -> None:
+        await self._redis.script("draft", ref, lease, text)
+
+    async def recall(self, ref: str, keep: int) -> tuple[Exchange, ...]:
+        exchanges = []
+        for entry, view in reversed(await self._redis.script("recall", ref, keep)):
+            accepted = _entry.decode(entry).events[0]
+            assert isinstance(accepted, TaskAccepted)
+            output = TaskView.model_validate_json(view).output
+            exchanges.append(Exchange(accepted.state["input"], output))
+        return tuple(exchanges)
 
     async def flow(self, flow_hash: str) -> Flow:
         try:

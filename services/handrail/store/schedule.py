@@ -18,6 +18,7 @@ class Claim(Struct, frozen=True):
     ref: str
     lease: str
     lapses: int  # How many of its leases have lapsed since it last made progress.
+    watch: int
     entries: list[bytes]
 
     @property
@@ -48,7 +49,7 @@ class Schedule:
     async def claim(self, count: int, length: Millis, take_suspect: bool) -> list[Claim]:
         lease = secrets.token_urlsafe(12)
         rows = await self._redis.script("claim", count, lease, length, int(take_suspect))
-        return [Claim(ref.decode(), lease, lapses, entries) for ref, lapses, entries in rows]
+        return [Claim(ref.decode(), lease, *rest) for ref, *rest in rows]
 
     async def renew(self, leases: Sequence[tuple[str, str]], length: Millis) -> list[int]:
         """For each ref and lease, the task's version, or -1 if the lease is lost."""

@@ -5,7 +5,9 @@ from enum import IntEnum
 from handrail.core.messages import Status, TaskPage, TaskView, WaitingFor
 from handrail.store.connection import Connection
 
-BEHIND_LANE = WaitingFor(reason="an earlier task with the same one_at_a_time key", until=None)
+BEHIND_LANE = WaitingFor(
+    reason="an earlier task of its conversation or one_at_a_time key", until=None
+)
 
 
 class Watch(IntEnum):
@@ -37,6 +39,8 @@ class Views:
 def _view(row: list[bytes]) -> TaskView:
     """Claims, timers and lanes change a status without a commit, so it is stored apart."""
     status, view = row[1].decode(), TaskView.model_validate_json(row[2])
+    if view.final and row[3]:
+        return view.model_copy(update={"discarded": row[3].decode()})
     if status == view.status:
         return view
     waiting_for = BEHIND_LANE if status == "waiting" else None

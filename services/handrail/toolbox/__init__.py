@@ -3,12 +3,23 @@
 import logging
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from handrail.config import Project
 from handrail.core.call import is_write, tool_of
 from handrail.core.events import CallFailed, CallOutcome, CallSucceeded, CallUnknown
 from handrail.core.flow import Flow
+from handrail.core.prompts import render
 from handrail.core.state import Call, TaskState
-from handrail.core.values import MAX_PAYLOAD_BYTES, Instant, Json, encode, shorten, to_datetime
+from handrail.core.values import (
+    MAX_PAYLOAD_BYTES,
+    Instant,
+    Json,
+    as_text,
+    encode,
+    shorten,
+    to_datetime,
+)
 from handrail.sdk import Context, Next, ToolError, TryAgain
 from handrail.sdk.routing import as_json
 from handrail.toolbox import http, python
@@ -30,7 +41,7 @@ class Toolbox:
             error = "its deadline passed before it could be sent"
             return CallFailed(call.id, call.attempt, error, retryable=True, charged=False)
         try:
-            return _success(call, await self._run(flow, task, call), write)
+            outcome = _success(call, await self._run(flow, task, call), write)
         except ToolError as error:
             return CallFailed(call.id, call.attempt, _message(error))
         except (TryAgain, NotSent) as error:
@@ -46,6 +57,23 @@ class Toolbox:
                 later = isinstance(error, python.StillRunning)
                 return CallUnknown(call.id, call.attempt, detail, may_land_later=later)
             return CallFailed(call.id, call.attempt, detail, not isinstance(error, _BUGS))
+        return self._cleaned(call, outcome) if call.role == "tool" else outcome
+
+    def _cleaned(self, call: Call, outcome: CallOutcome) -> CallOutcome:
+        clean = self._project.tools[call.tool].clean
+        if clean is None or not isinstance(outcome, CallSucceeded) or outcome.result is None:
+            return outcome
+        result = as_json(outcome.result)
+        try:
+            text = (
+                clean(result)
+                if callable(clean)
+                else render(clean, {"result": result, "arguments": call.arguments})
+            )
+            return replace(outcome, cleaned=as_text(as_json(text))[:MAX_PAYLOAD_BYTES])
+        except Exception:  # The call has succeeded, and the raw result will do.
+            log.exception("the cleaner of %s raised", call.tool, extra={"event": "cleaner_raised"})
+            return outcome
 
     async def _run(self, flow: Flow, task: TaskState, call: Call) -> object:
         timeout = tool_of(flow, call).timeout
@@ -59,7 +87,7 @@ class Toolbox:
         ctx = self._context(task, call, subject if call.role != "undo" else call)
         extras: dict[str, Json] = {"arguments": call.arguments} if call.of else {}
         if call.role == "undo":
-            extras["result"] = subject.next.updates if subject.next else subject.result
+            extras["result"] = subject.value
         if action.http:
             request = http.Request(action.http, call.arguments, extras, ctx)
             keyed = is_write(flow, call) or call.role == "reconcile"

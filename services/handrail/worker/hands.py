@@ -2,21 +2,24 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from handrail.core import events as ev
-from handrail.core.commands import AskModel, Work
+from handrail.core.commands import AskModel, Recall, Work
 from handrail.core.flow import Flow
 from handrail.core.state import Call, TaskState
 from handrail.core.values import digest
-from handrail.llm import ModelServer
+from handrail.llm import Models
+from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node
 from handrail.sdk import Cache
 from handrail.sdk.fields import millis
-from handrail.store import StoreUnavailable, patiently
+from handrail.store import StoreUnavailable, Watch, patiently
 from handrail.toolbox import Toolbox
 from handrail.transport import Transport
+from handrail.worker.draft import Draft
 
 
 class Hands:
@@ -24,22 +27,34 @@ class Hands:
         self._node, self._shelf = node, node.store.shelf
         self.transport = Transport()
         self._toolbox = Toolbox(node.project, self.transport, node.now)
-        self._models = {n: ModelServer(m, self.transport) for n, m in node.project.models.items()}
+        self._models = Models(node.project.models, self.transport)
         self._refreshes: set[asyncio.Task[ev.CallOutcome]] = set()
 
     def lacks(self, flow: Flow, work: Work) -> str | None:
         if isinstance(work, AskModel):
-            return self._node.project.lacks(flow, "model", work.agent.model)
+            return self._node.project.lacks(flow, "model", work.model)
+        if isinstance(work, Recall):
+            return None
         return self._node.project.lacks(flow, work.call.role, work.call.tool)
 
-    async def perform(self, flow: Flow, task: TaskState, work: Work) -> ev.AnyEvent:
+    async def perform(self, held: OpenTask, work: Work) -> ev.AnyEvent:
         if isinstance(work, AskModel):
-            return await self._models[work.agent.model].ask(flow, task, work.agent)
-        call = work.call
+            return await self._ask(held, work)
+        if isinstance(work, Recall):
+            journal = self._node.store.journal
+            return ev.Recalled(await patiently(lambda: journal.recall(held.ref, work.keep)))
+        flow, task, call = held.flow, held.state, work.call
         cache = self._node.project.tools[call.tool].cache if call.role == "tool" else None
         if cache and not call.wrote:
             return await self._through_cache(flow, task, call, cache)
         return await self._toolbox.invoke(flow, task, call)
+
+    async def _ask(self, held: OpenTask, work: AskModel) -> ev.AnyEvent:
+        always = self._node.project.models[work.model].stream
+        if not (held.watch == Watch.ALL if always is None else always):
+            return await self._models.ask(held.flow, held.state, work)
+        with Draft(partial(self._node.store.journal.draft, held.ref, held.lease or "")) as draft:
+            return await self._models.ask(held.flow, held.state, work, draft.show)
 
     async def _through_cache(
         self, flow: Flow, task: TaskState, call: Call, cache: Cache

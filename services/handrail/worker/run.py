@@ -45,7 +45,9 @@ class Run:
         claim = self.claim
         try:
             tail = decode(claim.ref, 0, claim.entries)
-            await self._drive(await patiently(lambda: OpenTask.of(self._node, tail, claim.lease)))
+            task = await patiently(lambda: OpenTask.of(self._node, tail, claim.lease))
+            task.watch = claim.watch
+            await self._drive(task)
         except LeaseLost:
             metrics.LEASES_LOST.inc()
             await self._report_late()
@@ -114,7 +116,7 @@ class Run:
 
     async def _perform(self, task: OpenTask, work: Work) -> None:
         try:
-            outcome = await self._hands.perform(task.flow, task.state, work)
+            outcome = await self._hands.perform(task, work)
         except Exception as error:
             self._fault = error
             self._news.set()

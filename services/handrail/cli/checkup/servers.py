@@ -9,7 +9,8 @@ from handrail.bus import Broker
 from handrail.cli.checkup import stranded
 from handrail.cli.checkup.finding import Finding
 from handrail.config import Model, Project
-from handrail.llm import ModelServer
+from handrail.core.flow import AgentStep
+from handrail.llm import Models
 from handrail.runtime.node import Settings
 from handrail.store import Store, StoreUnavailable, UnsafeStore
 from handrail.transport import Transport
@@ -20,21 +21,34 @@ TIMEOUT = 10
 async def examine(project: Project | None, fleet: Settings) -> list[Finding]:
     probes = [_broker(fleet)]
     if project:
-        probes += (reach_model(name, model) for name, model in project.models.items())
+        armed = _given_tools(project)
+        probes += (
+            reach_model(name, model, name in armed) for name, model in project.models.items()
+        )
         probes += (_tool_host(*host, tools) for host, tools in _tool_hosts(project).items())
     of_redis, of_others = await asyncio.gather(_redis(project, fleet), asyncio.gather(*probes))
     return [of_redis[0], *of_others, *of_redis[1:]]
 
 
-async def reach_model(name: str, model: Model) -> Finding:
+async def reach_model(name: str, model: Model, with_tools: bool = False) -> Finding:
     transport = Transport()
     try:
-        fault = await asyncio.wait_for(ModelServer(model, transport).probe(), TIMEOUT)
+        models = Models({name: model}, transport)
+        faults = await asyncio.wait_for(models.faults(name), TIMEOUT)
+        if with_tools and not faults:
+            faults = await models.tool_faults(name)
     except TimeoutError:
-        fault = f"no reply within {TIMEOUT} s"
+        faults = [f"no reply within {TIMEOUT} s"]
     finally:
         await transport.close()
-    return Finding(not fault, f"model {name}", fault or f"{_address(model.url)} answers")
+    answers = f"{', '.join(map(_address, model.urls))} answers"
+    return Finding(not faults, f"model {name}", "; ".join(faults) or answers)
+
+
+def _given_tools(project: Project) -> set[str]:
+    steps = (step for program in project.programs.values() for step in program.flow.steps.values())
+    names = {s.agent.model for s in steps if isinstance(s, AgentStep) and s.agent.tools}
+    return names | {model.fallback for model in project.models.values() if model.fallback}
 
 
 async def _redis(project: Project | None, fleet: Settings) -> list[Finding]:

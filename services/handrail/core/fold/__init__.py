@@ -4,13 +4,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from handrail.core import events as ev
-from handrail.core.fold import calls, people, steps
+from handrail.core.fold import calls, people, steps, turns
 from handrail.core.state import TaskState
 
 TRANSITIONS: dict[type[ev.Event], Callable[[TaskState, Any], TaskState]] = {
     ev.ReplyRequested: steps.reply_requested,
-    ev.ModelReplied: steps.model_replied,
-    ev.ModelFailed: steps.model_failed,
+    ev.ModelReplied: turns.replied,
+    ev.ModelFailed: turns.failed,
+    ev.Recalled: turns.recalled,
+    ev.IntentFound: turns.intent_found,
+    ev.Condensed: turns.condensed,
+    ev.RepeatNoticed: turns.repeat_noticed,
+    ev.AgentStopped: turns.stopped,
     ev.StepFinished: steps.step_finished,
     ev.Rewound: steps.rewound,
     ev.Stopping: steps.stopping,

@@ -29,7 +29,9 @@ def succeeded(task: TaskState, event: ev.CallSucceeded) -> TaskState:
     call = task.calls[event.call]
     if call.phase == "done" or (call.settled and not call.wrote):
         return task
-    call = replace(call, result=event.result, next=event.next)
+    call = replace(
+        call, result=event.result, next=event.next, cleaned=event.cleaned, ended_at=event.at
+    )
     if call.phase == "running" and event.attempt != call.attempt:
         # Nothing may follow a write while an attempt is in flight, however that one ends.
         return task.having(replace(call, proven=True))
@@ -112,4 +114,4 @@ def _awaits(call: Call, event: ev.CallOutcome) -> bool:
 
 def _charged(call: Call, event: ev.CallFailed | ev.CallUnknown) -> Call:
     failures = call.failures + event.charged
-    return replace(call, failures=failures, failed_at=event.at, error=event.error)
+    return replace(call, failures=failures, ended_at=event.at, error=event.error)

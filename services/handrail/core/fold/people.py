@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from handrail.core import events as ev
 from handrail.core.fold.calls import close_request, happened
+from handrail.core.fold.turns import forgive
 from handrail.core.state import Call, TaskState, Values, person, signature
 
 
@@ -17,9 +18,9 @@ def reminded(task: TaskState, event: ev.RequestReminded) -> TaskState:
 
 def expired(task: TaskState, event: ev.RequestExpired) -> TaskState:
     assert task.request and task.request.call
-    call = task.calls[task.request.call]
+    call, kind = task.calls[task.request.call], task.request.kind
     task = replace(close_request(task, event.at), expired=(*task.expired, event.request_id))
-    if call.role == "question":
+    if kind == "question":
         error = "nobody answered the question in time"
         return task.having(replace(call, phase="failed", cause="unanswered", error=error))
     if event.then == "reject":
@@ -31,7 +32,7 @@ def decided(task: TaskState, event: ev.RequestDecided) -> TaskState:
     request, closed = task.request, close_request(task, event.at)
     assert request
     if request.call is None:
-        return replace(closed, model_failures=(), turns_forgiven=len(task.turns))
+        return forgive(closed, event.comment)
     call = task.calls[request.call]
     match event.decision:
         case "approve":

@@ -1,6 +1,7 @@
 """Rules on `confirm` and `abort`."""
 
 from handrail.core import events as ev
+from handrail.core.flow import AskStep
 from handrail.core.judge.case import Case
 from handrail.core.messages import Refusal
 from handrail.core.undo import point_of_no_return
@@ -17,7 +18,8 @@ def confirm(case: Case) -> list[ev.AnyEvent]:
         raise Refusal(
             "already_approved", f"{name} has approved; it needs {request.required} people"
         )
-    into = case.flow.steps[case.task.visit.step].into
+    step = case.flow.steps[case.task.visit.step]
+    into = step.into if isinstance(step, AskStep) else None
     answer = {into: msg.result} if into and msg.decision == "answer" else {}
     if fault := case.flow.state_schema.fault(answer):
         raise Refusal("invalid", fault)

@@ -82,7 +82,7 @@ def _target(case: Case) -> Call | str:
 def _agent_calls(case: Case) -> list[Call]:
     step = case.flow.steps[case.task.visit.step]
     allowed = step.agent.tools if isinstance(step, AgentStep) else ()
-    calls = (case.task.calls[name] for turn in case.task.turns for name in turn.calls)
+    calls = (case.task.calls[name] for turn in case.task.loop.turns for name in turn.calls)
     return [call for call in calls if call.tool in allowed]
 
 
@@ -133,7 +133,7 @@ def _approves(case: Case, call_id: str | None, changed: JsonObject) -> ev.ModelC
 
 
 def _undoable(case: Case, calls: Collection[str]) -> tuple[str, ...]:
-    effects = [effect for effect in undo.standing(case.task) if effect.id in calls]
+    effects = [effect for effect in case.task.standing if effect.id in calls]
     for effect in reversed(effects):
         if case.flow.tools[effect.tool].final:
             raise Refusal("point_of_no_return", f"{effect.tool} cannot be taken back")

@@ -1,6 +1,6 @@
 -- accept: nothing -> queued, or waiting behind its lane.
 -- Replies: accepted | blocked | conflict | no_flow | repeated <ref> | merged <ref>
-local ref, digest, flow, entry, view, watch, lane, twins, window, merge = unpack(ARGV)
+local ref, digest, flow, entry, view, watch, lane, twins, window, merge, idle = unpack(ARGV)
 local key, tenant = P .. 'task:' .. ref, tenant_of(ref)
 
 local alias = redis.call('HMGET', P .. 'alias:' .. ref, 'ref', 'digest')
@@ -24,6 +24,10 @@ local task = { ref = ref, key = key, seq = redis.call('INCR', P .. 'seq'), lapse
 redis.call('HSET', key, 'seq', task.seq, 'digest', digest, 'view', view, 'watch', watch)
 redis.call('RPUSH', P .. 'journal:' .. ref, entry)
 redis.call('ZADD', P .. 'index:' .. tenant, task.seq, ref)
+if idle ~= '0' then
+  local previous = redis.call('SET', P .. 'talk:' .. tenant .. ':' .. lane, ref, 'PX', idle, 'GET')
+  if previous then redis.call('HSET', key, 'previous', previous) end
+end
 if lane ~= '' then
   lane = 'lane:' .. tenant .. ':' .. lane
   redis.call('HSET', key, 'lane', lane)

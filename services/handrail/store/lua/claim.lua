@@ -1,5 +1,5 @@
 -- claim: queued -> running, for up to `count` tasks, giving each tenant its turn.
--- Replies: a list of { ref, lapses, journal }
+-- Replies: a list of { ref, lapses, watch, journal }
 local count, lease, length, take_suspect = tonumber(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
 local rotation, expiry, claimed = P .. 'rotation', now() + length, {}
 
@@ -10,7 +10,8 @@ local function claim(ref)
   redis.call('ZADD', P .. 'due', expiry, ref)
   redis.call('HINCRBY', P .. 'running', tenant_of(ref), 1)
   if task.status ~= 'undoing' then set_status(task, 'running') end
-  claimed[#claimed + 1] = { ref, task.lapses, redis.call('LRANGE', P .. 'journal:' .. ref, 0, -1) }
+  local journal = redis.call('LRANGE', P .. 'journal:' .. ref, 0, -1)
+  claimed[#claimed + 1] = { ref, task.lapses, task.watch, journal }
 end
 
 if take_suspect == '1' then

@@ -1,15 +1,15 @@
 -- commit: appends one entry, and moves the task: stay | park | wake | finish.
 -- An empty lease is an outsider's, who may append but never takes work from its owner, short of
 -- finishing the task. After the fixed arguments come pairs of letter id and letter.
--- Replies: committed <tasks made runnable> | fenced | conflict <entries missed>
-local ref, version, lease, entry, move, status, view, due, progress = unpack(ARGV, 1, 9)
+-- Replies: committed <tasks made runnable> <watch> | fenced | conflict <entries missed>
+local ref, version, lease, entry, move, status, view, due, progress, answered = unpack(ARGV, 1, 10)
 local journal, task = P .. 'journal:' .. ref, open(ref)
 local RESEND_AFTER = 5000
 
 local behind = redis.call('LLEN', journal) ~= tonumber(version)
 -- An entry holds a random commit id, so only a repeat after a lost reply finds itself in place.
 if behind and entry ~= '' and redis.call('LINDEX', journal, version) == entry then
-  return { 'committed', 0 }
+  return { 'committed', 0, 0 }
 end
 if not task or (lease ~= '' and lease ~= task.lease) then return { 'fenced' } end
 if behind then return { 'conflict', redis.call('LRANGE', journal, version, -1) } end
@@ -20,7 +20,8 @@ if progress == '1' and task.lapses > 0 then
   redis.call('HDEL', task.key, 'lapses')
   task.lapses = 0
 end
-for i = 10, #ARGV, 2 do
+if answered == '1' and task.watch > 1 then redis.call('HDEL', task.key, 'draft') end
+for i = 11, #ARGV, 2 do
   redis.call('HSET', P .. 'letters', ARGV[i], ARGV[i + 1])
   redis.call('ZADD', P .. 'outbox', now() + RESEND_AFTER, ARGV[i])
 end
@@ -57,4 +58,4 @@ local at_rest = move == 'park' or move == 'finish'
 if task.watch > (at_rest and 0 or 1) then
   redis.call('PUBLISH', P .. 'changes', at_rest and ref .. '\n' .. view or ref)
 end
-return { 'committed', runnable }
+return { 'committed', runnable, task.watch }

@@ -1,7 +1,8 @@
 -- Put before every script. KEYS[1] is the namespace's prefix. It holds the hash tag, so all the
 -- keys below share one slot. A ref is "<tenant>:<task id>".
 --
---   task:<ref>                hash  seq, status, view, digest, lease, lapses, watch, lane, blocked
+--   task:<ref>                hash  seq, status, view, digest, lease, lapses, watch, lane, blocked,
+--                                   draft, previous
 --   journal:<ref>             list  one opaque entry per commit; its length is the task's version
 --   alias:<ref>               hash  ref, digest: an id whose submission was merged into another
 --   index:<tenant>[:<status>] zset  refs by seq, the order of acceptance
@@ -10,6 +11,7 @@
 --   running, max_running      hash  leases held, and allowed, by tenant
 --   due                       zset  refs by the time that a timer or a lease runs out
 --   lane:<tenant>:<key>       list  refs that run one at a time
+--   talk:<tenant>:<key>       text  the latest ref of a conversation
 --   outbox, letters           zset of ids by when to send them again, hash of their contents
 --
 -- A script that fails keeps its earlier writes, so every check comes before the first write.

@@ -1,0 +1,72 @@
+"""When an agent has had enough."""
+
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+
+from handrail.core.events import Problem
+from handrail.core.flow import Agent
+from handrail.core.state import TaskState, Turn
+
+CALLS_PER_TURN = 64
+_LONGEST_CYCLE = 6
+
+
+def is_repeat(task: TaskState) -> bool:
+    """The last turn was empty, or made a recent turn's calls and got the same results."""
+    *recent, last = task.loop.turns[-_LONGEST_CYCLE - 1 :]
+    if not last.calls:
+        return not last.text
+    trace = _trace(task, last)
+    return any(_trace(task, turn) == trace for turn in recent)
+
+
+def reached(task: TaskState, agent: Agent, keep_a_turn: bool) -> Problem | None:
+    """With `keep_a_turn`, steps and tokens run out early, to leave room for a partial answer."""
+    limits, turns = agent.limits, task.loop.turns[task.loop.forgiven :]
+    if not turns:
+        return None
+
+    def stop(reason: str, what: str) -> Problem:
+        return Problem(reason, f"{agent.name} was stopped: {what}")
+
+    if _streak(turns, lambda turn: turn.repeat) >= limits.repeats:
+        return stop("no_progress", f"{limits.repeats} turns in a row brought nothing new")
+    if _streak(turns, lambda turn: _went_wrong(task, turn)) >= limits.errors:
+        return stop("error_limit", f"{limits.errors} turns in a row ended in errors")
+    if len(turns) + keep_a_turn >= limits.steps:
+        return stop("step_limit", f"it has only {limits.steps} steps")
+    if limits.calls and sum(len(turn.calls) for turn in turns) > limits.calls:
+        return stop("call_limit", f"it has only {limits.calls} tool calls")
+    # The next prompt holds the last, so it costs at least as much.
+    ahead = turns[-1].tokens * (1 + keep_a_turn)
+    if limits.tokens and sum(turn.tokens for turn in turns) + ahead > limits.tokens:
+        return stop("token_limit", f"it has only {limits.tokens} tokens")
+    if limits.deadline and sum(_working_time(task, turn) for turn in turns) >= limits.deadline:
+        return stop("time_limit", f"it may work for only {limits.deadline / 1000:g} s")
+    return None
+
+
+def calls_left(task: TaskState, agent: Agent) -> int:
+    if agent.limits.calls is None:
+        return CALLS_PER_TURN
+    made = sum(len(turn.calls) for turn in task.loop.turns[task.loop.forgiven :])
+    return max(min(agent.limits.calls - made, CALLS_PER_TURN), 0)
+
+
+def _trace(task: TaskState, turn: Turn) -> list[object]:
+    calls = (task.calls[name] for name in turn.calls)
+    return [(call.tool, call.arguments, call.value, call.error) for call in calls]
+
+
+def _streak(turns: Sequence[Turn], counts: Callable[[Turn], bool]) -> int:
+    return len(list(takewhile(counts, reversed(turns))))
+
+
+def _went_wrong(task: TaskState, turn: Turn) -> bool:
+    return all(task.calls[name].phase == "failed" for name in turn.calls)
+
+
+def _working_time(task: TaskState, turn: Turn) -> int:
+    """Model and tools only: waiting for a person, a retry or a worker is not work."""
+    calls = (task.calls[name] for name in turn.calls)
+    return turn.took + sum(max(call.ended_at - call.intent.at, 0) for call in calls if call.intent)

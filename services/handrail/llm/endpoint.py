@@ -1,0 +1,133 @@
+"""One server of a model, as far as TGI and the OpenAI-compatible ones are alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from msgspec import Raw, Struct
+from yarl import URL
+
+from handrail.config import Model
+from handrail.core.values import MAX_PAYLOAD_BYTES, Json, JsonObject, encode, parse
+from handrail.llm import errors
+from handrail.llm.errors import ModelError
+from handrail.llm.throttle import Throttle
+from handrail.llm.wire import Completion, Prompt, absorb
+from handrail.sdk.fields import millis
+from handrail.transport import NoReply, NotSent, Reply, Transport
+
+OnText = Callable[[str], None]
+
+
+class Window(Struct, frozen=True):
+    """A server's limits, in tokens."""
+
+    total: int
+    input: int
+    settled: bool = True  # False: ask again, because the server could not say yet.
+
+
+class Endpoint(ABC):
+    def __init__(self, model: Model, url: str, transport: Transport) -> None:
+        self.model, self._transport = model, transport
+        self.throttle = Throttle(model.max_concurrency)
+        self.down_until = 0.0
+        given = URL(url)
+        path = given.path.rstrip("/").removesuffix("/chat/completions")
+        self._root = given.with_path(path.removesuffix("/v1"), keep_query=True)
+        self.api = "v1/" if path.endswith("/v1") or not path or model.kind == "tgi" else ""
+        self._urls: dict[str, URL] = {}
+        self._timeout = millis(model.timeout)
+        self._headers = {"Content-Type": "application/json"}
+        if model.api_key:
+            self._headers["Authorization"] = f"Bearer {model.api_key.strip()}"
+
+    @abstractmethod
+    async def window(self) -> Window | None:
+        """None if the server does not say. Raises ModelError, as the rest do."""
+
+    @abstractmethod
+    async def count(self, prompt: Prompt) -> int | None:
+        """None if the server does not count tokens."""
+
+    @abstractmethod
+    async def complete(
+        self, prompt: Prompt, max_tokens: int, on_text: OnText | None
+    ) -> Completion: ...
+
+    def chat_body(self, prompt: Prompt) -> JsonObject:
+        constraints = prompt.constraints
+        return {
+            "model": self.model.name or None,
+            "messages": Raw(prompt.messages),
+            "tools": constraints.encoded_tools if constraints.tools else None,
+            "stop": constraints.stop or None,
+            "temperature": self.model.temperature,
+        }
+
+    async def look(self, path: str, body: JsonObject | None = None) -> Json:
+        """What a route answers, or None if this server lacks it."""
+        reply = await self._send(path, body, None)
+        if reply.status in (401, 403, 502, 503):
+            raise self._error(reply)
+        try:
+            return parse(reply.body or b"") if reply.status == 200 else None
+        except ValueError:
+            return None
+
+    async def generate(self, path: str, body: JsonObject, on_text: OnText | None) -> Completion:
+        completion = Completion()
+
+        def take(data: bytes) -> None:
+            try:
+                piece = parse(data)
+                if isinstance(piece, dict) and piece.get("error"):
+                    raise errors.of_event(piece["error"])
+                absorb(completion, piece)
+            except (ValueError, TypeError):
+                raise errors.of_reply(200, f"not a completion: {data[:300]!r}") from None
+
+        def on_line(line: bytes) -> None:
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]" and on_text:
+                take(data)
+                on_text(completion.text)
+
+        reply = await self._send(path, body, on_line if on_text else None)
+        if reply.status != 200:
+            raise self._error(reply)
+        if reply.body:
+            take(reply.body)
+        if completion.finish is None:  # How Ollama and TGI 2.4.0 fail in a stream.
+            raise ModelError("the reply ended before it was finished", "retry")
+        if counted := reply.headers.get("x-prompt-tokens", ""):
+            completion.prompt_tokens = int(counted)
+        return completion
+
+    async def _send(
+        self, path: str, body: JsonObject | None, on_line: Callable[[bytes], None] | None
+    ) -> Reply:
+        if path not in self._urls:
+            self._urls[path] = (self._root / path).with_query(self._root.query)
+        # TGI refuses null for several fields.
+        data = encode({k: v for k, v in body.items() if v is not None}) if body else None
+        try:
+            return await self._transport.send(
+                "POST" if body else "GET",
+                self._urls[path],
+                self._headers,
+                data,
+                self._timeout,
+                MAX_PAYLOAD_BYTES,
+                on_line,
+            )
+        except (NotSent, NoReply) as error:
+            raise ModelError(str(error), "retry") from None
+
+    def _error(self, reply: Reply) -> ModelError:
+        key = self.model.api_key
+        return errors.of_reply(
+            reply.status, reply.text.replace(key, "***") if key else reply.text, reply.retry_after
+        )
+
+
+def streaming(on_text: OnText | None) -> JsonObject:
+    return {"stream": True, "stream_options": {"include_usage": True}} if on_text else {}

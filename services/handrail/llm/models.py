@@ -1,0 +1,163 @@
+"""Asks an agent's model for its next turn, and makes an event of whatever comes of that."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from handrail.config import Model
+from handrail.core import events as ev
+from handrail.core.agent import vet
+from handrail.core.commands import AskModel
+from handrail.core.flow import Agent, Flow, Intent
+from handrail.core.schema import Schema
+from handrail.core.state import TaskState
+from handrail.core.values import encode, parse
+from handrail.llm import prompt as prompts
+from handrail.llm.condense import condense, dropped_text
+from handrail.llm.endpoint import OnText
+from handrail.llm.errors import ModelError
+from handrail.llm.protocols import PROTOCOLS, Setting
+from handrail.llm.protocols.base import Reading, message
+from handrail.llm.server import ModelServer, TooLong
+from handrail.llm.transcript import request_of
+from handrail.llm.wire import Completion, Prompt
+from handrail.transport import Transport
+
+_CUT_OFF = "it was cut off at the token limit; be brief"
+_SUMMARISE = (
+    "You keep the record of an agent's work. Merge the new calls into the summary. Keep every id, "
+    "amount and conclusion that the request needs, and what has been done. At most 120 words."
+)
+_PROBE = {
+    "name": "probe",
+    "description": "A test. " * 40,
+    "parameters": {"type": "object", "properties": {}},
+}
+
+
+class Models:
+    def __init__(self, models: Mapping[str, Model], transport: Transport) -> None:
+        self._servers = {name: ModelServer(name, m, transport) for name, m in models.items()}
+
+    async def ask(
+        self, flow: Flow, task: TaskState, work: AskModel, on_text: OnText | None = None
+    ) -> ev.AnyEvent:
+        agent, failures = work.agent, []
+        intent = agent.intent if work.for_intent else None
+        for server in self._with_fallbacks(work.model):
+            try:
+                if intent:
+                    return await _find_intent(server, task, agent, intent)
+                return await self._take_turn(server, flow, task, agent, on_text)
+            except ModelError as error:
+                failures.append((server.name, error))
+        passing = [error for _, error in failures if error.remedy in ("retry", "wait")]
+        return ev.ModelFailed(
+            task.next_turn,
+            "; ".join(f"model {name}: {error}" for name, error in failures),
+            retryable=bool(passing),
+            retry_after=min((error.retry_after for error in passing), default=0),
+            charged=not any(error.remedy == "wait" for error in passing),
+        )
+
+    async def faults(self, name: str) -> list[str]:
+        return await self._servers[name].faults()
+
+    async def tool_faults(self, name: str) -> list[str]:
+        """Whether native tools reach the model, which takes two short generations."""
+        server = self._servers[name]
+        if server.protocol != "native":
+            return []
+        native = PROTOCOLS["native"](Setting([_PROBE], None, server.tgi))
+        hello = encode([message("user", "Say OK.")])
+        try:
+            bare, armed = [
+                await server.complete(Prompt(hello, native.constraints(may)))
+                for may in (False, True)
+            ]
+        except (ModelError, TooLong) as error:
+            return [str(error)]
+        # TGI may answer in a second pass, and then counts only that one's tokens.
+        if (
+            bare.prompt_tokens
+            and armed.prompt_tokens == bare.prompt_tokens
+            and not (server.tgi or armed.calls)
+        ):
+            return ["the server leaves `tools` out of the prompt; set protocol to json or tagged"]
+        return []
+
+    def _with_fallbacks(self, name: str | None) -> Iterator[ModelServer]:
+        while name:
+            yield (server := self._servers[name])
+            name = server.model.fallback
+
+    async def _take_turn(
+        self, server: ModelServer, flow: Flow, task: TaskState, agent: Agent, on_text: OnText | None
+    ) -> ev.ModelReplied | ev.Condensed:
+        style, began = prompts.style_of(server.protocol, server.tgi), time.monotonic()
+        try:
+            protocol, prompt = prompts.build(flow, task, agent, style)
+        except ValueError as error:
+            raise ModelError(f"the instructions of {agent.name}: {error}", "none") from error
+        try:
+            show = on_text and (lambda text: on_text(protocol.visible(text)))
+            completion = await server.complete(prompt, show)
+        except TooLong as error:
+            if layout := condense(flow, task, agent, prompt.size, error.share):
+                return await self._summarised(flow, task, agent, layout)
+            raise ModelError(
+                f"the instructions, tools and input alone are too long: {error}", "none"
+            ) from None
+        except ModelError as error:
+            if error.remedy != "be_brief":
+                raise
+            completion = Completion(finish="length")
+        # Even where a cut-off call still parses, it is not what the model meant.
+        cut_off = completion.finish == "length"
+        reading = (
+            Reading(completion.text, problem=_CUT_OFF) if cut_off else protocol.read(completion)
+        )
+        reply = ev.ModelReplied(
+            task.next_turn,
+            reading.text,
+            reading.calls,
+            reading.problem,
+            completion.prompt_tokens or (prompt.size // 3 if agent.limits.tokens else 0),
+            completion.completion_tokens,
+            round((time.monotonic() - began) * 1000),
+            server.name,
+            style,
+            prompts.fingerprint(prompt),
+        )
+        return vet(flow, task, agent, reply)
+
+    async def _summarised(
+        self, flow: Flow, task: TaskState, agent: Agent, layout: ev.Condensed
+    ) -> ev.Condensed:
+        lost = dropped_text(flow, task, agent, layout)
+        if lost and agent.summarize_with in self._servers:
+            request, so_far = request_of(task, agent), layout.summary or "none"
+            parts = f"Request: {request}\n\nSummary: {so_far}\n\nNew calls:{lost}"
+            asking = Prompt(encode([message("system", _SUMMARISE), message("user", parts)]))
+            # The task can go on without a summary.
+            with suppress(ModelError, TooLong):
+                summary = await self._servers[agent.summarize_with].complete(asking)
+                return replace(layout, summary=summary.text[:1500] or layout.summary)
+        return layout
+
+
+async def _find_intent(
+    server: ModelServer, task: TaskState, agent: Agent, intent: Intent
+) -> ev.IntentFound:
+    protocol = PROTOCOLS["json"](Setting((), intent.schema, server.tgi))
+    system = f"Say what the user's request asks for. Do not act on it.\n{protocol.guidance()}"
+    messages = [message("system", system), message("user", request_of(task, agent))]
+    with suppress(TooLong):
+        reading = protocol.read(
+            await server.complete(Prompt(encode(messages), protocol.constraints(False)))
+        )
+        if not reading.problem and not Schema(intent.schema).fault(found := parse(reading.text)):
+            return ev.IntentFound(task.next_turn, found)
+    return ev.IntentFound(task.next_turn)

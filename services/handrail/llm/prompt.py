@@ -1,0 +1,122 @@
+"""Builds an agent's prompt. It is a function of the journal, so any prompt can be built again."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from handrail.core import builtins, prompts
+from handrail.core import events as ev
+from handrail.core.agent import visible_parameters
+from handrail.core.flow import Agent, AgentStep, Flow
+from handrail.core.fold import apply, replay
+from handrail.core.state import TaskState
+from handrail.core.values import JsonObject, as_text, encode, parse, shorten
+from handrail.llm import transcript
+from handrail.llm.protocols import PROTOCOLS, Protocol, Setting
+from handrail.llm.protocols.base import message
+from handrail.llm.wire import Constraints, Prompt
+
+
+class Opening(Struct, frozen=True):
+    """The part of a prompt that an agent's tasks share."""
+
+    protocol: Protocol
+    guidance: str
+    examples: list[JsonObject]
+    constraints: dict[bool, Constraints]  # By whether tools may be called.
+
+
+_openings: dict[tuple[object, ...], Opening] = {}
+
+
+def style_of(protocol: str, tgi: bool) -> str:
+    return f"{protocol}/tgi" if tgi else protocol
+
+
+def build(flow: Flow, task: TaskState, agent: Agent, style: str) -> tuple[Protocol, Prompt]:
+    """Raises ValueError if the agent's template fails."""
+    story, layout = transcript.of_task(flow, task, agent), task.loop.layout
+    was_cut = layout.briefed > 0 or any(o.cut for r in story.rounds for o in r.outcomes)
+    offered = builtins.offered(flow, task, agent)
+    key = (task.accepted.flow, task.visit.step, style, offered, was_cut)
+    opening = _openings.get(key) or _openings.setdefault(
+        key, _open(flow, agent, style, offered, was_cut)
+    )
+    protocol = opening.protocol
+    system = "\n".join(filter(None, [_instructions(task, agent).strip(), opening.guidance]))
+    messages = [message("system", system), *opening.examples] if system else [*opening.examples]
+    for exchange in (task.history or ())[layout.forgotten :]:
+        messages.append(message("user", prompts.defuse(as_text(exchange.input))))
+        messages.append(
+            message("assistant", prompts.defuse(protocol.spell_answer(exchange.output)))
+        )
+    messages += protocol.render(story)
+    return protocol, Prompt(encode(messages), opening.constraints[not task.loop.stopped])
+
+
+def fingerprint(prompt: Prompt) -> str:
+    return hashlib.sha256(prompt.messages + bytes(prompt.constraints.encoded_tools)).hexdigest()[
+        :16
+    ]
+
+
+def replay_prompts(flow: Flow, journal: Sequence[ev.AnyEvent]) -> Iterator[JsonObject]:
+    """What the model saw at each turn. `exact` is whether that has the hash in the journal."""
+    task = replay(journal[:1])
+    for event in journal[1:]:
+        step = flow.steps[task.visit.step]
+        if isinstance(event, ev.ModelReplied) and event.turn == task.next_turn:
+            assert isinstance(step, AgentStep)
+            prompt = build(flow, task, step.agent, event.style)[1]
+            yield {
+                "turn": event.turn,
+                "model": event.model,
+                "messages": parse(prompt.messages),
+                "tools": prompt.constraints.tools,
+                "schema": prompt.constraints.schema,
+                "exact": fingerprint(prompt) == event.prompt,
+            }
+        task = apply(task, event)
+
+
+def _open(flow: Flow, agent: Agent, style: str, offered: Sequence[str], was_cut: bool) -> Opening:
+    def described(name: str) -> JsonObject:
+        parameters = {"type": "object"} | visible_parameters(flow, agent, name)
+        return {"name": name, "description": flow.tools[name].description, "parameters": parameters}
+
+    name, _, tgi = style.partition("/")
+    pages = (
+        was_cut
+        and builtins.READ_RESULT not in offered
+        and builtins.is_pager(flow, builtins.READ_RESULT)
+    )
+    pager = described(builtins.READ_RESULT) if pages else None
+    setting = Setting([described(name) for name in offered], agent.output, bool(tgi), pager)
+    needs_protocol = offered or (agent.output and name == "json")
+    protocol = PROTOCOLS[name if needs_protocol else "native"](setting)
+    examples: list[JsonObject] = []
+    for number, example in enumerate(agent.examples, 1):
+        examples += protocol.render(transcript.of_example(example), number)
+        examples.append(message("assistant", protocol.spell_answer(example.answer)))
+    constraints = {may_call: protocol.constraints(may_call) for may_call in (True, False)}
+    return Opening(protocol, protocol.guidance(), examples, constraints)
+
+
+def _instructions(task: TaskState, agent: Agent) -> str:
+    if not prompts.is_template(agent.instructions):
+        return agent.instructions
+    accepted = task.accepted
+    state = {name: value for name, value in task.values.data.items() if name not in agent.pin}
+    summary = (
+        f"{name}: {shorten(as_text(v), 100)}" for name, v in state.items() if v not in (None, "")
+    )
+    variables = {
+        "input": state.get("input"),
+        "state": state,
+        "summary": "\n".join(summary),
+        "context": {fact.source: fact.data for fact in accepted.context},
+        "requester": accepted.requester,
+        "tenant": accepted.tenant,
+    }
+    return prompts.render(agent.instructions, variables)

@@ -1,0 +1,16 @@
+"""The ways of having a model call tools."""
+
+from handrail.llm.protocols.actions import Actions
+from handrail.llm.protocols.base import Protocol, Setting
+from handrail.llm.protocols.constrained import ConstrainedJson
+from handrail.llm.protocols.native import Native
+from handrail.llm.protocols.tagged import Tagged
+
+__all__ = ["PROTOCOLS", "Protocol", "Setting"]
+
+PROTOCOLS: dict[str, type[Protocol]] = {
+    "native": Native,
+    "json": ConstrainedJson,
+    "tagged": Tagged,
+    "actions": Actions,
+}

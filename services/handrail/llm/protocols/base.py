@@ -1,0 +1,131 @@
+"""What every protocol does, and the plain-text history that most of them share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import msgspec
+from json_repair import repair_json
+from msgspec import Struct
+
+from handrail.core.events import ModelCall
+from handrail.core.prompts import defuse
+from handrail.core.values import Json, JsonObject, as_text, encode, parse, shorten
+from handrail.llm.transcript import Outcome, Round, Transcript
+from handrail.llm.wire import Completion, Constraints
+
+
+class Setting(Struct, frozen=True):
+    """What a protocol must know of an agent and its server."""
+
+    tools: Sequence[JsonObject]  # Each with name, description and parameters.
+    output: JsonObject | None
+    tgi: bool
+    pager: JsonObject | None = None  # May be called too. A cut result explains it.
+
+    @property
+    def callable(self) -> list[JsonObject]:
+        return [*self.tools, self.pager] if self.pager else list(self.tools)
+
+
+class Reading(Struct, frozen=True):
+    text: str
+    calls: tuple[ModelCall, ...] = ()
+    problem: str | None = None
+
+
+class Protocol(ABC):
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+
+    def guidance(self) -> str:
+        """What follows the instructions in the system message."""
+        output = self.setting.output
+        return f"Give your final answer as JSON of this schema: {as_text(output)}" if output else ""
+
+    @abstractmethod
+    def constraints(self, may_call: bool) -> Constraints: ...
+
+    @abstractmethod
+    def read(self, completion: Completion) -> Reading:
+        """Never given a reply that the token limit cut off."""
+
+    def visible(self, text: str) -> str:
+        """The part of an unfinished reply that a watcher may see."""
+        return text
+
+    def spell_answer(self, answer: Json) -> str:
+        return as_text(answer)
+
+    def spell_call(self, outcome: Outcome) -> str:
+        return spaced({"name": outcome.tool, "arguments": outcome.arguments})
+
+    def spell_result(self, result: str) -> str:
+        return f"Tool result: {result}"
+
+    def render(self, story: Transcript, number: int = 0) -> Iterator[JsonObject]:
+        yield message("user", story.request)
+        for index, round_ in enumerate(story.rounds):
+            if round_.complaint:
+                yield message("assistant", round_.text or "(nothing)")
+                yield message("user", round_.complaint)
+            else:
+                yield from self.render_calls(round_, f"{number:02}{index:05}")
+
+    def render_calls(self, round_: Round, label: str) -> Iterator[JsonObject]:
+        """As alternating plain text, which every chat template takes."""
+        for outcome in round_.outcomes:
+            yield message("assistant", self.spell_call(outcome))
+            yield message("user", self.spell_result(outcome.result))
+
+    def answer(self, text: str) -> Reading:
+        found = recover(text) if self.setting.output else None
+        return Reading(text if found is None else as_text(found))
+
+
+def message(role: str, content: str) -> JsonObject:
+    return {"role": role, "content": content}
+
+
+def spaced(value: Json) -> str:
+    """JSON as models have mostly seen it."""
+    return defuse(msgspec.json.format(encode(value), indent=0).decode())
+
+
+def before(marker: str, text: str) -> str:
+    """The text up to a marker, or up to an ending that may yet become it."""
+    text = text.partition(marker)[0]
+    begun = next((n for n in range(len(marker), 0, -1) if text.endswith(marker[:n])), 0)
+    return text[: len(text) - begun]
+
+
+def recover(text: str) -> Json:
+    """The JSON in a reply, out of fences and prose. None if there is none, or it is unfinished."""
+    try:
+        return parse(text)
+    except ValueError:
+        pass
+    starts = [index for bracket in "{[" if (index := text.find(bracket)) >= 0]
+    fragment = text[min(starts, default=0) : max(text.rfind("}"), text.rfind("]")) + 1]
+    if not starts or not fragment:
+        return None
+    try:
+        repaired = repair_json(fragment, ensure_ascii=False)
+        # A repair may mend quotes and commas. It may not finish, add or drop anything.
+        return parse(repaired) if _substance(repaired) == _substance(fragment) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _substance(text: str) -> str:
+    spelled = text.replace("None", "null").replace("True", "true").replace("False", "false")
+    return "".join(spelled.translate(str.maketrans("", "", "\"',")).split())
+
+
+def call_of(name: Json, arguments: Json) -> ModelCall:
+    tool = as_text(name)
+    parsed = recover(arguments or "{}") if isinstance(arguments, str | None) else arguments
+    if not isinstance(parsed, dict):
+        return ModelCall(
+            tool, {}, f"the arguments are not a JSON object: {shorten(as_text(arguments))}"
+        )
+    return ModelCall(tool, parsed)

@@ -1,0 +1,48 @@
+"""JSON between `<tool_call>` tags, in free text, as many open models were trained to write it."""
+
+from handrail.llm.protocols.base import Protocol, Reading, before, call_of, recover, spaced
+from handrail.llm.transcript import Outcome
+from handrail.llm.wire import Completion, Constraints
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+_FORM = f'{OPEN}[{{"name": "<tool name>", "arguments": {{"<name>": <value>}}}}]{CLOSE}'
+
+
+class Tagged(Protocol):
+    def guidance(self) -> str:
+        lines = [
+            f"You have these tools:\n<tools>{spaced(self.setting.tools)}</tools>",
+            f"To call tools, reply with nothing but:\n{_FORM}",
+            "If none of them fits, or you have what you need, answer in plain words instead.",
+            super().guidance(),
+        ]
+        return "\n\n".join(filter(None, lines))
+
+    def constraints(self, may_call: bool) -> Constraints:
+        return Constraints(stop=("<tool_response>",))
+
+    def spell_call(self, outcome: Outcome) -> str:
+        return f"{OPEN}[{super().spell_call(outcome)}]{CLOSE}"
+
+    def spell_result(self, result: str) -> str:
+        return f"<tool_response>{result}</tool_response>"
+
+    def visible(self, text: str) -> str:
+        return before(OPEN, text)
+
+    def read(self, completion: Completion) -> Reading:
+        if completion.calls:  # Some servers lift the tags into native calls unasked.
+            return Reading(
+                "", tuple(call_of(c.get("name"), c.get("arguments")) for c in completion.calls)
+            )
+        text, *blocks = completion.text.split(OPEN)
+        calls = []
+        for block in blocks:
+            found = recover(block.partition(CLOSE)[0])
+            for item in found if isinstance(found, list) else [found]:
+                if not isinstance(item, dict) or "name" not in item:
+                    return Reading(completion.text, problem=f"a call must read {_FORM}")
+                calls.append(call_of(item["name"], item.get("arguments", item.get("parameters"))))
+        if blocks and not calls and not text.strip():
+            return Reading(completion.text, problem="if no tool is needed, answer in plain words")
+        return Reading(text.strip(), tuple(calls)) if calls else self.answer(text.strip())
