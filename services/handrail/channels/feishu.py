@@ -1,0 +1,165 @@
+"""Feishu and Lark, with clicks by encrypted callback."""
+
+import hashlib
+from base64 import b64decode
+
+from aiohttp import web
+from yarl import URL
+
+from handrail.channels import cbc, settings
+from handrail.channels.api import StaleToken, Tokens, call, is_recent, json_or_none
+from handrail.channels.callbacks import body_of, matches, raw, turn_away
+from handrail.channels.chat import Address, Chat, Copy, Press
+from handrail.channels.face import Face, Room
+from handrail.channels.interface import Card, Closing, Host, TryLater, Undeliverable
+from handrail.core.values import Json, JsonObject, as_text, digest, encode
+
+_STYLES = {"approve": "primary", "reject": "danger"}
+_STALE_TOKEN = 99991663
+_RATE_LIMITS = (230020, 99991400)
+_LASTING = {
+    230002: "the bot is not in the group",
+    230013: "the account is outside the app's availability",
+}
+
+
+def _sent_size(text: str) -> int:
+    """A card travels as JSON within JSON, and may have 30 KB."""
+    return len(encode(encode(text).decode()))
+
+
+class Feishu(Chat[settings.Feishu]):
+    room = Room(title=200, subtitle=400, arguments=8000, text=8000, button=100, size=_sent_size)
+
+    def __init__(self, settings: settings.Feishu, host: Host) -> None:
+        super().__init__(settings, host)
+        self._api = URL(settings.base_url)
+        self._tokens = Tokens(host, (settings.app_id, settings.app_secret), self._fetch_token)
+
+    async def post(self, to: Address, card: Card, face: Face) -> Json:
+        buttons = [
+            _button(label, _STYLES.get(key), type="callback", value={"card": card.id, "do": key})
+            for key, label in face.buttons.items()
+        ]
+        answer = await self._message(to, self._card(face, buttons), digest(card.id, to.id))
+        match answer:
+            case {"data": {"message_id": str(message_id)}}:
+                return message_id
+        raise TryLater("Feishu's answer held no message id")
+
+    async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+        content = as_text(self._card(face, [_paragraph(self.status(closing))]))
+        await self._call("PATCH", self._api / "im/v1/messages" / copy.ref, {"content": content})
+
+    async def tell(self, press: Press, text: str) -> None:
+        card = {"schema": "2.0", "body": {"elements": [_paragraph(text)]}}
+        await self._message(Address(press.account), card, digest(press.event_id, text))
+
+    async def callback(self, request: web.Request) -> web.Response:
+        body, token = await body_of(request), self.settings.verification_token
+        event = self._open(body)
+        match event:
+            # The one request that Feishu does not sign.
+            case {"type": "url_verification", "token": given} if matches(given, token):
+                return web.json_response({"challenge": event.get("challenge")})
+            case {"header": {"token": given, "create_time": created}} if matches(given, token):
+                if not self._is_signed(request, body):
+                    return turn_away(self.host, "the signature does not match encrypt_key")
+                if not is_recent(self.host, created, per_second=1_000_000):
+                    return turn_away(self.host, "its timestamp is over five minutes off")
+                return web.json_response(await self._on_event(event))
+        return turn_away(self.host, "it does not match encrypt_key and verification_token")
+
+    def _open(self, body: bytes) -> Json:
+        try:
+            sealed = json_or_none(body)["encrypt"]
+            return json_or_none(decrypt(self.settings.encrypt_key, sealed))
+        except (TypeError, KeyError, ValueError):
+            return None
+
+    def _is_signed(self, request: web.Request, body: bytes) -> bool:
+        stamp, nonce, given = (
+            request.headers.get(f"X-Lark-{name}", "")
+            for name in ("Request-Timestamp", "Request-Nonce", "Signature")
+        )
+        signed = raw(stamp + nonce + self.settings.encrypt_key) + body
+        return matches(given, hashlib.sha256(signed).hexdigest())
+
+    async def _on_event(self, event: JsonObject) -> JsonObject:
+        match event:
+            case {
+                "header": {"event_type": "card.action.trigger", "event_id": str(event_id)},
+                "event": {
+                    "operator": dict(operator),
+                    "action": {"value": {"card": str(card_id), "do": str(key)}},
+                },
+            }:
+                account = str(operator.get(self.settings.account_type, ""))
+                outcome = await self.answer(Press(card_id, account, key, event_id))
+                style = "success" if outcome.verdict.applied else "info"
+                return {"toast": {"type": style, "content": outcome.text}}
+        return {}
+
+    def _card(self, face: Face, ending: list[JsonObject]) -> JsonObject:
+        elements: list[JsonObject] = []
+        for part in filter(None, (face.arguments, face.text, face.footer)):
+            elements += [_paragraph(part), {"tag": "hr"}]
+        elements += ending
+        if link := face.link:
+            elements.append(
+                _button(self.phrases.open_link, None, type="open_url", default_url=link)
+            )
+        return {
+            "schema": "2.0",
+            "config": {"update_multi": True, "enable_forward": False},
+            "header": {"title": _plain(face.title), "subtitle": _plain(face.subtitle)},
+            "body": {"elements": elements},
+        }
+
+    async def _message(self, to: Address, card: JsonObject, uuid: str) -> JsonObject:
+        id_type = "chat_id" if to.group else self.settings.account_type
+        url = (self._api / "im/v1/messages").with_query(receive_id_type=id_type)
+        body = {"receive_id": to.id, "msg_type": "interactive", "content": as_text(card)}
+        return await self._call("POST", url, body | {"uuid": uuid})
+
+    async def _call(self, method: str, url: URL, body: JsonObject) -> JsonObject:
+        async def attempt(token: str) -> JsonObject:
+            headers = {"Authorization": f"Bearer {token}"}
+            return _checked(*await call(self.host, method, url, body, headers))
+
+        return await self._tokens.use(attempt)
+
+    async def _fetch_token(self) -> tuple[Json, Json]:
+        url = self._api / "auth/v3/tenant_access_token/internal"
+        login = {"app_id": self.settings.app_id, "app_secret": self.settings.app_secret}
+        answer = _checked(*await call(self.host, "POST", url, login))
+        return answer.get("tenant_access_token"), answer.get("expire")
+
+
+def decrypt(encrypt_key: str, sealed: str) -> bytes:
+    """Raises ValueError."""
+    key, data = hashlib.sha256(encrypt_key.encode()).digest(), b64decode(sealed)
+    return cbc.decrypt(key, data[:16], data[16:], pad_to=16)
+
+
+def _checked(status: int, answer: JsonObject) -> JsonObject:
+    if (code := answer.get("code", status)) == 0:
+        return answer
+    if code == _STALE_TOKEN:
+        raise StaleToken(f"Feishu error {code}: the access token was refused")
+    if code in _RATE_LIMITS:
+        raise TryLater(f"Feishu error {code}: rate limit")
+    raise Undeliverable(f"Feishu error {code}: {_LASTING.get(code, 'see its list of error codes')}")
+
+
+def _plain(text: str) -> JsonObject:
+    return {"tag": "plain_text", "content": text}
+
+
+def _paragraph(text: str) -> JsonObject:
+    return {"tag": "div", "text": _plain(text)}
+
+
+def _button(label: str, style: str | None, **behavior: Json) -> JsonObject:
+    look = {"tag": "button", "type": style or "default", "text": _plain(label)}
+    return look | {"behaviors": [behavior]}

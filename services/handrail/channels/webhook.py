@@ -1,0 +1,58 @@
+"""Any other bot: cards go to it as signed webhooks, and it signs the clicks that it reports."""
+
+import standardwebhooks
+from aiohttp import web
+
+from handrail.channels import settings
+from handrail.channels.api import json_or_none
+from handrail.channels.callbacks import body_of, turn_away
+from handrail.channels.chat import Address, Chat, Copy, Press
+from handrail.channels.face import Face, Room
+from handrail.channels.interface import Card, Closing, Undeliverable
+from handrail.channels.signed import send_webhook
+from handrail.core.values import JsonObject, digest, encode, to_datetime
+
+_UNSETTLED = ("pending", "unconfirmed")
+
+
+class Webhook(Chat[settings.Webhook]):
+    room = Room(title=200, subtitle=400, arguments=4000, text=4000, button=75)
+
+    def group_of(self, tenant: str) -> str:
+        return tenant  # One message serves all approvers.
+
+    async def post(self, to: Address, card: Card, face: Face) -> None:
+        await self._announce("request.opened", card, {"face": face})
+
+    async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+        ending = {"closing": closing.model_dump(), "status": self.status(closing)}
+        await self._announce("request.closed", card, {"face": face, **ending})
+
+    async def callback(self, request: web.Request) -> web.Response:
+        body = await body_of(request)
+        message = json_or_none(body)
+        tenant = str(message.get("tenant")) if isinstance(message, dict) else ""
+        if not (endpoint := self.settings.endpoints.get(tenant)):
+            return turn_away(self.host, "it names no tenant that has an endpoint")
+        try:
+            standardwebhooks.Webhook(endpoint.secret).verify(body, dict(request.headers))
+        except (standardwebhooks.WebhookVerificationError, ValueError):
+            return turn_away(self.host, "its signature or timestamp is wrong")
+        match message:
+            case {"card_id": str(card_id), "account": str(account), "decision": str(decision)}:
+                event_id = request.headers["webhook-id"]
+                press = Press(card_id, account, decision, event_id, tenant=tenant)
+                outcome = await self.answer(press)
+                answer = outcome.verdict.model_dump() | {"text": outcome.text}
+                if outcome.verdict.reason in _UNSETTLED:
+                    return web.json_response(answer, status=503, headers={"Retry-After": "1"})
+                return web.json_response(answer)
+        return web.Response(status=422, text="a click needs card_id, account and decision as text")
+
+    async def _announce(self, kind: str, card: Card, more: JsonObject) -> None:
+        if not (endpoint := self.settings.endpoints.get(card.tenant)):
+            raise Undeliverable(f"the channel {self.host.name} has no endpoint for {card.tenant}")
+        data = {"card_id": card.id, **card.model_dump(mode="json"), **more}
+        body = encode({"type": kind, "timestamp": to_datetime(self.host.now()), "data": data})
+        only = settings.Webhooks(endpoint.secret, [endpoint.url])
+        await send_webhook(self.host.transport, only, endpoint.url, digest(card.id, kind), body)

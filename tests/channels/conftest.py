@@ -1,0 +1,15 @@
+import logging
+
+import pytest
+
+from support.chat import STAND_INS
+from support.chat.host import Bench
+
+
+@pytest.fixture
+async def start(caplog):
+    """Starts a channel by kind. Every secret of a stand-in is named so, and none may be logged."""
+    caplog.set_level(logging.DEBUG, "handrail")
+    async with Bench() as bench:
+        yield lambda kind, **settings: bench.start(STAND_INS[kind], **settings)
+    assert not [r for r in caplog.get_records("call") if "secret-" in r.getMessage()]
