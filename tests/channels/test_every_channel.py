@@ -128,6 +128,7 @@ async def test_a_passing_fault_is_tried_later_without_repeats(start, kind, fault
     with pytest.raises(TryLater) as later:
         await bench.show()
     assert later.value.delay > 0
+    assert "secret-" not in str(later.value)
     await bench.show()
     assert sorted(card.to for card in bench.chat.cards) in (["alice", "bob"], [bench.chat.group])
     bench.chat.inject(fault)
@@ -296,7 +297,9 @@ async def test_a_decision_stands_when_nobody_can_be_told(start, kind):
     card = await bench.show()
     bench.chat.inject("outage", times=10)
     assert await bench.chat.deliver(Event(card, "alice", "approve")) == 200
-    assert await until(lambda: bench.host.decided) == [("alice", "approve")]
+    await until(lambda: bench.host.decided)
+    await bench.channel.close()
+    assert bench.host.decided == [("alice", "approve")]
 
 
 @called_back
