@@ -87,7 +87,7 @@ def test_a_file_means_the_same_however_it_is_saved(read, content):
 @pytest.mark.parametrize("text", ["0123", "3.10", "1e5", "0x1F", "1_000", "2024-05-13", "no"])
 def test_text_that_looks_like_something_else_keeps_its_spelling(read, text):
     project = read(CLEAN.replace("small", text).replace("acme-key", text))
-    assert (project.models["default"].name, *project.tenants["acme"].api_keys) == (text, text)
+    assert (project.models["default"].name, project.tenants["acme"].api_keys[0].key) == (text, text)
     assert project.tools["restart"].parameters["properties"]["copies"]["minimum"] == 1
 
 
@@ -155,7 +155,7 @@ def test_a_mistake_is_named(fault, old, new, expected):
         ("alice-key", "*s3cret"),
         ("alice-key", "!s3cret "),
         ("alice-key", "s3cret with spaces"),
-        ("alice-key", "[s3cret]"),
+        ("alice-key", "[[s3cret]]"),
         ("[acme-key]", "s3cret"),
         (
             "acme-key]\n    operators:\n      alice: {api_key: alice-key",

@@ -97,7 +97,7 @@ async def test_a_bad_task_is_told_its_fault_and_not_stored(rig, fleet):
         (json.dumps(TASK).encode("utf-16"), 422, "invalid", "UTF-8"),
         (b'{"agent": "agent", "input": "\\ud800"}', 422, "invalid", "not JSON"),
         (b'{"agent": "agent", "input": {"n": NaN}}', 422, "invalid", "not JSON"),
-        (nested(5000), 422, "invalid", "recursion"),
+        (nested(5000), 422, "invalid", "100 levels"),
         ([TASK], 422, "invalid", "object"),
         ({"input": "Go."}, 422, "invalid", "agent"),
         *((TASK | {"input": bad}, 422, "invalid", "input") for bad in (None, "", 5, [])),

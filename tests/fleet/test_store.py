@@ -73,7 +73,11 @@ async def claim(store, length=HOUR, take_suspect=True):
 
 async def lapsed_claim(store):
     claimed = await claim(store, length=1)
-    await until(lambda: store.schedule.sweep(10))
+
+    async def woken():
+        return (await store.schedule.sweep(10))[0]
+
+    await until(woken)
     return claimed
 
 
@@ -87,7 +91,7 @@ async def notes(store):
 async def test_a_commit_whose_reply_is_lost_counts_once(rig, store, relay, move, status):
     commit = Commit(REF, 1, (await claim(store)).lease, note("once"), move, status)
     relay.losses_due = 1
-    assert await store.journal.commit(commit) == Committed(0)
+    assert await store.journal.commit(commit) == Committed(0, 0, [])
     assert relay.losses_due == 0
     assert (await notes(store), (await store.views.get(REF)).status) == (["once"], status)
     assert await rig.leftovers() == []
@@ -112,7 +116,9 @@ async def test_a_conflict_changes_nothing_and_returns_what_was_missed(store):
 
     stale = Commit(REF, 1, lease, note("stale"), "finish", "succeeded")
     assert await store.journal.commit(stale) == Tail(REF, 2, note("outsider"))
-    assert await store.journal.commit(Commit(REF, 2, lease, note("owner"), "stay")) == Committed(0)
+    assert await store.journal.commit(Commit(REF, 2, lease, note("owner"), "stay")) == Committed(
+        0, 0, []
+    )
     assert await notes(store) == ["outsider", "owner"]
 
 
@@ -142,10 +148,10 @@ async def test_two_lapses_make_a_suspect_and_progress_clears_it(store):
 async def test_every_slot_freed_under_max_running_is_a_turn(node, store):
     for name in "abc":
         await admit(node, "acme", name, TASK)
-    await store.schedule.limit({"acme": 2})
+    await store.schedule.limit([("acme", 2, 1)])
     claims = await store.schedule.claim(10, HOUR, True)
     endings = [Commit(c.ref, 1, c.lease, note("end"), "finish", "succeeded") for c in claims]
-    assert [await store.journal.commit(ending) for ending in endings] == [Committed(1)] * 2
+    assert [await store.journal.commit(ending) for ending in endings] == [Committed(1, 0, [])] * 2
 
 
 async def test_a_journal_from_a_later_release_is_not_misread(rig, store):

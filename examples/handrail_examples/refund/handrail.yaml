@@ -4,7 +4,8 @@ imports: [handrail_examples.refund.workflow]
 
 models:
   default:
-    kind: openai
+    kind: ${HANDRAIL_MODEL_KIND:-openai}
+    api_key: ${HANDRAIL_MODEL_KEY:-}
     url: ${HANDRAIL_MODEL_URL}
     name: ${HANDRAIL_MODEL_NAME:-}
     protocol: json

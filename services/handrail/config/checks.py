@@ -29,7 +29,7 @@ def faults(flow: Flow, models: Collection[str]) -> Iterator[str]:
             yield from (place + fault for fault in (*_edges(flow, name), *_fields(flow, step)))
         if isinstance(step, ToolStep):
             yield from (place + fault for fault in _tools(flow, step))
-    yield from _unknown("modifiable", flow.modifiable, flow.fields)
+    yield from unknown("modifiable", flow.modifiable, flow.fields)
     reached = graph.reachable(flow, flow.start)
     yield from (f"step {name}: nothing leads to it" for name in flow.steps if name not in reached)
     yield from _loops(flow)
@@ -39,7 +39,7 @@ def lane_faults(flow: Flow, key: str, inputs: Collection[str]) -> Iterator[str]:
     fields = [match["field"] or match[0] for match in PLACEHOLDER.finditer(key)]
     if key in flow.fields:  # As plain text it would make all tasks take turns.
         yield f"one_at_a_time needs braces around a field: '{{{key}}}'"
-    yield from _unknown("one_at_a_time may use only input fields, not", fields, inputs)
+    yield from unknown("one_at_a_time may use only input fields, not", fields, inputs)
     for field in set(fields) & set(flow.modifiable):
         yield f"{field!r} is in one_at_a_time, so it cannot be modifiable"
 
@@ -52,11 +52,11 @@ def approvals(flow: Flow) -> list[Approval]:
 def _agent(flow: Flow, step: AgentStep, models: Collection[str]) -> Iterator[str]:
     agent = step.agent
     asked = [agent.model, agent.intent.model if agent.intent else None, agent.summarize_with]
-    yield from _unknown("there is no model", filter(None, asked), models)
+    yield from unknown("there is no model", filter(None, asked), models)
     shown = [call.tool for example in agent.examples for call in example.calls]
-    yield from _unknown("an example calls the unknown tool", shown, agent.tools)
+    yield from unknown("an example calls the unknown tool", shown, agent.tools)
     taken = {a for name in agent.tools for a in flow.tools[name].parameters.get("properties", ())}
-    yield from _unknown("no tool takes the pinned argument", agent.pin, taken)
+    yield from unknown("no tool takes the pinned argument", agent.pin, taken)
     for name in agent.tools:
         yield from _card(flow, name, flow.tools[name].approval)
 
@@ -70,14 +70,14 @@ def _card(flow: Flow, tool: str, approval: Approval | None) -> Iterator[str]:
 def _placeholders(flow: Flow, text: str | None, what: str, known: Collection[str]) -> Iterator[str]:
     for match in PLACEHOLDER.finditer(text or ""):
         if match["field"]:
-            yield from _unknown(what, [match["field"]], known)
+            yield from unknown(what, [match["field"]], known)
         else:
-            yield from _unknown("there is no step", [match["step"]], flow.steps)
+            yield from unknown("there is no step", [match["step"]], flow.steps)
 
 
 def _edges(flow: Flow, name: str) -> Iterator[str]:
     step = flow.steps[name]
-    yield from _unknown("there is no step", graph.edges(flow, name), flow.steps)
+    yield from unknown("there is no step", graph.edges(flow, name), flow.steps)
     if isinstance(step, EndStep) == bool(step.to):
         yield "nothing can follow an End" if step.to else "it leads nowhere; add an End after it"
     chooses = isinstance(step, RuleStep) or (isinstance(step, ToolStep) and len(step.uses) == 1)
@@ -114,7 +114,7 @@ def _fields(flow: Flow, step: AnyStep) -> Iterator[str]:
                 if flag and flow.fields.get(flag, {}).get("default") is not False:
                     yield f"unless={flag!r} must name a state field that is False by default"
     yield from _placeholders(flow, template, "the state has no field", flow.fields)
-    yield from _unknown("the state has no field", fields, flow.fields)
+    yield from unknown("the state has no field", fields, flow.fields)
 
 
 def _tools(flow: Flow, step: ToolStep) -> Iterator[str]:
@@ -141,5 +141,5 @@ def _loops(flow: Flow) -> Iterator[str]:
         yield f"the loop {' -> '.join(error.args[1][::-1])} needs max_visits on one of its steps"
 
 
-def _unknown(what: str, names: Iterable[str], known: Collection[str]) -> Iterator[str]:
+def unknown(what: str, names: Iterable[str], known: Collection[str]) -> Iterator[str]:
     return (f"{what} {name!r}; {suggest(name, known)}" for name in names if name not in known)

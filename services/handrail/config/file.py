@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     NonNegativeFloat,
     PlainValidator,
@@ -20,9 +19,10 @@ from ruamel.yaml import YAML, ScalarNode
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from handrail.core.flow import REQUESTER
+from handrail.channels.settings import ChannelSettings
+from handrail.config.tenants import Tenant
 from handrail.core.values import JsonObject, explain
-from handrail.sdk import Agent, Tool
+from handrail.sdk import Agent, Breaker, Tool
 from handrail.sdk.fields import Duration, Name, definition, require_http_url
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
@@ -32,7 +32,7 @@ _VERBATIM = (
     "extra_body",
     "output",
 )  # Where null and numbers are plain JSON.
-_UNFILLED = re.compile(r"\$\{.*|\$[A-Z_]+|%[A-Z_]+%")
+
 
 # What usually lies behind a syntax error on a line, or on the one before.
 _SLIPS = {
@@ -49,14 +49,6 @@ class ConfigError(Exception):
         super().__init__("\n".join(f"{source}: {fault}" for fault in faults))
 
 
-def _usable_key(key: str) -> str:
-    if not re.fullmatch(r"[!-~]+", key := key.strip()):
-        raise ValueError("a key must be ASCII with no spaces, and not empty")
-    if _UNFILLED.fullmatch(key):  # As a key, it would be easy to guess.
-        raise ValueError("this looks like an environment variable; write it as ${NAME}")
-    return key
-
-
 def _named(section: Any) -> Any:
     if not isinstance(section, dict):
         return section
@@ -69,7 +61,15 @@ def _one_or_more_urls(value: object) -> object:
     return value
 
 
-Key = Annotated[str, AfterValidator(_usable_key)]
+@definition
+class Price:
+    """Of a million tokens, in the currency of your budgets."""
+
+    input: NonNegativeFloat = 0
+    output: NonNegativeFloat = 0
+
+    def of(self, prompt_tokens: int, completion_tokens: int) -> float:
+        return (prompt_tokens * self.input + completion_tokens * self.output) / 1_000_000
 
 
 @definition
@@ -86,6 +86,8 @@ class Model:
     extra_body: JsonObject = field(default_factory=dict)
     """Added to every request; null removes a field."""
     fallback: str | None = None
+    breaker: Breaker = field(default_factory=Breaker)
+    price: Price = field(default_factory=Price)
     context_tokens: PositiveInt | None = None
     """By default, what the server says."""
     max_concurrency: PositiveInt | None = None
@@ -108,36 +110,13 @@ class Model:
 
 
 @definition
-class Operator:
-    api_key: Key | None = field(default=None, repr=False)
-    accounts: Mapping[str, str] = field(default_factory=dict)
-
-
-@definition
-class Tenant:
-    api_keys: Sequence[Key] = field(default=(), repr=False)
-    operators: Mapping[str, Operator] = field(default_factory=dict)
-    groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    amqp_users: Sequence[str] = ()
-    max_running: PositiveInt | None = None
-
-    def __post_init__(self) -> None:
-        if clash := self.operators.keys() & self.groups.keys():
-            raise ValueError(f"{min(clash)!r} names both an operator and a group")
-        if REQUESTER in (*self.operators, *self.groups):
-            raise ValueError(f"the name {REQUESTER!r} is reserved")
-        for group, members in self.groups.items():
-            if strangers := set(members) - self.operators.keys():
-                raise ValueError(f"group {group} lists {min(strangers)!r}, who is not an operator")
-
-
-@definition
 class ConfigFile:
     imports: Sequence[str] = ()
     models: Mapping[str, Model] = field(default_factory=dict)
     tools: Annotated[Mapping[str, Tool], BeforeValidator(_named)] = field(default_factory=dict)
     agents: Annotated[Mapping[str, Agent], BeforeValidator(_named)] = field(default_factory=dict)
     tenants: Mapping[Name, Tenant] = field(default_factory=dict)
+    channels: Mapping[Name, ChannelSettings] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,11 @@ def _use(member: object, args: Mapping[str, str], state: JsonObject, tools: Tool
     tool = _tool(source if isinstance(source, str) else source.name, tools)
     if tool.builtin:
         raise ValueError(f"{tool.name} is for agents")
-    fields = {name: args.get(name, name) for name in tool.parameters.get("properties", ())}
+    fields = {
+        name: args.get(name, name)
+        for name in tool.parameters.get("properties", ())
+        if name not in tool.pin
+    }
     for name, field in fields.items():
         if field not in state["properties"] and name in (
             *tool.parameters.get("required", ()),

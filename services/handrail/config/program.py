@@ -1,12 +1,14 @@
 """An agent or workflow as intake offers it: its flow, and how input becomes a task's state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from msgspec.structs import replace
 from pydantic import ValidationError
 
-from handrail.core.flow import AgentStep, Flow
+from handrail.core import graph
+from handrail.core.flow import AgentStep, AnyStep, Flow
 from handrail.core.messages import Refusal
 from handrail.core.templates import PLACEHOLDER
 from handrail.core.values import Json, JsonObject, Millis, digest, encode, explain, suggest
@@ -18,6 +20,7 @@ class Program:
     flow: Flow
     workflow: Workflow[Any] | None
     merge_within: Millis | None
+    _narrowed: dict[frozenset[str], "Program"] = field(default_factory=dict, compare=False)
 
     @cached_property
     def flow_hash(self) -> str:
@@ -29,6 +32,23 @@ class Program:
             return ("input",)
         fields = self.workflow.state.model_fields
         return tuple(name for name, field in fields.items() if field.is_required())
+
+    @cached_property
+    def own_tools(self) -> tuple[str, ...]:
+        return tuple(name for name, tool in self.flow.tools.items() if not tool.builtin)
+
+    @cached_property
+    def sensitive(self) -> tuple[str, ...]:
+        return tuple(sorted({name for tool in self.flow.tools.values() for name in tool.sensitive}))
+
+    def without(self, denied: frozenset[str]) -> "Program":
+        """With agents that have never heard of these tools. Raises Refusal if a step needs one."""
+        if denied and denied not in self._narrowed:
+            steps = {name: _step_without(step, denied) for name, step in self.flow.steps.items()}
+            tools = {name: tool for name, tool in self.flow.tools.items() if name not in denied}
+            flow = replace(self.flow, steps=steps, tools=tools)
+            self._narrowed[denied] = Program(flow, self.workflow, self.merge_within)
+        return self._narrowed.get(denied, self)
 
     def first_state(self, given: Json) -> JsonObject:
         """Raises Refusal."""
@@ -61,3 +81,14 @@ class Program:
         if key is None:
             return None
         return digest(self.flow.name, [state[m["field"]] for m in PLACEHOLDER.finditer(key)])
+
+
+def _step_without(step: AnyStep, denied: frozenset[str]) -> AnyStep:
+    if needed := denied.intersection(use.tool for use in graph.uses(step)):
+        raise Refusal("forbidden", f"this workflow needs {min(needed)}, which you may not use")
+    if not isinstance(step, AgentStep):
+        return step
+    agent = step.agent
+    tools = tuple(name for name in agent.tools if name not in denied)
+    examples = tuple(e for e in agent.examples if denied.isdisjoint(c.tool for c in e.calls))
+    return replace(step, agent=replace(agent, tools=tools, examples=examples))

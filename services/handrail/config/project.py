@@ -3,7 +3,6 @@
 import importlib
 import sys
 import traceback
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +10,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from handrail.config import checks, flows
-from handrail.config.file import ConfigError, ConfigFile, Model, Tenant, read
+from handrail.channels.settings import Settings as ChannelSettings
+from handrail.config import checks, flows, references
+from handrail.config.file import ConfigError, ConfigFile, Model, read
 from handrail.config.program import Program
+from handrail.config.tenants import Tenant
 from handrail.core import builtins
 from handrail.core import flow as data
-from handrail.core.values import explain, suggest
+from handrail.core.values import explain
 from handrail.sdk import Agent, Tool, Workflow
 from handrail.sdk.fields import millis
 
@@ -33,6 +34,8 @@ class Project:
     tool_data: Mapping[str, data.Tool]
     versions: Mapping[tuple[str, int], Program]
     programs: Mapping[str, Program]  # The highest version of each, which new tasks get.
+    channels: Mapping[str, ChannelSettings]
+    path: Path
 
     def lacks(self, flow: data.Flow, role: str, name: str) -> str | None:
         """What is missing here to run a model, a rule, or a tool in one of its roles."""
@@ -59,7 +62,11 @@ def load(path: Path) -> Project:
         )
         for name, model in file.models.items()
     }
-    faults: list[str] = []
+    faults = [
+        f"models.{name}.chat_template: there is no file {model.chat_template}"
+        for name, model in models.items()
+        if model.chat_template and not model.chat_template.is_file()
+    ]
     tools: dict[str, Tool] = {}
     for tool in (tool for definition in defined for tool in flows.tools_within(definition)):
         if tools.setdefault(tool.name, tool) is not tool:
@@ -79,11 +86,12 @@ def load(path: Path) -> Project:
             continue
         faults += (f"{place}: {fault}" for fault in _faults(program, file, versions))
         versions[program.flow.name, program.flow.version] = program
-    if faults := list(dict.fromkeys([*faults, *_shared_keys(file), *_model_faults(models)])):
-        raise ConfigError(path, faults)
+    faults += references.faults(file, versions.values(), tool_data)
+    if faults:
+        raise ConfigError(path, list(dict.fromkeys(faults)))
     programs = {name: versions[name, version] for name, version in sorted(versions)}
     tenants = file.tenants or {DEFAULT_TENANT: Tenant()}
-    return Project(models, tenants, tools, tool_data, versions, programs)
+    return Project(models, tenants, tools, tool_data, versions, programs, file.channels, path)
 
 
 def _compile(definition: Agent | Workflow[Any], tools: flows.Tools) -> Program:
@@ -103,30 +111,6 @@ def _faults(
     namesakes = {version for name, version in others if name == flow.name}
     if namesakes & {flow.version, 0} or (namesakes and program.workflow is None):
         yield "it is defined twice"
-
-
-def _model_faults(models: Mapping[str, Model]) -> Iterator[str]:
-    for name, model in models.items():
-        if model.chat_template and not model.chat_template.is_file():
-            yield f"models.{name}.chat_template: there is no file {model.chat_template}"
-        if model.fallback and model.fallback not in models:
-            yield f"models.{name}.fallback: no such model; {suggest(model.fallback, models)}"
-        chain = [name]
-        while (following := models[chain[-1]].fallback) in models and following not in chain:
-            chain.append(str(following))
-        if following == name:
-            yield f"models.{name}.fallback: it leads back to {name}"
-
-
-def _shared_keys(file: ConfigFile) -> Iterator[str]:
-    holders: list[tuple[str, str]] = []
-    for name, tenant in file.tenants.items():
-        holders += ((key, f"tenants.{name}.api_keys") for key in set(tenant.api_keys))
-        for person, operator in tenant.operators.items():
-            if operator.api_key:
-                holders.append((operator.api_key, f"tenants.{name}.operators.{person}"))
-    uses = Counter(key for key, _ in holders)
-    return (f"{place}: its key is also someone else's" for key, place in holders if uses[key] > 1)
 
 
 def _imported(path: Path, file: ConfigFile) -> Iterator[Definition]:

@@ -1,10 +1,12 @@
 """The one machine that every call goes through: check, guard, approve, attempt, reconcile."""
 
+from itertools import count
+
 from msgspec import Struct
 
 from handrail.core import approval as approvals
 from handrail.core import events as ev
-from handrail.core import requests
+from handrail.core import privilege, requests
 from handrail.core.commands import Command, Invoke, Wait
 from handrail.core.flow import Flow, Tool
 from handrail.core.state import Call, TaskState
@@ -12,6 +14,7 @@ from handrail.core.values import CLOCK_ERROR, Instant, Millis, digest
 
 # A write is sent this soon after its intent, or never. That bounds when it can still land.
 SEND_WINDOW: Millis = 3_000
+GUARD_HOLDS: Millis = 10_000
 FIRST_BACKOFF: Millis = 500
 LONGEST_BACKOFF: Millis = 30_000
 
@@ -67,6 +70,8 @@ def _clear(at: Moment, call: Call) -> list[Command]:
     tool = at.flow.tools[call.tool]
     if fault := tool.schema.fault(call.arguments):
         return [ev.CallAbandoned(call.id, "invalid_arguments", fault)]
+    if objection := privilege.objection(tool, at.task.accepted, call.arguments):
+        return [ev.CallAbandoned(call.id, "forbidden", objection)]
     approval = approvals.outstanding(at.flow, at.task, call)
     if tool.has_guard and (pending := _guard(at, call, "before" if approval else "after")):
         return pending
@@ -76,7 +81,9 @@ def _clear(at: Moment, call: Call) -> list[Command]:
 
 
 def _guard(at: Moment, call: Call, stage: str) -> list[Command]:
-    guard = obtain(at, _companion(call, "guard", f"{stage}.{call.revivals}"))
+    plans = (_companion(call, "guard", f"{stage}.{call.revivals}.{n}") for n in count())
+    plan = next(plan for plan in plans if not _has_lapsed(at, at.task.calls.get(plan.call)))
+    guard = obtain(at, plan)
     if not isinstance(guard, Call):
         return guard
     if guard.result is True:
@@ -85,11 +92,14 @@ def _guard(at: Moment, call: Call, stage: str) -> list[Command]:
     return [ev.CallAbandoned(call.id, "guard", why or "its guard does not allow it now")]
 
 
+def _has_lapsed(at: Moment, guard: Call | None) -> bool:
+    """A quota or a retry can keep a call waiting until its guard's word is old."""
+    return guard is not None and guard.result is True and at.now > guard.ended_at + GUARD_HOLDS
+
+
 def _attempt(at: Moment, call: Call) -> list[Command]:
-    if call.phase != "planned":
-        due = call.ended_at + max(call.retry_after, backoff(at.task, call.id, call.failures))
-        if at.now < due:
-            return [Wait(due, f"a retry of {call.tool} after: {call.error}")]
+    if call.phase != "planned" and at.now < (due := _retry_at(at.task, call)):
+        return [Wait(due, f"a retry of {call.tool} after: {call.error}")]
     if not is_write(at.flow, call):
         return [ev.CallStarted(call.id, call.tool, call.attempt + 1)]
     send_by = at.now + SEND_WINDOW
@@ -126,4 +136,11 @@ def _companion(call: Call, role: ev.Role, occasion: str) -> ev.CallPlanned:
 
 def _out_of_retries(at: Moment, call: Call) -> bool:
     retries = at.flow.steps[at.task.visit.step].retries if call.role in ("tool", "rule") else None
-    return call.failures > (tool_of(at.flow, call).retries if retries is None else retries)
+    tool = tool_of(at.flow, call)
+    if tool.deadline and call.failures and _retry_at(at.task, call) > call.began_at + tool.deadline:
+        return True
+    return call.failures > (tool.retries if retries is None else retries)
+
+
+def _retry_at(task: TaskState, call: Call) -> Instant:
+    return call.ended_at + max(call.retry_after, backoff(task, call.id, call.failures))

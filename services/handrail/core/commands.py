@@ -38,6 +38,7 @@ class Invoke(Struct, frozen=True):
 class Wait(Struct, frozen=True):
     until: Instant | None
     reason: str | None = None  # None: for a person, as the open request says.
+    line: str | None = None  # The gate that will call the task. `until` is then only a forecast.
 
 
 Work: TypeAlias = AskModel | Recall | Invoke

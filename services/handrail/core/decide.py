@@ -5,7 +5,7 @@ from msgspec import Struct
 from handrail.core import events as ev
 from handrail.core import requests, undo, workflow
 from handrail.core.call import Moment
-from handrail.core.commands import Command, Wait, Work
+from handrail.core.commands import Command, Invoke, Wait, Work
 from handrail.core.flow import Flow
 from handrail.core.fold import apply_all
 from handrail.core.state import TaskState
@@ -33,6 +33,8 @@ def decide(flow: Flow, task: TaskState, now: Instant) -> list[Command]:
         return [requests.wait(task, request, now)]
     if task.rewind:
         return undo.unwind(at, task.rewind.undo) or [ev.Rewound()]
+    if (start := task.accepted.start_at) and now < start:
+        return [Wait(start, "its start time")]
     return workflow.decide(at)
 
 
@@ -49,6 +51,13 @@ def advance(flow: Flow, task: TaskState, now: Instant) -> Plan:
     work = [command for command in commands if isinstance(command, Work)]
     waits = [command for command in commands if isinstance(command, Wait)]
     return Plan(task, decided, work, min(waits, key=lambda wait: wait.until or 0, default=None))
+
+
+def hold_back(plan: Plan, before: TaskState, held: list[Work], wait: Wait | None) -> Plan:
+    """The plan without some of its work, for which no intent may then be recorded."""
+    calls = {work.call.id for work in held if isinstance(work, Invoke)}
+    events = [e for e in plan.events if not (isinstance(e, ev.CallStarted) and e.call in calls)]
+    return Plan(apply_all(before, events), events, [w for w in plan.work if w not in held], wait)
 
 
 def recover(task: TaskState, now: Instant) -> list[ev.AnyEvent]:

@@ -16,7 +16,9 @@ Role: TypeAlias = Literal["tool", "undo", "guard", "reconcile", "rule", "questio
 RequestKind: TypeAlias = Literal["approval", "question", "unknown_outcome", "failure"]
 Decision: TypeAlias = Literal["approve", "reject", "escalate", "happened", "retry", "answer"]
 FinalStatus: TypeAlias = Literal["succeeded", "failed", "aborted"]
-Cause: TypeAlias = Literal["tool_failed", "invalid_arguments", "guard", "rejected", "unanswered"]
+Cause: TypeAlias = Literal[
+    "tool_failed", "invalid_arguments", "forbidden", "guard", "rejected", "unanswered"
+]
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +61,8 @@ class Request(Record, frozen=True):
     required: int = 1
     expires_at: Instant | None = None
     remind_at: Instant | None = None
+    via: str | None = None
+    buttons: dict[str, str] = {}
 
 
 class ModelCall(Record, frozen=True):
@@ -103,6 +107,10 @@ class TaskAccepted(Event, frozen=True):
     dry_run: bool = False
     reply_to: ReplyAddress | None = None
     conversation: str | None = None
+    role: str | None = None
+    start_at: Instant | None = None
+    sensitive: tuple[str, ...] = ()
+    webhook: str | None = None
 
 
 class ReplyRequested(Event, frozen=True):
@@ -124,6 +132,7 @@ class ModelReplied(Event, frozen=True):
     model: str = ""
     style: str = ""  # The protocol, which with the journal is enough to build the prompt again.
     prompt: str = ""  # Its hash.
+    cost: float = 0
 
 
 class ModelFailed(Event, frozen=True):
@@ -266,6 +275,17 @@ class RequestReminded(Event, frozen=True):
     request_id: str
 
 
+class CardSent(Event, frozen=True):
+    """How far a request's card got. `problem` says who has not got it, and why."""
+
+    request_id: str
+    channel: str
+    reminder: bool = False
+    handle: Json = None  # The channel's own, for updating the card.
+    problem: str | None = None
+    will_retry: bool = False
+
+
 class RequestExpired(Event, frozen=True):
     """Nobody answered in time."""
 
@@ -373,6 +393,7 @@ AnyEvent: TypeAlias = (
     | CallAbandoned
     | RequestOpened
     | RequestReminded
+    | CardSent
     | RequestExpired
     | RequestDecided
     | Intervened

@@ -30,6 +30,8 @@ class Approval(Data, frozen=True):
     on_reject: str | None = None
     unless: str | None = None
     card: str | None = None
+    via: str | None = None
+    buttons: dict[str, str] = {}
 
     def approvers(self, tier: int) -> tuple[str, ...]:
         return self.tiers[min(tier, len(self.tiers) - 1)]
@@ -54,6 +56,13 @@ class Tool(Data, frozen=True):
     group: str | None = None
     max_chars: int = 2000  # Of a result, as a model is shown it.
     max_items: int = 5
+    deadline: Millis | None = None
+    cost: float = 0
+    needs_requester: bool = False
+    pin: dict[str, str] = {}
+    allow: dict[str, tuple[str, ...]] = {}
+    blocked_words: tuple[str, ...] = ()
+    sensitive: tuple[str, ...] = ()
 
     @cached_property
     def schema(self) -> Schema:
@@ -79,6 +88,7 @@ class Limits(Data, frozen=True):
     errors: int = 4
     repeats: int = 2
     deadline: Millis | None = None
+    cost: float | None = None
 
 
 class Conversation(Data, frozen=True):

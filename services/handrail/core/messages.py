@@ -98,6 +98,11 @@ class TaskMessage(Incoming, frozen=True):
     """The person the task is for, whom an approval can name as `requester`."""
     conversation_id: Id | None = None
     """An agent's tasks that share it run in order, and see each other's inputs and answers."""
+    priority: Annotated[int, Field(ge=-9, le=9)] = 0
+    """Within a tenant, higher goes first."""
+    start_at: AwareDatetime | None = None
+    webhook: Annotated[str, Field(max_length=2000)] | None = None
+    """A URL for the result, which the tenant's configuration must allow."""
     dry_run: bool = False
     """Record writes and do not perform them."""
 
@@ -216,6 +221,8 @@ class RequestView(Outgoing, frozen=True):
     """Empty: any operator."""
     required: int
     approved_by: list[str]
+    undelivered: str | None = None
+    """Why its card has not reached everyone."""
 
 
 class WaitingFor(Outgoing, frozen=True):

@@ -27,6 +27,8 @@ def for_approval(task: TaskState, call: Call, approval: Approval, now: Instant) 
         required=approval.required,
         expires_at=None if approval.on_expiry == "wait" else deadline,
         remind_at=deadline - approval.remind_before if approval.remind_before else None,
+        via=approval.via,
+        buttons=approval.buttons,
     )
     return ev.RequestOpened(request)
 
@@ -38,6 +40,7 @@ def for_answer(task: TaskState, call: Call, text: str, deadline: Instant) -> ev.
 
 
 def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOpened:
+    approval = approvals.policy(flow, task, call)
     what = f"the undo of {call.tool}" if call.role == "undo" else call.tool
     text = f"Did {what} happen? Its idempotency key was {task.key(call)}. ({call.error})"
     request = ev.Request(
@@ -49,6 +52,7 @@ def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOp
         call.arguments,
         text,
         approvers(flow, task, call),
+        via=approval.via if approval else None,
     )
     return ev.RequestOpened(request)
 

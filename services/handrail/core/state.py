@@ -22,6 +22,7 @@ class Call(Struct, frozen=True):
     approved_by: tuple[str, ...] = ()
     intent: ev.CallStarted | None = None
     failures: int = 0
+    began_at: Instant = 0
     ended_at: Instant = 0  # When its last attempt did.
     retry_after: Millis = 0
     revivals: int = 0  # How often a person asked for a retry.
@@ -64,6 +65,7 @@ class Turn(Struct, frozen=True):
     problem: str | None
     tokens: int = 0
     took: Millis = 0
+    cost: float = 0
     repeat: bool = False
     advice: str | None = None  # From the person who let a stopped agent go on.
 
@@ -119,6 +121,7 @@ class TaskState(Struct, frozen=True):
     # People.
     asking: ev.RequestOpened | None = None
     reminded: bool = False
+    undelivered: str | None = None
     requests_opened: int = 0
     request_closed_at: Instant = 0
     expired: tuple[str, ...] = ()

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import msgspec
 from pydantic import ValidationError
-from pydantic_core import from_json
 
 Json: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Any]
@@ -29,14 +28,23 @@ encode = msgspec.json.Encoder().encode
 def parse(data: bytes | str) -> Json:
     """Read JSON from outside. Raises ValueError, also past 100 levels of nesting."""
     text = data.encode() if isinstance(data, str) else data.removeprefix(codecs.BOM_UTF8)
-    value = from_json(text, allow_inf_nan=False)
-    # Pydantic reads 200 levels, and the value must still be readable inside events and views.
-    if text.count(b"[") + text.count(b"{") > _DEEPEST:
-        try:
-            from_json(b"[" * _DEEPEST + text + b"]" * _DEEPEST)
-        except ValueError:
-            raise ValueError(f"more than {_DEEPEST} levels of nesting") from None
+    try:
+        value = msgspec.json.decode(text)
+        # Pydantic reads 200 levels, and the value must still be readable inside events and views.
+        brackets = text.count(b"[") + text.count(b"{")
+        too_deep = (
+            brackets > _DEEPEST and isinstance(value, dict | list) and _depth(value) > _DEEPEST
+        )
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise ValueError(f"more than {_DEEPEST} levels of nesting")
     return value
+
+
+def _depth(value: Json) -> int:
+    items = value.values() if isinstance(value, dict) else value
+    return 1 + max((_depth(item) for item in items if isinstance(item, dict | list)), default=0)
 
 
 def as_text(value: Json) -> str:

@@ -6,6 +6,7 @@ from msgspec.structs import asdict
 
 from handrail.core import events as ev
 from handrail.core.commands import Wait
+from handrail.core.masking import Mask
 from handrail.core.messages import Error, NotUndone, RequestView, Status, TaskView, WaitingFor
 from handrail.core.state import TaskState
 from handrail.core.values import Instant, to_datetime
@@ -17,7 +18,7 @@ def view(task: TaskState, status: Status, wait: Wait | None = None) -> TaskView:
     waiting_for = None
     if wait and wait.reason:
         waiting_for = WaitingFor(reason=wait.reason, until=_moment(wait.until))
-    return TaskView(
+    shown = TaskView(
         task_id=accepted.task_id,
         tenant=accepted.tenant,
         agent=accepted.agent,
@@ -34,6 +35,11 @@ def view(task: TaskState, status: Status, wait: Wait | None = None) -> TaskView:
         created_at=to_datetime(accepted.at),
         finished_at=_moment(finished.at if finished else None),
     )
+    if not accepted.sensitive:
+        return shown
+    # The output is what the caller asked for, and programs act on it.
+    parts = shown.model_dump(include={"error", "requests", "waiting_for", "not_undone"})
+    return TaskView.model_validate(dict(shown) | Mask.of(task).hide(parts))
 
 
 def _request(task: TaskState, request: ev.Request) -> RequestView:
@@ -49,6 +55,7 @@ def _request(task: TaskState, request: ev.Request) -> RequestView:
         approvers=list(request.approvers),
         required=request.required,
         approved_by=list(task.calls[request.call].approved_by) if request.call else [],
+        undelivered=task.undelivered,
     )
 
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from handrail.core import agent, requests, undo
+from handrail.core import agent, graph, privilege, requests, undo
 from handrail.core import approval as approvals
 from handrail.core import events as ev
 from handrail.core.call import Moment, obtain
@@ -12,6 +12,7 @@ from handrail.core.flow import (
     AskStep,
     End,
     EndStep,
+    Flow,
     Next,
     RuleStep,
     SleepStep,
@@ -19,7 +20,7 @@ from handrail.core.flow import (
     ToolStep,
     Use,
 )
-from handrail.core.state import Call, person
+from handrail.core.state import Call, TaskState, person
 from handrail.core.templates import fill
 from handrail.core.values import Json, JsonObject
 
@@ -63,8 +64,15 @@ def decide(at: Moment) -> list[Command]:
     return _join(at, step, members)
 
 
-def arguments(use: Use, data: JsonObject) -> JsonObject:
-    return {name: data[field] for name, field in use.args.items()}
+def arguments(flow: Flow, task: TaskState, use: Use, changes: JsonObject) -> JsonObject:
+    data = task.values.data | changes
+    trusted = privilege.trusted(flow.tools[use.tool], task.accepted)
+    return {name: data[field] for name, field in use.args.items()} | trusted
+
+
+def has_fallback(flow: Flow, task: TaskState, call: Call) -> bool:
+    uses = graph.uses(flow.steps[task.visit.step])
+    return not call.doubt and any(use.tool == call.tool and use.otherwise for use in uses)
 
 
 def _agent(at: Moment, step: AgentStep) -> list[Command]:
@@ -84,7 +92,9 @@ def _agent(at: Moment, step: AgentStep) -> list[Command]:
 
 
 def _use(at: Moment, step: ToolStep, use: Use, place: str) -> Progress:
-    plan = ev.CallPlanned(at.task.visit.path + place, use.tool, arguments(use, at.task.values.data))
+    plan = ev.CallPlanned(
+        at.task.visit.path + place, use.tool, arguments(at.flow, at.task, use, {})
+    )
     call = obtain(at, plan)
     if not isinstance(call, Call):
         return call

@@ -3,10 +3,13 @@
 import secrets
 from dataclasses import dataclass
 
+from handrail.channels.signed import allows
+from handrail.config import Project
+from handrail.config.program import Program
 from handrail.core import events as ev
 from handrail.core.fold import replay
 from handrail.core.messages import Refusal, TaskMessage, TaskView
-from handrail.core.values import digest, suggest
+from handrail.core.values import digest, suggest, to_instant
 from handrail.core.view import view
 from handrail.runtime.node import Node
 from handrail.store import Watch, ref_of
@@ -39,15 +42,15 @@ async def admit(
     task_id: str,
     msg: TaskMessage,
     *,
+    role: str | None = None,
     reply_to: ev.ReplyAddress | None = None,
     watch: Watch = Watch.NONE,
     twins: Twins | None = None,
 ) -> Admitted:
     """Raises Refusal."""
-    programs = node.project.programs
-    if (program := programs.get(msg.agent)) is None:
-        hint = suggest(msg.agent, programs)
-        raise Refusal("unknown_agent", f"there is no agent or workflow {msg.agent!r}; {hint}")
+    program, rules = _program(node.project, tenant, role, msg.agent), node.project.tenants[tenant]
+    if msg.webhook and not (rules.webhooks and allows(rules.webhooks, msg.webhook)):
+        raise Refusal("forbidden", "webhook: this URL is not in the tenant's webhooks.allow")
     state, fingerprint = program.first_state(msg.input), content(msg)
     event = ev.TaskAccepted(
         tenant,
@@ -63,6 +66,10 @@ async def admit(
         msg.dry_run,
         reply_to,
         msg.conversation_id,
+        role,
+        to_instant(msg.start_at) if msg.start_at else None,
+        program.sensitive,
+        msg.webhook,
         at=node.now(),
     )
     lane, idle = program.lane(state), 0
@@ -82,12 +89,32 @@ async def admit(
         watch=watch,
         lane=lane,
         idle=idle,
+        priority=msg.priority,
+        max_queued=rules.max_queued,
         twins=Twins(fingerprint, program.merge_within, True) if program.merge_within else twins,
     )
     metrics.SUBMISSIONS.labels(result).inc()
     if result == "conflict":
         raise Refusal("conflict", f"task {task_id!r} exists, with other content")
+    if result == "full":
+        raise Refusal(
+            "queue_full", f"{tenant} has {rules.max_queued} tasks queued; send it again later"
+        )
     if result != "accepted":
         return Admitted(result, ref, None)
     node.publisher.offer_turns(1)
     return Admitted(result, ref, queued)
+
+
+def _program(project: Project, tenant: str, role: str | None, name: str) -> Program:
+    if (rules := project.tenants.get(tenant)) is None:
+        raise Refusal("wrong_tenant", f"there is no tenant {tenant!r}")
+    if name not in project.programs or not rules.allows(role, "agents", name):
+        hint = suggest(
+            name, (known for known in project.programs if rules.allows(role, "agents", known))
+        )
+        raise Refusal("unknown_agent", f"there is no agent or workflow {name!r}; {hint}")
+    program = project.programs[name]
+    return program.without(
+        frozenset(t for t in program.own_tools if not rules.allows(role, "tools", t))
+    )

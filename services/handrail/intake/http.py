@@ -9,19 +9,20 @@ from typing import Annotated, Self
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from handrail.core.events import AnyEvent, ModelFailed, ModelReplied, TaskFinished
+from handrail.config.tenants import Scope
+from handrail.core.masking import Mask
 from handrail.core.messages import Answer, Intervention, Refusal, Status, TaskMessage, TaskView
 from handrail.core.values import encode, explain
 from handrail.intake.admission import admit, task_id_for
+from handrail.intake.journal import LOOK_EVERY, Telling, stream
 from handrail.intake.watchers import Watcher, Watchers
 from handrail.llm import replay_prompts
+from handrail.runtime.access import Caller
 from handrail.runtime.commits import OpenTask, unknown_task
 from handrail.runtime.node import Node
 from handrail.runtime.steering import steer
 from handrail.runtime.web import TASK, caller_of, idempotency_key, respond, respond_verdict
 from handrail.store import StoreUnavailable, Watch, ref_of
-
-LOOK_EVERY = 5.0  # News may be lost, and an idle stream needs a sign of life.
 
 
 class Query(BaseModel):
@@ -54,14 +55,16 @@ class Api:
         ]
 
     async def submit(self, request: web.Request) -> web.Response:
-        caller, wait = caller_of(self._node, request), Query.read(request.query).wait
+        caller, wait = self._caller(request, "submit"), Query.read(request.query).wait
         defaults = {"requester": caller.name} if caller.standing == "operator" else {}
         msg = TaskMessage.read(await request.read(), **defaults)
         caller.require_tenant(msg.tenant)
         task_id = task_id_for(msg, idempotency_key(request))
         watch = Watch.RESTS if wait else Watch.NONE
         with self._watchers.watch(ref_of(caller.tenant, task_id)) as watcher:
-            admitted = await admit(self._node, caller.tenant, task_id, msg, watch=watch)
+            admitted = await admit(
+                self._node, caller.tenant, task_id, msg, role=caller.role, watch=watch
+            )
             if admitted.view:
                 view = await self._wait(admitted.ref, admitted.view, watcher, wait)
             else:
@@ -72,12 +75,12 @@ class Api:
         return respond(await self._view(self._ref(request), Query.read(request.query).wait))
 
     async def page(self, request: web.Request) -> web.Response:
-        tenant, query = caller_of(self._node, request).tenant, Query.read(request.query)
+        tenant, query = self._caller(request, "read").tenant, Query.read(request.query)
         views = self._node.store.views
         return respond(await views.page(tenant, query.status, query.cursor, query.limit))
 
     async def answer(self, request: web.Request) -> web.Response:
-        node, caller = self._node, caller_of(self._node, request)
+        node, caller = self._node, self._caller(request, "submit")
         answer = Answer.read(await request.read())
         msg = Intervention(
             task_id=request.match_info["task_id"],
@@ -95,55 +98,29 @@ class Api:
         resume = {"after": last} if (last := request.headers.get("Last-Event-ID")) else {}
         after = Query.read({**request.query, **resume}).after
         if "text/event-stream" in request.headers.get("Accept", ""):
-            return await self._stream(request, await self._get(ref, Watch.ALL), after)
+            view = await self._get(ref, Watch.ALL)
+            ref = ref_of(view.tenant, view.task_id)
+            return await stream(request, self._node.store.journal, self._watchers, ref, after)
         tail = await self._node.store.journal.read(ref)
         if not tail.events:
             raise unknown_task(request.match_info["task_id"])
-        numbered = (_numbered(n, event) for n, event in enumerate(tail.events[after:], after + 1))
+        numbered = (event for _, event in Telling(after).tell(tail.events))
         return web.json_response(body=b"[" + b",".join(numbered) + b"]")
 
     async def prompts(self, request: web.Request) -> web.Response:
-        if caller_of(self._node, request).standing == "submitter":
-            raise Refusal(
-                "not_entitled", "prompts hold the agent's instructions, so only operators see them"
-            )
+        # They hold the agent's instructions, which are not every submitter's to see.
+        if caller_of(self._node, request).standing != "operator":
+            self._caller(request, "admin")
         tail = await self._node.store.journal.read(self._ref(request))
         task = await OpenTask.of(self._node, tail)
-        body = await asyncio.to_thread(lambda: encode(list(replay_prompts(task.flow, tail.events))))
-        return web.json_response(body=body)
-
-    async def _stream(self, request: web.Request, view: TaskView, after: int) -> web.StreamResponse:
-        ref, version, seen, shown = ref_of(view.tenant, view.task_id), 0, 0, ""
-        response = web.StreamResponse(
-            headers={
-                "Content-Type": "text/event-stream",
-                "Cache-Control": "no-store",
-                "X-Accel-Buffering": "no",
-            }
-        )
-        await response.prepare(request)
-        with self._watchers.watch(ref) as watcher, suppress(StoreUnavailable, ConnectionError):
-            while not self._watchers.closing:
-                tail = await self._node.store.journal.read(ref, version)
-                frames = [
-                    b"id: %d\ndata: %s\n\n" % (number, _numbered(number, event))
-                    for number, event in enumerate(tail.events, seen + 1)
-                    if number > after
-                ]
-                ended = any(isinstance(event, TaskFinished) for event in tail.events)
-                if any(isinstance(event, ModelReplied | ModelFailed) for event in tail.events):
-                    shown = ""
-                if tail.draft not in ("", shown) and not ended:
-                    frames.append(_token_frame(shown, tail.draft))
-                await response.write(b"".join(frames) or b":\n\n")
-                version, seen, shown = tail.version, seen + len(tail.events), tail.draft
-                if ended:
-                    break
-                await watcher.wait(LOOK_EVERY)
-        return response
+        turns = await asyncio.to_thread(list, replay_prompts(task.flow, tail.events))
+        return web.json_response(body=encode(Mask.of(task.state).hide(turns)))
 
     def _ref(self, request: web.Request) -> str:
-        return ref_of(caller_of(self._node, request).tenant, request.match_info["task_id"])
+        return ref_of(self._caller(request, "read").tenant, request.match_info["task_id"])
+
+    def _caller(self, request: web.Request, scope: Scope) -> Caller:
+        return caller_of(self._node, request).require(scope)
 
     async def _get(self, ref: str, watch: Watch) -> TaskView:
         if view := await self._node.store.views.get(ref, watch):
@@ -167,13 +144,3 @@ class Api:
                     ref, Watch.RESTS
                 )
         return view
-
-
-def _token_frame(shown: str, draft: str) -> bytes:
-    offset = len(shown) if draft.startswith(shown) else 0
-    token = {"type": "token", "offset": offset, "text": draft[offset:]}
-    return b"event: token\ndata: %s\n\n" % encode(token)
-
-
-def _numbered(number: int, event: AnyEvent) -> bytes:
-    return b'{"seq":%d,%s' % (number, encode(event)[1:])

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 from aiohttp import web
 
 from handrail.core.messages import Intervention, Refusal
@@ -37,8 +35,7 @@ class InterventionService(Service):
                 raise Refusal(
                     "invalid", f"task_id: the body says {msg.task_id!r}, the URL {task_id!r}"
                 )
-            if caller.standing == "developer" and msg.approver_id:
-                caller = replace(caller, name=msg.approver_id)
+            caller = node.access.speaking_for(caller, msg.approver_id)
             sender = node.access.sender(caller, "http", idempotency_key(request), received)
             verdict = await steer(
                 node, caller.tenant, msg.model_copy(update={"task_id": task_id}), sender

@@ -1,10 +1,10 @@
 """Who is calling: by key over HTTP, and by the broker's word over AMQP."""
 
-import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from handrail.config import Tenant
+from handrail.config.tenants import Scope, hash_of, hashed
 from handrail.core.judge.case import Sender, Standing
 from handrail.core.messages import Refusal
 from handrail.core.values import Instant
@@ -15,6 +15,13 @@ class Caller:
     tenant: str
     name: str
     standing: Standing
+    scopes: Collection[Scope] = ()
+    role: str | None = None
+
+    def require(self, scope: Scope) -> "Caller":
+        if scope not in self.scopes and "admin" not in self.scopes:
+            raise Refusal("not_entitled", f"this key lacks the scope {scope}")
+        return self
 
     def require_tenant(self, claimed: str | None) -> None:
         if claimed not in (None, self.tenant):
@@ -28,20 +35,16 @@ def tenant_dev_key(dev_key: str, tenant: str) -> str:
 class Access:
     def __init__(self, tenants: Mapping[str, Tenant], dev_key: str | None) -> None:
         self._tenants = tenants
-        callers: dict[str, Caller] = {}
-        for name, tenant in tenants.items():
-            callers |= dict.fromkeys(tenant.api_keys, Caller(name, "submitter", "submitter"))
-            for person, operator in tenant.operators.items():
-                if operator.api_key:
-                    callers[operator.api_key] = Caller(name, person, "operator")
-            if dev_key:
-                callers[tenant_dev_key(dev_key, name)] = Caller(name, "developer", "developer")
-        # Looked up by hash, so that timing tells nothing about a key.
-        self._callers = {_hashed(key): caller for key, caller in callers.items()}
+        # Only hashes are kept, so that timing tells nothing about a key either.
+        self._callers = {
+            hashed(key): caller
+            for name, tenant in tenants.items()
+            for key, caller in _key_holders(name, tenant, dev_key)
+        }
 
     def by_key(self, authorization: str) -> Caller:
         scheme, _, key = authorization.partition(" ")
-        if scheme.lower() == "bearer" and (caller := self._callers.get(_hashed(key.strip()))):
+        if scheme.lower() == "bearer" and (caller := self._callers.get(hash_of(key.strip()))):
             return caller
         if not self._callers:
             raise Refusal("unauthorized", "no key is configured; add tenants.<name>.api_keys")
@@ -57,10 +60,18 @@ class Access:
         if tenant is None or ((several or tenant.amqp_users) and user not in tenant.amqp_users):
             detail = f"there is no tenant {name!r} with the user_id {user!r} among its amqp_users"
             raise Refusal("wrong_tenant", detail)
-        # With no operators listed, the broker's permissions alone decide who may intervene.
-        known = person in tenant.operators or not tenant.operators
-        standing: Standing = "operator" if known else "outsider" if person else "system"
-        return Caller(name, person or f"amqp:{user or 'anonymous'}", standing)
+        return self.speaking_for(Caller(name, f"amqp:{user or 'anonymous'}", "system"), person)
+
+    def speaking_for(self, caller: Caller, person: str | None) -> Caller:
+        """A system that may intervene is trusted to name the person. Anyone else is themselves."""
+        if caller.standing not in ("system", "developer"):
+            return caller
+        operators = self._tenants[caller.tenant].operators
+        standing: Standing = caller.standing
+        # With no operators listed, being let in is all that it takes.
+        if standing == "system" and (person or not operators):
+            standing = "operator" if person in operators or not operators else "outsider"
+        return replace(caller, name=person or caller.name, standing=standing)
 
     def sender(
         self,
@@ -75,5 +86,16 @@ class Access:
         return Sender(caller.name, caller.standing, channel, sent_by, sent_after, own, message_id)
 
 
-def _hashed(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="replace")).digest()
+def _key_holders(name: str, tenant: Tenant, dev_key: str | None) -> Iterator[tuple[str, Caller]]:
+    for entry in tenant.api_keys:
+        steers = bool({"intervene", "admin"} & set(entry.scopes))
+        standing: Standing = "system" if steers else "submitter"
+        yield entry.key, Caller(name, standing, standing, entry.scopes, entry.role)
+    for person, operator in tenant.operators.items():
+        for key in operator.keys:
+            yield (
+                key,
+                Caller(name, person, "operator", ("submit", "read", "intervene"), operator.role),
+            )
+    if dev_key:
+        yield tenant_dev_key(dev_key, name), Caller(name, "developer", "developer", ["admin"])

@@ -1,6 +1,6 @@
 """The one way that events reach a journal, for a task's owner and for anyone else."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from handrail.core import events as ev
 from handrail.core.commands import Wait
@@ -11,7 +11,7 @@ from handrail.core.state import TaskState
 from handrail.core.view import view
 from handrail.runtime.node import Node
 from handrail.runtime.outbox import NEWS, letters_for
-from handrail.store import Letter, Watch
+from handrail.store import Letter, Watch, patiently
 from handrail.store.journal import Commit, Fenced, Move, Tail
 from handrail.telemetry import metrics
 
@@ -32,9 +32,11 @@ class OpenTask:
 
     def __init__(self, node: Node, flow: Flow, tail: Tail, lease: str | None) -> None:
         self._node, self.lease = node, lease
+        self._project = node.project
         self.ref, self.version = tail.ref, tail.version
         self.flow, self.state = flow, replay(tail.events)
         self.watch: int = Watch.NONE
+        self.troubled: Collection[bytes] = ()
 
     @classmethod
     async def of(cls, node: Node, tail: Tail, lease: str | None = None) -> "OpenTask":
@@ -48,6 +50,11 @@ class OpenTask:
     async def read(cls, node: Node, ref: str) -> "OpenTask":
         """Raises Refusal if there is no such task."""
         return await cls.of(node, await node.store.journal.read(ref))
+
+    async def follow_configuration(self) -> None:
+        if self._project is not self._node.project:
+            self._project = self._node.project
+            self.flow = await patiently(lambda: self._node.flow(self.state.accepted.flow))
 
     async def commit(
         self,
@@ -70,7 +77,7 @@ class OpenTask:
         shown = view(after, status, wait) if status and not unseen else None
         if shown and any(isinstance(event, NEWS) for event in events):
             letters = [*letters, *letters_for(after, shown, self.version)]
-        due = wait.until if wait else None
+        due, line = (wait.until, wait.line) if wait else (None, None)
         reply = await self._node.store.journal.commit(
             Commit(
                 self.ref,
@@ -81,6 +88,7 @@ class OpenTask:
                 status,
                 shown,
                 due,
+                line,
                 progress,
                 letters,
             )
@@ -94,7 +102,7 @@ class OpenTask:
         if after.finished and not self.state.finished:
             metrics.FINISHED.labels(status).inc()
         self.state, self.version = after, self.version + bool(events)
-        self.watch = reply.watch
+        self.watch, self.troubled = reply.watch, reply.troubled
         self._node.publisher.offer_turns(reply.runnable)
         self._node.outbox.post(letters)
         return True

@@ -12,9 +12,11 @@ from handrail.core.pinning import tighten
 from handrail.core.values import Millis
 from handrail.runtime.access import Access
 from handrail.runtime.outbox import Outbox
+from handrail.runtime.reloading import follow
 from handrail.store import Store, StoreUnavailable, patiently
 
 SWEEP_EVERY = 0.25
+SHORTEST_NAP = 0.005
 SWEEP_BATCH = 500
 
 
@@ -29,21 +31,19 @@ class Settings:
 
 class Node:
     def __init__(self, project: Project, settings: Settings) -> None:
-        self.project, self.settings = project, settings
-        self.access = Access(project.tenants, settings.dev_key)
+        self.settings = settings
+        self._adopt(project)
         self.store = Store(settings.redis_url, settings.namespace)
         self.now = self.store.now
         self.broker = Broker(settings.amqp_url, settings.namespace)
         self.publisher = Publisher(self.broker)
         self.outbox = Outbox(self.store, self.publisher)
-        self._flows: dict[str, Flow] = {}
 
     async def open(self) -> None:
         """Waits for Redis. Raises UnsafeStore."""
-        caps = {name: tenant.max_running for name, tenant in self.project.tenants.items()}
         await patiently(self.store.redis.open)
         await patiently(lambda: self.store.schedule.sweep(0))  # Sets the clock.
-        await patiently(lambda: self.store.schedule.limit(caps))
+        await self._share_out()
 
     def chores(self) -> list[Coroutine[Any, Any, NoReturn]]:
         return [
@@ -51,7 +51,12 @@ class Node:
             self.publisher.send_turns(),
             self.outbox.sweep(),
             self._sweep(),
+            follow(self.project.path, self.change),
         ]
+
+    async def change(self, project: Project) -> None:
+        self._adopt(project)
+        await self._share_out()
 
     async def flow(self, flow_hash: str) -> Flow:
         """The flow that a task pinned, under today's approvers and safety settings."""
@@ -62,14 +67,23 @@ class Node:
             self._flows[flow_hash] = tighten(pinned, present.flow if present else None, tools)
         return self._flows[flow_hash]
 
+    def _adopt(self, project: Project) -> None:
+        self.project = project
+        self.access = Access(project.tenants, self.settings.dev_key)
+        self._flows: dict[str, Flow] = {}
+
+    async def _share_out(self) -> None:
+        shares = [(name, t.max_running, t.weight) for name, t in self.project.tenants.items()]
+        await patiently(lambda: self.store.schedule.limit(shares))
+
     async def _sweep(self) -> NoReturn:
         while True:
             try:
-                woken = await self.store.schedule.sweep(SWEEP_BATCH)
+                woken, idle = await self.store.schedule.sweep(SWEEP_BATCH)
             except StoreUnavailable:
                 await patiently(lambda: self.store.schedule.sweep(0))
                 # Nobody could renew a lease during the outage, so give their holders the time to.
                 await asyncio.sleep(self.settings.lease / 1000 / 2)
                 continue
             self.publisher.offer_turns(woken)
-            await asyncio.sleep(0 if woken == SWEEP_BATCH else SWEEP_EVERY)
+            await asyncio.sleep(min(max(idle / 1000, SHORTEST_NAP), SWEEP_EVERY))

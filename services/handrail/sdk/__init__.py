@@ -6,7 +6,7 @@ from handrail.sdk.approvals import Approval
 from handrail.sdk.client import AsyncClient, Client, HandrailError
 from handrail.sdk.context import Context, ToolError, TryAgain
 from handrail.sdk.routing import End, Next
-from handrail.sdk.tools import Cache, Http, Tool, tool
+from handrail.sdk.tools import Breaker, Cache, Http, Tool, tool
 from handrail.sdk.workflows import Ask, Sleep, State, Workflow
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Approval",
     "Ask",
     "AsyncClient",
+    "Breaker",
     "Cache",
     "Client",
     "Context",

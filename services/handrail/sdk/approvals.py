@@ -1,10 +1,12 @@
 """Who must consent to a write."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import field
 
 from pydantic import PositiveInt
 
 from handrail.core import flow
+from handrail.core.events import Decision
 from handrail.sdk.fields import Duration, definition, millis
 
 
@@ -24,6 +26,9 @@ class Approval:
     """A state flag that waives the approval when a rule has set it."""
     card: str | None = None
     """Text for the approver, with `{field}` and `{why[step]}`."""
+    via: str | None = None
+    """The channel that brings the card to the approvers."""
+    buttons: Mapping[Decision, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if len({isinstance(entry, str) for entry in self.escalate_to}) > 1:
@@ -47,4 +52,6 @@ class Approval:
             self.on_reject,
             self.unless,
             self.card,
+            self.via,
+            dict(self.buttons.items()),
         )

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 DEV_FILE = Path(".handrail/dev.json")
 DEFAULT_URLS = {"intake": "http://127.0.0.1:7400", "intervention": "http://127.0.0.1:7401"}
+_DIRECT: dict[str, None] = {"all://127.0.0.1": None, "all://localhost": None}  # Past any proxy.
 _TIMEOUT = 30
 _RECONNECT_AFTER = 0.2
 
@@ -146,7 +147,7 @@ class Client(_Caller):
         intervention_url: str | None = None,
     ) -> None:
         super().__init__(url, api_key, intervention_url)
-        self._http = httpx.Client(limits=httpx.Limits(max_connections=None))
+        self._http = httpx.Client(mounts=_DIRECT, limits=httpx.Limits(max_connections=None))
 
     submit = _blocking(operations.submit)
     get = _blocking(operations.get)
@@ -208,7 +209,7 @@ class AsyncClient(_Caller):
     ) -> None:
         super().__init__(url, api_key, intervention_url)
         self._http = httpx.AsyncClient(
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=20)
+            mounts=_DIRECT, limits=httpx.Limits(max_connections=None, max_keepalive_connections=20)
         )
 
     submit = _awaitable(operations.submit)

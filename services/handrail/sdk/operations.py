@@ -47,6 +47,9 @@ def submit(
     context: Mapping[str, Json] | None = None,
     requester: str | None = None,
     conversation_id: str | None = None,
+    priority: int = 0,
+    start_at: datetime | None = None,
+    webhook: str | None = None,
     dry_run: bool = False,
 ) -> Operation[TaskView]:
     """Send a task, and wait up to `wait` seconds for it to end or need a person.
@@ -60,6 +63,9 @@ def submit(
         "context": [{"source": source, "data": data} for source, data in (context or {}).items()],
         "requester": requester,
         "conversation_id": conversation_id,
+        "priority": priority,
+        "start_at": start_at,
+        "webhook": webhook,
         "dry_run": dry_run,
     }
     return Operation("/v1/tasks", TaskView.model_validate_json, body, {"wait": wait})

@@ -11,6 +11,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PlainValidator,
     PositiveInt,
@@ -30,6 +31,8 @@ ErrorStatus = Annotated[int, Field(ge=400, le=599)]
 Method = Annotated[
     Literal["GET", "POST", "PUT", "PATCH", "DELETE"], BeforeValidator(lambda m: str(m).upper())
 ]
+
+TrustedPath = Annotated[str, Field(pattern=r"^(tenant|requester|task_id|context(\.[^.]+)+)$")]
 
 URL_PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -60,6 +63,15 @@ class Cache:
     """Up to this age, serve it and refresh it in the background."""
     if_error: Duration | None = None
     """Up to this age, serve it when the tool fails."""
+
+
+@definition
+class Breaker:
+    above: Annotated[float, Field(ge=0, le=1)] = 0.3
+    """It opens when more than this share of the last calls failed. 1 turns it off."""
+    last: Annotated[int, Field(ge=1, le=1000)] = 10
+    pause: Duration = "5s"
+    """Before the first probe. It doubles after each that fails, up to six times this."""
 
 
 @definition
@@ -132,6 +144,18 @@ class Tool(Action):
     """Turns a result into what a model is shown: a function, or a Jinja2 template of `result`."""
     max_chars: PositiveInt = 2000
     max_items: PositiveInt = 5
+    deadline: Duration | None = None
+    """No retry starts later than this after the first attempt."""
+    breaker: Breaker = field(default_factory=Breaker)
+    cost: NonNegativeFloat = 0
+    needs_requester: bool = False
+    pin: Mapping[str, TrustedPath] = field(default_factory=dict)
+    """Arguments that come from the task itself, unseen by the model."""
+    allow: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Wildcard patterns, one of which an argument must match."""
+    blocked_words: Sequence[Annotated[str, Field(min_length=1)]] = ()
+    sensitive: Sequence[str] = ()
+    """Fields of arguments and results that are masked for people."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -153,7 +177,7 @@ class Tool(Action):
     def _check_names(self) -> None:
         """Found now, and not when a payment needs undoing."""
         arguments = set(self.parameters.get("properties", ()))
-        wanted = {"modifiable": set(self.modifiable or ())}
+        wanted = {name: set(getattr(self, name) or ()) for name in ("modifiable", "pin", "allow")}
         for role in ("tool", "undo", "guard", "reconcile"):
             action = self.action(role)
             if action and action.http:
@@ -198,6 +222,13 @@ class Tool(Action):
             group=self.group,
             max_chars=self.max_chars,
             max_items=self.max_items,
+            deadline=millis(self.deadline) if self.deadline else None,
+            cost=self.cost,
+            needs_requester=self.needs_requester,
+            pin=dict(self.pin),
+            allow={name: tuple(patterns) for name, patterns in self.allow.items()},
+            blocked_words=tuple(self.blocked_words),
+            sensitive=tuple(self.sensitive),
         )
 
 
@@ -220,6 +251,14 @@ class Options(TypedDict, total=False):
     clean: str | Callable[[Any], str]
     max_chars: int
     max_items: int
+    deadline: Duration
+    breaker: Breaker
+    cost: float
+    needs_requester: bool
+    pin: Mapping[str, str]
+    allow: Mapping[str, Sequence[str]]
+    blocked_words: Sequence[str]
+    sensitive: Sequence[str]
 
 
 @overload

@@ -1,6 +1,7 @@
 """Redis, which holds the truth. Each Lua script has one typed wrapper here."""
 
 from handrail.store.connection import Connection, StoreUnavailable, UnsafeStore, patiently
+from handrail.store.gates import Gates
 from handrail.store.journal import Journal, NewerFormat
 from handrail.store.letters import Letter, Letters
 from handrail.store.schedule import Claim, Schedule
@@ -28,6 +29,7 @@ class Store:
         self.views = Views(self.redis)
         self.letters = Letters(self.redis)
         self.shelf = Shelf(self.redis)
+        self.gates = Gates(self.redis)
         self.now = self.schedule.now
 
 

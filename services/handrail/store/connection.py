@@ -25,8 +25,9 @@ _LUA = {
     path.name.removesuffix(".lua"): path.read_bytes()
     for path in files(__package__).joinpath("lua").iterdir()
 }
-_PRELUDE = _LUA.pop("prelude")
-_SCRIPTS = {name: _PRELUDE + body for name, body in _LUA.items()}
+_PRELUDE, _GATES = _LUA.pop("prelude"), _LUA.pop("gates")
+_GATED = ("commit", "sweep", "reserve", "settle")
+_SCRIPTS = {name: _PRELUDE + _GATES * (name in _GATED) + body for name, body in _LUA.items()}
 _SHAS = {name: hashlib.sha1(s, usedforsecurity=False).hexdigest() for name, s in _SCRIPTS.items()}
 
 

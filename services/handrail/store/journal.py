@@ -1,7 +1,7 @@
 """Journals: how they begin, grow and are read."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -18,7 +18,7 @@ from handrail.store.views import Watch
 FORMAT = 1
 
 Move: TypeAlias = Literal["stay", "park", "wake", "finish"]
-Admission: TypeAlias = Literal["accepted", "blocked", "conflict", "repeated", "merged"]
+Admission: TypeAlias = Literal["accepted", "blocked", "conflict", "full", "repeated", "merged"]
 
 
 class NewerFormat(Exception):
@@ -59,6 +59,7 @@ class Commit(Struct, frozen=True):
     status: Status | None = None
     view: TaskView | None = None
     due: Instant | None = None
+    line: str | None = None
     progress: bool = False
     letters: Sequence[Letter] = ()
 
@@ -66,6 +67,7 @@ class Commit(Struct, frozen=True):
 class Committed(Struct, frozen=True):
     runnable: int
     watch: int
+    troubled: Collection[bytes]
 
 
 class Fenced(Struct, frozen=True):
@@ -106,22 +108,20 @@ class Journal:
         lane: str | None,
         twins: Twins | None,
         idle: Millis = 0,
+        priority: int = 0,
+        max_queued: int | None = None,
     ) -> tuple[Admission, str]:
         """What became of the submission, and the ref of the task that stands for it.
 
         With `idle`, the lane is a conversation, which starts afresh after so long a silence.
         """
         merging = (twins.name, twins.window, int(twins.merge)) if twins else ("", 0, 0)
-        stored = (
-            _new_entry([event]),
-            view.model_dump_json(),
-            int(watch),
-            lane or "",
-            *merging,
-            idle,
-        )
+        ordering = (idle, priority, max_queued or 0)
+        stored = (_new_entry([event]), view.model_dump_json(), int(watch), lane or "")
         while True:
-            word, *other = await self._redis.script("accept", ref, digest, event.flow, *stored)
+            word, *other = await self._redis.script(
+                "accept", ref, digest, event.flow, *stored, *merging, *ordering
+            )
             if word != b"no_flow":
                 return word.decode(), other[0].decode() if other else ref
             await self._redis.command("SET", self._flow_key(event.flow), encode(flow))
@@ -137,6 +137,7 @@ class Journal:
             commit.status or "",
             commit.view.model_dump_json() if commit.view else "",
             commit.due or "",
+            commit.line or "",
             int(commit.progress),
             int(any(isinstance(event, ModelReplied | ModelFailed) for event in commit.events)),
             *(part for letter in commit.letters for part in (letter.id, encode(letter))),

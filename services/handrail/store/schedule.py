@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -19,6 +19,7 @@ class Claim(Struct, frozen=True):
     lease: str
     lapses: int  # How many of its leases have lapsed since it last made progress.
     watch: int
+    troubled: list[bytes]  # The tenant's gates whose breakers have seen failures.
     entries: list[bytes]
 
     @property
@@ -37,14 +38,14 @@ class Schedule:
             return int(time.time() * 1000)
         return int(time.monotonic() * 1000 + self._offset)
 
-    async def sweep(self, count: int) -> int:
-        """Make due tasks runnable, say how many, and set the clock."""
+    async def sweep(self, count: int) -> tuple[int, Millis]:
+        """Make due tasks runnable and set the clock. Says how many, and how soon the next is."""
         sent = time.monotonic()
-        instant, woken = await self._redis.script("sweep", count)
+        instant, woken, following = await self._redis.script("sweep", count)
         received = time.monotonic()
         if self._offset is None or received - sent < _TRUSTED_ROUND_TRIP:
             self._offset = instant + 0.5 - (sent + received) * 500
-        return int(woken)
+        return woken, following - instant
 
     async def claim(self, count: int, length: Millis, take_suspect: bool) -> list[Claim]:
         lease = secrets.token_urlsafe(12)
@@ -61,6 +62,12 @@ class Schedule:
             )
         return versions
 
-    async def limit(self, max_running: Mapping[str, int | None]) -> None:
-        pairs = (part for tenant, cap in max_running.items() for part in (tenant, cap or ""))
-        await self._redis.script("limit", *pairs)
+    async def tenants(self) -> list[str]:
+        """Every tenant that any configuration has had."""
+        names = await self._redis.command("HKEYS", f"{self._redis.prefix}weights")
+        return [name.decode() for name in names]
+
+    async def limit(self, shares: Iterable[tuple[str, int | None, float]]) -> None:
+        """Each is a tenant, its `max_running` and its weight."""
+        parts = (part for name, cap, weight in shares for part in (name, cap or "", str(weight)))
+        await self._redis.script("limit", *parts)

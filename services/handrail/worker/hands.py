@@ -1,96 +1,160 @@
-"""Does the work that `decide` asks for: model calls and tool calls."""
+"""Makes jobs of the work that `decide` asks for, if this worker can and may do it now."""
 
 import asyncio
-from contextlib import suppress
+from dataclasses import replace as replace_field
 from functools import partial
 
 from msgspec.structs import replace
 
+from handrail.config import Project, Tenant
 from handrail.core import events as ev
-from handrail.core.commands import AskModel, Recall, Work
-from handrail.core.flow import Flow
+from handrail.core.commands import AskModel, Invoke, Recall, Wait, Work
 from handrail.core.state import Call, TaskState
-from handrail.core.values import digest
+from handrail.core.workflow import has_fallback
 from handrail.llm import Models
+from handrail.llm.sizing import prompt_tokens
 from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node
-from handrail.sdk import Cache
-from handrail.sdk.fields import millis
-from handrail.store import StoreUnavailable, Watch, patiently
+from handrail.store import Watch, patiently
 from handrail.toolbox import Toolbox
 from handrail.transport import Transport
+from handrail.worker.cache import Entry
 from handrail.worker.draft import Draft
+from handrail.worker.gatekeeper import Demand, Denied, Gatekeeper, Job
+
+LOOK_AGAIN_AFTER = 2_000  # When the task needs a worker that has something this one lacks.
 
 
 class Hands:
     def __init__(self, node: Node) -> None:
-        self._node, self._shelf = node, node.store.shelf
-        self.transport = Transport()
-        self._toolbox = Toolbox(node.project, self.transport, node.now)
-        self._models = Models(node.project.models, self.transport)
-        self._refreshes: set[asyncio.Task[ev.CallOutcome]] = set()
+        self._node, self._transport, self._gatekeeper = node, Transport(), Gatekeeper(node)
+        self._refreshes: set[asyncio.Future[ev.AnyEvent]] = set()
+        self._equip(node.project)
 
-    def lacks(self, flow: Flow, work: Work) -> str | None:
-        if isinstance(work, AskModel):
-            return self._node.project.lacks(flow, "model", work.model)
+    async def prepare(self, held: OpenTask, task: TaskState, work: Work) -> Job | Wait:
+        """`task` is the state as it will be once the plan is committed."""
+        if self._project is not self._node.project:
+            self._equip(self._node.project)
         if isinstance(work, Recall):
-            return None
-        return self._node.project.lacks(flow, work.call.role, work.call.tool)
-
-    async def perform(self, held: OpenTask, work: Work) -> ev.AnyEvent:
+            return partial(self._recall, held.ref, work.keep)
+        needs = (
+            ("model", work.model)
+            if isinstance(work, AskModel)
+            else (work.call.role, work.call.tool)
+        )
+        tenant, lack = (
+            self._project.tenants.get(task.accepted.tenant),
+            self._project.lacks(held.flow, *needs),
+        )
+        if tenant is None or lack:
+            reason = f"a worker that has {lack or f'tenant {task.accepted.tenant}'}"
+            return Wait(self._node.now() + LOOK_AGAIN_AFTER, reason)
         if isinstance(work, AskModel):
-            return await self._ask(held, work)
-        if isinstance(work, Recall):
-            journal = self._node.store.journal
-            return ev.Recalled(await patiently(lambda: journal.recall(held.ref, work.keep)))
-        flow, task, call = held.flow, held.state, work.call
-        cache = self._node.project.tools[call.tool].cache if call.role == "tool" else None
-        if cache and not call.wrote:
-            return await self._through_cache(flow, task, call, cache)
-        return await self._toolbox.invoke(flow, task, call)
-
-    async def _ask(self, held: OpenTask, work: AskModel) -> ev.AnyEvent:
-        always = self._node.project.models[work.model].stream
-        if not (held.watch == Watch.ALL if always is None else always):
-            return await self._models.ask(held.flow, held.state, work)
-        with Draft(partial(self._node.store.journal.draft, held.ref, held.lease or "")) as draft:
-            return await self._models.ask(held.flow, held.state, work, draft.show)
-
-    async def _through_cache(
-        self, flow: Flow, task: TaskState, call: Call, cache: Cache
-    ) -> ev.CallOutcome:
-        accepted = task.accepted
-        # A tool can answer by requester and context, so those are part of what was asked.
-        asked = digest(call.tool, call.arguments, accepted.requester, accepted.context)
-        name = f"{accepted.tenant}:{asked}"
-        fresh, stale, if_error = (
-            millis(a) if a else 0 for a in (cache.fresh, cache.stale, cache.if_error)
+            return await self._prepare_model(held, task, work, tenant)
+        job = partial(self._toolbox.invoke, held.flow, task, work.call)
+        # No quota or budget may keep an effect from being settled or undone.
+        return (
+            await self._prepare_tool(held, task, work, tenant, job)
+            if work.call.role == "tool"
+            else job
         )
 
-        async def fetch() -> ev.CallOutcome:
-            outcome = await self._toolbox.invoke(flow, task, call)
-            if isinstance(outcome, ev.CallSucceeded):
-                with suppress(StoreUnavailable):
-                    entry = ev.stamp(outcome, self._node.now())
-                    await self._shelf.put(name, entry, max(fresh, stale, if_error))
-            return outcome
+    async def close(self) -> None:
+        await self._transport.close()
 
-        kept = await patiently(lambda: self._shelf.get(name))
-        if kept is None:
-            return await fetch()
-        age = self._node.now() - kept.at
-        kept = replace(
-            kept, call=call.id, attempt=call.attempt, stale_for=age if age > fresh else None
+    def _equip(self, project: Project) -> None:
+        self._project = project
+        self._toolbox = Toolbox(project, self._transport, self._node.now)
+        self._models = Models(project.models, self._transport)
+
+    async def _recall(self, ref: str, keep: int) -> ev.Recalled:
+        return ev.Recalled(await patiently(lambda: self._node.store.journal.recall(ref, keep)))
+
+    async def _prepare_model(
+        self, held: OpenTask, task: TaskState, work: AskModel, tenant: Tenant
+    ) -> Job | Wait:
+        models, configured, flow = self._models, self._project.models, held.flow
+        model, store_draft = (
+            configured[work.model],
+            partial(self._node.store.journal.draft, held.ref, held.lease or ""),
         )
-        if age <= fresh:
-            return kept
-        if age <= stale:
-            if await patiently(
-                lambda: self._shelf.may_refresh(name, flow.tools[call.tool].timeout)
+
+        async def ask() -> ev.AnyEvent:
+            streams = held.watch == Watch.ALL if model.stream is None else model.stream
+            with Draft(store_draft) as draft:
+                event = await models.ask(flow, task, work, draft.show if streams else None)
+            if isinstance(event, ev.ModelReplied) and (
+                cost := configured[event.model].price.of(
+                    event.prompt_tokens, event.completion_tokens
+                )
             ):
-                self._refreshes.add(refresh := asyncio.create_task(fetch()))
-                refresh.add_done_callback(self._refreshes.discard)
-            return kept
-        outcome = await fetch()
-        outage = isinstance(outcome, ev.CallFailed) and outcome.retryable
-        return kept if outage and age <= if_error else outcome
+                return replace(event, cost=cost)
+            return event
+
+        step = flow.steps[task.visit.step]
+        demand = Demand(
+            "model", work.model, model.breaker, has_fallback=bool(getattr(step, "otherwise", None))
+        )
+        if tenant.budgets:
+            prompt = prompt_tokens(flow, task, work.agent, model)
+            cost = model.price.of(prompt, model.max_tokens)
+            demand = replace_field(demand, tokens=prompt + model.max_tokens, cost=cost)
+        admitted = await self._gatekeeper.admit(held, tenant, work.id, demand, ask)
+        if isinstance(admitted, Denied):
+            return _gives(ev.ModelFailed(task.next_turn, f"model {work.model}: {admitted.why}"))
+        return admitted
+
+    async def _prepare_tool(
+        self, held: OpenTask, task: TaskState, work: Invoke, tenant: Tenant, job: Job
+    ) -> Job | Wait:
+        call, tool = work.call, self._project.tools[work.call.tool]
+        if not tenant.allows(task.accepted.role, "tools", call.tool):
+            return _refusal(call, "this tenant or role may no longer use it")
+        demand = Demand(
+            "tool",
+            call.tool,
+            tool.breaker,
+            0,
+            tool.cost,
+            call.wrote,
+            has_fallback(held.flow, task, call),
+        )
+        admit = partial(self._gatekeeper.admit, held, tenant, work.id)
+        if tool.cache is None or call.wrote:
+            admitted = await admit(demand, job)
+            return _refusal(call, admitted.why) if isinstance(admitted, Denied) else admitted
+        entry = Entry(self._node.store, task.accepted, call, tool.cache)
+        await entry.load()
+        if fresh := entry.within(entry.fresh):
+            return _gives(fresh)
+        stale, last_resort = entry.within(entry.stale), entry.within(entry.if_error)
+        if stale and not await entry.may_refresh(held.flow.tools[call.tool].timeout):
+            return _gives(stale)
+        admitted = await admit(
+            replace_field(demand, has_fallback=True) if last_resort else demand, job
+        )
+        if isinstance(admitted, Denied):
+            kept = stale or last_resort
+            return _gives(kept) if kept else _refusal(call, admitted.why)
+        if isinstance(admitted, Wait):
+            return _gives(stale) if stale else admitted
+
+        async def fetch() -> ev.AnyEvent:
+            return await entry.keep(await admitted())
+
+        if not stale:
+            return fetch
+        self._refreshes.add(refresh := asyncio.ensure_future(fetch()))
+        refresh.add_done_callback(self._refreshes.discard)
+        return _gives(stale)
+
+
+def _gives(outcome: ev.AnyEvent) -> Job:
+    async def job() -> ev.AnyEvent:
+        return outcome
+
+    return job
+
+
+def _refusal(call: Call, why: str) -> Job:
+    return _gives(ev.CallFailed(call.id, call.attempt, why))

@@ -5,19 +5,19 @@ import logging
 
 from handrail.core import events as ev
 from handrail.core.commands import Invoke, Wait, Work
-from handrail.core.decide import Plan, advance, give_up, recover
+from handrail.core.decide import Plan, advance, give_up, hold_back, recover
 from handrail.core.fold import apply_all
 from handrail.runtime.commits import LeaseLost, OpenTask
 from handrail.runtime.node import Node
 from handrail.store import Claim, NewerFormat, patiently
 from handrail.store.journal import Commit, Move, decode
 from handrail.telemetry import metrics
-from handrail.worker.hands import Hands
+from handrail.worker.gatekeeper import Job
+from handrail.worker.hands import LOOK_AGAIN_AFTER, Hands
 
 log = logging.getLogger(__name__)
 
 FATAL_LAPSES = 5
-LOOK_AGAIN_AFTER = 2_000  # When the task needs a worker that has something this one lacks.
 
 
 class Run:
@@ -46,7 +46,7 @@ class Run:
         try:
             tail = decode(claim.ref, 0, claim.entries)
             task = await patiently(lambda: OpenTask.of(self._node, tail, claim.lease))
-            task.watch = claim.watch
+            task.watch, task.troubled = claim.watch, claim.troubled
             await self._drive(task)
         except LeaseLost:
             metrics.LEASES_LOST.inc()
@@ -74,9 +74,9 @@ class Run:
             behind, self._behind = self._behind, False
             if self._hurried:
                 self._cancel_all_but_writes()
-            outcomes = self._outcomes[:]
-            plan = self._plan(task, outcomes)
-            progress, self._progressed = self._progressed, False
+            await task.follow_configuration()
+            outcomes, progress, self._progressed = self._outcomes[:], self._progressed, False
+            plan, jobs = await self._plan(task, outcomes)
             events = [*outcomes, *plan.events]
             if (events or behind or not plan.work) and not await _commit(
                 task, events, plan, progress
@@ -87,36 +87,37 @@ class Run:
             self.version, self.suspect = task.version, self.suspect and not progress
             if not plan.work:
                 return
-            self._match(task, plan.work)
+            self._match(plan.work, jobs)
             await self._wait_for_news(plan.wait)
 
-    def _plan(self, task: OpenTask, outcomes: list[ev.AnyEvent]) -> Plan:
-        now = self._node.now()
+    async def _plan(
+        self, task: OpenTask, outcomes: list[ev.AnyEvent]
+    ) -> tuple[Plan, dict[str, Job]]:
+        """What to commit, and the jobs to start once that is done."""
         state = apply_all(task.state, outcomes)
-        plan = advance(task.flow, state, now)
-        new = [work for work in plan.work if work.id not in self._busy]
-        lack = next(filter(None, (self._hands.lacks(task.flow, work) for work in new)), None)
-        if not new or not (lack or self._leaving):
-            return plan
-        # No intent is recorded for work that this worker will not do.
-        going_on = [work for work in plan.work if self._is_under_way(work)]
-        wait = Wait(now + LOOK_AGAIN_AFTER, f"a worker that has {lack}") if lack else None
-        return Plan(state, [], going_on, wait)
+        plan = advance(task.flow, state, self._node.now())
+        new, jobs, wait = [work for work in plan.work if work.id not in self._busy], {}, None
+        for work in () if self._leaving else new:
+            job = await self._hands.prepare(task, plan.task, work)
+            if isinstance(job, Wait):
+                wait = job
+                break
+            jobs[work.id] = job
+        if len(jobs) == len(new):
+            return plan, jobs
+        return hold_back(plan, state, [work for work in new if work.id not in jobs], wait), jobs
 
-    def _is_under_way(self, work: Work) -> bool:
-        return work.id in self._busy and not self._busy[work.id][1].done()
-
-    def _match(self, task: OpenTask, wanted: list[Work]) -> None:
+    def _match(self, wanted: list[Work], jobs: dict[str, Job]) -> None:
         """Start what is new, and cancel what is no longer wanted."""
         for name in self._busy.keys() - {work.id for work in wanted}:
             self._busy.pop(name)[1].cancel()
         for work in wanted:
-            if work.id not in self._busy:
-                self._busy[work.id] = work, asyncio.create_task(self._perform(task, work))
+            if work.id in jobs:
+                self._busy[work.id] = work, asyncio.create_task(self._perform(jobs[work.id]))
 
-    async def _perform(self, task: OpenTask, work: Work) -> None:
+    async def _perform(self, job: Job) -> None:
         try:
-            outcome = await self._hands.perform(task, work)
+            outcome = await job()
         except Exception as error:
             self._fault = error
             self._news.set()
@@ -126,7 +127,7 @@ class Run:
         self._news.set()
 
     async def _wait_for_news(self, wait: Wait | None) -> None:
-        if wait is None or wait.until is None:
+        if wait is None or wait.until is None or wait.line:
             await self._news.wait()
             return
         delay = (wait.until - self._node.now()) / 1000

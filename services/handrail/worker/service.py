@@ -54,7 +54,7 @@ class Worker(Service):
                 await asyncio.wait(self._runs.values(), timeout=timeout)
 
     async def close(self) -> None:
-        await self._hands.transport.close()
+        await self._hands.close()
         await super().close()
 
     @property

@@ -59,7 +59,7 @@ def _needs(flow: Flow, task: TaskState) -> Iterator[tuple[str, str]]:
 
 
 async def _live_tasks(store: Store) -> AsyncIterator[tuple[str, str]]:
-    for tenant in await _tenants(store):
+    for tenant in await store.schedule.tenants():
         for status in _LIVE:
             cursor = None
             while True:
@@ -69,16 +69,3 @@ async def _live_tasks(store: Store) -> AsyncIterator[tuple[str, str]]:
                 if page.next is None:
                     break
                 cursor = int(page.next)
-
-
-async def _tenants(store: Store) -> set[str]:
-    """From Redis, because the configuration may have dropped one."""
-    indexes, cursor = f"{store.redis.prefix}index:", 0
-    tenants: set[str] = set()
-    while True:
-        cursor, keys = await store.redis.command(
-            "SCAN", cursor, "MATCH", f"{indexes}*", "COUNT", 5000
-        )
-        tenants.update(key.decode().removeprefix(indexes).partition(":")[0] for key in keys)
-        if not cursor:
-            return tenants

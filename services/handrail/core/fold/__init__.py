@@ -31,6 +31,7 @@ TRANSITIONS: dict[type[ev.Event], Callable[[TaskState, Any], TaskState]] = {
     ev.CallAbandoned: calls.abandoned,
     ev.RequestOpened: people.opened,
     ev.RequestReminded: people.reminded,
+    ev.CardSent: people.card_sent,
     ev.RequestExpired: people.expired,
     ev.RequestDecided: people.decided,
     ev.Intervened: people.intervened,

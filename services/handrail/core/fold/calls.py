@@ -21,7 +21,13 @@ def add(task: TaskState, call: Call) -> TaskState:
 
 def started(task: TaskState, event: ev.CallStarted) -> TaskState:
     call = task.calls[event.call]
-    call = replace(call, phase="running", intent=event, doubt=call.phase == "unknown")
+    call = replace(
+        call,
+        phase="running",
+        intent=event,
+        doubt=call.phase == "unknown",
+        began_at=call.began_at or event.at,
+    )
     return replace(task, last_write=call.id).having(call) if event.key else task.having(call)
 
 

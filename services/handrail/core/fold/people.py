@@ -9,11 +9,22 @@ from handrail.core.state import Call, TaskState, Values, person, signature
 
 
 def opened(task: TaskState, event: ev.RequestOpened) -> TaskState:
-    return replace(task, asking=event, reminded=False, requests_opened=task.requests_opened + 1)
+    return replace(
+        task,
+        asking=event,
+        reminded=False,
+        undelivered=None,
+        requests_opened=task.requests_opened + 1,
+    )
 
 
 def reminded(task: TaskState, event: ev.RequestReminded) -> TaskState:
     return replace(task, reminded=True)
+
+
+def card_sent(task: TaskState, event: ev.CardSent) -> TaskState:
+    is_open = task.request and task.request.id == event.request_id
+    return replace(task, undelivered=event.problem) if is_open else task
 
 
 def expired(task: TaskState, event: ev.RequestExpired) -> TaskState:
@@ -50,7 +61,9 @@ def decided(task: TaskState, event: ev.RequestDecided) -> TaskState:
         case "retry" if call.phase == "done" and call.wrote:
             return closed  # The step failed after its write, which must not run twice.
         case "retry":
-            call = replace(call, phase="planned", failures=0, retry_after=0, doubt=False)
+            call = replace(
+                call, phase="planned", failures=0, began_at=0, retry_after=0, doubt=False
+            )
             return closed.having(replace(call, revivals=call.revivals + 1, cause=None))
 
 

@@ -114,7 +114,7 @@ def _edit_step(case: Case, name: str) -> ev.Modified:
         raise Refusal("unknown_step", f"this task has not been to {name}, and will not get there")
     asked = task.request if index == len(task.past) else None
     use = next((u for u in graph.uses(flow.steps[name]) if asked and u.tool == asked.tool), None)
-    changed = arguments(use, task.values.data | params) if use else {}
+    changed = arguments(flow, task, use, params) if use else {}
     if use:
         _require_valid(flow.tools[use.tool].schema.fault(changed))
     approves = _approves(case, asked.call if asked and use else None, changed)

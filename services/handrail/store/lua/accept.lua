@@ -1,12 +1,15 @@
 -- accept: nothing -> queued, or waiting behind its lane.
--- Replies: accepted | blocked | conflict | no_flow | repeated <ref> | merged <ref>
-local ref, digest, flow, entry, view, watch, lane, twins, window, merge, idle = unpack(ARGV)
+-- Replies: accepted | blocked | conflict | full | no_flow | repeated <ref> | merged <ref>
+local ref, digest, flow, entry, view, watch, lane, twins, window, merge, idle, priority, room = unpack(ARGV)
 local key, tenant = P .. 'task:' .. ref, tenant_of(ref)
 
 local alias = redis.call('HMGET', P .. 'alias:' .. ref, 'ref', 'digest')
 local known = alias[2] or redis.call('HGET', key, 'digest')
 if known then
   return known == digest and { 'repeated', alias[1] or ref } or { 'conflict' }
+end
+if room ~= '0' and redis.call('ZCARD', P .. 'index:' .. tenant .. ':queued') >= tonumber(room) then
+  return { 'full' }
 end
 if redis.call('EXISTS', P .. 'flow:' .. flow) == 0 then return { 'no_flow' } end
 
@@ -22,6 +25,10 @@ end
 
 local task = { ref = ref, key = key, seq = redis.call('INCR', P .. 'seq'), lapses = 0 }
 redis.call('HSET', key, 'seq', task.seq, 'digest', digest, 'view', view, 'watch', watch)
+if priority ~= '0' then
+  task.rank = task.seq - priority * 1e12
+  redis.call('HSET', key, 'rank', task.rank)
+end
 redis.call('RPUSH', P .. 'journal:' .. ref, entry)
 redis.call('ZADD', P .. 'index:' .. tenant, task.seq, ref)
 if idle ~= '0' then

@@ -1,5 +1,5 @@
 -- claim: queued -> running, for up to `count` tasks, giving each tenant its turn.
--- Replies: a list of { ref, lapses, watch, journal }
+-- Replies: a list of { ref, lapses, watch, troubled gates, journal }
 local count, lease, length, take_suspect = tonumber(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
 local rotation, expiry, claimed = P .. 'rotation', now() + length, {}
 
@@ -11,7 +11,7 @@ local function claim(ref)
   redis.call('HINCRBY', P .. 'running', tenant_of(ref), 1)
   if task.status ~= 'undoing' then set_status(task, 'running') end
   local journal = redis.call('LRANGE', P .. 'journal:' .. ref, 0, -1)
-  claimed[#claimed + 1] = { ref, task.lapses, task.watch, journal }
+  claimed[#claimed + 1] = { ref, task.lapses, task.watch, troubled(ref), journal }
 end
 
 if take_suspect == '1' then
@@ -30,7 +30,7 @@ while #claimed < count do
   local ref = has_room(tenant) and redis.call('ZPOPMIN', P .. 'ready:' .. tenant)[1]
   if ref then
     claim(ref)
-    redis.call('ZINCRBY', rotation, 1, tenant)
+    redis.call('ZINCRBY', rotation, 1 / (redis.call('HGET', P .. 'weights', tenant) or 1), tenant)
   else
     redis.call('ZREM', rotation, tenant)
   end

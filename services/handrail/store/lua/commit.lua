@@ -1,15 +1,15 @@
 -- commit: appends one entry, and moves the task: stay | park | wake | finish.
 -- An empty lease is an outsider's, who may append but never takes work from its owner, short of
 -- finishing the task. After the fixed arguments come pairs of letter id and letter.
--- Replies: committed <tasks made runnable> <watch> | fenced | conflict <entries missed>
-local ref, version, lease, entry, move, status, view, due, progress, answered = unpack(ARGV, 1, 10)
+-- Replies: committed <tasks made runnable> <watch> <troubled gates> | fenced | conflict <entries missed>
+local ref, version, lease, entry, move, status, view, due, line, progress, answered = unpack(ARGV, 1, 11)
 local journal, task = P .. 'journal:' .. ref, open(ref)
 local RESEND_AFTER = 5000
 
 local behind = redis.call('LLEN', journal) ~= tonumber(version)
 -- An entry holds a random commit id, so only a repeat after a lost reply finds itself in place.
 if behind and entry ~= '' and redis.call('LINDEX', journal, version) == entry then
-  return { 'committed', 0, 0 }
+  return { 'committed', 0, 0, {} }
 end
 if not task or (lease ~= '' and lease ~= task.lease) then return { 'fenced' } end
 if behind then return { 'conflict', redis.call('LRANGE', journal, version, -1) } end
@@ -21,7 +21,7 @@ if progress == '1' and task.lapses > 0 then
   task.lapses = 0
 end
 if answered == '1' and task.watch > 1 then redis.call('HDEL', task.key, 'draft') end
-for i = 11, #ARGV, 2 do
+for i = 12, #ARGV, 2 do
   redis.call('HSET', P .. 'letters', ARGV[i], ARGV[i + 1])
   redis.call('ZADD', P .. 'outbox', now() + RESEND_AFTER, ARGV[i])
 end
@@ -46,7 +46,11 @@ if move == 'finish' then
 elseif move == 'park' then
   runnable = unschedule(task)
   set_status(task, status)
-  if due ~= '' then redis.call('ZADD', P .. 'due', due, ref) end
+  if line ~= '' then
+    runnable = runnable + join_line(task, line)
+  elseif due ~= '' then
+    redis.call('ZADD', P .. 'due', due, ref)
+  end
 elseif move == 'wake' and not owned_by_another and not task.blocked then
   runnable = unschedule(task) + 1
   enqueue(task, status)
@@ -58,4 +62,4 @@ local at_rest = move == 'park' or move == 'finish'
 if task.watch > (at_rest and 0 or 1) then
   redis.call('PUBLISH', P .. 'changes', at_rest and ref .. '\n' .. view or ref)
 end
-return { 'committed', runnable, task.watch }
+return { 'committed', runnable, task.watch, troubled(ref) }

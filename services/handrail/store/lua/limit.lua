@@ -1,9 +1,13 @@
--- limit: sets `max_running`. The arguments are pairs of tenant and cap, which may be empty.
-for i = 1, #ARGV, 2 do
-  if ARGV[i + 1] == '' then
-    redis.call('HDEL', P .. 'max_running', ARGV[i])
+-- limit: sets tenants' shares. The arguments are triples of tenant, cap (or empty) and weight.
+for i = 1, #ARGV, 3 do
+  local tenant, cap, weight = unpack(ARGV, i, i + 2)
+  if cap == '' then
+    redis.call('HDEL', P .. 'max_running', tenant)
   else
-    redis.call('HSET', P .. 'max_running', ARGV[i], ARGV[i + 1])
+    redis.call('HSET', P .. 'max_running', tenant, cap)
   end
-  rotate(ARGV[i])
+  redis.call('HSET', P .. 'weights', tenant, weight)
+  rotate(tenant)
 end
+-- Quotas may have changed too, so the heads of the lines are woken to meet today's.
+redis.call('DEL', P .. 'specs')

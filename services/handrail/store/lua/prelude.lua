@@ -2,13 +2,14 @@
 -- keys below share one slot. A ref is "<tenant>:<task id>".
 --
 --   task:<ref>                hash  seq, status, view, digest, lease, lapses, watch, lane, blocked,
---                                   draft, previous
+--                                   draft, previous, rank, line, place, holds
 --   journal:<ref>             list  one opaque entry per commit; its length is the task's version
 --   alias:<ref>               hash  ref, digest: an id whose submission was merged into another
 --   index:<tenant>[:<status>] zset  refs by seq, the order of acceptance
---   ready:<tenant>, suspects  zset  runnable refs by seq
+--   ready:<tenant>, suspects  zset  runnable refs by rank: priority, then seq
 --   rotation                  zset  tenants with runnable tasks and room, by turns had
 --   running, max_running      hash  leases held, and allowed, by tenant
+--   weights                   hash  each tenant's share of turns
 --   due                       zset  refs by the time that a timer or a lease runs out
 --   lane:<tenant>:<key>       list  refs that run one at a time
 --   talk:<tenant>:<key>       text  the latest ref of a conversation
@@ -33,11 +34,16 @@ end
 
 local function open(ref)
   local key = P .. 'task:' .. ref
-  local f = redis.call('HMGET', key, 'seq', 'status', 'lease', 'lapses', 'watch', 'lane', 'blocked')
+  local f = redis.call('HMGET', key,
+    'seq', 'status', 'lease', 'lapses', 'watch', 'lane', 'blocked', 'rank', 'line', 'holds')
   return f[1] and {
     ref = ref, key = key, seq = f[1], status = f[2], lease = f[3], lapses = tonumber(f[4]) or 0,
-    watch = tonumber(f[5]) or 0, lane = f[6], blocked = f[7],
+    watch = tonumber(f[5]) or 0, lane = f[6], blocked = f[7], rank = f[8], line = f[9], holds = f[10],
   }
+end
+
+local function troubled(ref)
+  return redis.call('SMEMBERS', P .. 'troubled:' .. tenant_of(ref))
 end
 
 local function set_status(task, status)
@@ -66,23 +72,7 @@ end
 local function enqueue(task, status)
   local tenant = tenant_of(task.ref)
   local queue = task.lapses >= SUSPECT and 'suspects' or 'ready:' .. tenant
-  redis.call('ZADD', P .. queue, task.seq, task.ref)
+  redis.call('ZADD', P .. queue, task.rank or task.seq, task.ref)
   rotate(tenant)
   set_status(task, status or 'queued')
-end
-
--- Takes a task off every schedule. Returns 1 if that made room for a task behind `max_running`.
-local function unschedule(task)
-  local tenant = tenant_of(task.ref)
-  redis.call('ZREM', P .. 'due', task.ref)
-  if not task.lease then
-    redis.call('ZREM', P .. 'ready:' .. tenant, task.ref)
-    redis.call('ZREM', P .. 'suspects', task.ref)
-    return 0
-  end
-  redis.call('HDEL', task.key, 'lease')
-  redis.call('HINCRBY', P .. 'running', tenant, -1)
-  rotate(tenant)
-  local capped = redis.call('HEXISTS', P .. 'max_running', tenant) == 1
-  return capped and redis.call('EXISTS', P .. 'ready:' .. tenant) or 0
 end

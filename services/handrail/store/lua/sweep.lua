@@ -1,5 +1,5 @@
--- sweep: waiting or running -> queued, for timers and leases that have run out.
--- Replies: the time, and how many tasks became runnable
+-- sweep: waiting or running -> queued, for timers and leases that have run out, and lines that move.
+-- Replies: the time, how many tasks became runnable, and when the next is due
 local time = now()
 local due = redis.call('ZRANGEBYSCORE', P .. 'due', '-inf', time, 'LIMIT', 0, ARGV[1])
 for _, ref in ipairs(due) do
@@ -12,4 +12,12 @@ for _, ref in ipairs(due) do
     redis.call('ZREM', P .. 'due', ref) -- Deleted by hand; it must not stop the sweep.
   end
 end
-return { time, #due }
+local woken = #due
+for _, gate in ipairs(redis.call('ZRANGEBYSCORE', P .. 'gates', '-inf', time, 'LIMIT', 0, ARGV[1])) do
+  woken = woken + call_next(gate)
+end
+
+local function first(index)
+  return tonumber(redis.call('ZRANGE', P .. index, 0, 0, 'WITHSCORES')[2]) or time + 60000
+end
+return { time, woken, math.min(first('due'), first('gates')) }

@@ -1,0 +1,158 @@
+"""A tenant: its keys and people, what it may use, and how much."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import AfterValidator, BeforeValidator, PositiveFloat, PositiveInt
+
+from handrail.channels.settings import Webhooks
+from handrail.core.flow import REQUESTER
+from handrail.core.values import Millis, suggest
+from handrail.sdk.fields import Duration, Name, definition, millis
+
+Scope: TypeAlias = Literal["submit", "read", "intervene", "admin"]
+
+HASHED = "sha256:"
+_UNFILLED = re.compile(r"\$\{.*|\$[A-Z_]+|%[A-Z_]+%")
+_PERIODS = {
+    "second": "1s",
+    "sec": "1s",
+    "minute": "1m",
+    "min": "1m",
+    "hour": "1h",
+    "day": "1d",
+    "week": "1w",
+}
+
+
+def _usable_key(key: str) -> str:
+    if not re.fullmatch(r"[!-~]+", key := key.strip()):
+        raise ValueError("a key must be ASCII with no spaces, and not empty")
+    if _UNFILLED.fullmatch(key):  # As a key, it would be easy to guess.
+        raise ValueError("this looks like an environment variable; write it as ${NAME}")
+    if key.startswith(HASHED) and not re.fullmatch(r"[0-9a-fA-F]{64}", key.removeprefix(HASHED)):
+        raise ValueError(f"{HASHED} must be followed by 64 hexadecimal digits")
+    return key
+
+
+def hashed(key: str) -> str:
+    """A configured key, which may be given as its hash."""
+    return key.removeprefix(HASHED).lower() if key.startswith(HASHED) else hash_of(key)
+
+
+def hash_of(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()
+
+
+def _period(text: object) -> object:
+    word = str(text).strip().lower()
+    return _PERIODS.get(
+        word.removesuffix("s"), f"1{word}" if word in ("s", "m", "h", "d") else text
+    )
+
+
+def read_rate(rate: str) -> tuple[int, Millis]:
+    if not (match := re.fullmatch(r"\s*([1-9][0-9]{0,6})\s*/\s*(\S.*)", rate)):
+        raise ValueError(f"{rate!r} is not a rate such as 100/minute or 5/10s")
+    return int(match[1]), millis(_period(match[2]))
+
+
+def _shorthand_for(name: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {name: value} if isinstance(value, str) else value)
+
+
+Key = Annotated[str, AfterValidator(_usable_key)]
+
+
+@definition
+class ApiKey:
+    key: Key = field(repr=False)
+    scopes: Sequence[Scope] = ("submit", "read")
+    role: str | None = None
+
+
+@definition
+class Operator:
+    api_key: Key | Sequence[Key] | None = field(default=None, repr=False)
+    """Several, while one replaces another."""
+    accounts: Mapping[str, str] = field(default_factory=dict)
+    role: str | None = None
+
+    @property
+    def keys(self) -> Sequence[str]:
+        return [self.api_key] if isinstance(self.api_key, str) else self.api_key or ()
+
+
+@definition
+class Role:
+    """What may be used. A list that is left out allows everything."""
+
+    agents: Sequence[str] | None = None
+    tools: Sequence[str] | None = None
+
+
+@definition
+class Quota:
+    rate: str | None = None
+    concurrency: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        if self.rate:
+            read_rate(self.rate)
+
+
+@definition
+class Budget:
+    per: Annotated[Duration, BeforeValidator(_period)]
+    tokens: PositiveInt | None = None
+    cost: PositiveFloat | None = None
+    on_spent: Literal["wait", "fail", "read_only"] = "wait"
+
+    def __post_init__(self) -> None:
+        if (self.tokens is None) == (self.cost is None):
+            raise ValueError("a budget is of either tokens or cost")
+
+
+@definition
+class Tenant(Role):
+    api_keys: Sequence[Annotated[ApiKey, _shorthand_for("key")]] = ()
+    operators: Mapping[str, Operator] = field(default_factory=dict)
+    groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    amqp_users: Sequence[str] = ()
+    weight: PositiveFloat = 1
+    max_running: PositiveInt | None = None
+    max_queued: PositiveInt | None = None
+    quotas: Mapping[str, Annotated[Quota, _shorthand_for("rate")]] = field(default_factory=dict)
+    """By the name of a tool or a model."""
+    budgets: Sequence[Budget] = ()
+    settings: Mapping[Name, str] = field(default_factory=dict)
+    """This tenant's own addresses and the like, for tools."""
+    secrets: Mapping[Name, str] = field(default_factory=dict, repr=False)
+    webhooks: Webhooks | None = None
+
+    def __post_init__(self) -> None:
+        if clash := self.operators.keys() & self.groups.keys():
+            raise ValueError(f"{min(clash)!r} names both an operator and a group")
+        if REQUESTER in (*self.operators, *self.groups):
+            raise ValueError(f"the name {REQUESTER!r} is reserved")
+        for group, members in self.groups.items():
+            if strangers := set(members) - self.operators.keys():
+                raise ValueError(f"group {group} lists {min(strangers)!r}, who is not an operator")
+        holders: list[ApiKey | Operator] = [*self.api_keys, *self.operators.values()]
+        for role in (holder.role for holder in holders):
+            if role and role not in self.roles:
+                raise ValueError(f"there is no role {role!r}; {suggest(role, self.roles)}")
+        periods = [(budget.tokens is None, millis(budget.per)) for budget in self.budgets]
+        if len(set(periods)) < len(periods):
+            raise ValueError("two budgets are of the same thing and period")
+
+    def allows(self, role: str | None, kind: Literal["agents", "tools"], name: str) -> bool:
+        """A role only narrows what its tenant may use, and one that is gone allows nothing."""
+        if role and role not in self.roles:
+            return False
+        lists = (getattr(holder, kind) for holder in (self, self.roles[role] if role else self))
+        return all(allowed is None or name in allowed for allowed in lists)

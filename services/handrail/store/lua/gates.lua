@@ -1,0 +1,132 @@
+-- Follows the prelude in the scripts that move tasks. A gate, "<tenant>:<tool or model>", stands
+-- for all the limits on calling one thing: rate, concurrency, breaker and the tenant's budgets.
+--
+--   rate:<gate>        zset  recent calls by time
+--   holders:<gate>     set   calls in flight
+--   holds:<ref>        hash  what each piece of a task's work has reserved
+--   breaker:<gate>     hash  recent outcomes; once open, also allow, reopens, pause
+--   troubled:<tenant>  set   the gates that have a breaker hash
+--   budget:<name>      hash  period, used, reserved
+--   line:<gate>        zset  parked refs by when they first came
+--   called:<gate>      zset  refs that were woken from the line and have not come yet, by when
+--   gates, specs       zset of gates with a line by when to look, hash of the limits they last met
+local CALL_BATCH, CALL_HOLDS, LOOK_AGAIN = 100, 2000, 250
+
+local function budget_of(budget, time)
+  local period = math.floor(time / budget.window)
+  local f = redis.call('HMGET', P .. 'budget:' .. budget.name, 'period', 'used', 'reserved')
+  return tonumber(f[1]) == period and tonumber(f[2]) or 0, tonumber(f[3]) or 0, period
+end
+
+-- How many more calls may start; and what the tightest limit is, and when it next gives, if known.
+local function room(gate, spec, time)
+  local free, why, gives = math.huge, '', 0
+  local function limit(count, reason, at)
+    if count < free then free, why, gives = count, reason, at or 0 end
+  end
+  for _, budget in ipairs(spec.budgets or {}) do
+    local used, reserved, period = budget_of(budget, time)
+    if budget.on_spent and used >= budget.limit then
+      return 0, budget.on_spent .. ' ' .. budget.unit, (period + 1) * budget.window
+    elseif budget.on_spent and budget.amount > 0 then
+      limit(math.ceil((budget.limit - used - reserved) / budget.amount), 'reserved')
+    end
+  end
+  local running = redis.call('SCARD', P .. 'holders:' .. gate)
+  local breaker = redis.call('HMGET', P .. 'breaker:' .. gate, 'allow', 'reopens')
+  if breaker[1] then
+    if time < tonumber(breaker[2]) then return 0, 'breaker', tonumber(breaker[2]) end
+    limit(breaker[1] - running, 'breaker')
+  end
+  if spec.slots then limit(spec.slots - running, 'concurrency') end
+  if spec.rate then
+    local log = P .. 'rate:' .. gate
+    redis.call('ZREMRANGEBYSCORE', log, '-inf', time - spec.window)
+    local oldest = redis.call('ZRANGE', log, 0, 0, 'WITHSCORES')[2]
+    limit(spec.rate - redis.call('ZCARD', log), 'rate', oldest and oldest + spec.window)
+  end
+  return free, why, gives
+end
+
+local function called(gate, time)
+  redis.call('ZREMRANGEBYSCORE', P .. 'called:' .. gate, '-inf', time - CALL_HOLDS)
+  return redis.call('ZCARD', P .. 'called:' .. gate)
+end
+
+-- Wakes as many from the head of a line as there is room for, and says how many.
+local function call_next(gate)
+  local line, time, woken = P .. 'line:' .. gate, now(), 0
+  if redis.call('EXISTS', line) == 0 then
+    redis.call('ZREM', P .. 'gates', gate)
+    redis.call('HDEL', P .. 'specs', gate)
+    return 0
+  end
+  local spec = cjson.decode(redis.call('HGET', P .. 'specs', gate) or '{}')
+  local free, why, gives = room(gate, spec, time)
+  if string.find(why, '^refuse') then free = CALL_BATCH end -- They wake to be told so.
+  local count = math.min(free, CALL_BATCH) - called(gate, time)
+  while woken < count do
+    local ref = redis.call('ZPOPMIN', line)[1]
+    if not ref then break end
+    local task = open(ref)
+    if task then
+      redis.call('ZADD', P .. 'called:' .. gate, time, ref)
+      enqueue(task)
+      woken = woken + 1
+    end
+  end
+  local later = (free <= 0 or why == 'rate') and gives > time and gives or math.huge
+  redis.call('ZADD', P .. 'gates', math.min(later, time + (free <= 0 and 4 or 1) * LOOK_AGAIN), gate)
+  return woken
+end
+
+-- A task that is woken and turned back keeps its place.
+local function join_line(task, gate)
+  redis.call('HSETNX', task.key, 'place', redis.call('INCR', P .. 'seq'))
+  redis.call('HSET', task.key, 'line', gate)
+  redis.call('ZADD', P .. 'line:' .. gate, redis.call('HGET', task.key, 'place'), task.ref)
+  return call_next(gate)
+end
+
+local function leave_line(task)
+  if not task.line then return end
+  redis.call('ZREM', P .. 'line:' .. task.line, task.ref)
+  redis.call('ZREM', P .. 'called:' .. task.line, task.ref)
+  redis.call('HDEL', task.key, 'line')
+end
+
+-- Gives back what one piece of work reserved, and returns that, if anything.
+local function release(ref, work)
+  local stored = redis.call('HGET', P .. 'holds:' .. ref, work)
+  if not stored then return end
+  local hold = cjson.decode(stored)
+  redis.call('HDEL', P .. 'holds:' .. ref, work)
+  redis.call('SREM', P .. 'holders:' .. hold.gate, ref .. ' ' .. work)
+  redis.call('ZADD', P .. 'gates', 'XX', 0, hold.gate)
+  for _, budget in ipairs(hold.budgets or {}) do
+    redis.call('HINCRBY', P .. 'budget:' .. budget.name, 'reserved', 0 - budget.amount)
+  end
+  return hold
+end
+
+-- Takes a task off every schedule, and frees all that it holds.
+-- Returns 1 if that made room for a task behind `max_running`.
+local function unschedule(task)
+  local tenant = tenant_of(task.ref)
+  redis.call('ZREM', P .. 'due', task.ref)
+  leave_line(task)
+  if task.holds then
+    for _, work in ipairs(redis.call('HKEYS', P .. 'holds:' .. task.ref)) do release(task.ref, work) end
+    redis.call('HDEL', task.key, 'holds')
+  end
+  if not task.lease then
+    redis.call('ZREM', P .. 'ready:' .. tenant, task.ref)
+    redis.call('ZREM', P .. 'suspects', task.ref)
+    return 0
+  end
+  redis.call('HDEL', task.key, 'lease')
+  redis.call('HINCRBY', P .. 'running', tenant, -1)
+  rotate(tenant)
+  local capped = redis.call('HEXISTS', P .. 'max_running', tenant) == 1
+  return capped and redis.call('EXISTS', P .. 'ready:' .. tenant) or 0
+end

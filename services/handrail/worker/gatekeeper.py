@@ -1,0 +1,161 @@
+"""Holds calls to their tenant's quotas and budgets, and to their service's breaker."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from handrail.config import Tenant
+from handrail.config.tenants import Budget, Quota, read_rate
+from handrail.core import events as ev
+from handrail.core.commands import Wait
+from handrail.runtime.commits import OpenTask
+from handrail.runtime.node import Node
+from handrail.sdk import Breaker
+from handrail.sdk.fields import millis
+from handrail.store.gates import Fuse, Gate, Share
+from handrail.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+Job: TypeAlias = Callable[[], Awaitable[ev.AnyEvent]]
+
+# Calls reach a service a little after they pass, and not all equally soon.
+RATE_MARGIN = 25
+
+_NO_QUOTA = Quota()
+_REASONS = {
+    "rate": "the rate quota of {}",
+    "concurrency": "the concurrency quota of {}",
+    "breaker": "{} to recover: its breaker is open",
+    "reserved": "the tenant's budget, which calls in flight have reserved",
+    "wait tokens": "the tenant's next token budget",
+    "wait cost": "the tenant's next cost budget",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    kind: Literal["tool", "model"]
+    name: str
+    breaker: Breaker
+    tokens: int = 0  # At most.
+    cost: float = 0
+    writes: bool = False
+    has_fallback: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Denied:
+    why: str
+
+
+class Gatekeeper:
+    def __init__(self, node: Node) -> None:
+        self._node, self._gates = node, node.store.gates
+        self._settling: set[asyncio.Task[None]] = set()
+
+    async def admit(
+        self, task: OpenTask, tenant: Tenant, work: str, demand: Demand, job: Job
+    ) -> Job | Wait | Denied:
+        """The job, now with its reservation; or what to wait for; or why it will not run."""
+        name = f"{task.state.accepted.tenant}:{demand.kind}:{demand.name}"
+        # With no limit to keep and no failure to count, a call costs Redis nothing.
+        if gated := bool(
+            tenant.budgets or demand.name in tenant.quotas or name.encode() in task.troubled
+        ):
+            gate = _gate(name, tenant, demand)
+            why, until = await self._gates.reserve(task.ref, task.lease or "", work, gate)
+            if why:
+                metrics.THROTTLED.labels(why.replace(" ", "_")).inc()
+                return _turned_back(why, until, name, demand)
+
+        async def settled() -> ev.AnyEvent:
+            try:
+                outcome = await job()
+            except asyncio.CancelledError:
+                if gated:
+                    self._settling.add(
+                        settling := asyncio.create_task(
+                            self._settle(task, work, name, demand, None)
+                        )
+                    )
+                    settling.add_done_callback(self._settling.discard)
+                raise
+            if gated or _failed(outcome):
+                await self._settle(task, work, name, demand, outcome)
+            return outcome
+
+        return settled
+
+    async def _settle(
+        self, task: OpenTask, work: str, gate: str, demand: Demand, outcome: ev.AnyEvent | None
+    ) -> None:
+        breaker = demand.breaker
+        fuse = Fuse(
+            math.floor(breaker.above * breaker.last + 1e-9), breaker.last, millis(breaker.pause)
+        )
+        settled = await self._gates.settle(
+            task.ref, work, gate, _used(demand, outcome), _failed(outcome), fuse
+        )
+        self._node.publisher.offer_turns(settled.runnable)
+        about = {"tenant": task.state.accepted.tenant}
+        if settled.opened:
+            metrics.BREAKERS_OPENED.inc()
+            log.warning(
+                "the breaker of %s is open", demand.name, extra=about | {"event": "breaker_opened"}
+            )
+        for unit in (unit.decode() for unit in settled.spent):
+            metrics.BUDGETS_SPENT.labels(unit).inc()
+            log.warning("a budget of %s is spent", unit, extra=about | {"event": "budget_spent"})
+
+
+def _gate(name: str, tenant: Tenant, demand: Demand) -> Gate:
+    quota = tenant.quotas.get(demand.name, _NO_QUOTA)
+    rate, window = read_rate(quota.rate) if quota.rate else (None, None)
+    shares = (_share(name.partition(":")[0], budget, demand) for budget in tenant.budgets)
+    budgets = tuple(share for share in shares if share.amount or share.on_spent)
+    return Gate(name, rate, window and window + RATE_MARGIN, quota.concurrency, budgets)
+
+
+def _share(tenant: str, budget: Budget, demand: Demand) -> Share:
+    unit: Literal["tokens", "cost"] = "tokens" if budget.tokens else "cost"
+    limit, window = budget.tokens or _millionths(budget.cost or 0), millis(budget.per)
+    amount = demand.tokens if budget.tokens else _millionths(demand.cost)
+    on_spent: Literal["wait", "refuse"] | None = None
+    if demand.writes if budget.on_spent == "read_only" else amount:
+        on_spent = "wait" if budget.on_spent == "wait" else "refuse"
+    return Share(f"{tenant}:{unit}:{window}", unit, limit, window, amount, on_spent)
+
+
+def _turned_back(why: str, until: int | None, gate: str, demand: Demand) -> Wait | Denied:
+    if why.startswith("refuse"):
+        return Denied(f"the tenant's budget of {why.split()[1]} is spent")
+    if why == "breaker" and demand.has_fallback:
+        return Denied("its breaker is open")
+    return Wait(until, _REASONS.get(why, "its turn at {}").format(demand.name), gate)
+
+
+def _failed(outcome: ev.AnyEvent | None) -> bool | None:
+    """Whether the service failed. Refusing a bad request is no failure, and overload is a wait."""
+    match outcome:
+        case ev.CallFailed() | ev.ModelFailed():
+            return outcome.retryable if outcome.charged else None
+        case None | ev.Condensed():
+            return None
+    return isinstance(outcome, ev.CallUnknown)
+
+
+def _used(demand: Demand, outcome: ev.AnyEvent | None) -> tuple[int, int]:
+    match outcome:
+        case None | ev.CallFailed() | ev.ModelFailed() | ev.Condensed():
+            return 0, 0
+        case ev.ModelReplied() if outcome.prompt_tokens:
+            return outcome.prompt_tokens + outcome.completion_tokens, _millionths(outcome.cost)
+    return demand.tokens, _millionths(demand.cost)  # Not measured, so the whole reservation.
+
+
+def _millionths(cost: float) -> int:
+    return round(cost * 1_000_000)
