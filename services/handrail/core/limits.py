@@ -69,4 +69,8 @@ def _went_wrong(task: TaskState, turn: Turn) -> bool:
 def _working_time(task: TaskState, turn: Turn) -> int:
     """Model and tools only: waiting for a person, a retry or a worker is not work."""
     calls = (task.calls[name] for name in turn.calls)
-    return turn.took + sum(max(call.ended_at - call.intent.at, 0) for call in calls if call.intent)
+    worked, counted_to = turn.took, 0
+    for began, ended in sorted((call.intent.at, call.ended_at) for call in calls if call.intent):
+        worked += max(ended - max(began, counted_to), 0)  # Parallel reads count once.
+        counted_to = max(counted_to, ended)
+    return worked

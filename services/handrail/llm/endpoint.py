@@ -1,7 +1,8 @@
 """One server of a model, as far as TGI and the OpenAI-compatible ones are alike."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from msgspec import Raw, Struct
 from yarl import URL
@@ -17,13 +18,17 @@ from handrail.transport import NoReply, NotSent, Reply, Transport
 
 OnText = Callable[[str], None]
 
+# Statuses that speak of the server or the key, whatever the route.
+UNUSABLE = (401, 403, 429, 502, 503, 504)
+_LONGEST_REPLY = 16 * MAX_PAYLOAD_BYTES  # A tokenizer's takes some fifty bytes a token.
+_ABANDONED = (None, "abort", "error")
+
 
 class Window(Struct, frozen=True):
     """A server's limits, in tokens."""
 
     total: int
     input: int
-    settled: bool = True  # False: ask again, because the server could not say yet.
 
 
 class Endpoint(ABC):
@@ -40,10 +45,30 @@ class Endpoint(ABC):
         self._headers = {"Content-Type": "application/json"}
         if model.api_key:
             self._headers["Authorization"] = f"Bearer {model.api_key.strip()}"
+        self._window: Window | None = None
+        self._knows_window = False
+        self._looking: asyncio.Task[None] | None = None
+
+    async def window(self) -> Window | None:
+        """None if the server does not say. Requests that need it together share one look."""
+        if size := self.model.context_tokens:
+            return Window(size, size)
+        if not self._knows_window:
+            if self._looking is None or self._looking.done():
+                self._looking = asyncio.create_task(self._learn_window())
+            await asyncio.shield(self._looking)
+        return self._window
+
+    def forget(self) -> None:
+        """The server may have been started again, with other limits."""
+        self._knows_window = False
 
     @abstractmethod
-    async def window(self) -> Window | None:
-        """None if the server does not say. Raises ModelError, as the rest do."""
+    async def reach(self) -> None:
+        """Raises ModelError if the server cannot be used, as the rest do. Generates nothing."""
+
+    @abstractmethod
+    async def find_window(self) -> Window | None: ...
 
     @abstractmethod
     async def count(self, prompt: Prompt) -> int | None:
@@ -64,10 +89,12 @@ class Endpoint(ABC):
             "temperature": self.model.temperature,
         }
 
-    async def look(self, path: str, body: JsonObject | None = None) -> Json:
+    async def look(
+        self, path: str, body: JsonObject | None = None, failing_on: Container[int] = ()
+    ) -> Json:
         """What a route answers, or None if this server lacks it."""
         reply = await self._send(path, body, None)
-        if reply.status in (401, 403, 502, 503):
+        if reply.status in failing_on:
             raise self._error(reply)
         try:
             return parse(reply.body or b"") if reply.status == 200 else None
@@ -87,7 +114,11 @@ class Endpoint(ABC):
                 raise errors.of_reply(200, f"not a completion: {data[:300]!r}") from None
 
         def on_line(line: bytes) -> None:
-            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]" and on_text:
+            data = line[5:].strip() if line.startswith(b"data:") else b""
+            if data == b"[DONE]":
+                if completion.calls:  # TGI gives a streamed call no finish_reason.
+                    completion.finish = completion.finish or "stop"
+            elif data and on_text:
                 take(data)
                 on_text(completion.text)
 
@@ -96,11 +127,20 @@ class Endpoint(ABC):
             raise self._error(reply)
         if reply.body:
             take(reply.body)
-        if completion.finish is None:  # How Ollama and TGI 2.4.0 fail in a stream.
+        if completion.finish in _ABANDONED:  # With none, Ollama and TGI 2.4.0 fail in a stream.
             raise ModelError("the reply ended before it was finished", "retry")
-        if counted := reply.headers.get("x-prompt-tokens", ""):
+        if (counted := reply.headers.get("x-prompt-tokens", "")).isdecimal():
             completion.prompt_tokens = int(counted)
         return completion
+
+    async def _learn_window(self) -> None:
+        try:
+            self._window = await self.find_window()
+        except ModelError as error:
+            # A key may be good for generating alone. If it is not, generating will say so.
+            if error.remedy != "none":
+                raise
+        self._knows_window = True
 
     async def _send(
         self, path: str, body: JsonObject | None, on_line: Callable[[bytes], None] | None
@@ -116,7 +156,7 @@ class Endpoint(ABC):
                 self._headers,
                 data,
                 self._timeout,
-                MAX_PAYLOAD_BYTES,
+                _LONGEST_REPLY,
                 on_line,
             )
         except (NotSent, NoReply) as error:

@@ -17,7 +17,11 @@ _BY_TEXT: list[tuple[Remedy, str]] = [
         r"|prompt is longer than the context",
     ),
     ("be_brief", r"Failed to parse generated text"),
-    ("wait", r"overloaded|server busy|Loading model|queue is full"),
+    (
+        "wait",
+        r"Model is overloaded|server busy, please|Loading model"
+        r"|engine is currently busy|prefill token backlog",
+    ),
     ("retry", r"Request failed during generation|Incomplete generation"),
     ("none", r"Input validation error|Template error|Tool error"),
 ]
@@ -27,6 +31,7 @@ _BY_STATUS: dict[int, Remedy] = {
     424: "retry",
     429: "wait",
     501: "none",
+    529: "wait",
 }
 
 
@@ -42,6 +47,8 @@ class ModelError(Exception):
 def of_reply(status: int, body: str, retry_after: Millis = 0) -> ModelError:
     by_status = _BY_STATUS.get(status, "retry" if status >= 500 or status == 200 else "none")
     remedy = next((remedy for remedy, pattern in _BY_TEXT if re.search(pattern, body)), by_status)
+    if remedy == "wait" and status == 400:  # It quotes the request, and would be refused for ever.
+        remedy = "none"
     message = shorten(f"HTTP {status} {body.strip()}", 500)
     if "does not support tools" in body or "--enable-auto-tool-choice" in body:
         message += "; set the model's protocol to json or tagged"

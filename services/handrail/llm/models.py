@@ -1,6 +1,5 @@
 """Asks an agent's model for its next turn, and makes an event of whatever comes of that."""
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
@@ -96,7 +95,7 @@ class Models:
     async def _take_turn(
         self, server: ModelServer, flow: Flow, task: TaskState, agent: Agent, on_text: OnText | None
     ) -> ev.ModelReplied | ev.Condensed:
-        style, began = prompts.style_of(server.protocol, server.tgi), time.monotonic()
+        style = prompts.style_of(server.protocol, server.tgi)
         try:
             protocol, prompt = prompts.build(flow, task, agent, style)
         except ValueError as error:
@@ -115,10 +114,8 @@ class Models:
                 raise
             completion = Completion(finish="length")
         # Even where a cut-off call still parses, it is not what the model meant.
-        cut_off = completion.finish == "length"
-        reading = (
-            Reading(completion.text, problem=_CUT_OFF) if cut_off else protocol.read(completion)
-        )
+        cut_off = Reading(completion.text, problem=_CUT_OFF)
+        reading = cut_off if completion.cut_off else protocol.read(completion)
         reply = ev.ModelReplied(
             task.next_turn,
             reading.text,
@@ -126,7 +123,7 @@ class Models:
             reading.problem,
             completion.prompt_tokens or (prompt.size // 3 if agent.limits.tokens else 0),
             completion.completion_tokens,
-            round((time.monotonic() - began) * 1000),
+            completion.took,
             server.name,
             style,
             prompts.fingerprint(prompt),
@@ -158,6 +155,7 @@ async def _find_intent(
         reading = protocol.read(
             await server.complete(Prompt(encode(messages), protocol.constraints(False)))
         )
-        if not reading.problem and not Schema(intent.schema).fault(found := parse(reading.text)):
+        usable = reading.text and not reading.problem
+        if usable and not Schema(intent.schema).fault(found := parse(reading.text)):
             return ev.IntentFound(task.next_turn, found)
     return ev.IntentFound(task.next_turn)

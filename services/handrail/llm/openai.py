@@ -1,6 +1,7 @@
 """vLLM, llama.cpp, Ollama and hosted services. Each tells its limits in its own way, if at all."""
 
-from handrail.llm.endpoint import Endpoint, OnText, Window, streaming
+from handrail.core.values import Json
+from handrail.llm.endpoint import UNUSABLE, Endpoint, OnText, Window, streaming
 from handrail.llm.wire import Completion, Prompt
 
 _OLLAMA_DEFAULT = 4096
@@ -9,30 +10,30 @@ _OLLAMA_DEFAULT = 4096
 class OpenAI(Endpoint):
     _server: str | None = None
 
-    async def window(self) -> Window | None:
-        name = self.model.name
-        match await self.look(f"{self.api}models"):
-            case {"data": [*listed]}:
-                pass
-            case _:
-                return None
-        sizes = {m.get("id"): m.get("max_model_len") for m in listed if isinstance(m, dict)}
-        if isinstance(size := sizes.get(name or next(iter(sizes), None)), int):
-            self._server = "vllm"
-            return Window(size, size)
+    async def reach(self) -> None:
+        await self._listed()
+
+    async def find_window(self) -> Window | None:
+        if (listed := await self._listed()) is None:
+            return None
+        for model in listed:
+            match model:
+                case {"id": name, "max_model_len": int(size)} if name == (self.model.name or name):
+                    self._server = "vllm"
+                    return Window(size, size)
         match await self.look("props"):
-            case {"default_generation_settings": {"n_ctx": int(size)}}:
+            case {"default_generation_settings": {"n_ctx": int(size)}} if size:
                 self._server = "llama.cpp"
                 return Window(size, size)
         # Ollama cuts an over-long prompt without a word, and knows its size once it has loaded.
         match await self.look("api/ps"):
-            case {"models": [*loaded]}:
-                sizes = {m.get("name"): m.get("context_length") for m in loaded}
-                found = sizes.get(name) or sizes.get(f"{name}:latest")
-                return Window(
-                    found or _OLLAMA_DEFAULT, found or _OLLAMA_DEFAULT, settled=bool(found)
-                )
-        return None
+            case {"models": list()}:
+                pass
+            case _:
+                return None
+        await self.look("api/generate", {"model": self.model.name}, UNUSABLE)  # Only loads it.
+        size = self._loaded_size(await self.look("api/ps")) or _OLLAMA_DEFAULT
+        return Window(size, size)
 
     async def count(self, prompt: Prompt) -> int | None:
         counted = None
@@ -54,3 +55,17 @@ class OpenAI(Endpoint):
         return await self.generate(
             f"{self.api}chat/completions", body | self.model.extra_body, on_text
         )
+
+    async def _listed(self) -> list[Json] | None:
+        match await self.look(f"{self.api}models", failing_on=UNUSABLE):
+            case {"data": list(listed)}:
+                return listed
+        return None
+
+    def _loaded_size(self, status: Json) -> int | None:
+        for model in (status or {}).get("models") or ():
+            match model:
+                case {"name": str(name), "context_length": int(size)}:
+                    if self.model.name in (name, name.removesuffix(":latest")):
+                        return size
+        return None

@@ -29,7 +29,7 @@ def tell(call: Call, tool: Tool | None, label: str) -> tuple[str, bool]:
 def _result(call: Call, tool: Tool | None, label: str) -> tuple[str | None, bool]:
     if call.phase == "failed" or tool is None:
         return f"Error: {call.error}\n{_ADVICE[call.cause or 'tool_failed']}", False
-    value = call.cleaned or call.value
+    value = call.value if call.cleaned is None else call.cleaned
     if value in (None, "", []):
         nothing = "Done." if call.wrote else "Nothing was found."
         return None if call.phase == "skipped" else nothing, False

@@ -5,7 +5,7 @@ import random
 import time
 
 from handrail.config import Model
-from handrail.llm.endpoint import Endpoint, OnText, Window
+from handrail.llm.endpoint import Endpoint, OnText
 from handrail.llm.errors import ModelError
 from handrail.llm.openai import OpenAI
 from handrail.llm.tgi import Tgi
@@ -33,43 +33,51 @@ class ModelServer:
         self._endpoints = [
             (Tgi if self.tgi else OpenAI)(model, url, transport) for url in model.urls
         ]
-        self._window: Window | None = None
-        self._knows_window = False
-        self._looking = asyncio.Lock()
 
     async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Completion:
-        """Tries each endpoint. Raises ModelError or TooLong."""
-        untried, tries = self._endpoints, 0
-        while True:
+        """Raises ModelError or TooLong."""
+        for tries in range(1, TRIES_WHEN_BUSY):
+            try:
+                return await self._complete_on_any(prompt, on_text)
+            except ModelError as error:
+                if error.remedy != "wait" or error.retry_after:
+                    raise
+            # The throttle has just tightened, so a short overload needs no trip to the journal.
+            await asyncio.sleep(random.uniform(0.05, 0.15) * tries)
+        return await self._complete_on_any(prompt, on_text)
+
+    async def faults(self) -> list[str]:
+        """What is wrong with the endpoints, as far as can be told without generating."""
+        found = await asyncio.gather(*(e.reach() for e in self._endpoints), return_exceptions=True)
+        return [str(result) for result in found if isinstance(result, Exception)]
+
+    async def _complete_on_any(self, prompt: Prompt, on_text: OnText | None) -> Completion:
+        untried, failures = list(self._endpoints), []
+        while untried:
             now = time.monotonic()
             endpoint = min(untried, key=lambda e: (e.down_until > now, e.throttle.load))
+            untried.remove(endpoint)
             try:
-                return await self._complete_on(endpoint, prompt, on_text)
+                async with endpoint.throttle.slot():
+                    return await self._complete_on(endpoint, prompt, on_text)
             except ModelError as error:
+                if error.remedy in ("shrink", "retry"):
+                    endpoint.forget()
                 if error.remedy == "shrink":
                     raise TooLong(str(error), 0.8) from error
                 if error.remedy not in ("retry", "wait"):
                     raise
-                endpoint.down_until = time.monotonic() + SHUN_FOR * (error.remedy == "retry")
-                untried = [other for other in untried if other is not endpoint]
-                if untried:
-                    continue
-                # The throttle has just tightened, so a short overload needs no trip to the journal.
-                untried, tries = self._endpoints, tries + 1
-                if error.remedy == "retry" or error.retry_after or tries == TRIES_WHEN_BUSY:
-                    raise
-            await asyncio.sleep(random.uniform(0.05, 0.15) * tries)
-
-    async def faults(self) -> list[str]:
-        """What is wrong with the endpoints, as far as can be told without generating."""
-        found = await asyncio.gather(*(e.window() for e in self._endpoints), return_exceptions=True)
-        return [str(result) for result in found if isinstance(result, Exception)]
+                if error.remedy == "retry":
+                    endpoint.down_until = time.monotonic() + SHUN_FOR
+                failures.append(error)
+        # While one endpoint is only busy, the model is not down.
+        raise next((error for error in failures if error.remedy == "wait"), failures[-1])
 
     async def _complete_on(
         self, endpoint: Endpoint, prompt: Prompt, on_text: OnText | None
     ) -> Completion:
-        max_tokens = self.model.max_tokens
-        if window := await self._window_of(endpoint):
+        max_tokens, began = self.model.max_tokens, time.monotonic()
+        if window := await endpoint.window():
             max_tokens = min(max_tokens, window.total // 4)
             budget = min(window.input, window.total - max_tokens)
             if (
@@ -78,22 +86,12 @@ class ModelServer:
             ):
                 raise TooLong(f"the prompt has {tokens} tokens, and {budget} fit", budget / tokens)
         stop = prompt.constraints.stop
-        async with endpoint.throttle.slot():
-            show = on_text and (lambda text: on_text(tidy(text, stop)[0]))
-            completion = await endpoint.complete(prompt, max_tokens, show)
+        show = on_text and (lambda text: on_text(tidy(text, stop)[0]))
+        completion = await endpoint.complete(prompt, max_tokens, show)
         completion.text, stopped = tidy(completion.text, stop)
         completion.finish = "stop" if stopped else completion.finish
+        completion.took = round((time.monotonic() - began) * 1000)
         return completion
-
-    async def _window_of(self, endpoint: Endpoint) -> Window | None:
-        if not self._knows_window:
-            async with self._looking:
-                if size := self.model.context_tokens:
-                    self._window = Window(size, size)
-                elif not self._knows_window:
-                    self._window = await endpoint.window()
-                self._knows_window = self._window is None or self._window.settled
-        return self._window
 
 
 def estimate(prompt: Prompt) -> int:

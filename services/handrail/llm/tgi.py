@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
 
 from handrail.core.values import Json, JsonObject, parse
-from handrail.llm.endpoint import Endpoint, OnText, Window, streaming
+from handrail.llm.endpoint import UNUSABLE, Endpoint, OnText, Window, streaming
 from handrail.llm.errors import ModelError
 from handrail.llm.wire import Completion, Prompt
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # `/generate` adds the first token itself, and a second one harms the model's output.
 _FIRST_TOKEN = re.compile(r"\A(<s>|<bos>|<\|begin_of_text\|>|<\|startoftext\|>)")
-_CHAT_GRAMMAR, _CHAT_TOKENIZE = (2, 1), (2, 3)
+_CHAT_GREEDY, _CHAT_GRAMMAR, _CHAT_TOKENIZE = (2, 0, 2), (2, 1, 0), (2, 3, 0)
 
 
 class Tgi(Endpoint):
@@ -24,31 +24,47 @@ class Tgi(Endpoint):
         # Any other name is taken for a LoRA adapter's.
         return super().chat_body(prompt) | {"model": self.model.name or "tgi"}
 
-    async def window(self) -> Window | None:
-        info = await self._read_info()
-        longest = info.get("max_input_tokens") or info.get("max_input_length")
-        return Window(info["max_total_tokens"], longest) if longest else None
+    def forget(self) -> None:
+        super().forget()
+        self._info = None
+
+    async def reach(self) -> None:
+        await self._read_info()
+        if self.model.route == "generate" or self.model.chat_template:
+            await self._templated(Prompt(b'[{"role":"user","content":"Hello."}]'))
+
+    async def find_window(self) -> Window | None:
+        match await self._read_info():
+            case {"max_total_tokens": int(total)} as info:
+                longest = info.get("max_input_tokens") or info.get("max_input_length")
+                return Window(total, longest or total)
+        return None
 
     async def count(self, prompt: Prompt) -> int | None:
         if await self._has(_CHAT_TOKENIZE):
             counted = await self.look("chat_tokenize", self.chat_body(prompt))
-            return len(counted["tokenize_response"]) if counted else None
-        # With no template to apply, the JSON around each message stands in for its markers.
-        text = prompt.messages + bytes(prompt.constraints.encoded_tools)
-        tokens = await self.look("tokenize", {"inputs": text.decode()})
-        return len(tokens) if tokens else None
+        else:
+            # With no template to apply, the JSON around each message stands in for its markers.
+            text = prompt.messages + bytes(prompt.constraints.encoded_tools)
+            counted = await self.look("tokenize", {"inputs": text.decode()})
+        match counted:
+            case {"tokenize_response": list(tokens)} | list(tokens):
+                return len(tokens)
+        return None
 
     async def complete(self, prompt: Prompt, max_tokens: int, on_text: OnText | None) -> Completion:
         schema, tools = prompt.constraints.schema, prompt.constraints.tools
         grammar = {"type": "json", "value": schema} if schema else None
-        if not tools and (
-            self.model.route == "generate" or (grammar and not await self._has(_CHAT_GRAMMAR))
-        ):
+        chat_lacks_grammar = grammar and not await self._has(_CHAT_GRAMMAR)
+        if self.model.route == "generate" or (chat_lacks_grammar and self.model.chat_template):
             return await self._generate(prompt, max_tokens, grammar, on_text)
         on_text = None if tools else on_text  # Streamed calls are garbled in most versions.
-        body = self.chat_body(prompt) | {"max_tokens": max_tokens, "response_format": grammar}
-        body |= streaming(on_text) | self.model.extra_body
-        return await self.generate("v1/chat/completions", body, on_text)
+        body = self.chat_body(prompt) | {"max_tokens": max_tokens} | streaming(on_text)
+        if not chat_lacks_grammar:
+            body["response_format"] = grammar
+        if not await self._has(_CHAT_GREEDY):
+            body["temperature"] = self.model.temperature or 0.01
+        return await self.generate("v1/chat/completions", body | self.model.extra_body, on_text)
 
     async def _generate(
         self, prompt: Prompt, max_tokens: int, grammar: Json, on_text: OnText | None
@@ -77,8 +93,10 @@ class Tgi(Endpoint):
                 )
             except Exception as error:
                 raise ModelError(f"chat_template: {error}", "none") from error
-        if counted := await self.look("chat_tokenize", self.chat_body(prompt)):
-            return str(counted["templated_text"])
+        failures = (*UNUSABLE, 413, 422, 500)
+        match await self.look("chat_tokenize", self.chat_body(prompt), failures):
+            case {"templated_text": str(text)}:
+                return text
         detail = "this TGI needs chat_template, the path of the model's tokenizer_config.json"
         raise ModelError(detail, "none")
 
@@ -105,11 +123,12 @@ class Tgi(Endpoint):
         )
         return sandbox.from_string(source, tokens | {"raise_exception": raise_exception})
 
-    async def _has(self, since: tuple[int, int]) -> bool:
-        version = re.findall(r"\d+", (await self._read_info()).get("version", ""))
-        return not version or tuple(map(int, version[:2])) >= since
+    async def _has(self, since: tuple[int, int, int]) -> bool:
+        version = re.findall(r"\d+", str((await self._read_info()).get("version")))
+        return not version or tuple(map(int, version[:3])) >= since
 
     async def _read_info(self) -> JsonObject:
         if self._info is None:
-            self._info = await self.look("info") or {}
+            info = await self.look("info", failing_on=UNUSABLE)
+            self._info = info if isinstance(info, dict) else {}
         return self._info

@@ -18,6 +18,7 @@ class Throttle:
         self.in_flight = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._round = 0
+        self._calm = 0.0  # How often the limit has been filled since the last refusal.
 
     @property
     def load(self) -> int:
@@ -35,10 +36,14 @@ class Throttle:
                 eased = self.limit * 0.8 if round_ == self._round else self.limit
                 self.limit = max(1, min(eased, self.in_flight - 1))
                 self._round += round_ == self._round
+                self._calm = 0
             raise
         else:
             if self._waiting:
-                self.limit = min(self.ceiling, self.limit + 0.25 / self.limit)
+                # Slowly near the last refusal, then faster, so that an outage leaves no scar.
+                self._calm += 1 / self.limit
+                growth = 0.25 + (self._calm / 10) ** 4
+                self.limit = min(self.ceiling, self.limit + min(growth / self.limit, 1))
         finally:
             self._leave()
 

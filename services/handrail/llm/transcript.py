@@ -3,6 +3,7 @@
 Between two `Condensed` events it only grows at its end, so that servers can reuse their work.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
@@ -11,13 +12,14 @@ from handrail.core import builtins
 from handrail.core.agent import pinned
 from handrail.core.flow import Agent, Example, Flow
 from handrail.core.prompts import defuse
-from handrail.core.state import TaskState
+from handrail.core.state import Call, TaskState
 from handrail.core.templates import fill
 from handrail.core.values import JsonObject, as_text, shorten
 from handrail.llm.results import tell
 
 _BRIEF = 200
 _NOTES = 20
+_WRITES = 10
 _REPEATED = "This told you nothing new. Do something different, or give your answer."
 _WRAP_UP = (
     "You must stop now. Call no more tools. Give your best answer from what you know, "
@@ -79,11 +81,11 @@ def round_of(flow: Flow, task: TaskState, agent: Agent, number: int) -> Round:
         return Round(defuse(shorten(turn.text, 2000)), (), complaint)
     outcomes = []
     for index, call in enumerate((task.calls[name] for name in turn.calls), 1):
-        hidden = pinned(flow, agent, call.tool)
-        arguments = {name: value for name, value in call.arguments.items() if name not in hidden}
         text, cut = tell(call, flow.tools.get(call.tool), f"{number + 1}.{index}")
         text += ending if index == len(turn.calls) else ""
-        outcomes.append(Outcome(call.tool, arguments, defuse(text), cut))
+        # The model may have made the name up, and servers refuse a history with an odd one.
+        name = re.sub(r"[^\w-]", "_", call.tool[:64], flags=re.ASCII) or "_"
+        outcomes.append(Outcome(name, _shown_arguments(flow, agent, call), defuse(text), cut))
     return Round(defuse(turn.text), outcomes)
 
 
@@ -107,9 +109,29 @@ def _condensed(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]:
         calls = list(builtins.latest(task, builtins.TAKE_NOTE, layout.briefed))[:_NOTES]
         if notes := "".join(f"\n- {as_text(call.arguments.get('note'))}" for call in calls[::-1]):
             yield f"Your notes:{defuse(notes)}"
+    for turn in task.loop.turns[: layout.briefed]:
+        if turn.advice:
+            yield defuse(f"A person said: {turn.advice}")
     if layout.dropped:
         summary = defuse(layout.summary or "These are no longer shown. Do not make them again.")
         yield f"Your first {layout.dropped} steps: {summary}"
+        if writes := _dropped_writes(flow, task, agent)[-_WRITES:]:
+            yield f"Among them you did this, which is done:{defuse(''.join(writes))}"
     numbers = range(layout.dropped, layout.briefed)
     if lines := "".join(brief(round_of(flow, task, agent, n), n) for n in numbers):
         yield f"Calls that you have made, in brief:{lines}"
+
+
+def _dropped_writes(flow: Flow, task: TaskState, agent: Agent) -> list[str]:
+    """A model that has forgotten a payment makes it again."""
+    turns = task.loop.turns[: task.loop.layout.dropped]
+    return [
+        f"\n- {call.tool} {shorten(as_text(_shown_arguments(flow, agent, call)), 100)}"
+        for call in (task.calls[name] for turn in turns for name in turn.calls)
+        if call.wrote and call.phase != "failed"
+    ]
+
+
+def _shown_arguments(flow: Flow, agent: Agent, call: Call) -> JsonObject:
+    hidden = pinned(flow, agent, call.tool)
+    return {name: value for name, value in call.arguments.items() if name not in hidden}

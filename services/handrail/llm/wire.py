@@ -6,7 +6,7 @@ from functools import cached_property
 import msgspec
 from msgspec import Struct
 
-from handrail.core.values import Json, JsonObject, encode
+from handrail.core.values import Json, JsonObject, Millis, encode
 
 
 class Constraints(Struct, frozen=True, dict=True):
@@ -37,6 +37,11 @@ class Completion(Struct):
     finish: str | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    took: Millis = 0
+
+    @property
+    def cut_off(self) -> bool:
+        return self.finish in ("length", "model_length", "max_tokens", "content_filter")
 
 
 class _Call(Struct):
@@ -46,7 +51,7 @@ class _Call(Struct):
 
 class _Message(Struct):
     content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_Call] | _Call | None = None  # TGI before 3.2 streams one with no list.
 
 
 class _Choice(Struct):
@@ -97,7 +102,7 @@ def absorb(completion: Completion, piece: Json) -> None:
         completion.finish = choice.finish_reason or (
             "stop" if choice.message else completion.finish
         )
-        for call in said.tool_calls or ():
+        for call in [calls] if isinstance(calls := said.tool_calls or [], _Call) else calls:
             # A stream names a call once, and then sends its arguments in fragments.
             if choice.message or call.function.get("name") or not completion.calls:
                 completion.calls.append(call.function)
@@ -125,6 +130,7 @@ def tidy(text: str, stop: Sequence[str]) -> tuple[str, bool]:
     TGI keeps a stop string, and runs past one that ends inside a token.
     """
     thought, closed, answer = text.partition("</think>")
-    text = answer if closed else "" if thought.lstrip().startswith("<think>") else thought
+    if thought.lstrip().startswith("<think>") or (closed and not thought.startswith("{")):
+        text = answer
     end = min((index for string in stop if (index := text.find(string)) >= 0), default=None)
     return text[:end].strip(), end is not None

@@ -6,8 +6,8 @@ from json import JSONDecoder
 
 from handrail.core.events import ModelCall
 from handrail.core.prompts import defuse
-from handrail.core.values import Json, JsonObject, as_text, encode, parse
-from handrail.llm.protocols.base import Protocol, Reading, before, spaced
+from handrail.core.values import Json, JsonObject, as_text, encode, parse, shorten
+from handrail.llm.protocols.base import PYTHON_WORDS, Protocol, Reading, before, spaced
 from handrail.llm.transcript import Outcome
 from handrail.llm.wire import Completion, Constraints
 
@@ -40,7 +40,7 @@ class Actions(Protocol):
     def read(self, completion: Completion) -> Reading:
         text, found, action = completion.text.partition(START)
         if not found:
-            if "<|" in text:
+            if re.search(r"<\|\w", text):
                 return Reading(text, problem=f"a call must read {_FORM}")
             return self.answer(text)
         name, rest = [*action.split(maxsplit=1), "", ""][:2]
@@ -62,7 +62,7 @@ def _spell(value: Json) -> str:
 def _arguments(text: str, properties: JsonObject) -> JsonObject:
     arguments: JsonObject = {}
     while text:
-        if not (key := re.match(r"([\w.-]+)\s*=\s*", text)):
+        if not (key := re.match(r"([\w.-]+)\s*=", text)):
             raise ValueError("each argument must read name=value")
         name, text = key[1], text[key.end() :]
         if name not in properties or name in arguments:
@@ -78,19 +78,21 @@ def _arguments(text: str, properties: JsonObject) -> JsonObject:
 def _next_value(text: str) -> tuple[str, str]:
     """A JSON string, list or object runs to its end, and anything else to the next `name=`."""
     skip = 0
-    if text.startswith(('"', "[", "{")):
+    if opening := re.match(r'\s*(?=["\[{])', text):
         with suppress(ValueError, RecursionError):
-            skip = JSONDecoder().raw_decode(text)[1]
-    following = re.compile(r"(?<!\s)\s+(?=[\w.-]+=)").search(text, skip)
+            skip = JSONDecoder().raw_decode(text, opening.end())[1]
+    following = re.compile(r"(?<!\s)\s+(?=[\w.-]+\s*=)").search(text, skip)
     end, start = following.span() if following else (len(text), len(text))
-    return text[:end], text[start:]
+    return text[:end].lstrip(), text[start:]
 
 
 def _typed(raw: str, schema: Json) -> Json:
     """The schema decides whether `007` is text or a number. Validation follows anyway."""
     try:
-        value = parse({"True": "true", "False": "false", "None": "null"}.get(raw, raw))
+        value = parse(PYTHON_WORDS.get(raw, raw))
     except ValueError:
+        if raw.startswith('"') or "<|" in raw:  # Its end is not where the model meant it to be.
+            raise ValueError(f"cannot tell where this value ends: {shorten(raw, 80)}") from None
         return raw[1:-1] if re.fullmatch(r"'[^']*'", raw) else raw
     if isinstance(value, str) or (value is None and '"null"' in as_text(schema)):
         return value

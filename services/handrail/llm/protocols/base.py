@@ -1,7 +1,10 @@
 """What every protocol does, and the plain-text history that most of them share."""
 
+import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import msgspec
 from json_repair import repair_json
@@ -12,6 +15,10 @@ from handrail.core.prompts import defuse
 from handrail.core.values import Json, JsonObject, as_text, encode, parse, shorten
 from handrail.llm.transcript import Outcome, Round, Transcript
 from handrail.llm.wire import Completion, Constraints
+
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_FENCE = re.compile(r"^```\w*\n(.*?)\n```$", re.DOTALL | re.MULTILINE)
+_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^\s,:{}\[\]"']+|[^\s,]""")
 
 
 class Setting(Struct, frozen=True):
@@ -54,7 +61,7 @@ class Protocol(ABC):
         return text
 
     def spell_answer(self, answer: Json) -> str:
-        return as_text(answer)
+        return encode(answer).decode() if self.setting.output else as_text(answer)
 
     def spell_call(self, outcome: Outcome) -> str:
         return spaced({"name": outcome.tool, "arguments": outcome.arguments})
@@ -79,7 +86,7 @@ class Protocol(ABC):
 
     def answer(self, text: str) -> Reading:
         found = recover(text) if self.setting.output else None
-        return Reading(text if found is None else as_text(found))
+        return Reading(text if found is None else encode(found).decode())
 
 
 def message(role: str, content: str) -> JsonObject:
@@ -100,25 +107,35 @@ def before(marker: str, text: str) -> str:
 
 def recover(text: str) -> Json:
     """The JSON in a reply, out of fences and prose. None if there is none, or it is unfinished."""
-    try:
+    with suppress(ValueError):
         return parse(text)
-    except ValueError:
-        pass
+    if len(fenced := _FENCE.findall(text)) == 1:
+        with suppress(ValueError):
+            return parse(fenced[0])
     starts = [index for bracket in "{[" if (index := text.find(bracket)) >= 0]
     fragment = text[min(starts, default=0) : max(text.rfind("}"), text.rfind("]")) + 1]
     if not starts or not fragment:
         return None
-    try:
+    with suppress(ValueError):
+        return parse(fragment)
+    with suppress(ValueError, RecursionError):
         repaired = repair_json(fragment, ensure_ascii=False)
-        # A repair may mend quotes and commas. It may not finish, add or drop anything.
-        return parse(repaired) if _substance(repaired) == _substance(fragment) else None
-    except (ValueError, RecursionError):
-        return None
+        # A repair may mend quotes and commas. It may not finish, add, join or drop anything.
+        if _substance(repaired) == _substance(fragment):
+            return parse(repaired)
+    return None
 
 
-def _substance(text: str) -> str:
-    spelled = text.replace("None", "null").replace("True", "true").replace("False", "false")
-    return "".join(spelled.translate(str.maketrans("", "", "\"',")).split())
+def _substance(text: str) -> list[object]:
+    """Each string, number and bracket, however it is spelled."""
+    found: list[object] = []
+    for token in _TOKEN.findall(text):
+        quoted = len(token) > 1 and token[0] in "\"'"
+        try:
+            found.append(json.loads(PYTHON_WORDS.get(token, token), strict=False))
+        except ValueError:
+            found.append(token[1:-1].replace("\\'", "'") if quoted else token)
+    return found
 
 
 def call_of(name: Json, arguments: Json) -> ModelCall:

@@ -2,18 +2,26 @@
 
 from collections.abc import Iterator
 
+from referencing import Registry
+from referencing.jsonschema import DRAFT202012
+
+from handrail.core.events import ModelCall
 from handrail.core.prompts import defuse
-from handrail.core.values import JsonObject, as_text
-from handrail.llm.protocols.base import Protocol, Reading, call_of
+from handrail.core.values import Json, JsonObject, as_text
+from handrail.llm.protocols.base import Protocol, Reading, call_of, recover
 from handrail.llm.transcript import Round
 from handrail.llm.wire import Completion, Constraints
 
 _TGI_REFUSALS = ("notify_error", "no_tool")  # What older TGI "calls" when no tool fits.
+_UNPARSED = ("<tool_call>", "[TOOL_CALLS]")  # A server passes on as text what it cannot read.
 
 
 class Native(Protocol):
     def constraints(self, may_call: bool) -> Constraints:
-        tools = [{"type": "function", "function": tool} for tool in self.setting.callable]
+        functions = self.setting.callable
+        if self.setting.tgi:  # It drops `$defs`.
+            functions = [f | {"parameters": _inlined(f["parameters"])} for f in functions]
+        tools = [{"type": "function", "function": function} for function in functions]
         # Left out rather than `tool_choice: none`, which Ollama ignores and old TGI misreads.
         return Constraints(tools=tools if may_call else ())
 
@@ -36,7 +44,39 @@ class Native(Protocol):
             yield {"role": "tool", "tool_call_id": call_id, "content": outcome.result}
 
     def read(self, completion: Completion) -> Reading:
-        calls = tuple(call_of(call.get("name"), call.get("arguments")) for call in completion.calls)
+        calls = tuple(map(_call, completion.calls))
         if self.setting.tgi and calls and calls[0].tool in _TGI_REFUSALS:
             return self.answer(" ".join(map(as_text, calls[0].arguments.values())))
-        return Reading(completion.text, calls) if calls else self.answer(completion.text)
+        if calls:
+            return Reading(completion.text, calls)
+        if self.setting.tools and completion.text.startswith(_UNPARSED):
+            return Reading(completion.text, problem="the call in it was malformed")
+        return self.answer(completion.text)
+
+
+def _call(function: JsonObject) -> ModelCall:
+    name, arguments = function.get("name"), function.get("arguments")
+    if not name and isinstance(arguments, str):
+        match recover(arguments):  # TGI before 3.2 streams its own wrapper, and the end token.
+            case {"function": {"_name": name, **rest}}:
+                arguments = rest
+    return call_of(name, arguments)
+
+
+def _inlined(schema: JsonObject) -> Json:
+    """Without references. Where a schema holds itself, anything goes until validation."""
+    resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
+
+    def expand(node: Json, within: tuple[str, ...]) -> Json:
+        if isinstance(node, list):
+            return [expand(item, within) for item in node]
+        if not isinstance(node, dict):
+            return node
+        own = {key: expand(value, within) for key, value in node.items() if key != "$defs"}
+        if not isinstance(reference := own.get("$ref"), str):
+            return own
+        del own["$ref"]
+        target = None if reference in within else resolver.lookup(reference).contents
+        return expand(target, (*within, reference)) | own if isinstance(target, dict) else own
+
+    return expand(schema, ())

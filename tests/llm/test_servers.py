@@ -1,0 +1,210 @@
+"""Limits, endpoints, fallbacks and overload."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+
+from handrail.core import events as ev
+from handrail.dev.processes import free_port
+from handrail.llm.errors import ModelError
+from handrail.llm.throttle import Throttle
+from support.model_servers import Compatible, LlamaCpp, Ollama, Vllm, refusal
+from support.tgi import Tgi
+from support.waiting import until
+from support.world import both, calls, says
+
+
+def nowhere():
+    return f"http://127.0.0.1:{free_port()}"
+
+
+@pytest.fixture
+def long_task(desk, world):
+    async def run(server, **model):
+        world.tools["find"] = lambda request: "word " * 300
+        server.script(*(calls("find", page=n) for n in range(12)), "Found.")
+        model = {"url": server.url, "name": "m", **model}
+        desk.configure(desk.tool("find", "read"), agent={"limits": {"steps": 20}}, model=model)
+        assert (await desk.run()).output == "Found."
+        assert (len(world.requests), desk.events(ev.ModelFailed)) == (12, [])
+
+    return run
+
+
+@pytest.mark.parametrize("kind", [Vllm, LlamaCpp, Ollama])
+async def test_the_context_size_is_learned_and_used(desk, long_task, kind):
+    await long_task(server := await desk.serve(kind(context=3000)))
+    assert (server.refusals, server.paths.count("/v1/models")) == ([], 1)
+    assert max(map(server.size, server.generations)) > 1200
+
+
+async def test_a_server_that_tells_no_limit_is_met_by_shrinking(desk, long_task):
+    await long_task(server := await desk.serve(Compatible(context=3000)))
+    assert 0 < len(server.refusals) == len(desk.events(ev.Condensed))
+
+
+async def test_a_configured_limit_needs_no_refusal(desk, long_task):
+    await long_task(server := await desk.serve(Compatible(context=3000)), context_tokens=3000)
+    assert server.refusals == []
+
+
+async def test_ollama_is_asked_its_size_once_the_model_is_loaded(desk):
+    server = await desk.serve(Ollama(context=32_000))
+    desk.configure(model={"url": server.url, "name": "m"})
+    assert (await desk.run("word " * 6000)).output == "Done."
+
+
+@pytest.mark.parametrize("kind", [Vllm, LlamaCpp, Ollama, Compatible])
+async def test_input_that_can_never_fit_fails_and_is_not_cut(desk, kind):
+    server = await desk.serve(kind(context=2000))
+    desk.configure(model={"url": server.url, "name": "m"})
+    assert "too long" in (await desk.run("word " * 3000)).error.detail
+    assert server.generations == []
+
+
+async def test_limits_are_learned_again_after_a_failure(desk):
+    server = await desk.serve(Vllm(context=2000))
+    desk.configure(model={"url": server.url, "name": "m"})
+    server.script(refusal(502, "restarting"), "Back.")
+    assert ((await desk.run()).output, server.paths.count("/v1/models")) == ("Back.", 2)
+
+
+@pytest.mark.parametrize("route", ["/v1/models", "/props"])
+async def test_a_gateway_that_forbids_other_routes_does_no_harm(desk, route):
+    async def forbidden(_):
+        raise web.HTTPForbidden
+
+    class Gateway(Compatible):
+        def routes(self):
+            return [web.get(route, forbidden), *(r for r in super().routes() if r.path != route)]
+
+    desk.configure(model={"url": (await desk.serve(Gateway())).url})
+    assert (await desk.run()).output == "Done."
+
+
+async def test_streamed_parallel_calls_are_put_together(desk, world):
+    server = await desk.serve(Vllm())
+    server.script(both(calls("find", page=1), calls("find", page=2)), "Found.")
+    desk.configure(desk.tool("find"), model={"url": server.url})
+    assert (await desk.run(on_text=lambda text: None)).output == "Found."
+    assert [request.body for request in world.requests] == [{"page": 1}, {"page": 2}]
+    assert all(reply.prompt_tokens for reply in desk.events(ev.ModelReplied))
+
+
+@pytest.mark.parametrize("version", ["3.0.1", "3.3.6"])
+async def test_tgis_streamed_calls_are_read_even_when_it_is_taken_for_openai(desk, world, version):
+    tgi = await desk.serve(Tgi(version))
+    tgi.script(calls("pay", cents=5))
+    desk.configure(desk.tool("pay", "critical"), model={"url": tgi.url})
+    request = await desk.run(on_text=lambda text: None)
+    assert (request.tool, request.arguments) == ("pay", {"cents": 5})
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"text": "<html>Sign in</html>"},
+        {"text": '{"choices": []}'},
+        {"text": '{"choices": [{"message": {"tool_calls": 3}}]}'},
+        {"text": 'data: {"choices": [{"delta": {"content": "Hal"}}]}\n\n'},
+    ],
+)
+async def test_a_broken_reply_is_retried_and_then_fails(desk, world, reply):
+    kind = "text/event-stream" if reply["text"].startswith("data:") else "application/json"
+    world.model = lambda body: web.Response(**reply, content_type=kind)
+    desk.configure(agent={"retries": 2})
+    ending = await desk.run(on_text=lambda text: None)
+    assert (ending.error.reason, len(world.prompts)) == ("model_failed", 3)
+
+
+async def test_the_key_is_kept_out_of_errors(desk, world):
+    world.model = lambda body: web.Response(status=401, text="Wrong key sk-secret")
+    desk.configure(model={"api_key": "sk-secret"})
+    assert (await desk.run()).error.detail == "model default: HTTP 401 Wrong key ***"
+
+
+async def test_a_burst_is_spread_over_the_endpoints_that_are_up(desk):
+    servers, release = [await desk.serve(Vllm()) for _ in range(2)], asyncio.Event()
+
+    async def held(body):
+        await release.wait()
+        return "Done."
+
+    for server in servers:
+        server.model = held
+    desk.configure(model={"url": [nowhere(), *(server.url for server in servers)]})
+    tasks = asyncio.gather(*(desk.ask_once() for _ in range(12)))
+    await until(lambda: sum(len(server.generations) for server in servers) == 12)
+    release.set()
+    assert [reply.text for reply in await tasks] == ["Done."] * 12
+    assert [len(server.generations) for server in servers] == [6, 6]
+
+
+@pytest.mark.parametrize("status", [401, 429, 500])
+async def test_the_fallback_answers_in_its_own_protocol(desk, world, status):
+    tgi = await desk.serve(Tgi())
+    tgi.script("<|action_start|>find<|action_end|>", "Found.")
+    world.model = lambda body: web.Response(status=status, headers={"Retry-After": "1"})
+    first = {"kind": "openai", "url": world.url, "fallback": "spare"}
+    spare = {"kind": "tgi", "url": tgi.url, "protocol": "actions"}
+    desk.configure(desk.tool("find"), models={"default": first, "spare": spare})
+    assert (await desk.run()).output == "Found."
+    assert [(p["model"], p["exact"]) for p in desk.rebuilt_prompts()] == [("spare", True)] * 2
+
+
+@pytest.mark.parametrize("another_is_down", [False, True])
+async def test_overload_costs_no_retry_and_its_retry_after_is_kept(desk, world, another_is_down):
+    def model(body):
+        busy = web.Response(status=429, headers={"Retry-After": "100"})
+        return busy if len(world.prompts) <= 5 else says("At last.")
+
+    world.model = model
+    urls = [world.url, *[nowhere()] * another_is_down]
+    desk.configure(agent={"retries": 0}, model={"url": urls})
+    assert (await desk.run()).output == "At last."
+    assert (len(world.prompts), desk.now) == (6, 1 + 5 * 100_000)
+
+
+async def test_max_concurrency_is_kept_and_cancelled_requests_free_their_places(desk):
+    tgi = await desk.serve(Tgi())
+    desk.configure(model={"kind": "tgi", "url": tgi.url, "max_concurrency": 3})
+    release = asyncio.Event()
+
+    async def held(body):
+        await release.wait()
+        return "Done."
+
+    tgi.model = held
+    tasks = [asyncio.create_task(desk.ask_once()) for _ in range(12)]
+    await until(lambda: tgi.in_flight == 3)
+    for leaving in tasks[2:6]:
+        leaving.cancel()
+    release.set()
+    assert [reply.text for reply in await asyncio.gather(*tasks[:2], *tasks[6:])] == ["Done."] * 8
+    assert max(tgi.occupancy[:3] + tgi.occupancy[-3:]) == 3
+
+
+async def test_the_limit_recovers_from_an_outage():
+    throttle, served = Throttle(None), 0
+    with pytest.raises(ModelError):
+        async with throttle.slot():
+            raise ModelError("Loading model", "wait")
+    assert throttle.limit == 1
+
+    async def request():
+        nonlocal served
+        async with throttle.slot():
+            await asyncio.sleep(0)
+            served += throttle.limit < 100
+
+    await asyncio.gather(*(request() for _ in range(2000)))
+    assert served < 1000
+
+
+@pytest.mark.parametrize(("takes_tools", "faults"), [(True, 0), (False, 1)])
+async def test_a_server_that_drops_tools_is_found_out(desk, takes_tools, faults):
+    server = await desk.serve(LlamaCpp())
+    server.takes_tools = takes_tools
+    desk.configure(model={"url": server.url})
+    assert len(await desk.models.tool_faults("default")) == faults

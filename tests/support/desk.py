@@ -1,0 +1,96 @@
+"""Runs an agent with its real models and tools but no fleet, on a clock that skips every wait."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack
+
+import msgspec
+
+from handrail.core import events as ev
+from handrail.core.commands import AskModel
+from handrail.core.decide import advance
+from handrail.core.fold import apply, replay
+from handrail.llm import Models, replay_prompts
+from handrail.toolbox import Toolbox
+from handrail.transport import Transport
+from support.rig import Rig
+from support.world import calls
+
+PROTOCOLS = ["native", "json", "tagged", "actions"]
+
+
+def call_in(protocol, tool, **arguments):
+    """A call as a model would write it."""
+    call = json.dumps({"name": tool, "arguments": arguments})
+    pairs = "".join(f" {name}={value}" for name, value in arguments.items())
+    return {
+        "native": calls(tool, **arguments),
+        "json": call,
+        "tagged": f"<tool_call>{call}</tool_call>",
+        "actions": f"<|action_start|>{tool}{pairs}<|action_end|>",
+    }[protocol]
+
+
+def answer_in(protocol, text):
+    return json.dumps({"final_answer": text}) if protocol == "json" else text
+
+
+def taking(**types):
+    return {"type": "object", "properties": {name: {"type": t} for name, t in types.items()}}
+
+
+class Desk(AsyncExitStack):
+    def __init__(self, world, directory):
+        super().__init__()
+        self._rig = Rig(None, world, directory)
+        self.tool, self.serve = self._rig.tool, self.enter_async_context
+        self._transport, self.now = Transport(), 1
+        self.push_async_callback(self._transport.close)
+
+    def configure(self, *args, **kwargs):
+        """As `Rig.configure`."""
+        self._rig.configure(*args, **kwargs)
+        self.project = self._rig.project
+        self.flow = self.project.programs["agent"].flow
+        self.models = Models(self.project.models, self._transport)
+
+    async def run(self, input="Go.", on_text=None, **accepted):
+        """Until the task ends, which gives its ending, or needs a person."""
+        self.journal = [self._accepted(input, **accepted)]
+        return await self.go_on(on_text=on_text)
+
+    async def ask_once(self):
+        """The first reply to a task of its own."""
+        plan = advance(self.flow, replay([self._accepted("Go.")]), self.now)
+        return await self.models.ask(self.flow, plan.task, *plan.work)
+
+    async def go_on(self, *events, on_text=None):
+        self.journal += events
+        task, toolbox = replay(self.journal), Toolbox(self.project, self._transport, lambda: 0)
+
+        def perform(work):
+            if isinstance(work, AskModel):
+                return self.models.ask(self.flow, task, work, on_text)
+            return toolbox.invoke(self.flow, task, work.call)
+
+        while True:
+            plan = advance(self.flow, task, self.now)
+            task, self.journal = plan.task, self.journal + plan.events
+            if task.finished or task.request:
+                return task.finished.ending if task.finished else task.request
+            self.now = self.now if plan.work else plan.wait.until
+            for outcome in await asyncio.gather(*map(perform, plan.work)):
+                self.journal.append(ev.stamp(outcome, self.now))
+                task = apply(task, self.journal[-1])
+
+    def events(self, kind):
+        return [event for event in self.journal if isinstance(event, kind)]
+
+    def rebuilt_prompts(self):
+        """From the journal as it would come back from the store."""
+        stored = msgspec.json.decode(msgspec.json.encode(self.journal), type=list[ev.AnyEvent])
+        return list(replay_prompts(self.flow, stored))
+
+    def _accepted(self, input, **fields):
+        names = ("acme", "t", "agent", "run", self.project.programs["agent"].flow_hash, "agent")
+        return ev.TaskAccepted(*names, {"input": input}, **fields)
