@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from handrail.core import builtins, limits
+from handrail.core import builtins, limits, privilege
 from handrail.core import events as ev
 from handrail.core.call import Moment, backoff, drive, is_write
 from handrail.core.commands import AskModel, Command, Recall, Wait
@@ -31,7 +31,7 @@ def decide(
             return loop.stopped
         if not last.repeat and limits.is_repeat(task):
             return [ev.RepeatNoticed()]
-        if not loop.stopped and (why := limits.reached(task, agent, may_wrap_up)):
+        if not loop.stopped and (why := limits.reached(at.flow, task, agent, may_wrap_up)):
             has_a_turn_left = len(loop.turns) - loop.forgiven < agent.limits.steps
             return [ev.AgentStopped(why)] if may_wrap_up and has_a_turn_left else why
     if task.accepted.conversation and task.history is None:
@@ -54,10 +54,10 @@ def vet(flow: Flow, task: TaskState, agent: Agent, reply: ev.ModelReplied) -> ev
 
 
 def pinned(flow: Flow, agent: Agent, tool: str) -> list[str]:
-    """The arguments of a tool that come from the state, and that the model never sees."""
-    if not agent.pin or tool not in agent.tools:
+    """The arguments of a tool that come from the task or its state, and the model never sees."""
+    if tool not in agent.tools or not (names := (*agent.pin, *flow.tools[tool].pin)):
         return []
-    return [name for name in flow.tools[tool].parameters.get("properties", {}) if name in agent.pin]
+    return [name for name in flow.tools[tool].parameters.get("properties", {}) if name in names]
 
 
 def visible_parameters(flow: Flow, agent: Agent, tool: str) -> JsonObject:
@@ -102,8 +102,12 @@ def _vet_call(flow: Flow, task: TaskState, agent: Agent, call: ev.ModelCall) -> 
         known = ", ".join(builtins.offered(flow, task, agent)) or "none"
         problem = f"there is no tool {shorten(call.tool, 80)!r}; the tools are: {known}"
         return replace(call, problem=problem)
-    trusted = {name: task.values.data[name] for name in pinned(flow, agent, call.tool)}
-    return replace(call, arguments=call.arguments | trusted) if trusted else call
+    if not (hidden := pinned(flow, agent, call.tool)):
+        return call
+    trusted = {name: task.values.data[name] for name in hidden if name in agent.pin}
+    trusted |= privilege.trusted(flow.tools[call.tool], task.accepted)
+    own = {name: value for name, value in call.arguments.items() if name not in hidden}
+    return replace(call, arguments=own | trusted)
 
 
 def _answer_fault(agent: Agent, text: str) -> str | None:

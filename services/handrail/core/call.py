@@ -68,10 +68,10 @@ def backoff(task: TaskState, name: str, failures: int) -> Millis:
 def _clear(at: Moment, call: Call) -> list[Command]:
     """What stands between a tool call and its attempt."""
     tool = at.flow.tools[call.tool]
-    if fault := tool.schema.fault(call.arguments):
-        return [ev.CallAbandoned(call.id, "invalid_arguments", fault)]
     if objection := privilege.objection(tool, at.task.accepted, call.arguments):
         return [ev.CallAbandoned(call.id, "forbidden", objection)]
+    if fault := tool.schema.fault(call.arguments):
+        return [ev.CallAbandoned(call.id, "invalid_arguments", fault)]
     approval = approvals.outstanding(at.flow, at.task, call)
     if tool.has_guard and (pending := _guard(at, call, "before" if approval else "after")):
         return pending

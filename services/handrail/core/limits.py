@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from handrail.core.events import Problem
-from handrail.core.flow import Agent
+from handrail.core.flow import Agent, Flow
 from handrail.core.state import TaskState, Turn
 
 CALLS_PER_TURN = 64
@@ -20,7 +20,7 @@ def is_repeat(task: TaskState) -> bool:
     return any(_trace(task, turn) == trace for turn in recent)
 
 
-def reached(task: TaskState, agent: Agent, keep_a_turn: bool) -> Problem | None:
+def reached(flow: Flow, task: TaskState, agent: Agent, keep_a_turn: bool) -> Problem | None:
     """With `keep_a_turn`, steps and tokens run out early, to leave room for a partial answer."""
     limits, turns = agent.limits, task.loop.turns[task.loop.forgiven :]
     if not turns:
@@ -41,6 +41,8 @@ def reached(task: TaskState, agent: Agent, keep_a_turn: bool) -> Problem | None:
     ahead = turns[-1].tokens * (1 + keep_a_turn)
     if limits.tokens and sum(turn.tokens for turn in turns) + ahead > limits.tokens:
         return stop("token_limit", f"it has only {limits.tokens} tokens")
+    if limits.cost and sum(_cost(flow, task, turn) for turn in turns) >= limits.cost:
+        return stop("cost_limit", f"it may cost only {limits.cost:g}")
     if limits.deadline and sum(_working_time(task, turn) for turn in turns) >= limits.deadline:
         return stop("time_limit", f"it may work for only {limits.deadline / 1000:g} s")
     return None
@@ -64,6 +66,11 @@ def _streak(turns: Sequence[Turn], counts: Callable[[Turn], bool]) -> int:
 
 def _went_wrong(task: TaskState, turn: Turn) -> bool:
     return all(task.calls[name].phase == "failed" for name in turn.calls)
+
+
+def _cost(flow: Flow, task: TaskState, turn: Turn) -> float:
+    calls = (task.calls[name] for name in turn.calls)
+    return turn.cost + sum(flow.tools[call.tool].cost for call in calls if call.phase == "done")
 
 
 def _working_time(task: TaskState, turn: Turn) -> int:

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, NonNegativeInt, PlainValidator, PositiveInt, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+)
 
 from handrail.core import flow
 from handrail.core.prompts import VARIABLES, require_template
@@ -48,10 +55,13 @@ class Limits:
     """Turns in a row that bring nothing new."""
     deadline: Duration | None = None
     """Time spent in the model and in tools."""
+    cost: PositiveFloat | None = None
 
     def compile(self) -> flow.Limits:
         deadline = millis(self.deadline) if self.deadline else None
-        return flow.Limits(self.steps, self.calls, self.tokens, self.errors, self.repeats, deadline)
+        return flow.Limits(
+            self.steps, self.calls, self.tokens, self.errors, self.repeats, deadline, self.cost
+        )
 
 
 @definition

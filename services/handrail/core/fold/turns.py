@@ -17,7 +17,7 @@ def replied(task: TaskState, event: ev.ModelReplied) -> TaskState:
             call = replace(call, phase="failed", cause="invalid_arguments", error=asked.problem)
         task = task.having(call)
     tokens = event.prompt_tokens + event.completion_tokens
-    turn = Turn(event.text, ids, event.problem, tokens, event.took)
+    turn = Turn(event.text, ids, event.problem, tokens, event.took, event.cost)
     return _with(task, turns=(*task.loop.turns, turn), failures=())
 
 
