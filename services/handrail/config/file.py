@@ -78,7 +78,7 @@ class Model:
     url: Annotated[str | Sequence[str], PlainValidator(_one_or_more_urls)]
     name: str | None = None
     api_key: str | None = field(default=None, repr=False)
-    protocol: Literal["native", "json", "tagged", "actions"] | None = None
+    protocol: Literal["native", "json", "tagged", "screened", "actions"] | None = None
     """How tools are called. By default `native` for `openai` and `json` for `tgi`."""
     temperature: NonNegativeFloat = 0
     max_tokens: PositiveInt = 1024
@@ -207,7 +207,7 @@ def _resolve(node: Any, path: tuple[str, ...], faults: list[str]) -> Any:
 def _blanks(items: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
     """A section or name with nothing under it is empty. A blank setting remains an error."""
     if path in ((), ("tenants",)) or path[2:] == ("operators",):
-        return {k: v or {} for k, v in items.items() if path or v is not None}
+        return {k: {} if v is None else v for k, v in items.items() if path or v is not None}
     if len(path) == 2 and items.get("approval", "") is None:
         return items | {"approval": {}}  # It was meant to need one, so it does.
     return items

@@ -52,7 +52,8 @@ def build(flow: Flow, task: TaskState, agent: Agent, style: str) -> tuple[Protoc
             message("assistant", prompts.defuse(protocol.spell_answer(exchange.output)))
         )
     messages += protocol.render(story)
-    return protocol, Prompt(encode(messages), opening.constraints[not task.loop.stopped])
+    constraints = opening.constraints[not task.loop.stopped]
+    return protocol, Prompt(encode(protocol.arrange(messages)), constraints)
 
 
 def fingerprint(prompt: Prompt) -> str:

@@ -4,6 +4,7 @@ from handrail.llm.protocols.actions import Actions
 from handrail.llm.protocols.base import Protocol, Setting
 from handrail.llm.protocols.constrained import ConstrainedJson
 from handrail.llm.protocols.native import Native
+from handrail.llm.protocols.screened import Screened, Screening
 from handrail.llm.protocols.tagged import Tagged
 
 __all__ = ["PROTOCOLS", "Protocol", "Setting"]
@@ -12,5 +13,7 @@ PROTOCOLS: dict[str, type[Protocol]] = {
     "native": Native,
     "json": ConstrainedJson,
     "tagged": Tagged,
+    "screened": Screened,
+    "screening": Screening,
     "actions": Actions,
 }

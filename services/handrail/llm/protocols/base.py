@@ -41,6 +41,9 @@ class Reading(Struct, frozen=True):
 
 
 class Protocol(ABC):
+    screen: str | None = None
+    """A protocol in which a first turn is asked first. A usable reply to that stands."""
+
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
 
@@ -48,6 +51,10 @@ class Protocol(ABC):
         """What follows the instructions in the system message."""
         output = self.setting.output
         return f"Give your final answer as JSON of this schema: {as_text(output)}" if output else ""
+
+    def arrange(self, messages: list[JsonObject]) -> list[JsonObject]:
+        """The last word on a prompt."""
+        return messages
 
     @abstractmethod
     def constraints(self, may_call: bool) -> Constraints: ...
