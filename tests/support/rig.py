@@ -189,7 +189,7 @@ class Rig:
         def named(*kinds):
             return [key for key in keys if key.startswith(tuple(map(self.key, kinds)))]
 
-        found, finished, leases = named("letters", "outbox"), set(), Counter()
+        found, finished, leases = named("letters", "outbox", "errand"), set(), Counter()
         pipeline = self.redis.pipeline()
         for key in named("task:"):
             pipeline.hmget(key, "status", "lease")

@@ -62,6 +62,7 @@ class Commit(Struct, frozen=True):
     line: str | None = None
     progress: bool = False
     letters: Sequence[Letter] = ()
+    errands: Collection[str] = ()  # Their queues.
 
 
 class Committed(Struct, frozen=True):
@@ -141,6 +142,7 @@ class Journal:
             int(commit.progress),
             int(any(isinstance(event, ModelReplied | ModelFailed) for event in commit.events)),
             *(part for letter in commit.letters for part in (letter.id, encode(letter))),
+            *(part for queue in commit.errands for part in (queue, "")),
         )
         if commit.lease:
             reply = await patiently(lambda: self._redis.script("commit", *arguments))

@@ -1,6 +1,7 @@
 -- commit: appends one entry, and moves the task: stay | park | wake | finish.
 -- An empty lease is an outsider's, who may append but never takes work from its owner, short of
--- finishing the task. After the fixed arguments come pairs of letter id and letter.
+-- finishing the task. After the fixed arguments come pairs of letter id and letter, or of
+-- an errand's queue and ''.
 -- Replies: committed <tasks made runnable> <watch> <troubled gates> | fenced | conflict <entries missed>
 local ref, version, lease, entry, move, status, view, due, line, progress, answered = unpack(ARGV, 1, 11)
 local journal, task = P .. 'journal:' .. ref, open(ref)
@@ -22,8 +23,17 @@ if progress == '1' and task.lapses > 0 then
 end
 if answered == '1' and task.watch > 1 then redis.call('HDEL', task.key, 'draft') end
 for i = 12, #ARGV, 2 do
-  redis.call('HSET', P .. 'letters', ARGV[i], ARGV[i + 1])
-  redis.call('ZADD', P .. 'outbox', now() + RESEND_AFTER, ARGV[i])
+  local name = ARGV[i]
+  if ARGV[i + 1] ~= '' then
+    redis.call('HSET', P .. 'letters', name, ARGV[i + 1])
+    redis.call('ZADD', P .. 'outbox', now() + RESEND_AFTER, name)
+  elseif redis.call('HEXISTS', P .. 'errand:' .. name .. ':' .. ref, 'holder') == 1 then
+    redis.call('HSET', P .. 'errand:' .. name .. ':' .. ref, 'again', 1)
+  else
+    redis.call('ZADD', P .. 'errands:' .. name, now(), ref)
+    redis.call('SADD', P .. 'errands', name)
+    redis.call('PUBLISH', P .. 'errands', '')
+  end
 end
 
 local runnable = 0

@@ -14,6 +14,9 @@
 --   lane:<tenant>:<key>       list  refs that run one at a time
 --   talk:<tenant>:<key>       text  the latest ref of a conversation
 --   outbox, letters           zset of ids by when to send them again, hash of their contents
+--   errands, errands:<queue>  set of the queues in use, zset of refs by when their errand is due
+--   errand:<queue>:<ref>      hash  holder, again, failures
+--   leader:<channel>          text  the replica that holds a channel's connection
 --
 -- A script that fails keeps its earlier writes, so every check comes before the first write.
 local P = KEYS[1]
