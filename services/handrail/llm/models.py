@@ -95,7 +95,32 @@ class Models:
     async def _take_turn(
         self, server: ModelServer, flow: Flow, task: TaskState, agent: Agent, on_text: OnText | None
     ) -> ev.ModelReplied | ev.Condensed:
-        style = prompts.style_of(server.protocol, server.tgi)
+        screen = PROTOCOLS[server.protocol].screen
+        if not screen or task.loop.turns:
+            return await self._ask_in(server.protocol, server, flow, task, agent, on_text)
+        first = await self._ask_in(screen, server, flow, task, agent, on_text)
+        if isinstance(first, ev.Condensed) or not first.problem:
+            return first
+        second = await self._ask_in(server.protocol, server, flow, task, agent, on_text)
+        if isinstance(second, ev.Condensed):
+            return second
+        return replace(
+            second,
+            prompt_tokens=first.prompt_tokens + second.prompt_tokens,
+            completion_tokens=first.completion_tokens + second.completion_tokens,
+            took=first.took + second.took,
+        )
+
+    async def _ask_in(
+        self,
+        protocol_name: str,
+        server: ModelServer,
+        flow: Flow,
+        task: TaskState,
+        agent: Agent,
+        on_text: OnText | None,
+    ) -> ev.ModelReplied | ev.Condensed:
+        style = prompts.style_of(protocol_name, server.tgi)
         try:
             protocol, prompt = prompts.build(flow, task, agent, style)
         except ValueError as error:
