@@ -37,8 +37,7 @@ def view(task: TaskState, status: Status, wait: Wait | None = None) -> TaskView:
     )
     if not accepted.sensitive:
         return shown
-    # The output is what the caller asked for, and programs act on it.
-    parts = shown.model_dump(include={"error", "requests", "waiting_for", "not_undone"})
+    parts = shown.model_dump(include={"output", "error", "requests", "waiting_for", "not_undone"})
     return TaskView.model_validate(dict(shown) | Mask.of(task).hide(parts))
 
 

@@ -35,6 +35,11 @@ _STATUSES = {
     "not_modifiable": 422,
     "wrong_decision": 422,
 }
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 
 def application(
@@ -110,7 +115,5 @@ def _problem(status: int, reason: str, detail: str) -> web.Response:
     )
     response = respond(problem, status)
     response.content_type = "application/problem+json"
-    response.headers.update(
-        {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status, {})
-    )
+    response.headers.update(_HEADERS.get(status, {}))
     return response
