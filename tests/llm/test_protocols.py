@@ -22,6 +22,7 @@ PARAMETERS = taking(
 )
 FIND = {"name": "find", "description": "Search.", "parameters": PARAMETERS}
 CALL = '{"name": "find", "arguments": {"query": "a b", "count": 3}}'
+TAGGED = f"<tool_call>{CALL}</tool_call>"
 IN_TEXT = ["json", "tagged", "actions"]
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -222,3 +223,17 @@ async def test_worked_examples_are_shown_in_the_protocol_in_use(desk, world, nam
     for message, part in ((asked, "Sample?"), (result, "17"), (real, "Real?")):
         assert part in message["content"]
     assert world.requests == []
+
+
+@pytest.mark.parametrize(("replies", "made"), [(["No."], []), ([TAGGED, TAGGED, "No."], ["find"])])
+async def test_a_screened_turn_sees_parameters_only_once_it_begins_a_call(
+    desk, world, replies, made
+):
+    server = await desk.serve(Compatible())
+    server.script(*replies)
+    model = {"url": server.url, "protocol": "screened"}
+    desk.configure(desk.tool("find", parameters=PARAMETERS), model=model)
+    assert ((await desk.run()).output, world.order) == ("No.", made)
+    detailed = ["boolean" in json.dumps(body) for body in server.generations]
+    assert detailed == [False, True, True][: len(replies)]
+    assert all(turn["exact"] for turn in desk.rebuilt_prompts())

@@ -185,6 +185,14 @@ async def test_max_concurrency_is_kept_and_cancelled_requests_free_their_places(
     assert max(tgi.occupancy[:3] + tgi.occupancy[-3:]) == 3
 
 
+async def test_a_burst_keeps_to_the_number_that_tgi_says_it_takes(desk):
+    tgi = await desk.serve(Tgi(concurrency=2))
+    tgi.model = lambda body: asyncio.sleep(0.005, "Done.")
+    desk.configure(model={"kind": "tgi", "url": tgi.url})
+    await asyncio.gather(*(desk.ask_once() for _ in range(20)))
+    assert (len(tgi.generations), tgi.refusals) == (20, [])
+
+
 async def test_the_limit_recovers_from_an_outage():
     throttle, served = Throttle(None), 0
     with pytest.raises(ModelError):

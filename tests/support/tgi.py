@@ -61,6 +61,7 @@ class Tgi(StandIn):
             "version": self.version,
             "max_input_tokens" if self.since(2, 1) else "max_input_length": self.max_input,
             "max_total_tokens": self.context,
+            "max_concurrent_requests": self.concurrency,
         }
 
     async def tokenize(self, request):

@@ -37,9 +37,7 @@ def reached(flow: Flow, task: TaskState, agent: Agent, keep_a_turn: bool) -> Pro
         return stop("step_limit", f"it has only {limits.steps} steps")
     if limits.calls and sum(len(turn.calls) for turn in turns) > limits.calls:
         return stop("call_limit", f"it has only {limits.calls} tool calls")
-    # The next prompt holds the last, so it costs at least as much.
-    ahead = turns[-1].tokens * (1 + keep_a_turn)
-    if limits.tokens and sum(turn.tokens for turn in turns) + ahead > limits.tokens:
+    if limits.tokens and _tokens_after(turns, 1 + keep_a_turn) > limits.tokens:
         return stop("token_limit", f"it has only {limits.tokens} tokens")
     if limits.cost and sum(_cost(flow, task, turn) for turn in turns) >= limits.cost:
         return stop("cost_limit", f"it may cost only {limits.cost:g}")
@@ -53,6 +51,13 @@ def calls_left(task: TaskState, agent: Agent) -> int:
         return CALLS_PER_TURN
     made = sum(len(turn.calls) for turn in task.loop.turns[task.loop.forgiven :])
     return max(min(agent.limits.calls - made, CALLS_PER_TURN), 0)
+
+
+def _tokens_after(turns: Sequence[Turn], more: int) -> int:
+    """A forecast. Each prompt holds the last, and is taken to grow as that one did."""
+    last = turns[-1].tokens
+    growth = max(last - turns[-2].tokens, 0) if len(turns) > 1 else 0
+    return sum(turn.tokens for turn in turns) + sum(last + growth * (n + 1) for n in range(more))
 
 
 def _trace(task: TaskState, turn: Turn) -> list[object]:

@@ -34,7 +34,9 @@ class Window(Struct, frozen=True):
 class Endpoint(ABC):
     def __init__(self, model: Model, url: str, transport: Transport) -> None:
         self.model, self._transport = model, transport
-        self.throttle = Throttle(model.max_concurrency)
+        has_alternative = model.fallback or len(model.urls) > 1
+        self.throttle = Throttle(model.max_concurrency, pause=0 if has_alternative else 0.1)
+        self.load = 0  # Requests in flight or waiting for it.
         self.down_until = 0.0
         given = URL(url)
         path = given.path.rstrip("/").removesuffix("/chat/completions")

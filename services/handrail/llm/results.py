@@ -8,6 +8,7 @@ from handrail.core.values import Json, as_text
 _ADVICE = {
     "invalid_arguments": "It was not run. Correct the call and try again.",
     "tool_failed": "Calling it again the same way will not help.",
+    "forbidden": "It was not run, and is not allowed.",
     "guard": "It was not run, and must not be forced.",
     "rejected": "It was not run. Do not ask for it again.",
     "unanswered": "Asking again will not help.",

@@ -55,11 +55,11 @@ class ModelServer:
         untried, failures = list(self._endpoints), []
         while untried:
             now = time.monotonic()
-            endpoint = min(untried, key=lambda e: (e.down_until > now, e.throttle.load))
+            endpoint = min(untried, key=lambda e: (e.down_until > now, e.load))
             untried.remove(endpoint)
+            endpoint.load += 1
             try:
-                async with endpoint.throttle.slot():
-                    return await self._complete_on(endpoint, prompt, on_text)
+                return await self._complete_on(endpoint, prompt, on_text)
             except ModelError as error:
                 if error.remedy in ("shrink", "retry"):
                     endpoint.forget()
@@ -70,13 +70,15 @@ class ModelServer:
                 if error.remedy == "retry":
                     endpoint.down_until = time.monotonic() + SHUN_FOR
                 failures.append(error)
+            finally:
+                endpoint.load -= 1
         # While one endpoint is only busy, the model is not down.
         raise next((error for error in failures if error.remedy == "wait"), failures[-1])
 
     async def _complete_on(
         self, endpoint: Endpoint, prompt: Prompt, on_text: OnText | None
     ) -> Completion:
-        max_tokens, began = self.model.max_tokens, time.monotonic()
+        max_tokens = self.model.max_tokens
         if window := await endpoint.window():
             max_tokens = min(max_tokens, window.total // 4)
             budget = min(window.input, window.total - max_tokens)
@@ -87,7 +89,9 @@ class ModelServer:
                 raise TooLong(f"the prompt has {tokens} tokens, and {budget} fit", budget / tokens)
         stop = prompt.constraints.stop
         show = on_text and (lambda text: on_text(tidy(text, stop)[0]))
-        completion = await endpoint.complete(prompt, max_tokens, show)
+        async with endpoint.throttle.slot():
+            began = time.monotonic()
+            completion = await endpoint.complete(prompt, max_tokens, show)
         completion.text, stopped = tidy(completion.text, stop)
         completion.finish = "stop" if stopped else completion.finish
         completion.took = round((time.monotonic() - began) * 1000)

@@ -34,11 +34,12 @@ class Tgi(Endpoint):
             await self._templated(Prompt(b'[{"role":"user","content":"Hello."}]'))
 
     async def find_window(self) -> Window | None:
-        match await self._read_info():
-            case {"max_total_tokens": int(total)} as info:
-                longest = info.get("max_input_tokens") or info.get("max_input_length")
-                return Window(total, longest or total)
-        return None
+        info = await self._read_info()
+        if places := info.get("max_concurrent_requests"):
+            self.throttle.cap(places)
+        total = info.get("max_total_tokens")
+        longest = info.get("max_input_tokens") or info.get("max_input_length") or total
+        return Window(total, longest) if total and longest else None
 
     async def count(self, prompt: Prompt) -> int | None:
         if await self._has(_CHAT_TOKENIZE):

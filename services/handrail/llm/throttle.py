@@ -13,16 +13,18 @@ class Throttle:
     """Backs off on overload and creeps up on success, so that workers share a server as TCP
     connections share a link."""
 
-    def __init__(self, ceiling: int | None) -> None:
-        self.ceiling = self.limit = float(ceiling or math.inf)
+    def __init__(self, ceiling: int | None, pause: float = 0) -> None:
+        self._pause = pause
+        self._allowed = self.ceiling = self.limit = float(ceiling or math.inf)
         self.in_flight = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._round = 0
         self._calm = 0.0  # How often the limit has been filled since the last refusal.
 
-    @property
-    def load(self) -> int:
-        return self.in_flight + len(self._waiting)
+    def cap(self, ceiling: int) -> None:
+        """Heed what the server says that it takes."""
+        self.ceiling = min(self._allowed, ceiling)
+        self.limit = min(self.limit, self.ceiling)
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
@@ -37,6 +39,9 @@ class Throttle:
                 self.limit = max(1, min(eased, self.in_flight - 1))
                 self._round += round_ == self._round
                 self._calm = 0
+            if error.remedy == "wait" and self.in_flight == 1:
+                # No lower limit is left, and the whole queue would be refused one by one.
+                await asyncio.sleep(self._pause)
             raise
         else:
             if self._waiting:
