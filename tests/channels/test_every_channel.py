@@ -78,6 +78,16 @@ async def test_what_does_not_fit_is_said_and_linked(start, kind, filler):
 
 
 @every
+async def test_a_partial_approval_is_counted_once_and_leaves_the_buttons(start, kind):
+    bench = await start(kind)
+    card = await bench.show(refund(required=2))
+    for _ in range(2):
+        await bench.channel.progress(refund(required=2, approved_by=["Bob"]), bench.receipt.handle)
+    assert bench.chat.seen_in(card).count("1/2") == 1
+    assert not card.closed
+
+
+@every
 async def test_text_stays_text(start, kind):
     """The stand-ins refuse markup wherever their platform would act on it."""
     bench = await start(kind)

@@ -87,7 +87,7 @@ async def test_a_wecom_notice_needs_a_link(start):
 
 async def test_only_the_connected_robot_sends(start):
     bench = await start("wecom_robot")
-    with pytest.raises(TryLater, match="does not hold"):
+    with pytest.raises(TryLater, match="not connected"):
         await (await bench.replica())[0].send(refund())
 
 

@@ -18,6 +18,7 @@ from handrail_examples import refund
 from handrail_examples.refund.backend import Shop
 from handrail_examples.refund.cases import PAID, RELEASED
 from handrail_examples.refund.workflow import Refund, decide
+from support.chat.wecom import WeComApp
 from support.waiting import until
 from support.world import says
 
@@ -67,7 +68,23 @@ async def lose_the_reply(request, handler):
 
 
 @pytest.fixture
-async def shop(rig, world, monkeypatch):
+async def wecom(request, rig, monkeypatch):
+    """With a true parameter, the stand-in that the example's environment points at."""
+    if not getattr(request, "param", False):
+        yield None
+        return
+    async with WeComApp("shop") as chat:
+        chat.callback_url = f"{rig.urls['intervention']}/v1/channels/wecom"
+        names = {"encoding_aes_key": "aes_key", "base_url": "url"}
+        for name, value in chat.settings().items():
+            monkeypatch.setenv(f"WECOM_{names.get(name, name).upper()}", str(value))
+        monkeypatch.setenv("REFUND_CHANNEL", "wecom")
+        monkeypatch.delitem(sys.modules, Refund.__module__)  # It reads that on import.
+        yield chat
+
+
+@pytest.fixture
+async def shop(rig, world, wecom, monkeypatch):
     world.model = adviser()
     with closing(sqlite3.connect(":memory:")) as db:
         business, app = Business(rig, db), Shop(db).app()
@@ -81,12 +98,33 @@ async def shop(rig, world, monkeypatch):
                 "  shop:\n", "  shop:\n    api_keys: [app-key]\n"
             )
             for name in ("alice", "bob"):
-                text = text.replace(f"{name}: {{}}", f"{name}: {{api_key: {name}-key}}")
-            rig.config.write_text(text)
+                operator = {"api_key": f"{name}-key", "accounts": {"wecom": f"{name}.wang"}}
+                text = text.replace(f"{name}: {{}}", f"{name}: {json.dumps(operator)}")
+            head, start, rest = text.partition("\n#channels:")
+            rig.config.write_text(head + (start + rest).replace("\n#", "\n") if wecom else text)
             rig.project = load(rig.config)
             for service in ("intake", "intervention", "worker"):
                 await rig.run(service)
             yield business
+
+
+@pytest.mark.parametrize("wecom", [True], indirect=True)
+async def test_a_review_in_wecom_is_escalated_and_then_paid(shop, wecom):
+    await shop.ask(BORDERLINE)
+    first = await until(lambda: wecom.card_for("alice.wang"))
+    for part in ("pay_refund", "cents: 12900", "borderline", "Looks honest.", "截止"):
+        assert part in first.text
+    assert list(first.buttons.values()) == ["批准", "拒绝", "上报"]
+    assert wecom.card_for("bob.wang") is None
+
+    await wecom.click(first, "alice.wang", "escalate")
+    second = await until(lambda: wecom.card_for("bob.wang"))
+    assert shop.effects(BORDERLINE) == ["hold"]
+    await wecom.click(second, "bob.wang", "approve")
+
+    assert (await shop.rig.reaches("succeeded")).outcome == "refunded"
+    assert shop.effects(BORDERLINE) == PAID
+    await until(lambda: "alice 已上报" in first.text and "bob 已批准" in second.text)
 
 
 @pytest.mark.parametrize("contrary", [False, True])

@@ -27,3 +27,15 @@ tenants:
     groups:
       refunds: [alice]
       senior_refunds: [bob]
+
+# For reviews in WeCom, set REFUND_CHANNEL=wecom, give each operator their user id, as in
+# `accounts: {wecom: alice.wang}`, and uncomment the rest.
+#channels:
+#  wecom:
+#    kind: wecom_app
+#    corp_id: ${WECOM_CORP_ID}
+#    agent_id: ${WECOM_AGENT_ID}
+#    secret: ${WECOM_SECRET}
+#    token: ${WECOM_TOKEN}
+#    encoding_aes_key: ${WECOM_AES_KEY}
+#    base_url: ${WECOM_URL:-https://qyapi.weixin.qq.com/cgi-bin}

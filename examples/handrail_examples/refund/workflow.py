@@ -1,5 +1,6 @@
 """Look up the order, weigh the risk, hold the money, and pay it with or without a review."""
 
+import os
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -103,6 +104,7 @@ review = Approval(
     expires_in="4h",
     on_expiry="escalate",
     on_reject="decline",
+    via=os.environ.get("REFUND_CHANNEL") or None,  # See the end of handrail.yaml.
 )
 
 hold = tool(api.hold_funds, idempotent=True, undo=api.release_funds)

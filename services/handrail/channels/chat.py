@@ -97,6 +97,9 @@ class Chat(Channel[S]):
     async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
         """Show in one chat how the request ended."""
 
+    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+        """Show in one chat how many have approved, and leave the buttons as they are."""
+
     async def tell(self, press: Press, text: str) -> None:
         """Write to a clicker, outside the answer to the click."""
 
@@ -128,17 +131,29 @@ class Chat(Channel[S]):
         )
 
     async def update(self, card: Card, handle: Json, closing: Closing) -> None:
-        store, face = self.host.store, render(card, self.settings, self.room)
-        await store.set(f"closed:{card.id}", self.status(closing), WEEK)
+        face = render(card, self.settings, self.room)
+        await self.host.store.set(f"closed:{card.id}", self.status(closing), WEEK)
+        await self._change_each(
+            "amended", card, handle, lambda copy: self.amend(copy, card, face, closing)
+        )
+
+    async def progress(self, card: Card, handle: Json) -> None:
+        face, step = render(card, self.settings, self.room), f"votes{len(card.request.approved_by)}"
+        await self._change_each(step, card, handle, lambda copy: self.recount(copy, card, face))
+
+    async def _change_each(
+        self, step: str, card: Card, handle: Json, change: Callable[[Copy], Awaitable[None]]
+    ) -> None:
+        store = self.host.store
         if handle is None:  # The sending never finished, but some may have the card.
             handle = [await store.get(_key("copy", card, to)) for to in self._addresses(card)]
         copies = {copy.to: copy for copy in convert(list(filter(None, handle)), list[Copy])}
 
         async def amend(to: Address) -> bool:
-            await self.amend(copies[to], card, face, closing)
+            await change(copies[to])
             return True
 
-        _, faults = await self._once_each("amended", card, list(copies), amend)
+        _, faults = await self._once_each(step, card, list(copies), amend)
         if faults:
             raise _all_of(faults.values())
 

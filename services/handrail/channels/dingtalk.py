@@ -56,9 +56,14 @@ class DingTalk(Chat[settings.DingTalk]):
         raise Undeliverable(f"DingTalk could not deliver the card to {to.id}")
 
     async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+        await self._assign(copy, {"status": self.status(closing), **self._buttons({})})
+
+    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+        await self._assign(copy, {"footer": face.footer})
+
+    async def _assign(self, copy: Copy, variables: JsonObject) -> None:
         if await self.host.store.get(f"clicked:{copy.ref}"):
             raise TryLater("DingTalk forbids an update while a click is answered", _CLICK_LASTS)
-        variables = {"status": self.status(closing), **self._buttons({})}
         await self._change(copy.ref, {"cardData": {"cardParamMap": variables}})
 
     async def tell(self, press: Press, text: str) -> None:

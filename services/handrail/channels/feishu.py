@@ -37,19 +37,18 @@ class Feishu(Chat[settings.Feishu]):
         self._tokens = Tokens(host, (settings.app_id, settings.app_secret), self._fetch_token)
 
     async def post(self, to: Address, card: Card, face: Face) -> Json:
-        buttons = [
-            _button(label, _STYLES.get(key), type="callback", value={"card": card.id, "do": key})
-            for key, label in face.buttons.items()
-        ]
-        answer = await self._message(to, self._card(face, buttons), digest(card.id, to.id))
+        content = self._card(face, _buttons(card, face))
+        answer = await self._message(to, content, digest(card.id, to.id))
         match answer:
             case {"data": {"message_id": str(message_id)}}:
                 return message_id
         raise TryLater("Feishu's answer held no message id")
 
     async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
-        content = as_text(self._card(face, [_paragraph(self.status(closing))]))
-        await self._call("PATCH", self._api / "im/v1/messages" / copy.ref, {"content": content})
+        await self._replace(copy, self._card(face, [_paragraph(self.status(closing))]))
+
+    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+        await self._replace(copy, self._card(face, _buttons(card, face)))
 
     async def tell(self, press: Press, text: str) -> None:
         card = {"schema": "2.0", "body": {"elements": [_paragraph(text)]}}
@@ -122,6 +121,10 @@ class Feishu(Chat[settings.Feishu]):
         body = {"receive_id": to.id, "msg_type": "interactive", "content": as_text(card)}
         return await self._call("POST", url, body | {"uuid": uuid})
 
+    async def _replace(self, copy: Copy, card: JsonObject) -> None:
+        url = self._api / "im/v1/messages" / copy.ref
+        await self._call("PATCH", url, {"content": as_text(card)})
+
     async def _call(self, method: str, url: URL, body: JsonObject) -> JsonObject:
         async def attempt(token: str) -> JsonObject:
             headers = {"Authorization": f"Bearer {token}"}
@@ -158,6 +161,13 @@ def _plain(text: str) -> JsonObject:
 
 def _paragraph(text: str) -> JsonObject:
     return {"tag": "div", "text": _plain(text)}
+
+
+def _buttons(card: Card, face: Face) -> list[JsonObject]:
+    return [
+        _button(label, _STYLES.get(key), type="callback", value={"card": card.id, "do": key})
+        for key, label in face.buttons.items()
+    ]
 
 
 def _button(label: str, style: str | None, **behavior: Json) -> JsonObject:

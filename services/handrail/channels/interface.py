@@ -131,6 +131,10 @@ class Channel(ABC, Generic[S]):
     async def update(self, card: Card, handle: Json, closing: Closing) -> None:
         """Called at least once, and raises as `send` does. Without a receipt, `handle` is None."""
 
+    async def progress(self, card: Card, handle: Json) -> None:
+        """Someone has approved, and more must. Called and raises as `update` does."""
+        return
+
     async def callback(self, request: "web.Request") -> "web.Response":
         """Answers any request to /v1/channels/<name>, and must authenticate it."""
         from aiohttp import web
@@ -147,7 +151,12 @@ class Channel(ABC, Generic[S]):
 
 
 def open_channel(settings: Settings, host: Host) -> Channel[Any]:
-    """Does no I/O. Raises ValueError if a user's own channel cannot be loaded."""
+    """Does no I/O. Raises as `adapter_of` does."""
+    return adapter_of(settings)(settings, host)
+
+
+def adapter_of(settings: Settings) -> type[Channel[Any]]:
+    """Raises ValueError if a user's own channel cannot be loaded."""
     try:
         adapter = resolve_name(settings.adapter)
     except (ImportError, AttributeError) as error:
@@ -156,4 +165,4 @@ def open_channel(settings: Settings, host: Host) -> Channel[Any]:
         raise ValueError(f"{settings.adapter} is not a subclass of handrail.channels.Channel")
     if missing := sorted(adapter.__abstractmethods__):
         raise ValueError(f"{settings.adapter} must define {' and '.join(missing)}")
-    return adapter(settings, host)
+    return adapter

@@ -18,6 +18,7 @@ class Phrases(Struct, frozen=True):
     reminder: str
     cut: str
     open_link: str
+    test: str
     # WeCom has room for five characters in a label.
     deadline_label: str
     progress_label: str
@@ -57,7 +58,7 @@ PHRASES: Mapping[Language, Phrases] = {
             "no_open_request": "This is no longer open.",
             "finished": "This is no longer open.",
             "unknown_task": "This is no longer open.",
-            "unknown_card": "This card is too old. Use the console.",
+            "unknown_card": "This card is too old. Open its link.",
             "pending": "Received. The result will follow.",
             "unconfirmed": "Your click could not be confirmed. Please click again.",
         },
@@ -67,6 +68,7 @@ PHRASES: Mapping[Language, Phrases] = {
         reminder="Reminder",
         cut="Not everything is shown",
         open_link="See all, or edit",
+        test="A test, which decides nothing. If clicks arrive, the button answers: {answer}",
         deadline_label="Until",
         progress_label="Votes",
         note_label="Note",
@@ -103,7 +105,7 @@ PHRASES: Mapping[Language, Phrases] = {
             "no_open_request": "此请求已结束。",
             "finished": "此请求已结束。",
             "unknown_task": "此请求已结束。",
-            "unknown_card": "此卡片已失效，请到控制台处理。",
+            "unknown_card": "此卡片已失效，请打开详情链接处理。",
             "pending": "已收到，稍后告知结果。",
             "unconfirmed": "未能确认你的操作，请再点一次。",
         },
@@ -113,6 +115,7 @@ PHRASES: Mapping[Language, Phrases] = {
         reminder="提醒",
         cut="内容未显示完整",
         open_link="查看全部或修改",
+        test="这是一条测试，不会产生任何决定。若回调正常，点击按钮会提示：{answer}",
         deadline_label="截止",
         progress_label="已同意",
         note_label="注意",

@@ -39,11 +39,7 @@ class Slack(Chat[settings.Slack]):
         self.listens = settings.app_token is not None
 
     async def post(self, to: Address, card: Card, face: Face) -> Json:
-        buttons = [
-            _button(decision, label, value=card.id, **_STYLES.get(decision, {}))
-            for decision, label in face.buttons.items()
-        ]
-        message = _message(face.subject, self._blocks(face, buttons))
+        message = self._with_buttons(card, face)
         answer = await self._call("chat.postMessage", {"channel": to.id, **message})
         return {"channel": answer.get("channel"), "ts": answer.get("ts")}
 
@@ -51,6 +47,9 @@ class Slack(Chat[settings.Slack]):
         status = self.status(closing)
         blocks = [*self._blocks(face, []), _section(status)]
         await self._call("chat.update", copy.ref | _message(status, blocks))
+
+    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+        await self._call("chat.update", copy.ref | self._with_buttons(card, face))
 
     async def tell(self, press: Press, text: str) -> None:
         to = {"channel": press.context, "user": press.account}
@@ -95,6 +94,13 @@ class Slack(Chat[settings.Slack]):
             }:
                 press = Press(card_id, user, key, digest(user, at, card_id, key), chat)
                 self.write_back(press, await self.answer(press))
+
+    def _with_buttons(self, card: Card, face: Face) -> JsonObject:
+        buttons = [
+            _button(decision, label, value=card.id, **_STYLES.get(decision, {}))
+            for decision, label in face.buttons.items()
+        ]
+        return _message(face.subject, self._blocks(face, buttons))
 
     def _blocks(self, face: Face, buttons: list[JsonObject]) -> list[JsonObject]:
         if face.link:

@@ -28,6 +28,9 @@ class Webhook(Chat[settings.Webhook]):
         ending = {"closing": closing.model_dump(), "status": self.status(closing)}
         await self._announce("request.closed", card, {"face": face, **ending})
 
+    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+        await self._announce("request.updated", card, {"face": face}, *card.request.approved_by)
+
     async def callback(self, request: web.Request) -> web.Response:
         body = await body_of(request)
         message = json_or_none(body)
@@ -49,10 +52,11 @@ class Webhook(Chat[settings.Webhook]):
                 return web.json_response(answer)
         return web.Response(status=422, text="a click needs card_id, account and decision as text")
 
-    async def _announce(self, kind: str, card: Card, more: JsonObject) -> None:
+    async def _announce(self, kind: str, card: Card, more: JsonObject, *edition: str) -> None:
         if not (endpoint := self.settings.endpoints.get(card.tenant)):
             raise Undeliverable(f"the channel {self.host.name} has no endpoint for {card.tenant}")
         data = {"card_id": card.id, **card.model_dump(mode="json"), **more}
         body = encode({"type": kind, "timestamp": to_datetime(self.host.now()), "data": data})
         only = settings.Webhooks(endpoint.secret, [endpoint.url])
-        await send_webhook(self.host.transport, only, endpoint.url, digest(card.id, kind), body)
+        message_id = digest(card.id, kind, *edition)
+        await send_webhook(self.host.transport, only, endpoint.url, message_id, body)

@@ -13,28 +13,40 @@ from handrail.cli.options import (
     or_dev_stack,
     read_settings,
 )
+from handrail.cli.services import public_url_option
 from handrail.cli.text import echo_json
 
 
 @click.command(short_help="Validate the configuration and reach the servers it names.")
 @click.option("--offline", is_flag=True, help="Reach no server.")
+@click.option("--send-test", is_flag=True, help="Send a test card through every channel.")
+@public_url_option
 @json_option
 @config_option
 @fleet_options
-def check(offline: bool, as_json: bool, config: Path, **settings: Any) -> None:
+def check(
+    offline: bool,
+    send_test: bool,
+    public_url: str | None,
+    as_json: bool,
+    config: Path,
+    **settings: Any,
+) -> None:
     """Validate the configuration, reach its servers, and find live tasks that it would strand.
 
-    No tool is called and nothing is written. The exit code is 1 if there is any problem.
+    No tool is called and no task is changed. The exit code is 1 if there is any problem.
     """
     import logging
 
     from handrail.cli.checkup import examine
     from handrail.cli.screen import BAD, GOOD, Row, Screen
 
+    if offline and send_test:
+        raise click.UsageError("--send-test does not go with --offline")
     fleet = read_settings(**or_dev_stack(settings))
     logging.disable()  # The clients would log what the findings say.
     try:
-        findings = examine(config, None if offline else fleet)
+        findings = examine(config, None if offline else fleet, send_test, public_url)
     finally:
         logging.disable(logging.NOTSET)
     problems = sum(not finding.ok for finding in findings)

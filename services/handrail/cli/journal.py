@@ -157,6 +157,13 @@ def _people(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
             )
         case ev.RequestReminded():
             yield Row("waiting", "the request is about to expire", PERSON)
+        case ev.CardSent():
+            card = f"the {'reminder' if event.reminder else 'card'} in {event.channel}"
+            if event.problem is None:
+                yield Row("card", f"{card} was sent", PERSON, QUIET)
+            else:
+                how = "is delayed" if event.will_retry else "did not reach everyone"
+                yield Row("card", f"{card} {how}: {event.problem}", BAD)
         case ev.RequestExpired():
             yield Row("expired", f"nobody answered in time, so: {event.then}", BAD)
         case ev.RequestDecided():

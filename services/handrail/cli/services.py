@@ -13,11 +13,31 @@ from handrail.cli.options import (
     load_project,
     or_dev_stack,
     read_settings,
+    setting,
 )
 
 if TYPE_CHECKING:
     from handrail.runtime.node import Node
     from handrail.runtime.service import Service
+
+
+def _public_url(_context: click.Context, _flag: click.Parameter, url: str | None) -> str | None:
+    from handrail.sdk.fields import require_http_url
+
+    if url and set(url) & set("?#@"):
+        raise click.BadParameter("must have no query, fragment or login")
+    try:
+        return require_http_url(url) if url else None
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+public_url_option: Callable[[Any], Any] = setting(
+    "public-url",
+    None,
+    "Where approvers reach the intervention service. Without it, cards have no link.",
+    callback=_public_url,
+)
 
 
 def _service_options(port: int | None, about: str) -> Callable[[F], F]:
@@ -56,12 +76,13 @@ def worker(concurrency: int, grace: float, **options: Any) -> None:
 
 
 @click.command()
+@public_url_option
 @_service_options(7401, "The port of the intervention API.")
-def intervention(**options: Any) -> None:
+def intervention(public_url: str | None, **options: Any) -> None:
     """Run the service that takes interventions."""
     from handrail.intervention import InterventionService
 
-    _serve(InterventionService, **options)
+    _serve(lambda node: InterventionService(node, public_url), **options)
 
 
 def _serve(

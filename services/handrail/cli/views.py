@@ -53,6 +53,8 @@ def request_rows(request: RequestView) -> Iterator[Row]:
         yield Row("approved", ", ".join(request.approved_by), PERSON)
     if request.expires_at:
         yield Row("expires", moment(request.expires_at), PERSON)
+    if request.undelivered:
+        yield Row("card", f"has not reached everyone: {request.undelivered}", BAD)
 
 
 def gist(view: TaskView) -> str:

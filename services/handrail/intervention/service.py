@@ -1,29 +1,46 @@
 from aiohttp import web
 
 from handrail.core.messages import Intervention, Refusal
+from handrail.intervention import page
 from handrail.intervention.amqp import InterventionEntrance
+from handrail.intervention.courier import Courier
+from handrail.intervention.switchboard import Switchboard
 from handrail.runtime.node import Node
 from handrail.runtime.service import Chore, Service
 from handrail.runtime.steering import steer
 from handrail.runtime.web import TASK, caller_of, idempotency_key, respond_verdict
+from handrail.transport import Transport
 
 
 class InterventionService(Service):
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, public_url: str | None = None) -> None:
         self.node = node
         self._inbox = InterventionEntrance(node).inbox
+        self._transport = Transport()
+        self._board = Switchboard(node, self._transport)
+        self._courier = Courier(node, self._board, self._transport, public_url)
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post(f"{TASK}/interventions", self._intervene)]
+        return [
+            web.post(f"{TASK}/interventions", self._intervene),
+            web.route("*", "/v1/channels/{name}", self._board.callback),
+            *page.routes(self.node),
+        ]
 
     def chores(self) -> list[Chore]:
-        return [self._inbox.run()]
+        return [self._inbox.run(), self._board.run(), self._courier.run(), self._courier.listen()]
 
     def is_consuming(self) -> bool:
         return self._inbox.up.is_set()
 
     async def drain(self) -> None:
         await self._inbox.drain()
+        await self._courier.drain()
+
+    async def close(self) -> None:
+        await self._board.close()
+        await self._transport.close()
+        await super().close()
 
     async def _intervene(self, request: web.Request) -> web.Response:
         node, received, task_id = self.node, self.node.now(), request.match_info["task_id"]

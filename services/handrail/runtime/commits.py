@@ -10,7 +10,7 @@ from handrail.core.messages import Refusal, Status
 from handrail.core.state import TaskState
 from handrail.core.view import view
 from handrail.runtime.node import Node
-from handrail.runtime.outbox import NEWS, letters_for
+from handrail.runtime.outbox import NEWS, errands_for, letters_for
 from handrail.store import Letter, Watch, patiently
 from handrail.store.journal import Commit, Fenced, Move, Tail
 from handrail.telemetry import metrics
@@ -77,6 +77,8 @@ class OpenTask:
         shown = view(after, status, wait) if status and not unseen else None
         if shown and any(isinstance(event, NEWS) for event in events):
             letters = [*letters, *letters_for(after, shown, self.version)]
+        if unseen and after.asking and any(isinstance(event, ev.CardSent) for event in events):
+            shown = view(after, "waiting")
         due, line = (wait.until, wait.line) if wait else (None, None)
         reply = await self._node.store.journal.commit(
             Commit(
@@ -91,6 +93,7 @@ class OpenTask:
                 line,
                 progress,
                 letters,
+                errands_for(self.state, after, events),
             )
         )
         if isinstance(reply, Fenced):

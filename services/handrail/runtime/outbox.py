@@ -20,6 +20,20 @@ HOLD = 15_000  # Longer than a publish may take.
 
 NEWS = (ev.TaskFinished, ev.RequestOpened, ev.RequestReminded)
 
+# How the names of errands' queues begin. A channel or a tenant follows.
+CARDS, RESULTS = "cards:", "results:"
+_NO_NEWS_FOR_CARDS = (ev.CardSent, ev.Intervened, ev.ReplyRequested)
+
+
+def errands_for(before: TaskState, after: TaskState, events: Sequence[ev.AnyEvent]) -> list[str]:
+    """The queues in which a commit leaves an errand for the intervention service."""
+    queues: list[str] = []
+    if (before.asking or after.asking) and any(type(e) not in _NO_NEWS_FOR_CARDS for e in events):
+        queues += {CARDS + r.via for r in (before.request, after.request) if r and r.via}
+    if after.accepted.webhook and after.finished and not before.finished:
+        queues.append(RESULTS + after.accepted.tenant)
+    return queues
+
 
 def letters_for(task: TaskState, view: TaskView, version: int) -> list[Letter]:
     run_id, body = task.accepted.run_id, Raw(view.model_dump_json())

@@ -1,6 +1,7 @@
 """Redis, which holds the truth. Each Lua script has one typed wrapper here."""
 
 from handrail.store.connection import Connection, StoreUnavailable, UnsafeStore, patiently
+from handrail.store.errands import Errands
 from handrail.store.gates import Gates
 from handrail.store.journal import Journal, NewerFormat
 from handrail.store.letters import Letter, Letters
@@ -28,6 +29,7 @@ class Store:
         self.schedule = Schedule(self.redis)
         self.views = Views(self.redis)
         self.letters = Letters(self.redis)
+        self.errands = Errands(self.redis)
         self.shelf = Shelf(self.redis)
         self.gates = Gates(self.redis)
         self.now = self.schedule.now

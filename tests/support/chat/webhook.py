@@ -43,6 +43,8 @@ class Bot(StandIn):
             self.received[message_id], data = message, message.get("data")
             if message.get("type") == "request.opened":
                 self._show(self.group, data["card_id"], data["face"], data["face"]["buttons"])
+            elif message.get("type") == "request.updated":
+                self._card(data["card_id"]).content = data["face"]
             elif message.get("type") == "request.closed":
                 card = self._card(data["card_id"])
                 card.content, card.closed = data["face"] | {"status": data["status"]}, True

@@ -47,6 +47,10 @@ class WeComApp(Chat[settings.WeComApp]):
         await common.pace(self.host, user)
         await self._text(user, f"{status}\n{face.subject}")
 
+    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+        await common.pace(self.host, copy.to.id)
+        await self._text(copy.to.id, common.tally(card, face, self.phrases))
+
     async def tell(self, press: Press, text: str) -> None:
         await self._text(press.account, text)
 

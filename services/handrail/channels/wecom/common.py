@@ -94,8 +94,14 @@ def template_card(face: Face, phrases: Phrases, task_id: str | None = None) -> J
     elif face.link:
         card |= {"card_type": "text_notice", "card_action": link}
     else:
-        raise Undeliverable("a WeCom card without buttons needs a link to the request's page")
+        raise Undeliverable("a WeCom card without buttons needs a link; set --public-url")
     return {key: value for key, value in card.items() if value}
+
+
+def tally(card: Card, face: Face, phrases: Phrases) -> str:
+    """A message of its own, because a card cannot be changed and keep its buttons."""
+    votes = f"{len(card.request.approved_by)}/{card.request.required}"
+    return f"{phrases.progress_label}: {votes}\n{face.subject}"
 
 
 def inert(text: str) -> str:

@@ -68,6 +68,10 @@ class WeComRobot(Chat[settings.WeComRobot]):
         text = common.inert(f"{self.status(closing)}\n{face.subject}")
         await self._paced(copy.to, "markdown", {"content": text})
 
+    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+        text = common.inert(common.tally(card, face, self.phrases))
+        await self._paced(copy.to, "markdown", {"content": text})
+
     async def tell(self, press: Press, text: str) -> None:
         to: Address = press.context
         content = common.inert(f"{press.account}: {text}" if to.group else text)
@@ -167,5 +171,5 @@ class WeComRobot(Chat[settings.WeComRobot]):
 
     def _require_line(self) -> _Line:
         if self._line is None:
-            raise TryLater("this replica does not hold the robot's connection", 1000)
+            raise TryLater("the robot is not connected", 1000)
         return self._line

@@ -24,6 +24,10 @@ class WeComWebhook(Chat[settings.WeComWebhook]):
         text = common.inert(f"{self.status(closing)}\n{face.subject}")
         await self._message(card.tenant, "text", {"content": text})
 
+    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+        text = common.inert(common.tally(card, face, self.phrases))
+        await self._message(card.tenant, "text", {"content": text})
+
     async def _message(self, tenant: str, kind: str, content: JsonObject) -> None:
         if not (key := self.settings.keys.get(tenant)):
             raise Undeliverable(f"the channel {self.host.name} has no key for the tenant {tenant}")

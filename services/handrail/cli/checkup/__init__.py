@@ -3,13 +3,15 @@
 import asyncio
 from pathlib import Path
 
-from handrail.cli.checkup import approvers, servers
+from handrail.cli.checkup import approvers, channels, servers
 from handrail.cli.checkup.finding import Finding
 from handrail.config import ConfigError, Project, load
 from handrail.runtime.node import Settings
 
 
-def examine(config: Path, fleet: Settings | None) -> list[Finding]:
+def examine(
+    config: Path, fleet: Settings | None, send_test: bool = False, public_url: str | None = None
+) -> list[Finding]:
     """Without `fleet`, no server is reached."""
     project: Project | None = None
     try:
@@ -19,7 +21,9 @@ def examine(config: Path, fleet: Settings | None) -> list[Finding]:
     else:
         offers = ", ".join(project.programs) or "no agent or workflow"
         findings = [Finding(True, "configuration", f"{config} defines {offers}")]
-        findings += approvers.examine(project)
+        findings += approvers.examine(project) + channels.examine(project)
     if fleet:
         findings += asyncio.run(servers.examine(project, fleet))
+    if fleet and project and send_test:
+        findings += asyncio.run(channels.send_tests(project, fleet, public_url))
     return findings

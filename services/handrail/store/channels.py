@@ -1,0 +1,33 @@
+"""What the replicas of a channel share: its keys, and who leads."""
+
+from handrail.channels import TryLater
+from handrail.core.values import Json, Millis, encode, parse
+from handrail.store.connection import Argument, Connection, StoreUnavailable
+
+
+class ChannelStore:
+    def __init__(self, redis: Connection, channel: str) -> None:
+        self._redis, self._channel = redis, channel
+
+    async def get(self, key: str) -> Json:
+        return parse(await self._command("GET", key) or "null")
+
+    async def set(self, key: str, value: Json, lifetime: Millis) -> None:
+        await self._command("SET", key, encode(value), "PX", lifetime)
+
+    async def add(self, key: str, value: Json, lifetime: Millis) -> bool:
+        return bool(await self._command("SET", key, encode(value), "NX", "PX", lifetime))
+
+    async def lead(self, replica: str, length: Millis) -> bool:
+        """Take or renew the lead, unless another has it. Raises StoreUnavailable."""
+        return bool(await self._redis.script("lead", self._channel, replica, length))
+
+    async def resign(self, replica: str) -> None:
+        await self.lead(replica, 0)
+
+    async def _command(self, verb: str, key: str, *words: Argument) -> Json:
+        try:
+            name = f"{self._redis.prefix}channel:{self._channel}:{key}"
+            return await self._redis.command(verb, name, *words)
+        except StoreUnavailable:
+            raise TryLater("Redis is unavailable", 1000) from None

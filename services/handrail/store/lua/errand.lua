@@ -1,0 +1,22 @@
+-- errand: what its holder does with one: keep | postpone | finish. `span` is for the first two.
+-- One that a commit asked for again while it was held is due at once.
+-- Replies: 1 | 0 if it has another holder
+local queue, ref, holder, move, span = unpack(ARGV)
+local due, errand = P .. 'errands:' .. queue, P .. 'errand:' .. queue .. ':' .. ref
+if redis.call('HGET', errand, 'holder') ~= holder then return 0 end
+
+if move == 'keep' then
+  redis.call('ZADD', due, now() + span, ref)
+elseif redis.call('HEXISTS', errand, 'again') == 1 then
+  redis.call('DEL', errand)
+  redis.call('ZADD', due, now(), ref)
+elseif move == 'postpone' then
+  redis.call('HDEL', errand, 'holder')
+  redis.call('HINCRBY', errand, 'failures', 1)
+  redis.call('ZADD', due, now() + span, ref)
+else
+  redis.call('DEL', errand)
+  redis.call('ZREM', due, ref)
+  if redis.call('EXISTS', due) == 0 then redis.call('SREM', P .. 'errands', queue) end
+end
+return 1
