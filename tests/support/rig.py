@@ -61,6 +61,7 @@ class Rig:
         self.urls = {name: f"http://127.0.0.1:{port}" for name, port in self.ports.items()}
         self._exits = AsyncExitStack()
         self._clients = {}
+        self._nodes = []
 
     async def __aenter__(self):
         self.http = await self._exits.enter_async_context(
@@ -111,6 +112,7 @@ class Rig:
         servers, port = self.servers, self.ports.get(service) or free_port()
         settings = Settings(servers.amqp_url, servers.redis_url, self.namespace, millis(self.lease))
         node, stopping = Node(self.project, settings), asyncio.Event()
+        self._nodes.append(node)
         built = {
             "intake": Intake,
             "intervention": InterventionService,
@@ -124,6 +126,12 @@ class Rig:
             lambda: replica.task.result() if replica.task.done() else self.is_ready(replica)
         )
         return replica
+
+    async def change(self, *args, **kwargs):
+        """Configure, and have this process's replicas adopt that before they notice the file."""
+        self.configure(*args, **kwargs)
+        for node in self._nodes:
+            await node.change(self.project)
 
     async def spawn(self, service, *flags):
         """One replica as a process of its own: `.process` has `.pid`, `.kill()` and `.stop()`."""
@@ -164,6 +172,20 @@ class Rig:
         assert view.at_rest, view
         return view
 
+    async def enqueue(self, names, who="app", agent="agent", **options):
+        """Submit a task for each name, in order, and wait for none."""
+        for name in map(str, names):
+            await self.client(who).submit(agent, name, task_id=name, **options)
+
+    async def parked(self, count, who="app"):
+        """The tasks that wait for a limit, oldest first, once there are exactly so many."""
+
+        async def so_many_wait():
+            views = [view for view in await self.tasks("waiting", who) if view.waiting_for]
+            return len(views) == count and views[::-1]
+
+        return await until(so_many_wait)
+
     async def rest(self, task_id="t"):
         view = await self.client().get(task_id, wait=30)
         assert view.at_rest, view
@@ -201,10 +223,18 @@ class Rig:
                 leases[ref.partition(b":")[0]] += 1
             if lease and ref in finished:
                 found.append(("lease", ref))
-        for key in named("due", "ready:", "suspects"):
+        for key in named("due", "ready:", "suspects", "line:", "called:"):
             found += [(key, ref) for ref in await self.redis.zrange(key, 0, -1) if ref in finished]
         for key in named("lane:"):
             found += [(key, ref) for ref in await self.redis.lrange(key, 0, -1) if ref in finished]
+        for key in named("holders:", "lined:"):
+            refs = (member.partition(b" ")[0] for member in await self.redis.smembers(key))
+            found += [(key, ref) for ref in refs if ref in finished]
+        found += [
+            k for k in named("holds:") if k.removeprefix(self.key("holds:")).encode() in finished
+        ]
+        for key in () if named("holds:") else named("budget:"):
+            found += [(key, n) for n in await self.redis.hmget(key, "reserved") if int(n or 0)]
         running = await self.redis.hgetall(self.key("running"))
         return found + [("running", t, n) for t, n in running.items() if int(n) != leases[t]]
 

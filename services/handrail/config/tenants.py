@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import Annotated, Literal, TypeAlias
 
-from pydantic import AfterValidator, BeforeValidator, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from handrail.channels.settings import Webhooks
 from handrail.core.flow import REQUESTER
@@ -108,7 +108,7 @@ class Quota:
 class Budget:
     per: Annotated[Duration, BeforeValidator(_period)]
     tokens: PositiveInt | None = None
-    cost: PositiveFloat | None = None
+    cost: Annotated[float, Field(ge=1e-6, le=1e9)] | None = None
     on_spent: Literal["wait", "fail", "read_only"] = "wait"
 
     def __post_init__(self) -> None:
@@ -123,7 +123,7 @@ class Tenant(Role):
     groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
     roles: Mapping[str, Role] = field(default_factory=dict)
     amqp_users: Sequence[str] = ()
-    weight: PositiveFloat = 1
+    weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
     max_running: PositiveInt | None = None
     max_queued: PositiveInt | None = None
     quotas: Mapping[str, Annotated[Quota, _shorthand_for("rate")]] = field(default_factory=dict)

@@ -65,6 +65,12 @@ def backoff(task: TaskState, name: str, failures: int) -> Millis:
     return ceiling + int(digest(task.accepted.run_id, name, failures), 16) % (ceiling // 4)
 
 
+def retries_end(flow: Flow, call: Call) -> Instant | None:
+    """From when the tool's deadline allows no more retries."""
+    deadline = tool_of(flow, call).deadline
+    return call.began_at + deadline if deadline and call.failures else None
+
+
 def _clear(at: Moment, call: Call) -> list[Command]:
     """What stands between a tool call and its attempt."""
     tool = at.flow.tools[call.tool]
@@ -136,10 +142,9 @@ def _companion(call: Call, role: ev.Role, occasion: str) -> ev.CallPlanned:
 
 def _out_of_retries(at: Moment, call: Call) -> bool:
     retries = at.flow.steps[at.task.visit.step].retries if call.role in ("tool", "rule") else None
-    tool = tool_of(at.flow, call)
-    if tool.deadline and call.failures and _retry_at(at.task, call) > call.began_at + tool.deadline:
+    if (end := retries_end(at.flow, call)) and max(at.now, _retry_at(at.task, call)) >= end:
         return True
-    return call.failures > (tool.retries if retries is None else retries)
+    return call.failures > (tool_of(at.flow, call).retries if retries is None else retries)
 
 
 def _retry_at(task: TaskState, call: Call) -> Instant:

@@ -1,13 +1,24 @@
 """Hides the values of sensitive fields from people. The journal, tools and models keep them."""
 
+import re
 from collections.abc import Collection
+from urllib.parse import quote
 
 from handrail.core.state import TaskState
-from handrail.core.values import Json, as_text
+from handrail.core.values import Json, encode
 
 # Under these keys of an event or a view, all is users' data.
-_PAYLOADS = {"arguments", "result", "state", "updates", "params", "new_params", "data", "intent"}
-_SHORTEST_IN_TEXT = 4
+_PAYLOADS = {
+    *("arguments", "result", "state", "updates", "params", "new_params"),
+    *("data", "intent", "input", "output"),
+}
+# These are Handrail's own words and ids, which a value can match only by chance.
+_STRUCTURE = {
+    *("type", "kind", "status", "role", "cause", "then", "decision", "decisions"),
+    *("id", "task_id", "request_id", "call", "of", "turn", "key", "undo", "intervention_type"),
+    *("tenant", "agent", "tool", "step", "to", "inputs", "sources", "sensitive"),
+}
+_SHORTEST_IN_TEXT = 3
 
 
 class Mask:
@@ -15,7 +26,7 @@ class Mask:
 
     def __init__(self, fields: Collection[str]) -> None:
         self._fields = fields
-        self._values: set[str] = set()
+        self._spellings: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self._fields)
@@ -24,7 +35,9 @@ class Mask:
     def of(cls, task: TaskState) -> "Mask":
         mask = cls(task.accepted.sensitive)
         if mask:
-            mask.learn([task.values.data, *([c.arguments, c.value] for c in task.calls.values())])
+            mask.learn([task.values.data, *(visit.before.data for visit in task.past)])
+            mask.learn([{fact.source: fact.data} for fact in task.accepted.context])
+            mask.learn([[call.arguments, call.value] for call in task.calls.values()])
         return mask
 
     def learn(self, value: Json, sensitive: bool = False) -> None:
@@ -36,28 +49,42 @@ class Mask:
         elif isinstance(value, list | tuple):
             for item in value:
                 self.learn(item, sensitive)
-        elif sensitive and type(value) in (str, int) and len(str(value)) >= _SHORTEST_IN_TEXT:
-            self._values.add(str(value))
+        elif sensitive and _is_plain(value) and len(text := str(value)) >= _SHORTEST_IN_TEXT:
+            # Prompts quote it as JSON, and errors may quote a URL.
+            self._spellings |= {text, encode(text).decode()[1:-1], quote(text, safe="")}
 
     def hide(self, value: Json, payload: bool = False) -> Json:
         if not self:
             return value
         if isinstance(value, dict):
-            return {
-                key: _starred(item)
-                if payload and key in self._fields
-                else self.hide(item, payload or key in _PAYLOADS)
-                for key, item in value.items()
-            }
+            return {key: self._hide_field(key, item, payload) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.hide(item, payload) for item in value]
         if isinstance(value, str):
-            for known in sorted(self._values, key=len, reverse=True):
-                value = value.replace(known, _starred(known))
-        return value
+            return self._hide_in_text(value)
+        # A short number that equals a secret is far more likely an amount that someone must see.
+        is_echo = payload and str(value) in self._spellings and len(str(value)) >= 8
+        return _starred(value) if is_echo else value
+
+    def _hide_field(self, key: str, value: Json, payload: bool) -> Json:
+        if payload:
+            return _starred(value) if key in self._fields else self.hide(value, payload)
+        return value if key in _STRUCTURE else self.hide(value, key in _PAYLOADS)
+
+    def _hide_in_text(self, text: str) -> str:
+        for known in sorted((s for s in self._spellings if s in text), key=len, reverse=True):
+            if len(known) > _SHORTEST_IN_TEXT:
+                text = text.replace(known, _starred(known))
+            else:
+                text = re.sub(rf"(?a)(?<!\w){re.escape(known)}(?!\w)", _starred(known), text)
+        return text
+
+
+def _is_plain(value: Json) -> bool:
+    return type(value) in (str, int, float)
 
 
 def _starred(value: Json) -> str:
-    """The end of a long value stays, so that a person can tell two apart."""
-    text = as_text(value)
-    return "****" + (text[-4:] if len(text) >= 10 and type(value) in (str, int) else "")
+    """The end of a card or phone number stays, so that a person can tell two apart."""
+    is_number = _is_plain(value) and re.fullmatch(r"\+?(?:[0-9][ -]?){10,}", str(value))
+    return "****" + (str(value)[-4:] if is_number else "")

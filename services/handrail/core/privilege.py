@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from urllib.parse import unquote
 
 from handrail.core.events import TaskAccepted
 from handrail.core.flow import Tool
@@ -37,16 +38,18 @@ def objection(tool: Tool, accepted: TaskAccepted, arguments: JsonObject) -> str 
                 return f"it needs the task's {path}"
     for name, patterns in tool.allow.items():
         for text in _texts(arguments.get(name)):
-            # A wildcard must not reach out of the folder or path that it stands in.
-            if ".." in text.replace("\\", "/").split("/") or not any(
-                fnmatchcase(text, p) for p in patterns
-            ):
+            if _climbs(text) or not any(fnmatchcase(text, pattern) for pattern in patterns):
                 return f"{name} must match one of: {', '.join(patterns)}"
     if tool.blocked_words:
         for text in map(_folded, _texts(arguments)):
             if any(_folded(word) in text for word in tool.blocked_words):
                 return "its arguments hold a word that is not allowed"
     return None
+
+
+def _climbs(text: str) -> bool:
+    """A wildcard must not reach out of the folder or URL path that it stands in."""
+    return ".." in unquote(text).replace("\\", "/").split("/")
 
 
 def _texts(value: Json) -> Iterator[str]:

@@ -16,6 +16,8 @@ from handrail.store import Watch, ref_of
 from handrail.store.journal import Admission, Twins
 from handrail.telemetry import metrics
 
+LONGEST_DELAY = 3650 * 86_400_000
+
 
 @dataclass(frozen=True, slots=True)
 class Admitted:
@@ -51,6 +53,9 @@ async def admit(
     program, rules = _program(node.project, tenant, role, msg.agent), node.project.tenants[tenant]
     if msg.webhook and not (rules.webhooks and allows(rules.webhooks, msg.webhook)):
         raise Refusal("forbidden", "webhook: this URL is not in the tenant's webhooks.allow")
+    start_at = to_instant(msg.start_at) if msg.start_at else None
+    if start_at and start_at > node.now() + LONGEST_DELAY:
+        raise Refusal("invalid", "start_at: must be within ten years")
     state, fingerprint = program.first_state(msg.input), content(msg)
     event = ev.TaskAccepted(
         tenant,
@@ -67,7 +72,7 @@ async def admit(
         reply_to,
         msg.conversation_id,
         role,
-        to_instant(msg.start_at) if msg.start_at else None,
+        start_at,
         program.sensitive,
         msg.webhook,
         at=node.now(),

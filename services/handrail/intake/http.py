@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Self
 
+import msgspec
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
@@ -114,7 +115,9 @@ class Api:
         tail = await self._node.store.journal.read(self._ref(request))
         task = await OpenTask.of(self._node, tail)
         turns = await asyncio.to_thread(list, replay_prompts(task.flow, tail.events))
-        return web.json_response(body=encode(Mask.of(task.state).hide(turns)))
+        mask = Mask(task.state.accepted.sensitive)
+        mask.learn(msgspec.to_builtins(tail.events))
+        return web.json_response(body=encode(mask.hide(turns)))
 
     def _ref(self, request: web.Request) -> str:
         return ref_of(self._caller(request, "read").tenant, request.match_info["task_id"])

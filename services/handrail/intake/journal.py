@@ -53,8 +53,7 @@ async def stream(
             ended = any(isinstance(event, ev.TaskFinished) for event in tail.events)
             if any(isinstance(event, ev.ModelReplied | ev.ModelFailed) for event in tail.events):
                 shown = ""
-            # A sensitive value cannot be told from its first letters, so such a task shows none.
-            if tail.draft not in ("", shown) and not ended and not telling.mask:
+            if tail.draft not in ("", shown) and not ended:
                 frames.append(_token_frame(shown, tail.draft))
             await response.write(b"".join(frames) or b":\n\n")
             version, shown = tail.version, tail.draft

@@ -81,6 +81,8 @@ class Access:
         sent_by: Instant,
         sent_after: Instant | None = None,
     ) -> Sender:
+        if caller.standing == "submitter":
+            caller.require("submit")  # A key that only reads leaves no mark on a journal.
         groups = self._tenants[caller.tenant].groups
         own = frozenset(group for group, members in groups.items() if caller.name in members)
         return Sender(caller.name, caller.standing, channel, sent_by, sent_after, own, message_id)

@@ -12,7 +12,7 @@ from handrail.core.pinning import tighten
 from handrail.core.values import Millis
 from handrail.runtime.access import Access
 from handrail.runtime.outbox import Outbox
-from handrail.runtime.reloading import follow
+from handrail.runtime.reloading import follow, version_of
 from handrail.store import Store, StoreUnavailable, patiently
 
 SWEEP_EVERY = 0.25
@@ -33,6 +33,7 @@ class Node:
     def __init__(self, project: Project, settings: Settings) -> None:
         self.settings = settings
         self._adopt(project)
+        self._loaded = version_of(project.path)
         self.store = Store(settings.redis_url, settings.namespace)
         self.now = self.store.now
         self.broker = Broker(settings.amqp_url, settings.namespace)
@@ -51,7 +52,7 @@ class Node:
             self.publisher.send_turns(),
             self.outbox.sweep(),
             self._sweep(),
-            follow(self.project.path, self.change),
+            follow(self.project.path, self._loaded, self.change),
         ]
 
     async def change(self, project: Project) -> None:

@@ -23,8 +23,15 @@ class Gate(Struct, frozen=True, omit_defaults=True):
     gate: str
     rate: int | None = None
     window: Millis | None = None
+    transit: Millis | None = None  # How long a call may take to reach the service.
     slots: int | None = None
     budgets: tuple[Share, ...] = ()
+
+
+class Usage(Struct, frozen=True):
+    took: Millis
+    tokens: int
+    cost: int
 
 
 class Fuse(Struct, frozen=True):
@@ -36,6 +43,7 @@ class Fuse(Struct, frozen=True):
 class Settled(Struct, frozen=True):
     runnable: int
     opened: bool
+    troubled: bool
     spent: list[bytes]
 
 
@@ -44,19 +52,20 @@ class Gates:
         self._redis = redis
 
     async def reserve(
-        self, ref: str, lease: str, work: str, gate: Gate
+        self, ref: str, lease: str, work: str, gate: Gate, deadline: Instant | None
     ) -> tuple[str, Instant | None]:
-        """Why the call may not start, or an empty reason; and until when, if that is known."""
+        """Why the call may not start, or an empty reason; and until when, if that is known.
+
+        A task that then parks in the gate's line is woken at `deadline` at the latest.
+        """
         why, until = await patiently(
-            lambda: self._redis.script("reserve", ref, lease, work, encode(gate))
+            lambda: self._redis.script("reserve", ref, lease, work, encode(gate), deadline or "")
         )
         return why.decode(), until or None
 
     async def settle(
-        self, ref: str, work: str, gate: str, used: tuple[int, int], failed: bool | None, fuse: Fuse
+        self, ref: str, work: str, gate: str, used: Usage, failed: bool | None, fuse: Fuse
     ) -> Settled:
-        """`used` is tokens and cost."""
         breaker = ("" if failed is None else int(failed), fuse.tolerated, fuse.last, fuse.pause)
-        return Settled(
-            *await patiently(lambda: self._redis.script("settle", ref, work, gate, *used, *breaker))
-        )
+        arguments = (ref, work, gate, used.took, used.tokens, used.cost, *breaker)
+        return Settled(*await patiently(lambda: self._redis.script("settle", *arguments)))

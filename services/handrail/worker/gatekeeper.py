@@ -11,19 +11,17 @@ from handrail.config import Tenant
 from handrail.config.tenants import Budget, Quota, read_rate
 from handrail.core import events as ev
 from handrail.core.commands import Wait
+from handrail.core.values import Instant, Millis
 from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node
 from handrail.sdk import Breaker
 from handrail.sdk.fields import millis
-from handrail.store.gates import Fuse, Gate, Share
+from handrail.store.gates import Fuse, Gate, Share, Usage
 from handrail.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
 Job: TypeAlias = Callable[[], Awaitable[ev.AnyEvent]]
-
-# Calls reach a service a little after they pass, and not all equally soon.
-RATE_MARGIN = 25
 
 _NO_QUOTA = Quota()
 _REASONS = {
@@ -45,6 +43,7 @@ class Demand:
     cost: float = 0
     writes: bool = False
     has_fallback: bool = False
+    deadline: Instant | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +51,15 @@ class Denied:
     why: str
 
 
+BREAKER_OPEN = Denied("its breaker is open")
+
+
 class Gatekeeper:
     def __init__(self, node: Node) -> None:
         self._node, self._gates = node, node.store.gates
         self._settling: set[asyncio.Task[None]] = set()
+        # Calls that began before a failure must count too, or a breaker would see only failures.
+        self._troubled: set[str] = set()
 
     async def admit(
         self, task: OpenTask, tenant: Tenant, work: str, demand: Demand, job: Job
@@ -63,43 +67,52 @@ class Gatekeeper:
         """The job, now with its reservation; or what to wait for; or why it will not run."""
         name = f"{task.state.accepted.tenant}:{demand.kind}:{demand.name}"
         # With no limit to keep and no failure to count, a call costs Redis nothing.
-        if gated := bool(
-            tenant.budgets or demand.name in tenant.quotas or name.encode() in task.troubled
-        ):
+        troubled = name in self._troubled or name.encode() in task.troubled
+        if gated := bool(troubled or tenant.budgets or demand.name in tenant.quotas):
             gate = _gate(name, tenant, demand)
-            why, until = await self._gates.reserve(task.ref, task.lease or "", work, gate)
+            why, until = await self._gates.reserve(
+                task.ref, task.lease or "", work, gate, demand.deadline
+            )
             if why:
                 metrics.THROTTLED.labels(why.replace(" ", "_")).inc()
                 return _turned_back(why, until, name, demand)
 
         async def settled() -> ev.AnyEvent:
+            sent = self._node.now() if gated else 0
             try:
                 outcome = await job()
             except asyncio.CancelledError:
                 if gated:
-                    self._settling.add(
-                        settling := asyncio.create_task(
-                            self._settle(task, work, name, demand, None)
-                        )
-                    )
+                    settling = asyncio.create_task(self._settle(task, work, name, demand, sent))
+                    self._settling.add(settling)
                     settling.add_done_callback(self._settling.discard)
                 raise
-            if gated or _failed(outcome):
-                await self._settle(task, work, name, demand, outcome)
+            if _failed(demand, outcome):
+                self._troubled.add(name)
+            if gated or name in self._troubled:
+                await self._settle(task, work, name, demand, sent, outcome)
             return outcome
 
         return settled
 
     async def _settle(
-        self, task: OpenTask, work: str, gate: str, demand: Demand, outcome: ev.AnyEvent | None
+        self,
+        task: OpenTask,
+        work: str,
+        gate: str,
+        demand: Demand,
+        sent: Instant,
+        outcome: ev.AnyEvent | None = None,
     ) -> None:
         breaker = demand.breaker
         fuse = Fuse(
             math.floor(breaker.above * breaker.last + 1e-9), breaker.last, millis(breaker.pause)
         )
+        used = Usage(self._node.now() - sent, *_used(demand, outcome))
         settled = await self._gates.settle(
-            task.ref, work, gate, _used(demand, outcome), _failed(outcome), fuse
+            task.ref, work, gate, used, _failed(demand, outcome), fuse
         )
+        (self._troubled.add if settled.troubled else self._troubled.discard)(gate)
         self._node.publisher.offer_turns(settled.runnable)
         about = {"tenant": task.state.accepted.tenant}
         if settled.opened:
@@ -117,7 +130,12 @@ def _gate(name: str, tenant: Tenant, demand: Demand) -> Gate:
     rate, window = read_rate(quota.rate) if quota.rate else (None, None)
     shares = (_share(name.partition(":")[0], budget, demand) for budget in tenant.budgets)
     budgets = tuple(share for share in shares if share.amount or share.on_spent)
-    return Gate(name, rate, window and window + RATE_MARGIN, quota.concurrency, budgets)
+    return Gate(name, rate, window, window and _transit(window), quota.concurrency, budgets)
+
+
+def _transit(window: Millis) -> Millis:
+    """Covers a busy worker and a new connection. Only calls that take as long pay for it."""
+    return min(window // 4, 500)
 
 
 def _share(tenant: str, budget: Budget, demand: Demand) -> Share:
@@ -134,17 +152,19 @@ def _turned_back(why: str, until: int | None, gate: str, demand: Demand) -> Wait
     if why.startswith("refuse"):
         return Denied(f"the tenant's budget of {why.split()[1]} is spent")
     if why == "breaker" and demand.has_fallback:
-        return Denied("its breaker is open")
+        return BREAKER_OPEN
     return Wait(until, _REASONS.get(why, "its turn at {}").format(demand.name), gate)
 
 
-def _failed(outcome: ev.AnyEvent | None) -> bool | None:
+def _failed(demand: Demand, outcome: ev.AnyEvent | None) -> bool | None:
     """Whether the service failed. Refusing a bad request is no failure, and overload is a wait."""
     match outcome:
         case ev.CallFailed() | ev.ModelFailed():
             return outcome.retryable if outcome.charged else None
         case None | ev.Condensed():
             return None
+        case ev.ModelReplied():
+            return outcome.model != demand.name  # Its fallback had to answer.
     return isinstance(outcome, ev.CallUnknown)
 
 

@@ -8,8 +8,9 @@ local known = alias[2] or redis.call('HGET', key, 'digest')
 if known then
   return known == digest and { 'repeated', alias[1] or ref } or { 'conflict' }
 end
-if room ~= '0' and redis.call('ZCARD', P .. 'index:' .. tenant .. ':queued') >= tonumber(room) then
-  return { 'full' }
+if room ~= '0' then
+  local queued = redis.call('ZCARD', P .. 'index:' .. tenant .. ':queued')
+  if queued + redis.call('SCARD', P .. 'lined:' .. tenant) >= tonumber(room) then return { 'full' } end
 end
 if redis.call('EXISTS', P .. 'flow:' .. flow) == 0 then return { 'no_flow' } end
 

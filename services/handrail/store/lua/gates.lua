@@ -1,13 +1,14 @@
 -- Follows the prelude in the scripts that move tasks. A gate, "<tenant>:<tool or model>", stands
 -- for all the limits on calling one thing: rate, concurrency, breaker and the tenant's budgets.
 --
---   rate:<gate>        zset  recent calls by time
+--   rate:<gate>        zset  recent calls by the latest time that they can have reached the service
 --   holders:<gate>     set   calls in flight
 --   holds:<ref>        hash  what each piece of a task's work has reserved
 --   breaker:<gate>     hash  recent outcomes; once open, also allow, reopens, pause
 --   troubled:<tenant>  set   the gates that have a breaker hash
 --   budget:<name>      hash  period, used, reserved
---   line:<gate>        zset  parked refs by when they first came
+--   line:<gate>        zset  parked refs by priority, then by when they first came
+--   lined:<tenant>     set   the refs in all of a tenant's lines
 --   called:<gate>      zset  refs that were woken from the line and have not come yet, by when
 --   gates, specs       zset of gates with a line by when to look, hash of the limits they last met
 local CALL_BATCH, CALL_HOLDS, LOOK_AGAIN = 100, 2000, 250
@@ -48,6 +49,11 @@ local function room(gate, spec, time)
   return free, why, gives
 end
 
+local function log_call(hold, arrived_by)
+  redis.call('ZADD', P .. 'rate:' .. hold.gate, arrived_by, hold.ticket)
+  redis.call('PEXPIRE', P .. 'rate:' .. hold.gate, hold.window + hold.transit)
+end
+
 local function called(gate, time)
   redis.call('ZREMRANGEBYSCORE', P .. 'called:' .. gate, '-inf', time - CALL_HOLDS)
   return redis.call('ZCARD', P .. 'called:' .. gate)
@@ -69,7 +75,9 @@ local function call_next(gate)
     local ref = redis.call('ZPOPMIN', line)[1]
     if not ref then break end
     local task = open(ref)
+    redis.call('SREM', P .. 'lined:' .. tenant_of(ref), ref)
     if task then
+      redis.call('ZREM', P .. 'due', ref)
       redis.call('ZADD', P .. 'called:' .. gate, time, ref)
       enqueue(task)
       woken = woken + 1
@@ -82,9 +90,13 @@ end
 
 -- A task that is woken and turned back keeps its place.
 local function join_line(task, gate)
-  redis.call('HSETNX', task.key, 'place', redis.call('INCR', P .. 'seq'))
+  local head_start = task.seq - (task.rank or task.seq)
+  redis.call('HSETNX', task.key, 'place', redis.call('INCR', P .. 'seq') - head_start)
   redis.call('HSET', task.key, 'line', gate)
-  redis.call('ZADD', P .. 'line:' .. gate, redis.call('HGET', task.key, 'place'), task.ref)
+  local place, deadline = unpack(redis.call('HMGET', task.key, 'place', 'deadline'))
+  redis.call('ZADD', P .. 'line:' .. gate, place, task.ref)
+  redis.call('SADD', P .. 'lined:' .. tenant_of(task.ref), task.ref)
+  if deadline and deadline ~= '' then redis.call('ZADD', P .. 'due', deadline, task.ref) end
   return call_next(gate)
 end
 
@@ -92,6 +104,7 @@ local function leave_line(task)
   if not task.line then return end
   redis.call('ZREM', P .. 'line:' .. task.line, task.ref)
   redis.call('ZREM', P .. 'called:' .. task.line, task.ref)
+  redis.call('SREM', P .. 'lined:' .. tenant_of(task.ref), task.ref)
   redis.call('HDEL', task.key, 'line')
 end
 

@@ -2,7 +2,7 @@
 -- keys below share one slot. A ref is "<tenant>:<task id>".
 --
 --   task:<ref>                hash  seq, status, view, digest, lease, lapses, watch, lane, blocked,
---                                   draft, previous, rank, line, place, holds
+--                                   draft, previous, rank, line, place, deadline, holds
 --   journal:<ref>             list  one opaque entry per commit; its length is the task's version
 --   alias:<ref>               hash  ref, digest: an id whose submission was merged into another
 --   index:<tenant>[:<status>] zset  refs by seq, the order of acceptance
@@ -63,13 +63,14 @@ local function has_room(tenant)
   return not cap or (tonumber(redis.call('HGET', P .. 'running', tenant)) or 0) < cap
 end
 
--- Returns 1 if the tenant has just become able to use a turn. It joins level with the next in line.
+-- Returns 1 if the tenant has just become able to use a turn. It joins just ahead of the next.
+-- That starves nobody, because a tenant leaves only once its turn has come round again.
 local function rotate(tenant)
   local rotation = P .. 'rotation'
   if redis.call('ZSCORE', rotation, tenant) then return 0 end
   if redis.call('EXISTS', P .. 'ready:' .. tenant) == 0 or not has_room(tenant) then return 0 end
   local first = redis.call('ZRANGE', rotation, 0, 0, 'WITHSCORES')
-  return redis.call('ZADD', rotation, first[2] or 0, tenant)
+  return redis.call('ZADD', rotation, (first[2] or 0) - 1e-6, tenant)
 end
 
 local function enqueue(task, status)

@@ -1,9 +1,13 @@
 -- settle: ends a piece of work. Charges what it used, and tells the breaker: 0 well, 1 badly, or
 -- empty if the outcome says nothing of the service.
--- Replies: { tasks made runnable, the breaker has just opened, units whose budget was just spent }
-local ref, work, gate, tokens, cost, outcome, tolerated, last, first_pause = unpack(ARGV)
+-- Replies: { tasks made runnable, the breaker has just opened, it remembers a failure,
+--            units whose budget was just spent }
+local ref, work, gate, took, tokens, cost, outcome, tolerated, last, first_pause = unpack(ARGV)
 local hold, time, opened, spent = release(ref, work), now(), 0, {}
 local FORGET_AFTER = 600000
+
+-- The service counts a call when it arrives: some time after it passed, and before its reply.
+if hold and hold.rate then log_call(hold, math.min(time, time - took + hold.transit)) end
 
 for _, budget in ipairs(hold and hold.budgets or {}) do
   local used, _, period = budget_of(budget, time)
@@ -38,4 +42,4 @@ if outcome ~= '' and (not allow or (hold and time >= tonumber(f[3]))) then
     redis.call('SREM', troubled, gate)
   end
 end
-return { call_next(gate), opened, spent }
+return { call_next(gate), opened, redis.call('EXISTS', key), spent }

@@ -1,0 +1,86 @@
+"""Running services follow the configuration file, and keep the old one if the new is bad."""
+
+import pytest
+
+from handrail.runtime import reloading
+from support.rig import ACME
+from support.waiting import until
+from support.world import calls, says
+
+pytestmark = pytest.mark.usefixtures("tidy")
+
+
+@pytest.fixture(autouse=True)
+def look_often(monkeypatch):
+    monkeypatch.setattr(reloading, "LOOK_EVERY", 0.05)
+
+
+@pytest.fixture
+def all_three_say(caplog):
+    caplog.set_level("INFO", reloading.log.name)
+
+    async def wait(event):
+        await until(lambda: sum(getattr(r, "event", "") == event for r in caplog.records) == 3)
+        said = caplog.text
+        caplog.clear()
+        return said
+
+    return wait
+
+
+async def works(rig, key):
+    return (await rig.request("GET", "/v1/tasks", key)).is_success
+
+
+async def test_keys_rotate(rig, all_three_say):
+    def holding(*ages):
+        operators = {"alice": {"api_key": [f"alice-{age}" for age in ages]}}
+        return {"acme": {"api_keys": list(ages), "operators": operators}}
+
+    await rig.start(tenants=holding("old"))
+    for ages in (["old", "new"], ["new"]):
+        rig.configure(tenants=holding(*ages))
+        await all_three_say("config_reloaded")
+        for prefix in ("", "alice-"):
+            assert [age for age in ("old", "new") if await works(rig, prefix + age)] == ages
+
+
+async def test_a_new_tenant_uses_a_new_tool(rig, world, all_three_say):
+    world.script(calls("pay"), says("Done."))
+    await rig.start()
+    rig.configure(rig.tool("pay"), tenants={"acme": ACME, "new": {"api_keys": ["new"]}})
+    await all_three_say("config_reloaded")
+    view = await rig.client("new").submit("agent", "Go.", wait=30)
+    assert (view.status, world.order) == ("succeeded", ["pay"])
+
+
+@pytest.mark.parametrize("limit", [{"quotas": {"work": {"concurrency": 1}}}, {"max_running": 1}])
+async def test_lifting_a_limit_frees_the_tasks_behind_it(rig, world, limit):
+    world.script(calls("work"), says("Done."))
+    release = world.hold("work")
+    await rig.start(rig.tool("work"), tenants={"acme": ACME | limit})
+    await rig.enqueue(range(4))
+    await until(lambda: len(world.requests) == 1)
+    rig.configure(rig.tool("work"))
+    await until(lambda: len(world.requests) == 4)
+    release.set()
+    await rig.all_succeed(4)
+
+
+async def test_a_bad_change_is_refused_and_a_later_good_one_is_taken(rig, all_three_say):
+    await rig.start()
+    good = rig.config.read_text()
+    for text, complaint in [
+        ("tenants: [", "line"),
+        ("", "it is empty"),
+        (good.replace('"api_keys"', '"quotas": {"gone": "1/hour"}, "api_keys"'), "gone"),
+        (good.replace('"api_keys"', '"weight": "inf", "api_keys"'), "weight"),
+        ("a: &a [*a]", "the old configuration stays"),
+    ]:
+        rig.config.write_text(text)
+        assert complaint in await all_three_say("config_refused")
+        assert (await rig.client("app").submit("agent", "Go.", wait=30)).status == "succeeded"
+
+    rig.configure(tenants={"acme": {"api_keys": ["new"]}})
+    await all_three_say("config_reloaded")
+    assert (await works(rig, "app"), await works(rig, "new")) == (False, True)
