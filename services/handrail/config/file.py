@@ -20,18 +20,15 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from handrail.channels.settings import ChannelSettings
+from handrail.config.sources import McpSource, OpenApiSource
 from handrail.config.tenants import Tenant
 from handrail.core.values import JsonObject, explain
 from handrail.sdk import Agent, Breaker, Tool
 from handrail.sdk.fields import Duration, Name, definition, require_http_url
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
-_VERBATIM = (
-    "parameters",
-    "examples",
-    "extra_body",
-    "output",
-)  # Where null and numbers are plain JSON.
+# Where null and numbers are plain JSON.
+_VERBATIM = ("parameters", "examples", "extra_body", "output", "body", "arguments")
 
 
 # What usually lies behind a syntax error on a line, or on the one before.
@@ -114,6 +111,8 @@ class ConfigFile:
     imports: Sequence[str] = ()
     models: Mapping[str, Model] = field(default_factory=dict)
     tools: Annotated[Mapping[str, Tool], BeforeValidator(_named)] = field(default_factory=dict)
+    openapi: Mapping[Name, OpenApiSource] = field(default_factory=dict)
+    mcp: Mapping[Name, McpSource] = field(default_factory=dict)
     agents: Annotated[Mapping[str, Agent], BeforeValidator(_named)] = field(default_factory=dict)
     tenants: Mapping[Name, Tenant] = field(default_factory=dict)
     channels: Mapping[Name, ChannelSettings] = field(default_factory=dict)
@@ -193,7 +192,7 @@ def _resolve(node: Any, path: tuple[str, ...], faults: list[str]) -> Any:
         return node.value if verbatim else node.text
     if isinstance(node, dict):
         # `{api_key:secret}` is one key with no value, which must not be shown as unknown.
-        may_be_blank = verbatim or path[2:] == ("operators",)
+        may_be_blank = verbatim or path[2:] in (("operators",), ("tools",))
         for key in (k for k, v in node.items() if v is None and not may_be_blank):
             if slip := re.match(r"[\w-]+(?=[:=：\s])", str(key)):
                 faults.append(f"{'.'.join((*path, slip[0]))}: needs a colon and a space after it")
@@ -208,6 +207,6 @@ def _blanks(items: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
     """A section or name with nothing under it is empty. A blank setting remains an error."""
     if path in ((), ("tenants",)) or path[2:] == ("operators",):
         return {k: {} if v is None else v for k, v in items.items() if path or v is not None}
-    if len(path) == 2 and items.get("approval", "") is None:
+    if (len(path) == 2 or path[2:-1] == ("tools",)) and items.get("approval", "") is None:
         return items | {"approval": {}}  # It was meant to need one, so it does.
     return items

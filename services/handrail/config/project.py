@@ -3,7 +3,7 @@
 import importlib
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from handrail.channels.settings import Settings as ChannelSettings
-from handrail.config import checks, flows, references
+from handrail.config import checks, flows, references, sources, tenant_values
 from handrail.config.file import ConfigError, ConfigFile, Model, read
 from handrail.config.program import Program
 from handrail.config.tenants import Tenant
@@ -36,6 +36,7 @@ class Project:
     programs: Mapping[str, Program]  # The highest version of each, which new tasks get.
     channels: Mapping[str, ChannelSettings]
     path: Path
+    imports: Sequence[str] = ()
 
     def lacks(self, flow: data.Flow, role: str, name: str) -> str | None:
         """What is missing here to run a model, a rule, or a tool in one of its roles."""
@@ -55,14 +56,19 @@ class Project:
 def load(path: Path) -> Project:
     """Raises ConfigError."""
     file = read(path)
-    defined = [*file.tools.values(), *file.agents.values(), *_imported(path, file)]
+    faults: list[str] = []
+    described = list(sources.tools(path, file.openapi, file.mcp, faults))
+    if faults:  # Everything that names one of these tools would only repeat them.
+        raise ConfigError(path, faults)
+    defined: list[Definition] = [*file.tools.values(), *described, *file.agents.values()]
+    defined += imported(path, file.imports)
     models = {
         name: replace(
             model, chat_template=model.chat_template and path.parent / model.chat_template
         )
         for name, model in file.models.items()
     }
-    faults = [
+    faults += [
         f"models.{name}.chat_template: there is no file {model.chat_template}"
         for name, model in models.items()
         if model.chat_template and not model.chat_template.is_file()
@@ -87,11 +93,14 @@ def load(path: Path) -> Project:
         faults += (f"{place}: {fault}" for fault in _faults(program, file, versions))
         versions[program.flow.name, program.flow.version] = program
     faults += references.faults(file, versions.values(), tool_data)
+    tenants = file.tenants or {DEFAULT_TENANT: Tenant()}
+    faults += tenant_values.faults(tenants, versions.values(), tools)
     if faults:
         raise ConfigError(path, list(dict.fromkeys(faults)))
     programs = {name: versions[name, version] for name, version in sorted(versions)}
-    tenants = file.tenants or {DEFAULT_TENANT: Tenant()}
-    return Project(models, tenants, tools, tool_data, versions, programs, file.channels, path)
+    return Project(
+        models, tenants, tools, tool_data, versions, programs, file.channels, path, file.imports
+    )
 
 
 def _compile(definition: Agent | Workflow[Any], tools: flows.Tools) -> Program:
@@ -113,10 +122,11 @@ def _faults(
         yield "it is defined twice"
 
 
-def _imported(path: Path, file: ConfigFile) -> Iterator[Definition]:
+def imported(path: Path, modules: Sequence[str]) -> Iterator[Definition]:
+    """What the modules beside a configuration define. Raises ConfigError."""
     if (directory := str(path.resolve().parent)) not in sys.path:
         sys.path.insert(0, directory)
-    for name in file.imports:
+    for name in modules:
         try:
             module = importlib.import_module(name)
         except Exception as error:

@@ -5,8 +5,9 @@ from handrail.sdk.agents import Agent, Conversation, Example, ExampleCall, Inten
 from handrail.sdk.approvals import Approval
 from handrail.sdk.client import AsyncClient, Client, HandrailError
 from handrail.sdk.context import Context, ToolError, TryAgain
+from handrail.sdk.endpoints import Http, Mcp, McpServer
 from handrail.sdk.routing import End, Next
-from handrail.sdk.tools import Breaker, Cache, Http, Tool, tool
+from handrail.sdk.tools import Breaker, Cache, Tool, tool
 from handrail.sdk.workflows import Ask, Sleep, State, Workflow
 
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "Http",
     "Intent",
     "Limits",
+    "Mcp",
+    "McpServer",
     "Next",
     "RequestView",
     "Sleep",

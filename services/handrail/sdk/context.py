@@ -1,7 +1,7 @@
 """What a Python tool is given, and what it may raise."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from handrail.core.values import Json
@@ -21,6 +21,10 @@ class Context:
     """The task's business context, by source."""
     now: Callable[[], datetime]
     """The fleet's clock."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """The tenant's own addresses and the like."""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The tenant's. They are taken out of whatever the tool returns or raises."""
 
 
 class ToolError(Exception):

@@ -1,11 +1,9 @@
-"""Tools: Python functions and HTTP endpoints, and what Handrail must know to call them safely."""
+"""Tools: functions and endpoints, and what Handrail must know to call them safely."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict, Unpack, overload
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -22,37 +20,15 @@ from handrail.core.prompts import is_template, require_template
 from handrail.core.schema import require_schema
 from handrail.core.values import JsonObject
 from handrail.sdk.approvals import Approval
-from handrail.sdk.fields import Duration, HttpUrl, Name, definition, millis
+from handrail.sdk.endpoints import Http, Mcp
+from handrail.sdk.fields import Duration, Name, definition, millis
 from handrail.sdk.functions import Function
+from handrail.sdk.placeholders import is_tenants
 from handrail.sdk.routing import End, Next, as_json
 
 AnyFunction: TypeAlias = Callable[..., Any]
-ErrorStatus = Annotated[int, Field(ge=400, le=599)]
-Method = Annotated[
-    Literal["GET", "POST", "PUT", "PATCH", "DELETE"], BeforeValidator(lambda m: str(m).upper())
-]
-
 TrustedPath = Annotated[str, Field(pattern=r"^(tenant|requester|task_id|context(\.[^.]+)+)$")]
-
-URL_PLACEHOLDER = re.compile(r"\{(\w+)\}")
-
-
-@definition
-class Http:
-    url: HttpUrl
-    """`{argument}` may stand in the path."""
-    method: Method = "POST"
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    envelope: bool = False
-    """The reply is `{"state_updates", "next_step", "why"}`."""
-    not_found: Sequence[ErrorStatus] = ()
-    """Statuses that mean an empty result."""
-    not_executed: Sequence[ErrorStatus] = ()
-    """Statuses by which the service promises that it did nothing, and that a retry may work."""
-
-    def __post_init__(self) -> None:
-        if "{" in urlsplit(self.url).netloc:
-            raise ValueError("an argument cannot choose the host")
+TenantValue = Annotated[str, Field(pattern=r"^(settings|secrets)\.[\w-]+$")]
 
 
 @definition
@@ -80,21 +56,34 @@ class Action:
 
     http: Http | None = None
     function: AnyFunction | None = None
+    mcp: Mcp | None = None
 
     def __post_init__(self) -> None:
-        if (self.http is None) == (self.function is None):
+        if [self.http, self.function, self.mcp].count(None) != 2:
             raise ValueError("needs `http` to say what to call (in Python, or a function)")
 
     @cached_property
     def python(self) -> Function | None:
         return Function(self.function) if self.function else None
 
+    @property
+    def url(self) -> str | None:
+        return self.http.url if self.http else self.mcp.server.url if self.mcp else None
+
+    @property
+    def placeholders(self) -> dict[str, set[str]]:
+        """Their names, by the part in which they stand."""
+        endpoint = self.http or self.mcp
+        return endpoint.placeholders if endpoint else {}
+
 
 def _as_action(value: object) -> object:
     if isinstance(value, Http):
         return Action(http=value)
+    if isinstance(value, Mcp):
+        return Action(mcp=value)
     if isinstance(value, Tool):
-        return Action(value.http, value.function)
+        return Action(value.http, value.function, value.mcp)
     return Action(function=value) if callable(value) else value
 
 
@@ -156,6 +145,10 @@ class Tool(Action):
     blocked_words: Sequence[Annotated[str, Field(min_length=1)]] = ()
     sensitive: Sequence[str] = ()
     """Fields of arguments and results that are masked for people."""
+    isolated: bool = False
+    """Its functions run in a process of their own, which is killed at the timeout."""
+    needs: Sequence[TenantValue] = ()
+    """What its functions read from `Context`, such as `secrets.shop_key`. Checked at load."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -172,18 +165,20 @@ class Tool(Action):
             raise ValueError("not_found is for reads: a write that finds nothing has failed")
         if self.parameters.get("type", "object") != "object":
             raise ValueError("parameters must describe an object")
+        if self.isolated and not any(action.function for action in self.actions.values()):
+            raise ValueError("isolated is for Python functions")
         self._check_names()
 
     def _check_names(self) -> None:
         """Found now, and not when a payment needs undoing."""
         arguments = set(self.parameters.get("properties", ()))
         wanted = {name: set(getattr(self, name) or ()) for name in ("modifiable", "pin", "allow")}
-        for role in ("tool", "undo", "guard", "reconcile"):
-            action = self.action(role)
-            if action and action.http:
-                wanted[f"the url of the {role}"] = set(URL_PLACEHOLDER.findall(action.http.url))
-            elif action and action.python and role != "tool":
-                extras = {"arguments", "result"} if role == "undo" else {"arguments"}
+        for role, action in self.actions.items():
+            extras = {"tool": set(), "undo": {"arguments", "result"}}.get(role, {"arguments"})
+            for part, used in action.placeholders.items():
+                named = {name.partition(".")[0] for name in used if not is_tenants(name)}
+                wanted[f"the {part} of the {role}"] = named - extras
+            if action.python and role != "tool":
                 wanted[role] = set(action.python.required) - extras
         for place, names in wanted.items():
             if unknown := names - arguments:
@@ -193,6 +188,17 @@ class Tool(Action):
         action: Action | None = self if role == "tool" else getattr(self, role)
         return action
 
+    @cached_property
+    def actions(self) -> dict[str, Action]:
+        roles = ("tool", "undo", "guard", "reconcile")
+        return {role: action for role in roles if (action := self.action(role))}
+
+    @cached_property
+    def tenant_values(self) -> set[str]:
+        """The settings and secrets that a tenant must have to use it."""
+        parts = (used for action in self.actions.values() for used in action.placeholders.values())
+        return set(filter(is_tenants, set(self.needs).union(*parts)))
+
     def otherwise(self, fallback: "Next | End | Use | Tool | str") -> Use:
         """What a workflow does when this tool has certainly failed."""
         return Use(self, fallback)
@@ -200,7 +206,7 @@ class Tool(Action):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the function itself, as a test would."""
         if self.function is None:
-            raise TypeError(f"{self.name} is an HTTP tool")
+            raise TypeError(f"{self.name} is not a Python function")
         return self.function(*args, **kwargs)
 
     def compile(self) -> flow.Tool:
@@ -241,9 +247,9 @@ class Options(TypedDict, total=False):
     retries: int
     approval: Approval
     modifiable: Sequence[str]
-    undo: AnyFunction | Http
-    guard: AnyFunction | Http
-    reconcile: AnyFunction | Http
+    undo: AnyFunction | Http | Mcp
+    guard: AnyFunction | Http | Mcp
+    reconcile: AnyFunction | Http | Mcp
     final: bool
     on_unknown: Literal["ask", "continue"]
     cache: Cache
@@ -259,6 +265,8 @@ class Options(TypedDict, total=False):
     allow: Mapping[str, Sequence[str]]
     blocked_words: Sequence[str]
     sensitive: Sequence[str]
+    isolated: bool
+    needs: Sequence[str]
 
 
 @overload

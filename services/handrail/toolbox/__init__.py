@@ -1,7 +1,10 @@
 """Performs one attempt of a call, and says honestly what is known of its outcome."""
 
+import asyncio
 import logging
 from collections.abc import Callable
+from functools import cached_property, partial
+from importlib import import_module
 
 from msgspec.structs import replace
 
@@ -22,45 +25,67 @@ from handrail.core.values import (
 )
 from handrail.sdk import Context, Next, ToolError, TryAgain
 from handrail.sdk.routing import as_json
-from handrail.toolbox import http, python
+from handrail.toolbox import http, isolation, python, secrets
+from handrail.toolbox.attempt import Attempt, Crash, StillRunning, TooLate, Unrecordable
+from handrail.toolbox.keeper import Keeper
+from handrail.toolbox.secrets import Redactor
 from handrail.transport import NoReply, NotSent, Transport
+
+__all__ = ["Keeper", "Toolbox"]
 
 log = logging.getLogger(__name__)
 
-_BUGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 _LONGEST_PAUSE = 30 * 86_400
 
 
 class Toolbox:
-    def __init__(self, project: Project, transport: Transport, now: Callable[[], Instant]) -> None:
+    """Serves one configuration. What must outlive that belongs to the transport and the keeper."""
+
+    def __init__(
+        self,
+        project: Project,
+        transport: Transport,
+        now: Callable[[], Instant],
+        keeper: Keeper | None = None,
+    ) -> None:
         self._project, self._transport, self._now = project, transport, now
+        self._keeper = keeper or Keeper()
+        self._redactors: dict[str, Redactor] = {}
 
     async def invoke(self, flow: Flow, task: TaskState, call: Call) -> CallOutcome:
-        write = is_write(flow, call)
-        if write and call.intent and self._now() > call.intent.send_by:
-            error = "its deadline passed before it could be sent"
-            return CallFailed(call.id, call.attempt, error, retryable=True, charged=False)
+        attempt = self._attempt(flow, task, call)
         try:
-            outcome = _success(call, await self._run(flow, task, call), write)
+            attempt.require_on_time()
+            value = await self._run(flow, task, attempt)
+            if not isinstance(value, Crash):
+                return self._cleaned(call, _success(call, attempt, value))
+        except TooLate:
+            late = "its deadline passed before it could be sent"
+            return CallFailed(call.id, call.attempt, late, retryable=True, charged=False)
         except ToolError as error:
-            return CallFailed(call.id, call.attempt, _message(error))
+            return CallFailed(call.id, call.attempt, _message(attempt, error))
         except (TryAgain, NotSent) as error:
             after = min(max(0, error.after), _LONGEST_PAUSE) if isinstance(error, TryAgain) else 0
-            return CallFailed(call.id, call.attempt, _message(error), True, round(after * 1000))
+            why = _message(attempt, error)
+            return CallFailed(call.id, call.attempt, why, True, round(after * 1000))
+        except NoReply as error:
+            if not attempt.write:
+                return CallFailed(call.id, call.attempt, _message(attempt, error), True)
+            later = isinstance(error, StillRunning)
+            return CallUnknown(
+                call.id, call.attempt, _message(attempt, error), may_land_later=later
+            )
         except Exception as error:
-            detail = _message(error)
-            if not isinstance(error, NoReply):
-                extra = {"event": "tool_raised", "task_id": task.accepted.task_id}
-                log.exception("%s raised", call.tool, extra=extra)
-                detail = shorten(f"{type(error).__name__}: {detail}", 200)
-            if write:
-                later = isinstance(error, python.StillRunning)
-                return CallUnknown(call.id, call.attempt, detail, may_land_later=later)
-            return CallFailed(call.id, call.attempt, detail, not isinstance(error, _BUGS))
-        return self._cleaned(call, outcome) if call.role == "tool" else outcome
+            value = Crash.of(error)
+        extra = {"event": "tool_raised", "task_id": task.accepted.task_id}
+        log.error("%s raised\n%s", call.tool, attempt.redactor.text(value.trace), extra=extra)
+        detail = _message(attempt, value.summary, 200)
+        if attempt.write:
+            return CallUnknown(call.id, call.attempt, detail)
+        return CallFailed(call.id, call.attempt, detail, not value.is_bug)
 
     def _cleaned(self, call: Call, outcome: CallOutcome) -> CallOutcome:
-        clean = self._project.tools[call.tool].clean
+        clean = self._project.tools[call.tool].clean if call.role == "tool" else None
         if clean is None or not isinstance(outcome, CallSucceeded) or outcome.result is None:
             return outcome
         result = as_json(outcome.result)
@@ -75,29 +100,52 @@ class Toolbox:
             log.exception("the cleaner of %s raised", call.tool, extra={"event": "cleaner_raised"})
             return outcome
 
-    async def _run(self, flow: Flow, task: TaskState, call: Call) -> object:
-        timeout = tool_of(flow, call).timeout
-        if call.role == "rule":
+    async def _run(self, flow: Flow, task: TaskState, attempt: Attempt) -> object:
+        if attempt.role == "rule":
             workflow = self._project.versions[flow.name, flow.version].workflow
             assert workflow
-            return await python.run_rule(workflow, call.tool, task.values.data, timeout)
-        action = self._project.tools[call.tool].action(call.role)
+            return await python.run_rule(workflow, attempt.tool, task.values.data, attempt.timeout)
+        tool = self._project.tools[attempt.tool]
+        action = tool.action(attempt.role)
         assert action
+        if action.http:
+            return await http.send(self._transport, action.http, attempt)
+        if action.mcp:
+            mcp = await asyncio.to_thread(import_module, "handrail.toolbox.mcp")
+            return await mcp.call(self._keeper, self._project.path.parent, action.mcp, attempt)
+        assert action.python
+        if tool.isolated:
+            found = await isolation.run(self._keeper, self._project, attempt)
+        else:
+            found = await python.run_tool(action.python, attempt)
+        is_finding = attempt.role == "reconcile" and not isinstance(found, Crash | Unrecordable)
+        return python.Finding(found) if is_finding else found
+
+    def _attempt(self, flow: Flow, task: TaskState, call: Call) -> Attempt:
         subject = task.calls[call.of] if call.of else call
-        ctx = self._context(task, call, subject if call.role != "undo" else call)
         extras: dict[str, Json] = {"arguments": call.arguments} if call.of else {}
         if call.role == "undo":
             extras["result"] = subject.value
-        if action.http:
-            request = http.Request(action.http, call.arguments, extras, ctx)
-            keyed = is_write(flow, call) or call.role == "reconcile"
-            return await http.send(self._transport, request, keyed, is_write(flow, call), timeout)
-        assert action.python
-        found = await python.run_tool(action.python, call.arguments | extras, ctx, timeout)
-        return python.Finding(found) if call.role == "reconcile" else found
+        write = is_write(flow, call)
+        return Attempt(
+            call.tool,
+            call.role,
+            call.arguments,
+            extras,
+            self._context(task, call, subject if call.role != "undo" else call),
+            write,
+            tool_of(flow, call).timeout,
+            self._redactor(task.accepted.tenant),
+            partial(self._require_by, call.intent.send_by if write and call.intent else None),
+        )
+
+    def _require_by(self, deadline: Instant | None) -> None:
+        if deadline is not None and self._now() > deadline:
+            raise TooLate
 
     def _context(self, task: TaskState, call: Call, keyed: Call) -> Context:
         accepted = task.accepted
+        tenant = self._project.tenants[accepted.tenant]
         return Context(
             accepted.tenant,
             accepted.task_id,
@@ -106,25 +154,43 @@ class Toolbox:
             accepted.requester,
             {fact.source: as_json(fact.data) for fact in accepted.context},
             lambda: to_datetime(self._now()),
+            dict(tenant.settings),
+            dict(tenant.secrets),
         )
 
+    @cached_property
+    def _configured_secrets(self) -> set[str]:
+        return secrets.configured(self._project.tools.values())
 
-def _success(call: Call, value: object, write: bool) -> CallOutcome:
+    def _redactor(self, tenant: str) -> Redactor:
+        if tenant not in self._redactors:
+            own = self._project.tenants[tenant].secrets.values()
+            self._redactors[tenant] = Redactor([*self._configured_secrets, *own])
+        return self._redactors[tenant]
+
+
+def _success(call: Call, attempt: Attempt, value: object) -> CallOutcome:
     answer = value.value if isinstance(value, python.Finding) else value
+    hide = attempt.redactor.json
     try:
+        if isinstance(answer, Unrecordable):
+            raise ValueError(answer.why)
         route = answer.compile() if isinstance(answer, Next) else None
-        result = None if route else as_json(answer)
+        if route:
+            step, updates, why = hide([route.step, route.updates, route.why])
+            route = replace(route, step=step, updates=updates, why=why)
+        result = None if route else hide(as_json(answer))
         if isinstance(value, python.Finding):
             result = {"happened": answer is not None and answer is not False, "result": result}
         if len(encode([result, route])) > MAX_PAYLOAD_BYTES:
             raise ValueError(f"it is over {MAX_PAYLOAD_BYTES} bytes")
     except ValueError as error:
-        problem = f"its result cannot be recorded: {_message(error)}"
-        if write:  # It happened all the same, and must not look like a failure.
+        problem = f"its result cannot be recorded: {_message(attempt, error)}"
+        if attempt.write:  # It happened all the same, and must not look like a failure.
             return CallSucceeded(call.id, call.attempt, f"Done, but {problem}")
         return CallFailed(call.id, call.attempt, problem)
     return CallSucceeded(call.id, call.attempt, result, route)
 
 
-def _message(error: Exception) -> str:
-    return shorten(str(error), 500).encode(errors="replace").decode()
+def _message(attempt: Attempt, error: object, limit: int = 500) -> str:
+    return shorten(attempt.redactor.text(str(error)), limit).encode(errors="replace").decode()

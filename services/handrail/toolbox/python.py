@@ -15,11 +15,8 @@ from pydantic import ValidationError
 from handrail.core.values import JsonObject, Millis, explain
 from handrail.sdk import Context, Next, ToolError, Workflow
 from handrail.sdk.functions import Function
+from handrail.toolbox.attempt import Attempt, StillRunning
 from handrail.transport import NoReply
-
-
-class StillRunning(NoReply):
-    """A thread cannot be stopped."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +26,17 @@ class Finding:
     value: object
 
 
-async def run_tool(
-    function: Function, offered: JsonObject, ctx: Context, timeout: Millis
-) -> object:
+async def run_tool(function: Function, attempt: Attempt) -> object:
+    call = prepared(function, attempt.arguments | attempt.extras, attempt.ctx)
+    return await _run(call, attempt.timeout)
+
+
+def prepared(function: Function, offered: JsonObject, ctx: Context) -> Callable[[], Any]:
     try:
         # A copy, because the originals are what the idempotency key is made of.
-        keywords = function.bind(copy.deepcopy(offered), ctx)
+        return partial(function.call, **function.bind(copy.deepcopy(offered), ctx))
     except ValidationError as error:
         raise ToolError("; ".join(explain(error))) from None
-    return await _run(partial(function.call, **keywords), timeout)
 
 
 async def run_rule(workflow: Workflow[Any], step: str, data: JsonObject, timeout: Millis) -> Next:

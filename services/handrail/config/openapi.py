@@ -1,0 +1,217 @@
+"""Describes the operations of an OpenAPI 3 document as tools."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import unquote
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from handrail.core.values import Json, JsonObject, parse, suggest
+from handrail.sdk.endpoints import FRAMING_HEADERS
+from handrail.sdk.routing import as_json
+
+_METHODS = ("get", "post", "put", "patch", "delete")
+_FORM = "application/x-www-form-urlencoded"
+_NOT_ARGUMENTS = (*FRAMING_HEADERS, "accept", "content-type", "authorization", "idempotency-key")
+_SEPARATORS = {"spaceDelimited": "spaces", "pipeDelimited": "|"}
+_NOT_SCHEMA = ("nullable", "discriminator", "xml", "externalDocs", "example", "$id", "$schema")
+_HOLDS_SCHEMAS = (
+    *("items", "prefixItems", "contains", "additionalProperties", "propertyNames"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+)
+_NAMES_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
+
+
+class Document:
+    """Raises ValueError."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            data = path.read_bytes()
+            is_json = path.suffix == ".json"
+            self._root = parse(data) if is_json else as_json(YAML(typ="safe", pure=True).load(data))
+        except OSError as error:
+            raise ValueError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, YAMLError) as error:
+            raise ValueError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+        if not isinstance(self._root, dict) or not str(self._root.get("openapi")).startswith("3."):
+            raise ValueError(f"{path} is not an OpenAPI 3 document")
+
+    def tool(self, name: str, base: str | None, headers: Mapping[str, str]) -> JsonObject:
+        """The settings of the tool for an `operationId`, or for `METHOD /path`."""
+        try:
+            return self._describe(*self._find(name), base, headers)
+        except (LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"the document is malformed here ({error!r})") from None
+
+    def follow(self, node: Json) -> Json:
+        """What a node stands for, which is itself unless it is a reference."""
+        seen = set()
+        while isinstance(node, dict) and (reference := node.get("$ref")):
+            if reference in seen or not reference.startswith("#/"):
+                raise ValueError(f"$ref {reference!r} must lead to a part of this document")
+            seen.add(reference)
+            target = self._root
+            for part in unquote(reference).split("/")[1:]:
+                key = part.replace("~1", "/").replace("~0", "~")
+                try:
+                    target = target[int(key) if isinstance(target, list) else key]
+                except LookupError:
+                    raise ValueError(f"$ref {reference!r} leads nowhere") from None
+            beside = {key: value for key, value in node.items() if key != "$ref"}
+            node = target | beside if beside else target
+        return node
+
+    def _find(self, name: str) -> tuple[str, str, JsonObject, JsonObject]:
+        known = []
+        for path, item in self._root.get("paths", {}).items():
+            for method in (m for m in _METHODS if path.startswith("/") and m in item):
+                names = item[method].get("operationId"), f"{method.upper()} {path}"
+                if name in names:
+                    return method, path, item, item[method]
+                known.append(names[0] or names[1])
+        raise ValueError(f"there is no such operation; {suggest(name, known)}")
+
+    def _describe(
+        self,
+        method: str,
+        path: str,
+        item: JsonObject,
+        operation: JsonObject,
+        base: str | None,
+        headers: Mapping[str, str],
+    ) -> JsonObject:
+        arguments = _Arguments(self)
+        places: dict[str, dict[str, str]] = {"path": {}, "query": {}, "header": {}}
+        listed = map(self.follow, [*item.get("parameters", ()), *operation.get("parameters", ())])
+        given = {*_NOT_ARGUMENTS, *map(str.lower, headers)}
+        for (place, name), parameter in {(p["in"], p["name"]): p for p in listed}.items():
+            if (place == "header" and name.lower() in given) or (
+                place == "cookie" and "cookie" in given
+            ):
+                continue
+            required = place == "path" or parameter.get("required", False)
+            if place in places and (schema := self._as_sent(parameter)) is not None:
+                places[place][name] = arguments.add(name, schema, required)
+            elif required:
+                raise ValueError(f"its parameter {name} cannot be sent; declare it under tools")
+        base = base or _server(operation, item, self._root)
+        path = re.sub(r"\{(.+?)\}", lambda match: places["path"][match[1]], path)
+        http = {"method": method, "url": base.rstrip("/") + path, "query": places["query"]}
+        http["headers"] = places["header"] | dict(headers)
+        if "requestBody" in operation and method != "get":
+            self._add_body(self.follow(operation["requestBody"]), arguments, http)
+        texts = filter(None, (operation.get("summary"), operation.get("description")))
+        return {
+            "description": "\n".join(dict.fromkeys(text.strip() for text in texts)),
+            "parameters": arguments.schema(),
+            "level": "read" if method == "get" else "write",
+            "http": http,
+        }
+
+    def _as_sent(self, parameter: JsonObject) -> JsonObject | None:
+        """The schema of a parameter's argument, unless it has a style that cannot be sent."""
+        schema: JsonObject = self.follow(parameter.get("schema", {}))
+        style, note = parameter.get("style", "form"), parameter.get("description", "")
+        if schema.get("type") == "object" or style in ("label", "matrix", "deepObject"):
+            return None
+        repeats = parameter["in"] == "query" and parameter.get("explode", style == "form")
+        if schema.get("type") == "array" and not repeats:
+            note = f"{note} Values are separated by {_SEPARATORS.get(style, 'commas')}.".strip()
+            schema = {"type": "string"}
+        return schema | {"description": note} if note else schema
+
+    def _add_body(self, body: JsonObject, arguments: "_Arguments", http: JsonObject) -> None:
+        kinds = [kind for kind in body["content"] if re.search(r"[/+]json\b|\*/\*", kind)]
+        if not kinds and _FORM not in body["content"]:
+            raise ValueError("its body is neither JSON nor a form")
+        kind = kinds[0] if kinds else _FORM
+        http["encoding"] = "json" if kinds else "form"
+        if "+json" in kind:
+            http["headers"]["Content-Type"] = kind
+        schema = self.follow(body["content"][kind].get("schema", {}))
+        if "properties" not in schema or schema.keys() & {"allOf", "anyOf", "oneOf"}:
+            http["body"] = arguments.add("body", schema, body.get("required", False))
+            return
+        http["body"] = {
+            name: arguments.add(name, part, name in schema.get("required", ()))
+            for name, part in schema["properties"].items()
+            if not _read_only(self, part)
+        }
+
+
+class _Arguments:
+    """Gathers a tool's parameters as plain JSON Schema, with its references in `$defs`."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._properties: JsonObject = {}
+        self._required: list[str] = []
+        self._definitions: JsonObject = {}
+        self._names: dict[str, str] = {}
+
+    def add(self, name: str, schema: Json, required: bool) -> str:
+        """Returns its placeholder."""
+        name = _unused(name, self._properties)
+        self._properties[name] = self._convert(self._document.follow(schema))
+        if required:
+            self._required.append(name)
+        return f"{{{name}}}"
+
+    def schema(self) -> JsonObject:
+        optional = {"required": self._required, "$defs": self._definitions}
+        whole = {"type": "object", "properties": self._properties, "additionalProperties": False}
+        return whole | {key: value for key, value in optional.items() if value}
+
+    def _convert(self, node: Json) -> Json:
+        if isinstance(node, list):
+            return [self._convert(part) for part in node]
+        if not isinstance(node, dict):
+            return node
+        schema = {k: v for k, v in node.items() if k not in _NOT_SCHEMA and k[:2] != "x-"}
+        if "$ref" in schema:
+            schema["$ref"] = self._define(schema["$ref"])
+        schema |= {key: self._convert(node[key]) for key in _HOLDS_SCHEMAS if key in node}
+        unsent = [n for n, p in node.get("properties", {}).items() if _read_only(self._document, p)]
+        for key in (key for key in _NAMES_SCHEMAS if key in node):
+            schema[key] = {n: self._convert(p) for n, p in node[key].items() if n not in unsent}
+        if unsent and "required" in schema:
+            schema["required"] = [name for name in schema["required"] if name not in unsent]
+        # OpenAPI 3.0 has its own way to say these.
+        for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if isinstance(schema.get(flag), bool) and schema.pop(flag):
+                schema[flag] = schema.pop(bound)
+        return {"anyOf": [schema, {"type": "null"}]} if node.get("nullable") else schema
+
+    def _define(self, reference: str) -> str:
+        if reference not in self._names:
+            target = self._document.follow({"$ref": reference})
+            name = self._names[reference] = _unused(reference.split("/")[-1], self._definitions)
+            self._definitions[name] = {}  # Taken, while its own parts are converted.
+            self._definitions[name] = self._convert(target)
+        return f"#/$defs/{self._names[reference]}"
+
+
+def _unused(name: str, taken: JsonObject) -> str:
+    name = re.sub(r"\W+", "_", name)
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _read_only(document: Document, schema: Json) -> bool:
+    return isinstance(found := document.follow(schema), dict) and bool(found.get("readOnly"))
+
+
+def _server(*holders: JsonObject) -> str:
+    server: JsonObject = next(
+        (holder["servers"][0] for holder in holders if holder.get("servers")), {}
+    )
+    url = re.sub(
+        r"\{(.+?)\}", lambda m: str(server["variables"][m[1]]["default"]), server.get("url", "")
+    )
+    if "://" not in url:
+        raise ValueError("the document names no server; give the source a `url`")
+    return url

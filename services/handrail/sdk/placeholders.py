@@ -1,0 +1,101 @@
+"""Fills `{argument}`, `{settings.name}` and `{secrets.name}`, each escaped for its place.
+
+Filling is one pass, so a value that itself looks like a placeholder stays text.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from handrail.core.values import Json, JsonObject, as_text
+from handrail.sdk.context import ToolError
+from handrail.sdk.fields import require_http_url
+
+PLACEHOLDER = re.compile(r"\{(\w+(?:\.[\w-]+)*)\}")
+ABSENT = object()
+
+_ORIGIN = re.compile(r"(?:\w+://)?[^/?#]*")
+_PRINTABLE = "".join(map(chr, range(32, 127)))
+
+
+def names_in(template: Json) -> set[str]:
+    if isinstance(template, Mapping):
+        template = list(template.values())
+    if isinstance(template, list):
+        return set().union(*map(names_in, template))
+    return set(PLACEHOLDER.findall(template)) if isinstance(template, str) else set()
+
+
+def is_tenants(name: str) -> bool:
+    return name.startswith(("settings.", "secrets."))
+
+
+def origin(url: str) -> str:
+    """The part that says which server is meant."""
+    return str(_ORIGIN.findall(url)[0])
+
+
+def require_url_template(url: str) -> str:
+    if not all(map(is_tenants, names_in(origin(url)))):
+        raise ValueError("an argument cannot choose the host")
+    require_http_url(PLACEHOLDER.sub(lambda m: "1" if m.start() else "http://host", url))
+    return url
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Filler:
+    """Its methods raise ToolError, because nothing has been sent."""
+
+    arguments: JsonObject
+    settings: Mapping[str, str]
+    secrets: Mapping[str, str]
+
+    def value(self, name: str) -> Json:
+        if is_tenants(name):
+            kind, _, key = name.partition(".")
+            if not (given := getattr(self, kind).get(key)):
+                raise ToolError(f"this tenant has no {name}")
+            return given
+        found: Json = self.arguments
+        for part in name.split("."):
+            found = found.get(part, ABSENT) if isinstance(found, dict) else ABSENT
+        return found
+
+    def url(self, template: str) -> str:
+        server = origin(template)
+
+        def escaped(match: re.Match[str]) -> str:
+            value = self.value(match[1])
+            if server.rfind("@") < match.start() < len(server):  # Only a tenant's value is here.
+                return str(value).rstrip("/") if match.end() < len(template) else str(value)
+            if value in (ABSENT, None, "", ".", ".."):
+                shown = "left out" if value is ABSENT else repr(as_text(value))
+                raise ToolError(f"{match[1]} cannot be {shown}")
+            return quote(as_text(value), safe="")
+
+        return PLACEHOLDER.sub(escaped, template)
+
+    def texts(self, templates: Mapping[str, str]) -> dict[str, str]:
+        """Without those whose argument is left out or null."""
+        return {
+            name: PLACEHOLDER.sub(lambda match: as_text(self.value(match[1])), template)
+            for name, template in templates.items()
+            if all(self.value(used) not in (ABSENT, None) for used in names_in(template))
+        }
+
+    def headers(self, templates: Mapping[str, str]) -> dict[str, str]:
+        return {name: quote(text, _PRINTABLE) for name, text in self.texts(templates).items()}
+
+    def json(self, template: Json) -> Json:
+        """A placeholder that stands alone keeps its type. One with no value is left out."""
+        if isinstance(template, Mapping):
+            filled = {key: self.json(item) for key, item in template.items()}
+            return {key: item for key, item in filled.items() if item is not ABSENT}
+        if isinstance(template, list):
+            return [item for item in map(self.json, template) if item is not ABSENT]
+        if not isinstance(template, str):
+            return template
+        if whole := PLACEHOLDER.fullmatch(template):
+            return self.value(whole[1])
+        return self.texts({"": template}).get("", ABSENT)

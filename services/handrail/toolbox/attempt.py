@@ -1,0 +1,70 @@
+"""What every kind of tool is handed for one attempt, and the ways in which that can end."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from handrail.core.values import Json, JsonObject, Millis, parse
+from handrail.sdk import Context
+from handrail.sdk.placeholders import Filler
+from handrail.toolbox.secrets import Redactor
+from handrail.transport import NoReply
+
+_BUGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+
+
+@dataclass(slots=True)
+class Attempt:
+    tool: str
+    role: str
+    arguments: JsonObject
+    extras: JsonObject  # What a companion is given: `arguments`, and for an undo `result`.
+    ctx: Context
+    write: bool
+    timeout: Millis
+    redactor: Redactor
+    require_on_time: Callable[[], None]  # Called after any wait, just before sending.
+
+    @property
+    def keyed(self) -> bool:
+        return self.write or self.role == "reconcile"
+
+    @property
+    def filler(self) -> Filler:
+        return Filler(self.extras | self.arguments, self.ctx.settings, self.ctx.secrets)
+
+
+class TooLate(Exception):
+    """A write's deadline passed before it could be sent."""
+
+
+class StillRunning(NoReply):
+    """Nothing bounds when the effect may land."""
+
+
+@dataclass(frozen=True)
+class Crash:
+    """An exception that the tool did not mean, as text, so that it can be redacted."""
+
+    summary: str
+    trace: str
+    is_bug: bool
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Crash":
+        trace = "".join(traceback.format_exception(error))
+        return cls(f"{type(error).__name__}: {error}", trace, isinstance(error, _BUGS))
+
+
+@dataclass(frozen=True)
+class Unrecordable:
+    """In place of a result that is not JSON, or is too large."""
+
+    why: str
+
+
+def json_or_text(data: bytes) -> Json:
+    try:
+        return parse(data or b"null")
+    except ValueError:
+        return data.decode(errors="replace")
