@@ -4,8 +4,6 @@ The first turn is therefore asked twice. Shown only what the tools are for, the 
 whether one fits. Only if it begins a call is it shown their parameters.
 """
 
-from collections.abc import Iterator, Sequence
-
 from handrail.core.values import Json, JsonObject
 from handrail.llm.protocols.base import Protocol, Reading, message, spaced
 from handrail.llm.protocols.tagged import CLOSE, OPEN, Tagged
@@ -13,61 +11,57 @@ from handrail.llm.wire import Completion, Constraints
 
 _RULES = (
     "You are given tools and a query. Call a tool only if it gives exactly what the query asks "
-    "for, or is a needed step towards that. If none does, say so and do not call any."
+    "for, or is a step that it needs. If none does, say so and do not call any."
 )
 _DECLINED = "The query cannot be answered with the provided tools."
 
 
-def _asking(query: str, tools: Sequence[JsonObject]) -> JsonObject:
-    return message("user", f"<tools>{spaced(tools)}</tools>\n{query}")
+def _calling(tool: str, **arguments: Json) -> str:
+    return f"{OPEN}{spaced([{'name': tool, 'arguments': arguments}])}{CLOSE}"
 
 
-def _offering(query: str, **purposes: str) -> JsonObject:
-    return _asking(query, [{"name": name, "description": d} for name, d in purposes.items()])
-
-
-def _declining(query: str, **purposes: str) -> Iterator[JsonObject]:
-    yield _offering(query, **purposes)
-    yield message("assistant", _DECLINED)
-
-
-def _calling(tool: str, result: str, **arguments: Json) -> Iterator[JsonObject]:
-    call = spaced([{"name": tool, "arguments": arguments}])
-    yield message("assistant", f"{OPEN}{call}{CLOSE}")
-    yield message("user", f"<tool_response>{result}</tool_response>")
-
-
-# The same for every agent, and ahead of its tools, so that a server reads it only once.
-# Nothing here is a write, which a model might take for something that it has done.
+# Query, tools, reply. Most are near misses, because the model's own leaning is to call.
+# None is a write, which the model might take for something that it has done.
 _PRACTICE = (
-    _offering(
-        "Where was the author of Emma born?",
-        book_author="Find who wrote a book.",
-        birthplace="Find where a person was born.",
+    (
+        "Where is my parcel ZX81?",
+        {"locate_parcel": "Find where a parcel is.", "list_orders": "List a customer's orders."},
+        _calling("locate_parcel", code="ZX81"),
     ),
-    *_calling("book_author", "Jane Austen", title="Emma"),
-    *_calling("birthplace", "Steventon", person="Jane Austen"),
-    message("assistant", "Jane Austen was born in Steventon."),
-    *_declining("How many people live in Oslo?", forecast="Get the weather forecast for a city."),
-    *_declining(
+    (
+        "How many people live in Oslo?",
+        {"get_weather": "Get the weather forecast for a city."},
+        _DECLINED,
+    ),
+    (
         "Calculate the sales tax on 250 dollars at 8 percent.",
-        loan_payment="Calculate the monthly payment on a loan.",
+        {"loan_payment": "Calculate the monthly payment on a loan."},
+        _DECLINED,
     ),
-    _offering("What is 3 miles in km?", convert_units="Convert a quantity to another unit."),
-    *_calling("convert_units", "4.83", value=3, unit="miles", to="km"),
-    message("assistant", "3 miles is 4.83 km."),
-    *_declining("Who owns the restaurant Noma?", free_tables="List free tables at a restaurant."),
-    *_declining(
+    (
+        "What is 3 miles in km?",
+        {"convert_units": "Convert a quantity to another unit."},
+        _calling("convert_units", value=3, unit="miles", to="km"),
+    ),
+    (
+        "Who owns the restaurant Noma?",
+        {"find_table": "Find a free table at a restaurant."},
+        _DECLINED,
+    ),
+    (
         "How many days does a 4 kg box take to ship?",
-        shipping_cost="Calculate the cost of shipping a box.",
+        {"shipping_cost": "Calculate the cost of shipping a box."},
+        _DECLINED,
     ),
-    *_declining(
+    (
         "Find the cheapest hotel in Rome for 2 nights.",
-        find_flights="Find flights between two airports.",
+        {"find_flights": "Find flights between two airports."},
+        _DECLINED,
     ),
-    *_declining(
-        "Estimate the calories burned in a 5 km run.",
-        body_fat="Estimate body fat from waist and height.",
+    (
+        "What is the boiling point of ethanol?",
+        {"substance_facts": "Look up the physical properties of a substance."},
+        _calling("substance_facts", substance="ethanol"),
     ),
 )
 
@@ -75,27 +69,31 @@ _PRACTICE = (
 class Screened(Tagged):
     screen = "screening"
 
+
+class Screening(Tagged):
+    """The first asking. An answer in words stands; a call is stopped once it has a name."""
+
     def guidance(self) -> str:
         return "\n".join(filter(None, [_RULES, Protocol.guidance(self)]))
 
     def arrange(self, messages: list[JsonObject]) -> list[JsonObject]:
+        """The practice goes ahead of the tools, where a server need read it only once."""
         system, first, *rest = messages
-        return [system, *_PRACTICE, _asking(first["content"], self._shown()), *rest]
-
-    def _shown(self) -> Sequence[JsonObject]:
-        return self.setting.tools
-
-
-class Screening(Screened):
-    """The first asking. An answer in words stands; a call is stopped as soon as it begins."""
+        purposes = {tool["name"]: tool["description"] for tool in self.setting.tools}
+        practice = []
+        for query, tools, reply in _PRACTICE:
+            practice += [_offering(tools, query), message("assistant", reply)]
+        return [system, *practice, _offering(purposes, first["content"]), *rest]
 
     def constraints(self, may_call: bool) -> Constraints:
-        return Constraints(stop=('{"name"',))
+        return Constraints(stop=('"arguments":',))
 
     def read(self, completion: Completion) -> Reading:
         if completion.calls or OPEN in completion.text:
             return Reading("", problem="a call needs the tools' parameters")
         return self.answer(completion.text)
 
-    def _shown(self) -> Sequence[JsonObject]:
-        return [{key: tool[key] for key in ("name", "description")} for tool in self.setting.tools]
+
+def _offering(purposes: dict[str, str], query: str) -> JsonObject:
+    tools = [{"name": name, "description": purpose} for name, purpose in purposes.items()]
+    return message("user", f"<tools>{spaced(tools)}</tools>\n{query}")

@@ -10,11 +10,13 @@ _FORM = f'{OPEN}[{{"name": "<tool name>", "arguments": {{"<name>": <value>}}}}]{
 
 class Tagged(Protocol):
     def guidance(self) -> str:
+        # Wrapped, as in the chat templates that such models were trained on.
+        tools = [{"type": "function", "function": tool} for tool in self.setting.tools]
         lines = [
-            f"You have these tools:\n<tools>{spaced(self.setting.tools)}</tools>",
             f"To call tools, reply with nothing but:\n{_FORM}",
             "If none of them fits, or you have what you need, answer in plain words instead.",
             super().guidance(),
+            f"You have these tools:\n<tools>{spaced(tools)}</tools>",
         ]
         return "\n\n".join(filter(None, lines))
 

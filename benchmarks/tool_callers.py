@@ -1,0 +1,124 @@
+"""Two ways to put a case to a model: as an agent of Handrail, and as its model card says."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from huggingface_hub import hf_hub_download
+from jinja2.sandbox import SandboxedEnvironment
+
+from bfcl import Call, Case
+from handrail.config import Model
+from handrail.core import events as ev
+from handrail.core import flow as data
+from handrail.core.commands import AskModel, Invoke
+from handrail.core.decide import advance
+from handrail.core.fold import apply, replay
+from handrail.core.limits import CALLS_PER_TURN
+from handrail.core.schema import Schema
+from handrail.llm import Models
+from handrail.transport import Transport
+
+CORRECTIONS = 2
+
+
+class ServerError(Exception):
+    """The model gave no reply, so there is nothing to score."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    calls: list[Call] | None  # Empty: an answer in words. None: nothing usable.
+    replies: list[str]
+
+
+class AsAgent:
+    """Runs the agent loop until it would invoke tools, or the task ends."""
+
+    def __init__(self, model: Model, transport: Transport) -> None:
+        self._models = Models({"default": model}, transport)
+
+    async def attempt(self, case: Case) -> Attempt:
+        flow, state = _flow(case), {"input": case.question}
+        # The task's flow id is the key under which the start of its prompt is kept.
+        task = replay([ev.TaskAccepted("bfcl", case.id, "agent", "run", case.id, "agent", state)])
+        replies = []
+        while True:
+            plan = advance(flow, task, now=0)
+            match plan.work:
+                case [AskModel() as work]:
+                    event = await self._models.ask(flow, plan.task, work)
+                case [Invoke(), *_] as running:
+                    return Attempt([(w.call.tool, w.call.arguments) for w in running], replies)
+                case _:
+                    last = plan.task.loop.turns[-1]
+                    return Attempt(None if last.calls or last.problem else [], replies)
+            if isinstance(event, ev.ModelFailed):
+                raise ServerError(event.error)
+            if isinstance(event, ev.ModelReplied):
+                replies.append(f"{event.text} {event.calls or ''} {event.problem or ''}".strip())
+            task = apply(plan.task, event)
+
+
+def _flow(case: Case) -> data.Flow:
+    tools = {
+        tool["name"]: data.Tool(tool["name"], tool["description"], tool["parameters"], "read")
+        for tool in case.tools
+    }
+    agent = data.Agent(
+        "agent",
+        "default",
+        instructions="",
+        tools=tuple(tools),
+        limits=data.Limits(errors=1 + CORRECTIONS),
+        on_stop="fail",
+        parallel_reads=CALLS_PER_TURN,
+    )
+    return data.Flow("agent", "agent", {"agent": data.AgentStep(agent)}, tools)
+
+
+class AsCardSays:
+    """One plain request, with the system prompt from a model card in SmolLM2's form."""
+
+    def __init__(self, model: Model, repository: str) -> None:
+        card = Path(hf_hub_download(repository, "README.md")).read_text(encoding="utf-8")
+        if not (found := re.search(r'system_prompt = Template\("""(.*?)"""\)', card, re.DOTALL)):
+            raise ValueError(f"the model card of {repository} has no system_prompt template")
+        self._model, self._system = model, SandboxedEnvironment().from_string(found[1])
+
+    async def attempt(self, case: Case) -> Attempt:
+        model = self._model
+        tools = [{"type": "function", "function": tool} for tool in case.tools]
+        body = {
+            "model": model.name,
+            "messages": [
+                {"role": "system", "content": self._system.render(tools=json.dumps(tools))},
+                {"role": "user", "content": case.question},
+            ],
+            "temperature": model.temperature,
+            "max_tokens": model.max_tokens,
+        }
+        try:
+            async with httpx.AsyncClient(timeout=300, trust_env=False) as client:
+                reply = await client.post(f"{model.url}/chat/completions", json=body)
+            choice = reply.raise_for_status().json()["choices"][0]
+        except httpx.HTTPError as error:
+            raise ServerError(str(error)) from error
+        text = choice["message"]["content"] or ""
+        finished = text and choice["finish_reason"] != "length"
+        return Attempt(_valid_calls(case, text) if finished else None, [text])
+
+
+def _valid_calls(case: Case, text: str) -> list[Call] | None:
+    """Held to the same schemas as an agent's calls."""
+    if "<tool_call>" not in text:
+        return []
+    schemas = {tool["name"]: Schema(tool["parameters"]) for tool in case.tools}
+    try:
+        written = json.loads(text.partition("<tool_call>")[2].partition("</tool_call>")[0])
+        calls = [(call["name"], call["arguments"]) for call in written]
+        return None if any(schemas[name].fault(given) for name, given in calls) else calls
+    except (ValueError, LookupError, TypeError):
+        return None
