@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from handrail.config import Project, Tenant
 from handrail.core import events as ev
+from handrail.core.call import retries_end
 from handrail.core.commands import AskModel, Invoke, Recall, Wait, Work
 from handrail.core.state import Call, TaskState
 from handrail.core.workflow import has_fallback
@@ -16,11 +17,11 @@ from handrail.llm.sizing import prompt_tokens
 from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node
 from handrail.store import Watch, patiently
-from handrail.toolbox import Toolbox
+from handrail.toolbox import Keeper, Toolbox
 from handrail.transport import Transport
 from handrail.worker.cache import Entry
 from handrail.worker.draft import Draft
-from handrail.worker.gatekeeper import Demand, Denied, Gatekeeper, Job
+from handrail.worker.gatekeeper import BREAKER_OPEN, Demand, Denied, Gatekeeper, Job
 
 LOOK_AGAIN_AFTER = 2_000  # When the task needs a worker that has something this one lacks.
 
@@ -29,6 +30,7 @@ class Hands:
     def __init__(self, node: Node) -> None:
         self._node, self._transport, self._gatekeeper = node, Transport(), Gatekeeper(node)
         self._refreshes: set[asyncio.Future[ev.AnyEvent]] = set()
+        self._keeper = Keeper()
         self._equip(node.project)
 
     async def prepare(self, held: OpenTask, task: TaskState, work: Work) -> Job | Wait:
@@ -60,11 +62,12 @@ class Hands:
         )
 
     async def close(self) -> None:
+        await self._keeper.close()
         await self._transport.close()
 
     def _equip(self, project: Project) -> None:
         self._project = project
-        self._toolbox = Toolbox(project, self._transport, self._node.now)
+        self._toolbox = Toolbox(project, self._transport, self._node.now, self._keeper)
         self._models = Models(project.models, self._transport)
 
     async def _recall(self, ref: str, keep: int) -> ev.Recalled:
@@ -81,8 +84,10 @@ class Hands:
 
         async def ask() -> ev.AnyEvent:
             streams = held.watch == Watch.ALL if model.stream is None else model.stream
+            # A sensitive value cannot be told from its first letters, so such a task shows none.
+            shows = streams and not task.accepted.sensitive
             with Draft(store_draft) as draft:
-                event = await models.ask(flow, task, work, draft.show if streams else None)
+                event = await models.ask(flow, task, work, draft.show if shows else None)
             if isinstance(event, ev.ModelReplied) and (
                 cost := configured[event.model].price.of(
                     event.prompt_tokens, event.completion_tokens
@@ -91,15 +96,15 @@ class Hands:
                 return replace(event, cost=cost)
             return event
 
-        step = flow.steps[task.visit.step]
-        demand = Demand(
-            "model", work.model, model.breaker, has_fallback=bool(getattr(step, "otherwise", None))
-        )
+        fallback = model.fallback or getattr(flow.steps[task.visit.step], "otherwise", None)
+        demand = Demand("model", work.model, model.breaker, has_fallback=bool(fallback))
         if tenant.budgets:
             prompt = prompt_tokens(flow, task, work.agent, model)
             cost = model.price.of(prompt, model.max_tokens)
             demand = replace_field(demand, tokens=prompt + model.max_tokens, cost=cost)
         admitted = await self._gatekeeper.admit(held, tenant, work.id, demand, ask)
+        if admitted is BREAKER_OPEN and model.fallback:
+            return await self._prepare_model(held, task, _asking(work, model.fallback), tenant)
         if isinstance(admitted, Denied):
             return _gives(ev.ModelFailed(task.next_turn, f"model {work.model}: {admitted.why}"))
         return admitted
@@ -110,14 +115,15 @@ class Hands:
         call, tool = work.call, self._project.tools[work.call.tool]
         if not tenant.allows(task.accepted.role, "tools", call.tool):
             return _refusal(call, "this tenant or role may no longer use it")
+        deadline = retries_end(held.flow, call)
         demand = Demand(
             "tool",
             call.tool,
             tool.breaker,
-            0,
-            tool.cost,
-            call.wrote,
-            has_fallback(held.flow, task, call),
+            cost=tool.cost,
+            writes=call.wrote,
+            has_fallback=has_fallback(held.flow, task, call),
+            deadline=deadline if deadline and deadline > self._node.now() else None,
         )
         admit = partial(self._gatekeeper.admit, held, tenant, work.id)
         if tool.cache is None or call.wrote:
@@ -144,9 +150,22 @@ class Hands:
 
         if not stale:
             return fetch
+        if (quota := tenant.quotas.get(call.tool)) and quota.concurrency:
+            return partial(_after, fetch, stale)  # A slot is a task's, and would end with it.
         self._refreshes.add(refresh := asyncio.ensure_future(fetch()))
         refresh.add_done_callback(self._refreshes.discard)
         return _gives(stale)
+
+
+def _asking(work: AskModel, model: str) -> AskModel:
+    agent = work.agent
+    intent = agent.intent and replace(agent.intent, model=model)
+    return replace(work, agent=replace(agent, model=model, intent=intent))
+
+
+async def _after(refresh: Job, stale: ev.CallSucceeded) -> ev.AnyEvent:
+    outcome = await refresh()
+    return outcome if isinstance(outcome, ev.CallSucceeded) else stale
 
 
 def _gives(outcome: ev.AnyEvent) -> Job:
