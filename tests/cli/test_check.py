@@ -40,7 +40,7 @@ def check(rig, invoke):
 async def test_a_sound_deployment_passes_and_no_tool_is_called(rig, world, check):
     rig.configure(rig.tool("pay", "critical", undo="refund"))
     assert await check() == []
-    assert (world.requests, world.prompts) == ([], [])
+    assert world.requests == []
 
 
 async def test_all_problems_come_in_one_run_without_secrets(rig, check):

@@ -2,13 +2,13 @@
 
 import click
 
-from handrail.cli import check, interventions, local, services, tasks
+from handrail.cli import check, interventions, local, mcp, services, tasks
 
 SECTIONS: dict[str, tuple[click.Command, ...]] = {
     "Get started": local.COMMANDS,
     "Tasks": tasks.COMMANDS,
     "Interventions": interventions.COMMANDS,
-    "Deploy": (check.check, *services.COMMANDS),
+    "Deploy": (check.check, mcp.mcp, *services.COMMANDS),
 }
 
 

@@ -2,16 +2,18 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import suppress
 
 from yarl import URL
 
 from handrail.bus import Broker
 from handrail.cli.checkup import stranded
 from handrail.cli.checkup.finding import Finding
-from handrail.config import Model, Project
+from handrail.config import Model, Project, tenant_values
 from handrail.core.flow import AgentStep
 from handrail.llm import Models
 from handrail.runtime.node import Settings
+from handrail.sdk import ToolError
 from handrail.store import Store, StoreUnavailable, UnsafeStore
 from handrail.transport import Transport
 
@@ -78,10 +80,11 @@ async def _broker(fleet: Settings) -> Finding:
 def _tool_hosts(project: Project) -> dict[tuple[str | None, int | None], set[str]]:
     hosts = defaultdict(set)
     for name, tool in project.tools.items():
-        for role in ("tool", "undo", "guard", "reconcile"):
-            if (action := tool.action(role)) and action.http:
-                url = URL(action.http.url)
-                hosts[url.host, url.port].add(name)
+        for tenant in project.tenants.values():
+            # A tenant that lacks a value does not use the tool, or loading would have failed.
+            with suppress(ToolError, ValueError):
+                for url in map(URL, tenant_values.servers(tool, tenant)):
+                    hosts[url.host, url.port].add(name)
     return hosts
 
 
