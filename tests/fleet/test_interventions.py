@@ -165,7 +165,7 @@ async def test_abort_cancels_a_model_call_in_flight(rig, say):
     async with await asyncio.start_server(never_answer, "127.0.0.1") as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
         rig.lease = "10m"  # So that only a nudge, and no renewal, can bring the news.
-        await rig.start(model={"url": url})
+        await rig.start(model={"url": url, "context_tokens": 8000})
         await rig.client().submit("agent", "Go.", task_id="t")
         await until(started.is_set)
         assert await say("abort") == APPLIED

@@ -9,7 +9,7 @@ from handrail.cli.text import plain, spelled
 from handrail.cli.views import STATUS_COLOURS, who_decides
 from handrail.core import events as ev
 from handrail.core.fold import apply, replay
-from handrail.core.state import Call, TaskState
+from handrail.core.state import TaskState
 from handrail.core.values import Json, JsonObject, shorten, to_datetime
 
 _DECIDED = {
@@ -109,7 +109,7 @@ def _model(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
 def _calls(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
     if not (call := task.calls.get(getattr(event, "call", ""))):
         return
-    name = _name(call)
+    name = call.name
     match event:
         case ev.CallPlanned(role="tool" | "undo"):
             yield Row("undo" if call.of else "call", f"{call.tool} {spelled(call.arguments)}", WORK)
@@ -187,10 +187,6 @@ def _people(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
 
 
 _TOPICS = (_progress, _model, _calls, _people)
-
-
-def _name(call: Call) -> str:
-    return f"the {call.role} of {call.tool}" if call.of else call.tool
 
 
 def _brief(value: Json) -> str:

@@ -85,7 +85,7 @@ def _step(
             raise ValueError(f"args names {min(spare)!r}, which is not an argument")
         return compiled
     if step.approval or step.args:
-        raise ValueError("approval and args are for a step that calls a tool")
+        raise ValueError("approval and args are for a step that calls a tool; is @tool missing?")
     match does:
         case AgentUse(agent, fallback):
             if agent.input is None:

@@ -367,7 +367,7 @@ class Stopping(Event, frozen=True):
 
 
 class TaskFinished(Event, frozen=True):
-    """The result. Only refused interventions and late outcomes can follow it."""
+    """The result. Only refusals, late outcomes and news of cards can follow it."""
 
     ending: Ending
     not_undone: tuple[Leftover, ...] = ()

@@ -37,6 +37,10 @@ def _whole_number_as_text(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
+def _squashed(name: str) -> str:
+    return name.replace("_", "").replace("-", "").lower()
+
+
 def _usable_in_a_url(text: str) -> str:
     if not text.isprintable() or text in (".", ".."):
         raise ValueError("must be printable text other than '.' and '..'")
@@ -52,12 +56,20 @@ Id = Annotated[
 
 
 class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
-    """Unknown fields are ignored, and null means absent."""
+    """Unknown fields are ignored, null means absent, and `dryRun` is `dry_run`."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+    def _as_meant(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {key: value for key, value in data.items() if value is not None}
+        if others := given.keys() - cls.model_fields.keys():
+            # To ignore another spelling of `dry_run` would perform the writes.
+            fields = {_squashed(name): name for name in cls.model_fields}
+            for key in sorted(others):
+                given.setdefault(fields.get(_squashed(key), key), given[key])
+        return given
 
     @classmethod
     def read(cls, body: bytes, **defaults: str) -> Self:
@@ -145,6 +157,16 @@ class Intervention(Addressed, frozen=True):
     """Whether an abort undoes the task's effects."""
     comment: Annotated[str, Field(max_length=2000)] | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_its_params(cls, data: Any) -> Any:
+        """A modify whose changes went by another name would run the step again without them."""
+        given = {_squashed(k): v for k, v in data.items()} if isinstance(data, dict) else {}
+        bare = given.get("interventiontype") == "modify" and given.get("newparams") is None
+        if bare and any(isinstance(value, dict) for value in given.values()):
+            raise ValueError("new_params: the changes of a modify must go by this name")
+        return data
+
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
         kind = self.intervention_type
@@ -152,6 +174,8 @@ class Intervention(Addressed, frozen=True):
             raise ValueError("decision: a confirm needs one")
         if self.decision and kind != "confirm" and (kind, self.decision) != ("modify", "approve"):
             raise ValueError(f"decision: {self.decision!r} does not go with {kind}")
+        if kind == "modify" and self.decision and not self.new_params:
+            raise ValueError("new_params: there are none to approve; use confirm")
         if self.new_params and kind != "modify":
             raise ValueError(f"new_params: only a modify changes anything, and this is {kind}")
         return self

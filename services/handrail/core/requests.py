@@ -41,8 +41,7 @@ def for_answer(task: TaskState, call: Call, text: str, deadline: Instant) -> ev.
 
 def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOpened:
     approval = approvals.policy(flow, task, call)
-    what = f"the undo of {call.tool}" if call.role == "undo" else call.tool
-    text = f"Did {what} happen? Its idempotency key was {task.key(call)}. ({call.error})"
+    text = f"Did {call.name} happen? Its idempotency key was {task.key(call)}. ({call.error})"
     request = ev.Request(
         _next_id(task),
         "unknown_outcome",

@@ -55,6 +55,10 @@ class Call(Struct, frozen=True):
         return self.next.updates if self.next else self.result
 
     @property
+    def name(self) -> str:
+        return f"the {self.role} of {self.tool}" if self.of else self.tool
+
+    @property
     def undo_id(self) -> str:
         return f"{self.id}#undo"
 
@@ -101,7 +105,7 @@ class Visit(Struct, frozen=True):
     entered_at: Instant
     before: Values
     effects_before: int = 0
-    change: Values = Values()  # What people changed on the way in.
+    changed: frozenset[str] = frozenset()  # The fields that people changed on the way in.
     why: str | None = None
 
 
@@ -127,7 +131,8 @@ class TaskState(Struct, frozen=True):
     expired: tuple[str, ...] = ()
     tiers: dict[tuple[str, str], int] = {}  # By step and tool, so no edit undoes an escalation.
     overruled: frozenset[str] = frozenset()
-    changes: dict[str, Values] = {}
+    changes: dict[str, frozenset[str]] = {}  # The fields to change on the way into each step.
+    last_word: Values = Values()  # What people last said that each should be.
     skips: dict[str, ev.StepOverridden] = {}
     rewind: ev.Modified | None = None
     rewound: ev.Modified | None = None

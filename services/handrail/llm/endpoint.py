@@ -97,7 +97,7 @@ class Endpoint(ABC):
         """What a route answers, or None if this server lacks it."""
         reply = await self._send(path, body, None)
         if reply.status in failing_on:
-            raise self._error(reply)
+            raise self._error(reply, path)
         try:
             return parse(reply.body or b"") if reply.status == 200 else None
         except ValueError:
@@ -126,7 +126,7 @@ class Endpoint(ABC):
 
         reply = await self._send(path, body, on_line if on_text else None)
         if reply.status != 200:
-            raise self._error(reply)
+            raise self._error(reply, path)
         if reply.body:
             take(reply.body)
         if completion.finish in _ABANDONED:  # With none, Ollama and TGI 2.4.0 fail in a stream.
@@ -164,11 +164,11 @@ class Endpoint(ABC):
         except (NotSent, NoReply) as error:
             raise ModelError(str(error), "retry") from None
 
-    def _error(self, reply: Reply) -> ModelError:
+    def _error(self, reply: Reply, path: str) -> ModelError:
         key = self.model.api_key
-        return errors.of_reply(
-            reply.status, reply.text.replace(key, "***") if key else reply.text, reply.retry_after
-        )
+        text = reply.text.replace(key, "***") if key else reply.text
+        where = f" (at {self._urls[path].path})" if reply.status == 404 else ""
+        return errors.of_reply(reply.status, text + where, reply.retry_after)
 
 
 def streaming(on_text: OnText | None) -> JsonObject:

@@ -35,6 +35,7 @@ _STATUSES = {
     "not_modifiable": 422,
     "wrong_decision": 422,
 }
+_OTHER_SERVICE = " (intake takes tasks; the intervention service takes interventions)"
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
@@ -96,7 +97,7 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
         return _problem(422, "invalid", "the body is not encoded as its headers say")
     except web.HTTPError as error:
         reason = error.reason.lower().replace(" ", "_")
-        detail = f"this service has no {request.method} {request.path!r}"
+        detail = f"this service has no {request.method} {request.path!r}{_OTHER_SERVICE}"
         response = _problem(error.status, reason, detail)
         if "Allow" in error.headers:
             response.headers["Allow"] = error.headers["Allow"]

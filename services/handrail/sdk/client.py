@@ -1,6 +1,7 @@
 """Clients for the systems that submit tasks and the tools that people intervene with."""
 
 import asyncio
+import inspect
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -68,6 +69,11 @@ class _Caller:
             or url
             or DEFAULT_URLS["intervention"],
         }
+        for address in self._urls.values():
+            if not address.startswith(("http://", "https://")):
+                raise HandrailError(
+                    "invalid", f"{address!r} must start with http:// or https://", 400
+                )
         key = api_key or os.environ.get("HANDRAIL_API_KEY") or dev.get("api_key")
         if not key:
             detail = "there is no API key: set HANDRAIL_API_KEY, or run `handrail dev` here"
@@ -116,13 +122,25 @@ def _checked(response: httpx.Response) -> httpx.Response:
     raise HandrailError("http_error", detail, response.status_code)
 
 
+def _described(method: T, describe: Callable[..., Any]) -> T:
+    """So that `help` shows the operation's own arguments."""
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    signature = inspect.Signature([own, *inspect.signature(describe).parameters.values()])
+    for name, value in {
+        "__name__": describe.__name__,
+        "__doc__": describe.__doc__,
+        "__signature__": signature,
+    }.items():
+        setattr(method, name, value)
+    return method
+
+
 def _blocking(describe: Callable[P, Operation[T]]) -> Callable[Concatenate["Client", P], T]:
     def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         operation = describe(*args, **kwargs)
         return operation.read(self._send(self._request(operation)).content)
 
-    method.__name__, method.__doc__ = describe.__name__, describe.__doc__
-    return method
+    return _described(method, describe)
 
 
 def _awaitable(
@@ -132,8 +150,7 @@ def _awaitable(
         operation = describe(*args, **kwargs)
         return operation.read((await self._send(self._request(operation))).content)
 
-    method.__name__, method.__doc__ = describe.__name__, describe.__doc__
-    return method
+    return _described(method, describe)
 
 
 class Client(_Caller):

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from handrail.core import events as ev
 from handrail.core.fold.calls import close_request, happened
 from handrail.core.fold.turns import forgive
-from handrail.core.state import Call, TaskState, Values, person, signature
+from handrail.core.state import Call, TaskState, person, signature
 
 
 def opened(task: TaskState, event: ev.RequestOpened) -> TaskState:
@@ -68,8 +68,8 @@ def decided(task: TaskState, event: ev.RequestDecided) -> TaskState:
 
 
 def intervened(task: TaskState, event: ev.Intervened) -> TaskState:
-    # The first verdict under an id stands.
-    return replace(task, verdicts={(event.by, event.intervention_id): event} | task.verdicts)
+    name = event.by, event.intervention_id  # The first verdict under it stands.
+    return task if name in task.verdicts else replace(task, verdicts=task.verdicts | {name: event})
 
 
 def modified(task: TaskState, event: ev.Modified) -> TaskState:
@@ -77,8 +77,9 @@ def modified(task: TaskState, event: ev.Modified) -> TaskState:
         task = _overruled(task, task.calls[event.call])
     else:
         sources = dict.fromkeys(event.params, person(event.by))
-        change = task.changes.get(event.step, Values()).updated(event.params, sources)
-        task = replace(task, changes=task.changes | {event.step: change})
+        fields = task.changes.get(event.step, frozenset()).union(event.params)
+        last_word = task.last_word.updated(event.params, sources)
+        task = replace(task, changes=task.changes | {event.step: fields}, last_word=last_word)
     skips = {step: skip for step, skip in task.skips.items() if step != event.step}
     if event.visit is None:
         return replace(task, skips=skips)

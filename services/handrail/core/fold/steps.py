@@ -38,9 +38,9 @@ def rewound(task: TaskState, event: ev.Rewound) -> TaskState:
         return replan(task, edit, task.calls[edit.call])
     dropped = (*task.past, task.visit)[edit.visit :]
     # People's changes outlive a rewind: each applies again when its step is reached.
-    changes: dict[str, Values] = {}
-    for step, change in [*((visit.step, visit.change) for visit in dropped), *task.changes.items()]:
-        changes[step] = changes.get(step, Values()).updated(change.data, change.sources)
+    changes = dict(task.changes)
+    for visit in dropped:
+        changes[visit.step] = visit.changed.union(changes.get(visit.step, ()))
     task = replace(task, values=dropped[0].before, past=task.past[: edit.visit], changes=changes)
     return _enter(task, edit.step, event.at)
 
@@ -56,12 +56,13 @@ def finished(task: TaskState, event: ev.TaskFinished) -> TaskState:
 
 
 def _enter(task: TaskState, step: str, at: Instant) -> TaskState:
-    change = task.changes.get(step, Values())
+    changed, said = task.changes.get(step, frozenset()), task.last_word
+    data = {field: value for field, value in said.data.items() if field in changed}
     path = in_generation(f"{len(task.past) + 1}.{step}", task.generation)
     return replace(
         task,
-        visit=Visit(step, path, at, task.values, len(task.effects), change),
-        values=task.values.updated(change.data, change.sources),
-        changes={other: change for other, change in task.changes.items() if other != step},
+        visit=Visit(step, path, at, task.values, len(task.effects), changed),
+        values=task.values.updated(data, {field: said.sources[field] for field in data}),
+        changes={other: fields for other, fields in task.changes.items() if other != step},
         loop=Loop(),
     )

@@ -30,11 +30,17 @@ def judge(flow: Flow, task: TaskState, msg: Intervention, sender: Sender, now: I
     # A sender that retries may well compute a new deadline.
     fingerprint = digest({key: value for key, value in asked.items() if key != "expires_at"})
     earlier = task.verdicts.get((sender.name, intervention_id))
-    if earlier and earlier.fingerprint == fingerprint:
+    unclear = (
+        earlier and not (msg.intervention_id or sender.message_id) and _overtaken(task, earlier)
+    )
+    if earlier and earlier.fingerprint == fingerprint and not unclear:
         return Ruling(_verdict(earlier), [])
     changes: list[ev.AnyEvent] = []
     reason = detail = None
     try:
+        if unclear:
+            detail = "this may be a resend or a change back; give it an intervention_id"
+            raise Refusal("id_reused", detail)
         if earlier:
             raise Refusal("id_reused", f"{intervention_id} was the id of a different intervention")
         changes = _rule(Case(flow, task, msg, sender, now))
@@ -61,6 +67,12 @@ def _rule(case: Case) -> list[ev.AnyEvent]:
             raise Refusal("expired", error.detail)
         raise Refusal("finished", f"the task has already ended as {finished.ending.status}")
     return _RULES[msg.intervention_type](case)
+
+
+def _overtaken(task: TaskState, earlier: ev.Intervened) -> bool:
+    """To answer "applied" would be false of a modify that another has since replaced."""
+    edits = [v for v in task.verdicts.values() if v.applied and "new_params" in v.message]
+    return earlier in edits[:-1]
 
 
 def _verdict(record: ev.Intervened) -> Verdict:

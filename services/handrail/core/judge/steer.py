@@ -23,9 +23,9 @@ def modify(case: Case) -> list[ev.AnyEvent]:
 def override(case: Case) -> list[ev.AnyEvent]:
     task, msg, by = case.task, case.msg, case.sender.name
     failed = task.calls[task.request.call] if task.request and task.request.call else None
-    if failed and failed.role == "undo" and failed.phase == "failed":
+    if failed and failed.role == "undo":
         if msg.target_step not in (None, failed.tool, failed.id):
-            raise Refusal("undoing", f"only the failed undo of {failed.tool} can be skipped now")
+            raise Refusal("undoing", f"only the undo of {failed.tool} can be skipped now")
         case.request()
         return [ev.CallOverridden(by, failed.id)]
     _require_steerable(case)
@@ -54,7 +54,7 @@ def override(case: Case) -> list[ev.AnyEvent]:
 
 def _require_steerable(case: Case) -> None:
     if write := case.task.unsettled_write:
-        raise Refusal("write_unsettled", f"it is not yet known whether {write.tool} happened")
+        raise Refusal("write_unsettled", f"it is not yet known whether {write.name} happened")
     if case.task.stop:
         raise Refusal("stopping", "the task is stopping")
     if case.task.rewind:
