@@ -20,6 +20,12 @@ from support.world import calls, says
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BASE = {"models": {"default": {"kind": "openai", "url": "http://127.0.0.1:1/v1"}}}
+SHOP_API = """
+openapi: 3.1.0
+paths:
+  /order: {get: {operationId: getOrder}}
+  /refunds: {post: {}}
+"""
 
 
 def blocks(page, info):
@@ -53,6 +59,10 @@ def test_yaml_loads(block, tmp_path, monkeypatch):
     for name in re.findall(r"\$\{(\w+)", block):
         monkeypatch.setenv(name, example_value(name))
     sections = YAML(typ="safe").load(block)
+    (tmp_path / "shop.openapi.yaml").write_text(SHOP_API)
+    for server in sections.get("mcp", {}).values():  # In place of `handrail mcp pull`.
+        for tool in server["tools"].values():
+            tool["parameters"] = {"type": "object"}
     project = load_over_base(tmp_path, sections)
     assert sections.get("agents", {}).keys() <= project.programs.keys()
     assert sections.get("tools", {}).keys() <= project.tools.keys()

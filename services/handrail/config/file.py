@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     NonNegativeFloat,
     PlainValidator,
@@ -24,7 +25,7 @@ from handrail.config.sources import McpSource, OpenApiSource
 from handrail.config.tenants import Tenant
 from handrail.core.values import JsonObject, explain
 from handrail.sdk import Agent, Breaker, Tool
-from handrail.sdk.fields import Duration, Name, definition, require_http_url
+from handrail.sdk.fields import Duration, Name, definition, millis, require_http_url
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 # Where null and numbers are plain JSON.
@@ -44,6 +45,12 @@ _SLIPS = {
 class ConfigError(Exception):
     def __init__(self, source: object, faults: Sequence[str]) -> None:
         super().__init__("\n".join(f"{source}: {fault}" for fault in faults))
+
+
+def _an_hour_or_more(retention: object) -> object:
+    if millis(retention) < 3_600_000:  # An erased task's id no longer stops a resend.
+        raise ValueError("must be at least 1h; write days as 30d")
+    return retention
 
 
 def _named(section: Any) -> Any:
@@ -114,6 +121,7 @@ class ConfigFile:
     openapi: Mapping[Name, OpenApiSource] = field(default_factory=dict)
     mcp: Mapping[Name, McpSource] = field(default_factory=dict)
     agents: Annotated[Mapping[str, Agent], BeforeValidator(_named)] = field(default_factory=dict)
+    retention: Annotated[Duration, AfterValidator(_an_hour_or_more)] = "30d"
     tenants: Mapping[Name, Tenant] = field(default_factory=dict)
     channels: Mapping[Name, ChannelSettings] = field(default_factory=dict)
 

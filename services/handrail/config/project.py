@@ -17,7 +17,7 @@ from handrail.config.program import Program
 from handrail.config.tenants import Tenant
 from handrail.core import builtins
 from handrail.core import flow as data
-from handrail.core.values import explain
+from handrail.core.values import Millis, explain
 from handrail.sdk import Agent, Tool, Workflow
 from handrail.sdk.fields import millis
 
@@ -36,6 +36,7 @@ class Project:
     programs: Mapping[str, Program]  # The highest version of each, which new tasks get.
     channels: Mapping[str, ChannelSettings]
     path: Path
+    retention: Millis
     imports: Sequence[str] = ()
 
     def lacks(self, flow: data.Flow, role: str, name: str) -> str | None:
@@ -99,7 +100,16 @@ def load(path: Path) -> Project:
         raise ConfigError(path, list(dict.fromkeys(faults)))
     programs = {name: versions[name, version] for name, version in sorted(versions)}
     return Project(
-        models, tenants, tools, tool_data, versions, programs, file.channels, path, file.imports
+        models,
+        tenants,
+        tools,
+        tool_data,
+        versions,
+        programs,
+        file.channels,
+        path,
+        millis(file.retention),
+        file.imports,
     )
 
 

@@ -18,6 +18,7 @@ from handrail.store import Store, StoreUnavailable, patiently
 SWEEP_EVERY = 0.25
 SHORTEST_NAP = 0.005
 SWEEP_BATCH = 500
+ERASE_EVERY = 60
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Node:
             self.publisher.send_turns(),
             self.outbox.sweep(),
             self._sweep(),
+            self._erase(),
             follow(self.project.path, self._loaded, self.change),
         ]
 
@@ -76,6 +78,12 @@ class Node:
     async def _share_out(self) -> None:
         shares = [(name, t.max_running, t.weight) for name, t in self.project.tenants.items()]
         await patiently(lambda: self.store.schedule.limit(shares))
+
+    async def _erase(self) -> NoReturn:
+        journal = self.store.journal
+        while True:
+            due = await patiently(lambda: journal.erase(self.project.retention, SWEEP_BATCH))
+            await asyncio.sleep(0 if due == SWEEP_BATCH else ERASE_EVERY)
 
     async def _sweep(self) -> NoReturn:
         while True:

@@ -169,6 +169,10 @@ class Journal:
             exchanges.append(Exchange(accepted.state["input"], output))
         return tuple(exchanges)
 
+    async def erase(self, retention: Millis, count: int) -> int:
+        """Remove up to `count` tasks that ended longer ago than that. Says how many were due."""
+        return int(await self._redis.script("erase", retention, count))
+
     async def flow(self, flow_hash: str) -> Flow:
         try:
             return _flow.decode(await self._redis.command("GET", self._flow_key(flow_hash)))

@@ -17,7 +17,8 @@ if redis.call('EXISTS', P .. 'flow:' .. flow) == 0 then return { 'no_flow' } end
 if twins ~= '' then
   local recent = P .. 'recent:' .. tenant .. ':' .. twins
   local first = merge == '1' and redis.call('GET', recent)
-  if first then
+  if first and first ~= ref and open(first) then
+    redis.call('SADD', P .. 'aliases:' .. first, ref)
     redis.call('HSET', P .. 'alias:' .. ref, 'ref', first, 'digest', digest)
     return { 'merged', first }
   end
@@ -34,6 +35,7 @@ redis.call('RPUSH', P .. 'journal:' .. ref, entry)
 redis.call('ZADD', P .. 'index:' .. tenant, task.seq, ref)
 if idle ~= '0' then
   local previous = redis.call('SET', P .. 'talk:' .. tenant .. ':' .. lane, ref, 'PX', idle, 'GET')
+  redis.call('HSET', key, 'talk', lane)
   if previous then redis.call('HSET', key, 'previous', previous) end
 end
 if lane ~= '' then

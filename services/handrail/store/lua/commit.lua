@@ -42,6 +42,7 @@ if owned_by_another then redis.call('PUBLISH', P .. 'nudges', ref) end
 if move == 'finish' then
   runnable = unschedule(task)
   set_status(task, status)
+  redis.call('ZADD', P .. 'finished', 'NX', now(), ref)
   if task.lane then
     redis.call('HDEL', task.key, 'lane', 'blocked')
     redis.call('LREM', P .. task.lane, 1, ref)

@@ -2,9 +2,11 @@
 -- keys below share one slot. A ref is "<tenant>:<task id>".
 --
 --   task:<ref>                hash  seq, status, view, digest, lease, lapses, watch, lane, blocked,
---                                   draft, previous, rank, line, place, deadline, holds
+--                                   draft, talk, previous, rank, line, place, deadline, holds
 --   journal:<ref>             list  one opaque entry per commit; its length is the task's version
 --   alias:<ref>               hash  ref, digest: an id whose submission was merged into another
+--   aliases:<ref>             set   those ids, by the task that they were merged into
+--   finished                  zset  refs by when they ended
 --   index:<tenant>[:<status>] zset  refs by seq, the order of acceptance
 --   ready:<tenant>, suspects  zset  runnable refs by rank: priority, then seq
 --   rotation                  zset  tenants with runnable tasks and room, by turns had
