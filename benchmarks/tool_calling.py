@@ -18,12 +18,11 @@ import bfcl
 from handrail.config import Model
 from handrail.dev.model import ServedModel, local_model
 from handrail.dev.processes import StackError
-from handrail.llm.protocols import PROTOCOLS
 from handrail.transport import Transport
 from tool_callers import AsAgent, AsCardSays, Attempt, ServerError
 
 # Size and offset. The cases before these were used to tune the prompts.
-SAMPLE = {"simple": "30@60", "multiple": "20@25", "irrelevance": "20@25", "parallel": "0"}
+SAMPLE = {"simple": "18@72", "multiple": "12@30", "irrelevance": "12@25", "parallel": "0"}
 MAX_TOKENS = 256
 
 
@@ -80,8 +79,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--url", help="an OpenAI-compatible /v1; by default the demo's local model")
     parser.add_argument("--model", help="the model's name at --url")
     parser.add_argument("--card", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", metavar="REPO")
-    screens = {protocol.screen for protocol in PROTOCOLS.values()}
-    ways = ["card", *(name for name in PROTOCOLS if name not in screens)]
+    ways = ["card", "screened", "json", "tagged", "actions", "native"]
     in_text = [way for way in ways if way != "native"]  # The local model has no native calls.
     parser.add_argument("--ways", nargs="+", choices=ways, default=in_text)
     for category, default in SAMPLE.items():

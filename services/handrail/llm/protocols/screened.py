@@ -10,8 +10,8 @@ from handrail.llm.protocols.tagged import CLOSE, OPEN, Tagged
 from handrail.llm.wire import Completion, Constraints
 
 _RULES = (
-    "You are given tools and a query. Call a tool only if it gives exactly what the query asks "
-    "for, or is a step that it needs. If none does, say so and do not call any."
+    "You are given tools and a query. Call the tool that answers the query, or is a step towards "
+    "that. If no tool can, refuse."
 )
 _DECLINED = "The query cannot be answered with the provided tools."
 
@@ -39,9 +39,9 @@ _PRACTICE = (
         _DECLINED,
     ),
     (
-        "What is 3 miles in km?",
-        {"convert_units": "Convert a quantity to another unit."},
-        _calling("convert_units", value=3, unit="miles", to="km"),
+        "Estimate the yield of a 12 hectare wheat field with 600 mm of rain and sandy soil.",
+        {"crop_yield": "Estimate a harvest."},
+        _calling("crop_yield", crop="wheat", hectares=12, rain=600, soil="sandy"),
     ),
     (
         "Who owns the restaurant Noma?",
@@ -52,16 +52,6 @@ _PRACTICE = (
         "How many days does a 4 kg box take to ship?",
         {"shipping_cost": "Calculate the cost of shipping a box."},
         _DECLINED,
-    ),
-    (
-        "Find the cheapest hotel in Rome for 2 nights.",
-        {"find_flights": "Find flights between two airports."},
-        _DECLINED,
-    ),
-    (
-        "What is the boiling point of ethanol?",
-        {"substance_facts": "Look up the physical properties of a substance."},
-        _calling("substance_facts", substance="ethanol"),
     ),
 )
 
