@@ -218,3 +218,21 @@ async def test_a_key_may_be_configured_as_its_hash_which_is_no_key(rig):
     keys = ("the-key", stored, stored.removeprefix("sha256:"))
     statuses = [(await rig.request("GET", "/v1/tasks", key)).status_code for key in keys]
     assert statuses == [200, 401, 401]
+
+
+async def test_a_key_with_a_role_neither_answers_nor_recalls_other_tasks(rig, world):
+    keys = ["app-key", {"key": "web-key", "role": "visitor"}]
+    tenant = {
+        "api_keys": keys,
+        "roles": {"visitor": {}},
+        "operators": {"alice": {"api_key": "alice-key"}},
+    }
+    world.script(calls("ask_user", question="Which?"), says("Secret."))
+    await rig.start(agent={"tools": ["ask_user"]}, tenants={"acme": tenant})
+    await rig.submit(conversation_id="c")
+    assert (await rig.client("web-key").answer("t", "Mine.")).reason == "not_entitled"
+    assert await rig.client("app").answer("t", "This.")
+    assert (await rig.rest()).output == "Secret."
+    await rig.client("web-key").submit("agent", "Go.", task_id="w", conversation_id="c", wait=30)
+    assert "Secret." not in str(world.prompts[-1])
+    assert await rig.client("web-key").answer("w", "Mine.")

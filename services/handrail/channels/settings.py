@@ -10,20 +10,11 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import AfterValidator, PlainValidator, PositiveInt, TypeAdapter
 
 from handrail.core.values import JsonObject, suggest
-from handrail.sdk.fields import HttpUrl, definition
+from handrail.sdk.fields import HttpUrl, definition, shaped
 
 Language: TypeAlias = Literal["en", "zh"]
 
 _WECOM_API = "https://qyapi.weixin.qq.com/cgi-bin"
-
-
-def _shaped(pattern: str, shape: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text := text.strip()):
-            raise ValueError(f"must be {shape}")
-        return text
-
-    return AfterValidator(check)
 
 
 def _time_zone(name: str) -> str:
@@ -40,13 +31,13 @@ def _without_login(url: str) -> str:
     return url
 
 
-Word = Annotated[str, _shaped(r"[!-~]+", "ASCII with no spaces, and not empty")]
-AesKey = Annotated[str, _shaped(r"[A-Za-z0-9+/]{43}", "the 43 characters of the EncodingAESKey")]
-SocketUrl = Annotated[str, _shaped(r"wss?://[^/\s]+\S*", "a URL that starts with wss:// or ws://")]
+Word = Annotated[str, shaped(r"[!-~]+", "ASCII with no spaces, and not empty")]
+AesKey = Annotated[str, shaped(r"[A-Za-z0-9+/]{43}", "the 43 characters of the EncodingAESKey")]
+SocketUrl = Annotated[str, shaped(r"wss?://[^/\s]+\S*", "a URL that starts with wss:// or ws://")]
 Url = Annotated[HttpUrl, AfterValidator(_without_login)]
 WebhookSecret = Annotated[
     str,
-    _shaped(
+    shaped(
         r"whsec_([A-Za-z0-9+/]{4}){8,21}([A-Za-z0-9+/]{2,3}={0,2})?",
         "whsec_ and then the base64 of 24 to 64 random bytes",
     ),
@@ -147,7 +138,7 @@ class Feishu(Grouped):
     app_id: Word
     app_secret: Word = field(repr=False)
     verification_token: Word = field(repr=False)
-    encrypt_key: Annotated[str, _shaped(r".+", "the app's Encrypt Key")] = field(repr=False)
+    encrypt_key: Annotated[str, shaped(r".+", "the app's Encrypt Key")] = field(repr=False)
     account_type: Literal["open_id", "user_id", "union_id"] = "open_id"
     base_url: Url = "https://open.feishu.cn/open-apis"
     language: Language = field(default="zh", kw_only=True)
@@ -200,7 +191,9 @@ class Webhooks:
     """Where a tenant's results may be sent, and the secret that signs them."""
 
     secret: WebhookSecret = field(repr=False)
-    allow: Sequence[Url] = field(repr=False)
+    allow: Sequence[
+        Annotated[Url, shaped(r"[^*]+", "a URL with no *: it allows the paths below it")]
+    ] = field(repr=False)
     """Each allows itself and the paths below it."""
 
 

@@ -54,9 +54,11 @@ def run(
         env["PYTHONUNBUFFERED"] = "1"  # So that a tool's print() shows at once.
         fleet = Fleet(config, directory.logs, servers.amqp_url, servers.redis_url, env)
         stack.enter_context(fleet)
+        intervention_port = free_port(intervention_port)
+        public_url = os.environ.get("HANDRAIL_PUBLIC_URL", f"http://{LOOPBACK}:{intervention_port}")
         intake, intervention, _ = replicas = [
             fleet.launch("intake", port=port),
-            fleet.launch("intervention", port=intervention_port),
+            fleet.launch("intervention", "--public-url", public_url, port=intervention_port),
             fleet.launch("worker", "--grace", "2"),
         ]
         for replica in replicas:

@@ -25,6 +25,9 @@ _PAGE = 500
 @click.option("--id", "task_id", help="Your own id. The same task again returns the first.")
 @click.option("--dry-run", is_flag=True, help="Record writes and do not perform them.")
 @click.option("--text", is_flag=True, help="INPUT is text even if it starts with a brace.")
+@click.option("--requester", help="The person that the task is for.")
+@click.option("--conversation", help="The id of a conversation to go on with.")
+@click.option("--context", default="{}", help="Business data by its source, as a JSON object.")
 @client_options
 def submit(
     agent: str,
@@ -33,6 +36,9 @@ def submit(
     task_id: str | None,
     dry_run: bool,
     text: bool,
+    requester: str | None,
+    conversation: str | None,
+    context: str,
     as_json: bool,
     **where: Any,
 ) -> None:
@@ -45,7 +51,15 @@ def submit(
             given = sys.stdin.buffer.read().decode("utf-8-sig").rstrip("\r\n")
         is_object = given.lstrip().startswith("{") and not text
         task = json_object(given, "INPUT", "; for text, add --text") if is_object else given
-        view = client.submit(agent, task, task_id=task_id, dry_run=dry_run)
+        view = client.submit(
+            agent,
+            task,
+            task_id=task_id,
+            context=json_object(context, "--context"),
+            requester=requester,
+            conversation_id=conversation,
+            dry_run=dry_run,
+        )
         if wait and not view.at_rest:
             # Said now, so that the id is not lost if the wait is cut short.
             click.echo(printable(f"Waiting for task {view.task_id} ..."), err=True)

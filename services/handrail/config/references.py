@@ -8,7 +8,7 @@ from handrail.config import checks
 from handrail.config.file import ConfigFile, Model
 from handrail.config.program import Program
 from handrail.config.tenants import Tenant, hashed
-from handrail.core.values import suggest
+from handrail.core.values import misspelt, suggest
 
 
 def faults(
@@ -23,6 +23,11 @@ def faults(
         yield from checks.unknown(
             f"channels.{name}: there is no tenant", channel.tenants, file.tenants or ["default"]
         )
+    priced = any(model.price.of(1, 1) for model in file.models.values())
+    if not priced and not any(t.cost for program in programs for t in program.flow.tools.values()):
+        for name, tenant in file.tenants.items():
+            if any(budget.cost for budget in tenant.budgets):
+                yield f"tenants.{name}.budgets: no model has a price, and no tool a cost"
     for program in programs:
         named = filter(None, (approval.via for approval in checks.approvals(program.flow)))
         yield from checks.unknown(
@@ -39,6 +44,9 @@ def _tenant(
     yield from checks.unknown(
         ".quotas: there is no tool or model", tenant.quotas, {*tools, *file.models}
     )
+    for who, operator in tenant.operators.items():
+        if slip := misspelt(operator.accounts, file.channels):
+            yield f".operators.{who}.accounts: {slip}"
     for name, channel in file.channels.items():
         accounts = {
             who: o.accounts[name] for who, o in tenant.operators.items() if name in o.accounts

@@ -90,6 +90,15 @@ def _http(document: Document, api: OpenApiSource, name: str, settings: JsonObjec
     return described | settings | {"http": described["http"] | own | {"headers": headers}}
 
 
+def needed(source: McpSource) -> list[str]:
+    """A server's listed tools, and those that their companions call."""
+    roles = ("undo", "guard", "reconcile")
+    calls = (
+        _mapping(_mapping(tool, role), "mcp") for tool in source.tools.values() for role in roles
+    )
+    return [*source.tools, *(call["tool"] for call in calls if "tool" in call)]
+
+
 def _mcp(
     catalog: Path, source: str, server: McpServer, name: str, settings: JsonObject
 ) -> JsonObject:
@@ -98,6 +107,8 @@ def _mcp(
     tool["mcp"] = {"server": server, "tool": name} | _mapping(settings, "mcp")
     for role in ("undo", "guard", "reconcile"):
         if call := _mapping(_mapping(settings, role), "mcp"):
+            if described and "tool" in call:
+                _pulled(catalog, source, call["tool"])  # Found now, and not when it is needed.
             tool[role] = settings[role] | {"mcp": {"server": server} | call}
     return tool
 

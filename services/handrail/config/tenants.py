@@ -31,16 +31,23 @@ _PERIODS = {
 def _usable_key(key: str) -> str:
     if not re.fullmatch(r"[!-~]+", key := key.strip()):
         raise ValueError("a key must be ASCII with no spaces, and not empty")
-    if _UNFILLED.fullmatch(key):  # As a key, it would be easy to guess.
-        raise ValueError("this looks like an environment variable; write it as ${NAME}")
-    if key.startswith(HASHED) and not re.fullmatch(r"[0-9a-fA-F]{64}", key.removeprefix(HASHED)):
+    # Taken for a plain key, a hash would itself let its reader in.
+    if not re.match(r"(?i)sha-?256\W", key):
+        return _filled(key)
+    if not re.fullmatch(rf"{HASHED}[0-9a-f]{{64}}", key := key.lower()):
         raise ValueError(f"{HASHED} must be followed by 64 hexadecimal digits")
     return key
 
 
+def _filled(secret: str) -> str:
+    if _UNFILLED.fullmatch(secret):  # As a key, it would be easy to guess.
+        raise ValueError("this looks like an environment variable; write it as ${NAME}")
+    return secret
+
+
 def hashed(key: str) -> str:
     """A configured key, which may be given as its hash."""
-    return key.removeprefix(HASHED).lower() if key.startswith(HASHED) else hash_of(key)
+    return key.removeprefix(HASHED) if key.startswith(HASHED) else hash_of(key)
 
 
 def hash_of(key: str) -> str:
@@ -49,6 +56,8 @@ def hash_of(key: str) -> str:
 
 def _period(text: object) -> object:
     word = str(text).strip().lower()
+    if word.startswith(("month", "year")):
+        raise ValueError("a period is a second, minute, hour, day or week, or a length such as 30d")
     return _PERIODS.get(
         word.removesuffix("s"), f"1{word}" if word in ("s", "m", "h", "d") else text
     )
@@ -131,7 +140,9 @@ class Tenant(Role):
     budgets: Sequence[Budget] = ()
     settings: Mapping[Name, str] = field(default_factory=dict)
     """This tenant's own addresses and the like, for tools."""
-    secrets: Mapping[Name, str] = field(default_factory=dict, repr=False)
+    secrets: Mapping[Name, Annotated[str, AfterValidator(_filled)]] = field(
+        default_factory=dict, repr=False
+    )
     webhooks: Webhooks | None = None
 
     def __post_init__(self) -> None:

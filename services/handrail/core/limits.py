@@ -27,7 +27,8 @@ def reached(flow: Flow, task: TaskState, agent: Agent, keep_a_turn: bool) -> Pro
         return None
 
     def stop(reason: str, what: str) -> Problem:
-        return Problem(reason, f"{agent.name} was stopped: {what}")
+        last = f"; its last reply was unusable: {turns[-1].problem}" if turns[-1].problem else ""
+        return Problem(reason, f"{agent.name} was stopped: {what}{last}")
 
     if _streak(turns, lambda turn: turn.repeat) >= limits.repeats:
         return stop("no_progress", f"{limits.repeats} turns in a row brought nothing new")

@@ -11,6 +11,8 @@ from referencing.jsonschema import DRAFT202012, SchemaResource
 
 from handrail.core.values import Json, JsonObject, shorten
 
+_ANNOTATIONS = ("$schema", "title", "description")
+
 
 class Schema:
     def __init__(self, schema: JsonObject) -> None:
@@ -35,6 +37,9 @@ def require_schema(schema: JsonObject) -> JsonObject:
         validator_for(schema, Draft202012Validator).check_schema(schema)
     except SchemaError as error:
         raise ValueError(f"not a JSON Schema: {error.json_path}: {error.message}") from None
+    keywords = {*Draft202012Validator.VALIDATORS, *_ANNOTATIONS}
+    if schema and keywords.isdisjoint(schema):  # It would be valid, and allow anything.
+        raise ValueError("not a JSON Schema: fields go under {type: object, properties: {…}}")
     root = DRAFT202012.create_resource(schema)
     for reference in _references(root):
         try:

@@ -2,7 +2,7 @@
 
 import codecs
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
 from typing import Any, TypeAlias
@@ -72,6 +72,14 @@ def shorten(text: str, limit: int = 300) -> str:
     return text if len(text) <= limit else text[:limit] + "…"
 
 
+def misspelt(words: Iterable[str], known: Collection[str]) -> str | None:
+    """For names that may rightly be unknown: a complaint about one that is nearly a known one."""
+    for word in words:
+        if word not in known and (near := get_close_matches(word, known, n=1, cutoff=0.75)):
+            return f"{word!r} is unknown; did you mean {near[0]!r}?"
+    return None
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of an error message about an unknown name."""
     known = sorted(choices)
@@ -85,6 +93,8 @@ def explain(error: ValidationError) -> list[str]:
     lines = []
     for fault in error.errors(include_url=False, include_input=False):
         message = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "sequence_str":
+            message = "must be a list, such as [one, two]"
         path = ".".join(map(str, fault["loc"]))
         lines.append(f"{path}: {message}" if path else message)
     return lines

@@ -79,9 +79,9 @@ async def admit(
     )
     lane, idle = program.lane(state), 0
     if msg.conversation_id:
-        # The requester is part of it, so that a guessed id shows nobody another person's turns.
+        # Requester and role are part of it, so a guessed id shows nobody another's turns.
         lane, idle = (
-            digest(msg.agent, msg.conversation_id, msg.requester),
+            digest(msg.agent, msg.conversation_id, msg.requester, role),
             program.conversation_idle(),
         )
     queued = view(replay([event]), "queued")

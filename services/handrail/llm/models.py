@@ -1,5 +1,6 @@
 """Asks an agent's model for its next turn, and makes an event of whatever comes of that."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
@@ -23,6 +24,8 @@ from handrail.llm.server import ModelServer, TooLong
 from handrail.llm.transcript import request_of
 from handrail.llm.wire import Completion, Prompt
 from handrail.transport import Transport
+
+log = logging.getLogger(__name__)
 
 _CUT_OFF = "it was cut off at the token limit; be brief"
 _SUMMARISE = (
@@ -52,6 +55,11 @@ class Models:
                 return await self._take_turn(server, flow, task, agent, on_text)
             except ModelError as error:
                 failures.append((server.name, error))
+                if fallback := server.model.fallback:
+                    extra = {"event": "model_fallback", "task_id": task.accepted.task_id}
+                    log.warning(
+                        "model %s failed, so %s is asked", server.name, fallback, extra=extra
+                    )
         passing = [error for _, error in failures if error.remedy in ("retry", "wait")]
         return ev.ModelFailed(
             task.next_turn,

@@ -117,7 +117,7 @@ def _instructions(task: TaskState, agent: Agent) -> str:
         "state": state,
         "summary": "\n".join(summary),
         "context": {fact.source: fact.data for fact in accepted.context},
-        "requester": accepted.requester,
+        "requester": accepted.requester or "",
         "tenant": accepted.tenant,
     }
     return prompts.render(agent.instructions, variables)

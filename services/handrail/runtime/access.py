@@ -85,7 +85,9 @@ class Access:
             caller.require("submit")  # A key that only reads leaves no mark on a journal.
         groups = self._tenants[caller.tenant].groups
         own = frozenset(group for group, members in groups.items() if caller.name in members)
-        return Sender(caller.name, caller.standing, channel, sent_by, sent_after, own, message_id)
+        return Sender(
+            caller.name, caller.standing, channel, sent_by, sent_after, own, message_id, caller.role
+        )
 
 
 def _key_holders(name: str, tenant: Tenant, dev_key: str | None) -> Iterator[tuple[str, Caller]]:

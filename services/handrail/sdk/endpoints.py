@@ -55,6 +55,8 @@ class Http:
     """Statuses by which the service promises that it did nothing, and that a retry may work."""
 
     def __post_init__(self) -> None:
+        if any("{{" in text for text in (self.url, *self.headers.values())):
+            raise ValueError("a placeholder here has single braces, as in {secrets.name}")
         if self.method == "GET" and self.body is not None:
             raise ValueError("a GET has no body; use query")
         if self.encoding == "form" and not isinstance(self.body, dict | None):

@@ -56,6 +56,15 @@ def require_http_url(url: str) -> str:
     raise ValueError("must be a URL such as http://host:8000/path or https://host/path")
 
 
+def shaped(pattern: str, shape: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text := text.strip()):
+            raise ValueError(f"must be {shape}")
+        return text
+
+    return AfterValidator(check)
+
+
 Duration = Annotated[str | float | timedelta, PlainValidator(_duration)]
 Name = Annotated[str, AfterValidator(require_name)]
 HttpUrl = Annotated[str, AfterValidator(require_http_url)]

@@ -18,16 +18,22 @@ from pydantic import (
 from handrail.core import flow
 from handrail.core.prompts import is_template, require_template
 from handrail.core.schema import require_schema
-from handrail.core.values import JsonObject
+from handrail.core.values import JsonObject, misspelt
 from handrail.sdk.approvals import Approval
 from handrail.sdk.endpoints import Http, Mcp
-from handrail.sdk.fields import Duration, Name, definition, millis
+from handrail.sdk.fields import Duration, Name, definition, millis, shaped
 from handrail.sdk.functions import Function
 from handrail.sdk.placeholders import is_tenants
 from handrail.sdk.routing import End, Next, as_json
 
 AnyFunction: TypeAlias = Callable[..., Any]
-TrustedPath = Annotated[str, Field(pattern=r"^(tenant|requester|task_id|context(\.[^.]+)+)$")]
+TrustedPath = Annotated[
+    str,
+    shaped(
+        r"tenant|requester|task_id|context(\.[^.]+)+",
+        "tenant, requester, task_id or context.<source>.<field>",
+    ),
+]
 TenantValue = Annotated[str, Field(pattern=r"^(settings|secrets)\.[\w-]+$")]
 
 
@@ -172,6 +178,12 @@ class Tool(Action):
     def _check_names(self) -> None:
         """Found now, and not when a payment needs undoing."""
         arguments = set(self.parameters.get("properties", ()))
+        # A sensitive name may be a result's, but an argument's near miss would leave it unmasked.
+        exposed = arguments - set(self.sensitive)
+        if slip := misspelt(set(self.sensitive) - arguments, exposed):
+            raise ValueError(f"sensitive: {slip}")
+        if slip := misspelt(self.parameters.get("required", ()), arguments):
+            raise ValueError(f"parameters.required: {slip}")
         wanted = {name: set(getattr(self, name) or ()) for name in ("modifiable", "pin", "allow")}
         for role, action in self.actions.items():
             extras = {"tool": set(), "undo": {"arguments", "result"}}.get(role, {"arguments"})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from handrail.config import ConfigError, Tenant
 from handrail.config.file import read
-from handrail.config.sources import McpSource, catalog_path
+from handrail.config.sources import McpSource, catalog_path, needed
 from handrail.core.values import JsonObject, suggest
 from handrail.sdk import Mcp, Tool
 from handrail.sdk.placeholders import Filler
@@ -46,11 +46,11 @@ async def _ask(source: McpSource, tenant: Tenant, folder: Path, redactor: Redact
             tools = await mcp.offered(kept.resource)
     finally:
         await keeper.close()
-    if missing := source.tools.keys() - tools.keys():
+    if missing := set(needed(source)) - tools.keys():
         raise ValueError(f"it has no tool {min(missing)!r}; {suggest(min(missing), tools)}")
     return {
         name: {"description": tools[name].description or "", "parameters": tools[name].input_schema}
-        for name in source.tools
+        for name in needed(source)
     }
 
 

@@ -28,6 +28,7 @@ class Sender(Struct, frozen=True):
     sent_after: Instant | None = None  # The earliest, where a timestamp in seconds says so.
     groups: frozenset[str] = frozenset()
     message_id: str | None = None
+    role: str | None = None
 
 
 class Case(Struct, frozen=True):
@@ -61,7 +62,12 @@ class Case(Struct, frozen=True):
             names = requests.approvers(self.flow, self.task, self.task.calls[request.call])
         is_requester = sender.standing != "system" and sender.name == self.task.accepted.requester
         if request.kind == "question":
-            entitled = sender.standing != "outsider" or is_requester
+            # A key with a role speaks only for the tasks that were submitted under it.
+            in_role = sender.standing != "submitter" or sender.role in (
+                None,
+                self.task.accepted.role,
+            )
+            entitled = in_role and (sender.standing != "outsider" or is_requester)
         elif sender.standing == "developer" or (REQUESTER in names and is_requester):
             entitled = True
         else:

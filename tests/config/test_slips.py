@@ -1,0 +1,55 @@
+"""Mistakes that would load, and then quietly fail to protect."""
+
+import hashlib
+import json
+
+import pytest
+
+from handrail.config import ConfigError, load
+from handrail.core.messages import Refusal
+from handrail.runtime.access import Access
+
+CARD = {"type": "object", "properties": {"card": {"type": "string"}}}
+HTTP = {"url": "http://127.0.0.1:1/pay"}
+HOOKS = {"secret": "whsec_" + "A" * 32, "allow": ["http://127.0.0.1:1/hooks/*"]}
+
+
+def loaded(directory, tool=None, agent=None, tenant=None):
+    config = {
+        "models": {"default": {"kind": "openai", "url": "http://127.0.0.1:1/v1"}},
+        "tools": {"pay": {"http": HTTP, "parameters": CARD, **(tool or {})}},
+        "agents": {"agent": {"tools": ["pay"], **(agent or {})}},
+        "tenants": {"acme": tenant or {}},
+    }
+    (directory / "handrail.yaml").write_text(json.dumps(config))
+    return load(directory / "handrail.yaml")
+
+
+@pytest.mark.parametrize(
+    ("slip", "complaint"),
+    [
+        ({"tool": {"sensitive": ["crad"]}}, "did you mean 'card'"),
+        ({"tool": {"sensitive": "card"}}, "must be a list"),
+        ({"tool": {"parameters": CARD | {"required": ["cards"]}}}, "did you mean 'card'"),
+        ({"tool": {"parameters": CARD["properties"]}}, "not a JSON Schema"),
+        ({"tool": {"pin": {"card": "user"}}}, "must be tenant, requester"),
+        ({"tool": {"http": HTTP | {"headers": {"X": "{{ secrets.key }}"}}}}, "single braces"),
+        ({"agent": {"output": {"urgent": "boolean"}}}, "not a JSON Schema"),
+        ({"tenant": {"secrets": {"key": "$SHOP_KEY"}}}, "environment variable"),
+        ({"tenant": {"budgets": [{"cost": 5, "per": "day"}]}}, "no model has a price"),
+        ({"tenant": {"budgets": [{"tokens": 5, "per": "month"}]}}, "such as 30d"),
+        ({"tenant": {"webhooks": HOOKS}}, "paths below it"),
+        ({"tenant": {"api_keys": ["sha-256:" + "a" * 64]}}, "sha256: must be followed"),
+    ],
+)
+def test_a_slip_is_named(tmp_path, slip, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        loaded(tmp_path, **slip)
+
+
+def test_a_hash_in_capitals_is_still_a_hash(tmp_path):
+    written = f"sha256:{hashlib.sha256(b'key').hexdigest()}".upper()
+    access = Access(loaded(tmp_path, tenant={"api_keys": [written]}).tenants, None)
+    assert access.by_key("Bearer key").tenant == "acme"
+    with pytest.raises(Refusal, match="unauthorized"):
+        access.by_key(f"Bearer {written}")
