@@ -17,6 +17,7 @@ from handrail.cli.screen import BAD, GOOD, PERSON, QUIET, WORK, Row, Screen
 from handrail.config import Project
 from handrail.core.values import parse, suggest
 from handrail.dev.fleet import Fleet, Replica
+from handrail.dev.processes import LOOPBACK, free_port
 from handrail.dev.project import DevDirectory
 from handrail.dev.servers import Servers, local_servers
 from handrail_examples.printer import TICKET
