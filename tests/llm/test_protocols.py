@@ -225,7 +225,9 @@ async def test_worked_examples_are_shown_in_the_protocol_in_use(desk, world, nam
     assert world.requests == []
 
 
-@pytest.mark.parametrize(("replies", "made"), [(["No."], []), ([TAGGED, TAGGED, "No."], ["find"])])
+@pytest.mark.parametrize(
+    ("replies", "made"), [(["No."], []), ([TAGGED, CALL, '{"final_answer": "No."}'], ["find"])]
+)
 async def test_a_screened_turn_sees_parameters_only_once_it_begins_a_call(
     desk, world, replies, made
 ):
@@ -237,3 +239,9 @@ async def test_a_screened_turn_sees_parameters_only_once_it_begins_a_call(
     detailed = ["boolean" in json.dumps(body) for body in server.generations]
     assert detailed == [False, True, True][: len(replies)]
     assert all(turn["exact"] for turn in desk.rebuilt_prompts())
+
+
+def test_a_typed_answer_reaches_the_caller_with_its_markers_unaltered():
+    typed = PROTOCOLS["json"](Setting((), {"type": "object"}, tgi=False))
+    reading = typed.read(Completion('{"final_answer": {"html": "<s>old</s>"}}'))
+    assert json.loads(reading.text) == {"html": "<s>old</s>"}

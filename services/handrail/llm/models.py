@@ -109,7 +109,8 @@ class Models:
         first = await self._ask_in(screen, server, flow, task, agent, on_text)
         if isinstance(first, ev.Condensed) or not first.problem:
             return first
-        second = await self._ask_in(server.protocol, server, flow, task, agent, on_text)
+        sequel = PROTOCOLS[screen].sequels.get(first.problem, server.protocol)
+        second = await self._ask_in(sequel, server, flow, task, agent, on_text)
         if isinstance(second, ev.Condensed):
             return second
         return replace(

@@ -4,7 +4,7 @@ from handrail.llm.protocols.actions import Actions
 from handrail.llm.protocols.base import Protocol, Setting
 from handrail.llm.protocols.constrained import ConstrainedJson
 from handrail.llm.protocols.native import Native
-from handrail.llm.protocols.screened import Screened, Screening
+from handrail.llm.protocols.screened import Calling, Screened, Screening
 from handrail.llm.protocols.tagged import Tagged
 
 __all__ = ["PROTOCOLS", "Protocol", "Setting"]
@@ -15,5 +15,6 @@ PROTOCOLS: dict[str, type[Protocol]] = {
     "tagged": Tagged,
     "screened": Screened,
     "screening": Screening,
+    "calling": Calling,
     "actions": Actions,
 }

@@ -3,8 +3,9 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import ClassVar
 
 import msgspec
 from json_repair import repair_json
@@ -43,6 +44,9 @@ class Reading(Struct, frozen=True):
 class Protocol(ABC):
     screen: str | None = None
     """A protocol in which a first turn is asked first. A usable reply to that stands."""
+
+    sequels: ClassVar[Mapping[str, str]] = {}
+    """For a screen: the protocol that goes on from a reply, by the reply's problem."""
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting

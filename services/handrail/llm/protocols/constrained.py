@@ -4,13 +4,15 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from handrail.core.values import Json, JsonObject, as_text, parse
+from handrail.core.values import Json, JsonObject, as_text, encode, parse
 from handrail.llm.protocols.base import Protocol, Reading, call_of, recover, spaced
 from handrail.llm.transcript import Outcome
 from handrail.llm.wire import Completion, Constraints
 
 
 class ConstrainedJson(Protocol):
+    must_call = False
+
     def guidance(self) -> str:
         tools = self.setting.tools
         answer = "<your answer>" if self.setting.output else '"<your answer>"'
@@ -34,11 +36,9 @@ class ConstrainedJson(Protocol):
             for number, tool in enumerate(self.setting.callable if may_call else ())
         ]
         answer = _rehoused(self.setting.output or {"type": "string"}, "answer", definitions)
-        union = (
-            {"anyOf": [*choices, _object(final_answer=answer)]}
-            if choices
-            else _object(final_answer=answer)
-        )
+        if not (choices and self.must_call):
+            choices.append(_object(final_answer=answer))
+        union = {"anyOf": choices} if len(choices) > 1 else choices[0]
         # TGI wants `properties` at the top.
         schema = _object(reply=union) if self.setting.tgi else union
         return Constraints(schema=schema | ({"$defs": definitions} if definitions else {}))
@@ -54,7 +54,9 @@ class ConstrainedJson(Protocol):
             case {"name": name, **rest}:
                 return Reading("", (call_of(name, rest.get("arguments")),))
             case {"final_answer": answer}:
-                return Reading(spaced(answer) if self.setting.output else as_text(answer).strip())
+                return Reading(
+                    encode(answer).decode() if self.setting.output else as_text(answer).strip()
+                )
         problem = 'it must be one JSON object, with "name" or "final_answer"'
         return Reading(completion.text, problem=problem)
 

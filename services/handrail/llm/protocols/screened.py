@@ -1,11 +1,16 @@
-"""Tagged calls for small models, which call a tool whenever the request can fill its parameters.
+"""For small models, which call a tool whenever the request can fill its parameters.
 
 The first turn is therefore asked twice. Shown only what the tools are for, the model decides
-whether one fits. Only if it begins a call is it shown their parameters.
+whether one fits. Only if it begins a call is it shown their parameters, and held to
+their schemas. Later turns are constrained JSON.
 """
+
+from collections.abc import Mapping
+from typing import ClassVar
 
 from handrail.core.values import Json, JsonObject
 from handrail.llm.protocols.base import Protocol, Reading, message, spaced
+from handrail.llm.protocols.constrained import ConstrainedJson
 from handrail.llm.protocols.tagged import CLOSE, OPEN, Tagged
 from handrail.llm.wire import Completion, Constraints
 
@@ -14,6 +19,7 @@ _RULES = (
     "that. If no tool can, refuse."
 )
 _DECLINED = "The query cannot be answered with the provided tools."
+_BEGUN = "a call needs the tools' parameters"
 
 
 def _calling(tool: str, **arguments: Json) -> str:
@@ -56,12 +62,20 @@ _PRACTICE = (
 )
 
 
-class Screened(Tagged):
+class Screened(ConstrainedJson):
     screen = "screening"
+
+
+class Calling(ConstrainedJson):
+    """The second asking. The model has chosen to call, so only the call is left to write."""
+
+    must_call = True
 
 
 class Screening(Tagged):
     """The first asking. An answer in words stands; a call is stopped once it has a name."""
+
+    sequels: ClassVar[Mapping[str, str]] = {_BEGUN: "calling"}
 
     def guidance(self) -> str:
         return "\n".join(filter(None, [_RULES, Protocol.guidance(self)]))
@@ -80,7 +94,7 @@ class Screening(Tagged):
 
     def read(self, completion: Completion) -> Reading:
         if completion.calls or OPEN in completion.text:
-            return Reading("", problem="a call needs the tools' parameters")
+            return Reading("", problem=_BEGUN)
         return self.answer(completion.text)
 
 
