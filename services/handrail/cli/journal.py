@@ -64,10 +64,8 @@ def _progress(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
             why = ending.error.detail if ending.error else ending.outcome
             yield Row("stopping", ("with undo" if event.undo else "without undo") + _because(why))
         case ev.TaskFinished(ending):
-            colour, last_said = (
-                STATUS_COLOURS[ending.status],
-                [t.text for t in task.loop.turns[-1:]],
-            )
+            colour = STATUS_COLOURS[ending.status]
+            last_said = [t.text for t in task.loop.turns[-1:]]
             why = ending.error.detail if ending.error else ending.outcome
             yield Row("end", ending.status + _because(why), colour, colour)
             if ending.output not in (None, *last_said):

@@ -80,10 +80,8 @@ async def admit(
     lane, idle = program.lane(state), 0
     if msg.conversation_id:
         # Requester and role are part of it, so a guessed id shows nobody another's turns.
-        lane, idle = (
-            digest(msg.agent, msg.conversation_id, msg.requester, role),
-            program.conversation_idle(),
-        )
+        lane = digest(msg.agent, msg.conversation_id, msg.requester, role)
+        idle = program.conversation_idle()
     queued = view(replay([event]), "queued")
     result, ref = await node.store.journal.accept(
         ref_of(tenant, task_id),

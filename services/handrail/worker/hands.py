@@ -39,27 +39,20 @@ class Hands:
             self._equip(self._node.project)
         if isinstance(work, Recall):
             return partial(self._recall, held.ref, work.keep)
-        needs = (
-            ("model", work.model)
-            if isinstance(work, AskModel)
-            else (work.call.role, work.call.tool)
-        )
-        tenant, lack = (
-            self._project.tenants.get(task.accepted.tenant),
-            self._project.lacks(held.flow, *needs),
-        )
+        if isinstance(work, AskModel):
+            lack = self._project.lacks(held.flow, "model", work.model)
+        else:
+            lack = self._project.lacks(held.flow, work.call.role, work.call.tool)
+        tenant = self._project.tenants.get(task.accepted.tenant)
         if tenant is None or lack:
             reason = f"a worker that has {lack or f'tenant {task.accepted.tenant}'}"
             return Wait(self._node.now() + LOOK_AGAIN_AFTER, reason)
         if isinstance(work, AskModel):
             return await self._prepare_model(held, task, work, tenant)
         job = partial(self._toolbox.invoke, held.flow, task, work.call)
-        # No quota or budget may keep an effect from being settled or undone.
-        return (
-            await self._prepare_tool(held, task, work, tenant, job)
-            if work.call.role == "tool"
-            else job
-        )
+        if work.call.role != "tool":
+            return job  # No quota or budget may keep an effect from being settled or undone.
+        return await self._prepare_tool(held, task, work, tenant, job)
 
     async def close(self) -> None:
         await self._keeper.close()
@@ -77,10 +70,8 @@ class Hands:
         self, held: OpenTask, task: TaskState, work: AskModel, tenant: Tenant
     ) -> Job | Wait:
         models, configured, flow = self._models, self._project.models, held.flow
-        model, store_draft = (
-            configured[work.model],
-            partial(self._node.store.journal.draft, held.ref, held.lease or ""),
-        )
+        model = configured[work.model]
+        store_draft = partial(self._node.store.journal.draft, held.ref, held.lease or "")
 
         async def ask() -> ev.AnyEvent:
             streams = held.watch == Watch.ALL if model.stream is None else model.stream
@@ -88,13 +79,10 @@ class Hands:
             shows = streams and not task.accepted.sensitive
             with Draft(store_draft) as draft:
                 event = await models.ask(flow, task, work, draft.show if shows else None)
-            if isinstance(event, ev.ModelReplied) and (
-                cost := configured[event.model].price.of(
-                    event.prompt_tokens, event.completion_tokens
-                )
-            ):
-                return replace(event, cost=cost)
-            return event
+            if not isinstance(event, ev.ModelReplied):
+                return event
+            price = configured[event.model].price
+            return replace(event, cost=price.of(event.prompt_tokens, event.completion_tokens) or 0)
 
         fallback = model.fallback or getattr(flow.steps[task.visit.step], "otherwise", None)
         demand = Demand("model", work.model, model.breaker, has_fallback=bool(fallback))
