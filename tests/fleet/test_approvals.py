@@ -195,7 +195,9 @@ async def test_only_the_approvers_decide(rig, world, asked, approvers, refused, 
     for who in refused:
         for decision in ("approve", "reject"):
             assert (await rig.client(who).confirm("t", decision)).reason == "not_entitled"
-        assert (await rig.client(who).modify("t", {}, approve=True)).reason == "not_entitled"
+        assert (
+            await rig.client(who).modify("t", {"cents": 9}, approve=True)
+        ).reason == "not_entitled"
     assert await rig.client(entitled).approve("t")
     assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay", "tell"])
 
