@@ -1,5 +1,6 @@
 """What other systems send and receive. `contracts/` is generated from these models."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
@@ -15,7 +16,7 @@ from pydantic import (
 )
 
 from handrail.core.events import Decision, FinalStatus, RequestKind
-from handrail.core.values import MAX_PAYLOAD_BYTES, Json, JsonObject, explain, parse
+from handrail.core.values import MAX_PAYLOAD_BYTES, Json, JsonObject, as_text, explain, parse
 
 Status: TypeAlias = Literal["queued", "running", "waiting", "undoing", FinalStatus]
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -52,6 +53,44 @@ Id = Annotated[
     Field(min_length=1, max_length=200),
     BeforeValidator(_whole_number_as_text, json_schema_input_type=str | int),
     AfterValidator(_usable_in_a_url),
+]
+
+
+_TRACEPARENT = re.compile(
+    r"(?!ff)(?:00(?=.{53}$)|(?!00)[0-9a-f]{2})"
+    r"-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(?:-[!-~]{0,200})?"
+)
+
+
+def valid_traceparent(value: object) -> str | None:
+    """W3C Trace Context has a malformed one ignored."""
+    text = value.strip(" \t") if isinstance(value, str) else ""
+    return text if _TRACEPARENT.fullmatch(text) else None
+
+
+def _labels_as_text(labels: object) -> object:
+    if not isinstance(labels, dict):
+        return labels
+    return {
+        key: as_text(value) if isinstance(value, int | float) else value
+        for key, value in labels.items()
+        if value is not None
+    }
+
+
+def _usable_in_a_filter(key: str) -> str:
+    if "=" in key:
+        raise ValueError("must not contain '='")
+    return key
+
+
+Labels = Annotated[
+    dict[
+        Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_usable_in_a_filter)],
+        Annotated[str, Field(max_length=256)],
+    ],
+    Field(max_length=16),
+    BeforeValidator(_labels_as_text),
 ]
 
 
@@ -117,6 +156,10 @@ class TaskMessage(Incoming, frozen=True):
     """A URL for the result, which the tenant's configuration must allow."""
     dry_run: bool = False
     """Record writes and do not perform them."""
+    labels: Labels = {}
+    """Names and values to find the task by."""
+    traceparent: Annotated[str | None, BeforeValidator(valid_traceparent)] = None
+    """The caller's W3C trace context. A malformed one is ignored."""
 
     @model_validator(mode="after")
     def _has_input(self) -> Self:
@@ -284,6 +327,8 @@ class TaskView(Outgoing, frozen=True):
     not_undone: list[NotUndone]
     """The effects that still stand although the task was meant to take them back."""
     dry_run: bool
+    labels: dict[str, str] = {}
+    trace_id: str | None = None
     created_at: datetime
     finished_at: datetime | None
 
