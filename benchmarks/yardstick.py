@@ -1,157 +1,94 @@
-"""Runs the yardstick task through each engine in turn, several times, and prints a table."""
+"""Runs the yardstick task through each engine in turn, several times, and compares them."""
 
-import json
-import shutil
 import statistics
-import sys
 import tempfile
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import click
 
-import workload
-from handrail.dev.fleet import Fleet
-from handrail.dev.processes import Process, free_port, is_free
-from handrail.dev.servers import local_servers
+from engines.launch import ENGINES
+from harness.programs import world
+from harness.table import header, judged, row, targets_header
 
-HERE = Path(__file__).parent
-FIGURES = {
-    "cpu_ms_per_task": "CPU ms per task",
-    "tasks_per_s": "Tasks/s",
-    "lone_task_ms": "One task alone, ms",
-}
+FIGURES = {"cpu": "CPU ms per task", "rate": "Tasks/s", "alone": "One task alone, ms"}
+STEPS = 7
 
 
-def url(port):
-    return f"http://127.0.0.1:{port}"
+def run_once(name, seconds):
+    with tempfile.TemporaryDirectory() as scratch, world(Path(scratch)) as address:
+        env = {"WORLD_URL": address, "BATCH_SECONDS": str(seconds)}
+        return ENGINES[name].run(Path(scratch), env)
 
 
-@contextmanager
-def listening(directory, port, *command, env=None):
-    with Process(command, log=directory / f"{port}.log", env=env, cwd=HERE) as process:
-        process.wait_until(lambda: not is_free(port), "listen")
-        yield process
+def median(runs, figure):
+    return statistics.median(run[figure] for run in runs)
 
 
-def drive(directory, env, servers, *script):
-    """`servers` are charged for their CPU, as the driver is."""
-    env = env | {"SERVER_PIDS": " ".join(str(server.pid) for server in servers.values())}
-    driver = Process([sys.executable, *script], log=directory / "driver.log", env=env, cwd=HERE)
-    driver.finish()
-    result = json.loads(driver.tail(1))
-    return result | {
-        "by_process": dict(zip(["driver", *servers], result["by_process"], strict=True))
-    }
-
-
-def configuration(world):
-    tools = {
-        tool["name"]: {
-            "description": tool["description"],
-            "parameters": tool["parameters"],
-            "http": {"url": f"{world}/tools/{tool['name']}"},
-            "level": "write" if tool["name"] == "restart_printer" else "read",
-        }
-        for tool in (entry["function"] for entry in workload.TOOLS)
-    }
-    return {
-        "models": {"default": {"kind": "openai", "url": f"{world}/v1", "name": "m"}},
-        "tools": tools,
-        "agents": {"printer": {"instructions": workload.SYSTEM, "tools": list(tools)}},
-    }
-
-
-def handrail(entrance, directory, env):
-    config = directory / "handrail.yaml"
-    config.write_text(json.dumps(configuration(env["WORLD_URL"])))
-    with (
-        local_servers(directory / "servers") as servers,
-        Fleet(config, directory, servers.amqp_url, servers.redis_url) as fleet,
-    ):
-        replicas = {name: fleet.launch(name) for name in ("intake", "worker", "intervention")}
-        charged = {name: replica.wait_until_ready().process for name, replica in replicas.items()}
-        charged |= {"redis": servers.redis, "rabbitmq": servers.rabbit}
-        access = {"HANDRAIL_URL": replicas["intake"].url, "HANDRAIL_API_KEY": fleet.key("default")}
-        return drive(directory, env | fleet.env | access, charged, "drive_handrail.py", entrance)
-
-
-def floor(client, directory, env):
-    with local_servers(directory / "servers") as servers:
-        urls = {"HANDRAIL_AMQP_URL": servers.amqp_url, "HANDRAIL_REDIS_URL": servers.redis_url}
-        charged = {"redis": servers.redis, "rabbitmq": servers.rabbit}
-        return drive(directory, env | urls | {"CLIENT": client}, charged, "floor.py")
-
-
-def restate(directory, env):
-    node, admin, ingress, service = (free_port() for _ in range(4))
-    config = directory / "restate.toml"
-    config.write_text(
-        f'base-dir = "{directory}/data"\ndisable-telemetry = true\nlisten-mode = "tcp"\n'
-        f'bind-ip = "127.0.0.1"\nbind-port = {node}\nadvertised-host = "127.0.0.1"\n'
-        f'[admin]\nbind-address = "127.0.0.1:{admin}"\n'
-        f'[ingress]\nbind-address = "127.0.0.1:{ingress}"\n'
+def spread(runs, figure):
+    values, digits = [run[figure] for run in runs], 0 if figure == "rate" else 2
+    return (
+        f"{median(runs, figure):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
     )
-    granian = [
-        sys.executable,
-        "-m",
-        "granian",
-        "--interface",
-        "asgi",
-        "--http",
-        "2",
-        "--loop",
-        "uvloop",
-    ]
-    granian += ["--host", "127.0.0.1", "--port", str(service), "peer_restate:app"]
-    with (
-        listening(directory, ingress, "restate-server", "--config-file", config) as server,
-        listening(directory, service, *granian, env=env) as app,
-    ):
-        urls = {"SERVICE_URL": url(service), "ADMIN_URL": url(admin), "INGRESS_URL": url(ingress)}
-        return drive(directory, env | urls, {"restate": server, "service": app}, "peer_restate.py")
 
 
-ENGINES = {
-    "handrail-http": partial(handrail, "http"),
-    "handrail-amqp": partial(handrail, "amqp"),
-    "restate": restate,
-    "floor": partial(floor, "aiohttp"),
-    "floor-httpx": partial(floor, "httpx"),
-}
+def by_process(runs):
+    shares = [run["by_process"] for run in runs]
+    return {name: median(shares, name) for name in shares[0]}
 
 
-def cell(runs, figure):
-    values = [run[figure] for run in runs]
-    return f"{statistics.median(values):g} ({min(values):g} to {max(values):g})"
+def listed(shares):
+    return ", ".join(f"{name} {ms:.2f}" for name, ms in shares.items())
+
+
+def print_engines(runs):
+    header("Engine", *FIGURES.values(), "Tasks per CPU-second, Restate = 1", "CPU ms by process")
+    for name, own in runs.items():
+        restate = runs.get("restate")
+        ratio = f"{median(restate, 'cpu') / median(own, 'cpu'):.2f}" if restate else ""
+        row(name, *(spread(own, figure) for figure in FIGURES), ratio, listed(by_process(own)))
+
+
+def print_targets(runs):
+    peers = {name: median(own, "alone") for name, own in runs.items() if ENGINES[name].program}
+    targets_header()
+    for name in (name for name in runs if name.startswith("handrail")):
+        cpu, rate, alone = (median(runs[name], figure) for figure in FIGURES)
+        if restate := runs.get("restate"):
+            for figure, gain in (
+                ("tasks per CPU-second", median(restate, "cpu") / cpu),
+                ("tasks per second", rate / median(restate, "rate")),
+            ):
+                judged(f"{name}: {figure}", f"{gain:.2f}× Restate", "at least 2×", gain >= 2)
+            share = alone / peers["restate"]
+            judged(
+                f"{name}: one task alone", f"{share:.2f}× Restate", "at most 0.75×", share <= 0.75
+            )
+        if peers:
+            best = min(peers, key=peers.get)
+            measured = f"{alone / peers[best]:.2f}× {best}, the fastest peer"
+            judged(f"{name}: one task alone", measured, "under 1×", alone < peers[best])
+        for server in ("redis", "rabbitmq"):
+            used = 1000 * by_process(runs[name])[server] / STEPS
+            judged(f"{name}: CPU of {server} per step", f"{used:.0f} µs")
 
 
 @click.command()
 @click.argument("engines", nargs=-1, type=click.Choice(list(ENGINES)))
-@click.option("--rounds", default=3)
-@click.option("--tasks", default=3000)
-def main(engines, rounds, tasks):
-    """Time ENGINES, by default all. Restate runs if `restate-server` is on PATH."""
-    engines = engines or [
-        name for name in ENGINES if name != "restate" or shutil.which("restate-server")
-    ]
-    runs, port = {name: [] for name in engines}, free_port()
-    env = {"WORLD_URL": url(port), "TASKS": str(tasks)}
+@click.option("--rounds", default=3, type=click.IntRange(1))
+@click.option("--seconds", default=5.0, help="How long each run keeps 100 tasks in flight.")
+def main(engines, rounds, seconds):
+    """Time ENGINES: by default Handrail, the floor, and each peer whose server is on PATH."""
+    wanted = engines or [name for name, engine in ENGINES.items() if engine.by_default]
+    runs = {name: [] for name in wanted if ENGINES[name].is_installed()}
+    for name in (name for name in wanted if name not in runs):
+        engine = ENGINES[name]
+        click.echo(f"Left out {name}, which needs {engine.program} and {engine.library}.", err=True)
     for _ in range(rounds):
-        for name in engines:
-            with (
-                tempfile.TemporaryDirectory() as scratch,
-                listening(Path(scratch), port, sys.executable, "world.py", str(port)),
-            ):
-                runs[name].append(ENGINES[name](Path(scratch), env))
-            click.echo(f"{name}: {runs[name][-1]}", err=True)
-    cpu = {name: statistics.median(run["cpu_ms_per_task"] for run in runs[name]) for name in runs}
-    click.echo(f"| Engine | {' | '.join(FIGURES.values())} | Tasks per CPU-second, Restate = 1 |")
-    click.echo("|---" * 5 + "|")
-    for name in runs:
-        ratio = f"{cpu['restate'] / cpu[name]:.1f}" if "restate" in cpu else ""
-        click.echo(f"| {name} | {' | '.join(cell(runs[name], f) for f in FIGURES)} | {ratio} |")
+        for name, own in runs.items():
+            own.append(run := run_once(name, seconds))
+            click.echo(f"{name}: {run['rate']:.0f}/s; {listed(run['by_process'])}", err=True)
+    print_engines(runs)
+    print_targets(runs)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import aiohttp
 import restate
 import uvloop
 
-import workload
-from meter import measure
+from engines.meter import measure
+from harness import workload
 
 service = restate.Service("agent")
 

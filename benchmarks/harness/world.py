@@ -1,6 +1,6 @@
 """A cheap scripted model server and tool server for the yardstick task.
 
-usage: world.py PORT [MODEL_LATENCY_SECONDS]
+usage: python -m harness.world PORT MODEL_LATENCY_SECONDS
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import orjson
 import uvloop
 
 PLAN = ("search_knowledge_base", "check_printer_status", "restart_printer")
-LATENCY = float(sys.argv[2]) if len(sys.argv) > 2 else 0.0
+LATENCY = float(sys.argv[2])
 
 
 def frame(body):
@@ -53,6 +53,8 @@ NOT_FOUND = b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n"
 
 
 class Connection(asyncio.Protocol):
+    tool_calls = 0
+
     def connection_made(self, transport):
         self.transport, self.buffer = transport, b""
 
@@ -69,8 +71,13 @@ class Connection(asyncio.Protocol):
         if head.startswith(b"POST /v1/chat/completions"):
             done = sum(m["role"] == "tool" for m in orjson.loads(body[:length])["messages"])
             self.reply(TURNS[min(done, 3)], LATENCY)
+        elif head.startswith(b"POST /tools/"):
+            Connection.tool_calls += 1
+            self.reply(TOOL_RESULT, 0)
+        elif head.startswith(b"POST /count"):
+            self.reply(frame(Connection.tool_calls), 0)
         else:
-            self.reply(TOOL_RESULT if head.startswith(b"POST /tools/") else NOT_FOUND, 0)
+            self.reply(NOT_FOUND, 0)
 
     def reply(self, data, delay):
         if delay:

@@ -14,8 +14,8 @@ import orjson
 import redis.asyncio as redis
 import uvloop
 
-import workload
-from meter import measure
+from engines.meter import measure
+from harness import workload
 
 APPEND = """
 if tonumber(redis.call('HGET', KEYS[1], 'version') or 0) ~= tonumber(ARGV[1]) then return 0 end

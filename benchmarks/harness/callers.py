@@ -1,0 +1,110 @@
+"""Handrail's callers, as plain as an upstream system's would be."""
+
+import asyncio
+import time
+import uuid
+from contextlib import asynccontextmanager
+
+import aio_pika
+import aiohttp
+import orjson
+
+
+class WrongResult(Exception):
+    """A figure for work that went wrong is worth nothing."""
+
+
+def expect(found, wanted, about=""):
+    if found != wanted:
+        raise WrongResult(f"expected {wanted!r:.300}, and found {found!r:.300}. {about!s:.1000}")
+
+
+async def each(items, action, width=100):
+    """Await `action` of every item, `width` at a time, and return the seconds that each took."""
+    items, times = iter(items), []
+
+    async def client():
+        for item in items:
+            began = time.perf_counter()
+            await action(item)
+            times.append(time.perf_counter() - began)
+
+    await asyncio.gather(*(client() for _ in range(width)))
+    return times
+
+
+def session():
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+
+class HttpCaller:
+    def __init__(self, http, url, key):
+        self.http, self.url, self.headers = http, url, {"Authorization": f"Bearer {key}"}
+
+    async def request(self, method, path, body=None):
+        async with self.http.request(
+            method, self.url + path, json=body, headers=self.headers
+        ) as reply:
+            content = await reply.read()
+        expect(reply.ok, True, content)
+        return orjson.loads(content) if reply.content_type == "application/json" else content
+
+    async def get(self, path):
+        return await self.request("GET", path)
+
+    async def submit(self, task):
+        return await self.request("POST", "/v1/tasks", task)
+
+    async def run(self, task):
+        """The view, once the task ends or needs a person."""
+        return await self._at_rest(await self.request("POST", "/v1/tasks?wait=60", task))
+
+    async def rest(self, task_id):
+        return await self._at_rest(await self.get(f"/v1/tasks/{task_id}?wait=60"))
+
+    async def intervene(self, message):
+        return await self.request("POST", f"/v1/tasks/{message['task_id']}/interventions", message)
+
+    async def _at_rest(self, view):
+        going = view["status"] in ("queued", "running")
+        return await self.rest(view["task_id"]) if going else view
+
+
+class AmqpCaller:
+    """Publishes persistently, with confirms, and waits for the reply."""
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, url, namespace):
+        async with await aio_pika.connect(url) as connection:
+            self, channel = cls(), await connection.channel()
+            self._waiting, self._replies = {}, await channel.declare_queue(exclusive=True)
+            self._entrances = {
+                name: await channel.get_exchange(f"{namespace}.{name}")
+                for name in ("tasks", "interventions")
+            }
+            await self._replies.consume(self._collect, no_ack=True)
+            yield self
+
+    async def run(self, task):
+        return await self._ask("tasks", task)
+
+    async def intervene(self, message):
+        return await self._ask("interventions", message)
+
+    async def _ask(self, entrance, body):
+        name = uuid.uuid4().hex
+        self._waiting[name] = reply = asyncio.get_running_loop().create_future()
+        message = aio_pika.Message(
+            orjson.dumps(body),
+            message_id=name,
+            correlation_id=name,
+            reply_to=self._replies.name,
+            delivery_mode=aio_pika.DeliveryMode.PERSISTENT,
+        )
+        await self._entrances[entrance].publish(message, "benchmark")
+        return await reply
+
+    async def _collect(self, message):
+        if reply := self._waiting.pop(message.correlation_id, None):
+            reply.set_result(orjson.loads(message.body))

@@ -1,0 +1,47 @@
+"""The CPU and memory that processes use."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+
+def cpu_seconds(pid):
+    """With that of its children, living or not."""
+    root, total = psutil.Process(pid), 0.0
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+def megabytes(pid):
+    return psutil.Process(pid).memory_info().rss / 1e6
+
+
+class Usage:
+    """What a `with` block cost: `seconds` on the clock, and CPU seconds in `by_process`.
+
+    `pids` are by name. This process is `caller`, and is charged only if asked.
+    """
+
+    def __init__(self, pids, with_caller=False):
+        self._pids, self._with_caller = pids, with_caller
+
+    def __enter__(self):
+        self._before = self._read()
+        self._own, self._began = time.process_time(), time.perf_counter()
+        return self
+
+    def __exit__(self, failure, *_):
+        self.seconds, own = time.perf_counter() - self._began, time.process_time() - self._own
+        if not failure:
+            used = {name: now - self._before[name] for name, now in self._read().items()}
+            self.by_process = {"caller": own} | used if self._with_caller else used
+
+    @property
+    def cpu(self):
+        return sum(self.by_process.values())
+
+    def _read(self):
+        return {name: cpu_seconds(pid) for name, pid in self._pids.items()}
