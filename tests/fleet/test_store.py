@@ -8,7 +8,7 @@ from yarl import URL
 
 from handrail.core import events as ev
 from handrail.core.messages import TaskMessage
-from handrail.intake.admission import admit
+from handrail.runtime.admission import admit
 from handrail.runtime.node import Node, Settings
 from handrail.store import Letter, NewerFormat
 from handrail.store.journal import Commit, Committed, Fenced, Tail

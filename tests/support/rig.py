@@ -61,7 +61,7 @@ class Rig:
         self.urls = {name: f"http://127.0.0.1:{port}" for name, port in self.ports.items()}
         self._exits = AsyncExitStack()
         self._clients = {}
-        self._nodes = []
+        self.nodes = []
 
     async def __aenter__(self):
         self.http = await self._exits.enter_async_context(
@@ -112,7 +112,7 @@ class Rig:
         servers, port = self.servers, self.ports.get(service) or free_port()
         settings = Settings(servers.amqp_url, servers.redis_url, self.namespace, millis(self.lease))
         node, stopping = Node(self.project, settings), asyncio.Event()
-        self._nodes.append(node)
+        self.nodes.append(node)
         built = {
             "intake": Intake,
             "intervention": InterventionService,
@@ -130,7 +130,7 @@ class Rig:
     async def change(self, *args, **kwargs):
         """Configure, and have this process's replicas adopt that before they notice the file."""
         self.configure(*args, **kwargs)
-        for node in self._nodes:
+        for node in self.nodes:
             await node.change(self.project)
 
     async def spawn(self, service, *flags):

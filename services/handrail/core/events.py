@@ -21,8 +21,8 @@ Cause: TypeAlias = Literal[
 ]
 
 
-class Record(Struct, frozen=True, omit_defaults=True):
-    pass
+class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A field that this release does not know may be a safety one, so it is never ignored."""
 
 
 class Problem(Record, frozen=True):
@@ -111,6 +111,9 @@ class TaskAccepted(Event, frozen=True):
     start_at: Instant | None = None
     sensitive: tuple[str, ...] = ()
     webhook: str | None = None
+    labels: dict[str, str] = {}
+    traceparent: str | None = None
+    forked_from: str | None = None
 
 
 class ReplyRequested(Event, frozen=True):
@@ -255,6 +258,13 @@ class CallSimulated(Event, frozen=True):
     needs_approval: bool = False
 
 
+class CallReused(Event, frozen=True):
+    """The model asked again for the write that it had just made, and got that one's result."""
+
+    call: str
+    of: str
+
+
 class CallAbandoned(Event, frozen=True):
     """The call will not be tried, or not again."""
 
@@ -359,6 +369,24 @@ class StepFinished(Event, frozen=True):
     why: str | None = None
 
 
+class Forked(Event, frozen=True):
+    """The task takes over its parent's history, and goes back to a step or an agent's turn."""
+
+    by: str
+    parent: str
+    visit: int
+    turn: int = 0
+    comment: str | None = None
+    history: "tuple[AnyEvent, ...]" = ()
+
+
+class ForkMade(Event, frozen=True):
+    """A person had this task's work go on under another id."""
+
+    by: str
+    task_id: str
+
+
 class Stopping(Event, frozen=True):
     """The task takes no further step, and ends this way once it has wound down."""
 
@@ -390,6 +418,7 @@ AnyEvent: TypeAlias = (
     | CallReconciled
     | CallAssumed
     | CallSimulated
+    | CallReused
     | CallAbandoned
     | RequestOpened
     | RequestReminded
@@ -402,6 +431,8 @@ AnyEvent: TypeAlias = (
     | CallOverridden
     | StepOverridden
     | StepFinished
+    | Forked
+    | ForkMade
     | Stopping
     | TaskFinished
 )

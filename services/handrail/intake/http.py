@@ -13,12 +13,13 @@ from pydantic import BaseModel, Field, ValidationError
 from handrail.config.tenants import Scope
 from handrail.core.masking import Mask
 from handrail.core.messages import Answer, Intervention, Refusal, Status, TaskMessage, TaskView
+from handrail.core.search import TaskFilter
 from handrail.core.values import encode, explain
-from handrail.intake.admission import admit, task_id_for
 from handrail.intake.journal import LOOK_EVERY, Telling, stream
 from handrail.intake.watchers import Watcher, Watchers
 from handrail.llm import replay_prompts
 from handrail.runtime.access import Caller
+from handrail.runtime.admission import admit, task_id_for
 from handrail.runtime.commits import OpenTask, unknown_task
 from handrail.runtime.node import Node
 from handrail.runtime.steering import steer
@@ -64,7 +65,13 @@ class Api:
         watch = Watch.RESTS if wait else Watch.NONE
         with self._watchers.watch(ref_of(caller.tenant, task_id)) as watcher:
             admitted = await admit(
-                self._node, caller.tenant, task_id, msg, role=caller.role, watch=watch
+                self._node,
+                caller.tenant,
+                task_id,
+                msg,
+                role=caller.role,
+                watch=watch,
+                traceparent=request.headers.get("traceparent"),
             )
             if admitted.view:
                 view = await self._wait(admitted.ref, admitted.view, watcher, wait)
@@ -77,8 +84,8 @@ class Api:
 
     async def page(self, request: web.Request) -> web.Response:
         tenant, query = self._caller(request, "read").tenant, Query.read(request.query)
-        views = self._node.store.views
-        return respond(await views.page(tenant, query.status, query.cursor, query.limit))
+        views, wanted = self._node.store.views, TaskFilter.from_query(request.query.items())
+        return respond(await views.page(tenant, wanted, query.cursor, query.limit))
 
     async def answer(self, request: web.Request) -> web.Response:
         node, caller = self._node, self._caller(request, "submit")

@@ -1,10 +1,10 @@
 from aiohttp import web
 
-from handrail.intake.amqp import TaskEntrance
 from handrail.intake.http import Api
 from handrail.intake.watchers import Watchers
 from handrail.runtime.node import Node
 from handrail.runtime.service import Chore, Service
+from handrail.runtime.task_entrance import TaskEntrance
 
 
 class Intake(Service):

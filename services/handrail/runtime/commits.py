@@ -12,7 +12,7 @@ from handrail.core.view import view
 from handrail.runtime.node import Node
 from handrail.runtime.outbox import NEWS, errands_for, letters_for
 from handrail.store import Letter, Watch, patiently
-from handrail.store.journal import Commit, Fenced, Move, Tail
+from handrail.store.journal import Commit, Committed, Fenced, Move, Tail
 from handrail.telemetry import metrics
 
 # A view is stored again only by a commit that can have changed it.
@@ -80,6 +80,7 @@ class OpenTask:
         if unseen and after.asking and any(isinstance(event, ev.CardSent) for event in events):
             shown = view(after, "waiting")
         due, line = (wait.until, wait.line) if wait else (None, None)
+        asking = bool(after.asking)
         reply = await self._node.store.journal.commit(
             Commit(
                 self.ref,
@@ -94,16 +95,21 @@ class OpenTask:
                 progress,
                 letters,
                 errands_for(self.state, after, events),
+                asking if asking != bool(self.state.asking) else None,
             )
         )
+        if self.lease:
+            self._node.tally.decided(
+                after.accepted.tenant, drifted=not isinstance(reply, Committed)
+            )
         if isinstance(reply, Fenced):
             raise LeaseLost(self.ref)
         if isinstance(reply, Tail):
-            metrics.CONFLICTS.inc()
             self.state, self.version = apply_all(self.state, reply.events), reply.version
             return False
         if after.finished and not self.state.finished:
             metrics.FINISHED.labels(status).inc()
+        self._node.tally.committed(self.state, events)
         self.state, self.version = after, self.version + bool(events)
         self.watch, self.troubled = reply.watch, reply.troubled
         self._node.publisher.offer_turns(reply.runnable)

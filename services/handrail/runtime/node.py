@@ -13,6 +13,7 @@ from handrail.core.values import Millis
 from handrail.runtime.access import Access
 from handrail.runtime.outbox import Outbox
 from handrail.runtime.reloading import follow, version_of
+from handrail.runtime.tally import Tally
 from handrail.store import Store, StoreUnavailable, patiently
 
 SWEEP_EVERY = 0.25
@@ -40,6 +41,7 @@ class Node:
         self.broker = Broker(settings.amqp_url, settings.namespace)
         self.publisher = Publisher(self.broker)
         self.outbox = Outbox(self.store, self.publisher)
+        self.tally = Tally(self.store)
 
     async def open(self) -> None:
         """Waits for Redis. Raises UnsafeStore."""
@@ -52,6 +54,7 @@ class Node:
             self.publisher.run(),
             self.publisher.send_turns(),
             self.outbox.sweep(),
+            self.tally.save_regularly(),
             self._sweep(),
             self._erase(),
             follow(self.project.path, self._loaded, self.change),

@@ -91,7 +91,7 @@ async def serve(service: Service, host: str, port: int | None, stopping: asyncio
         await service.drain()
     finally:
         await runner.cleanup()
-        await asyncio.gather(node.outbox.drain(), node.publisher.flush_turns())
+        await asyncio.gather(node.outbox.drain(), node.publisher.flush_turns(), node.tally.save())
         for task in (working, stopped):
             task.cancel()
         await asyncio.wait([working], timeout=3)

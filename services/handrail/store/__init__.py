@@ -2,8 +2,9 @@
 
 from handrail.store.connection import Connection, StoreUnavailable, UnsafeStore, patiently
 from handrail.store.errands import Errands
+from handrail.store.fleet import Fleet
 from handrail.store.gates import Gates
-from handrail.store.journal import Journal, NewerFormat
+from handrail.store.journal import Journal, NewerFormat, StoreFull
 from handrail.store.letters import Letter, Letters
 from handrail.store.schedule import Claim, Schedule
 from handrail.store.shelf import Shelf
@@ -14,6 +15,7 @@ __all__ = [
     "Letter",
     "NewerFormat",
     "Store",
+    "StoreFull",
     "StoreUnavailable",
     "UnsafeStore",
     "Watch",
@@ -32,6 +34,7 @@ class Store:
         self.errands = Errands(self.redis)
         self.shelf = Shelf(self.redis)
         self.gates = Gates(self.redis)
+        self.fleet = Fleet(self.redis)
         self.now = self.schedule.now
 
 

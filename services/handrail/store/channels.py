@@ -1,5 +1,8 @@
 """What the replicas of a channel share: its keys, and who leads."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 from handrail.channels import TryLater
 from handrail.core.values import Json, Millis, encode, parse
 from handrail.store.connection import Argument, Connection, StoreUnavailable
@@ -8,15 +11,16 @@ from handrail.store.connection import Argument, Connection, StoreUnavailable
 class ChannelStore:
     def __init__(self, redis: Connection, channel: str) -> None:
         self._redis, self._channel = redis, channel
+        self._get, self._put = partial(redis.command, "GET"), partial(redis.script, "put")
 
     async def get(self, key: str) -> Json:
-        return parse(await self._command("GET", key) or "null")
+        return parse(await self._call(self._get, key) or "null")
 
     async def set(self, key: str, value: Json, lifetime: Millis) -> None:
-        await self._command("SET", key, encode(value), "PX", lifetime)
+        await self._call(self._put, key, encode(value), "PX", lifetime)
 
     async def add(self, key: str, value: Json, lifetime: Millis) -> bool:
-        return bool(await self._command("SET", key, encode(value), "NX", "PX", lifetime))
+        return bool(await self._call(self._put, key, encode(value), "NX", "PX", lifetime))
 
     async def lead(self, replica: str, length: Millis) -> bool:
         """Take or renew the lead, unless another has it. Raises StoreUnavailable."""
@@ -25,9 +29,9 @@ class ChannelStore:
     async def resign(self, replica: str) -> None:
         await self.lead(replica, 0)
 
-    async def _command(self, verb: str, key: str, *words: Argument) -> Json:
+    async def _call(self, verb: Callable[..., Awaitable[Json]], key: str, *words: Argument) -> Json:
         try:
             name = f"{self._redis.prefix}channel:{self._channel}:{key}"
-            return await self._redis.command(verb, name, *words)
+            return await verb(name, *words)
         except StoreUnavailable:
             raise TryLater("Redis is unavailable", 1000) from None

@@ -9,23 +9,31 @@ from msgspec import Struct
 
 from handrail.core.events import AnyEvent, Exchange, ModelFailed, ModelReplied, TaskAccepted
 from handrail.core.flow import Flow
-from handrail.core.messages import Status, TaskView
+from handrail.core.messages import Refusal, Status, TaskView
+from handrail.core.search import tags
 from handrail.core.values import Instant, Millis, encode
-from handrail.store.connection import Connection, patiently
+from handrail.store.connection import Connection, StoreUnavailable, patiently
 from handrail.store.letters import Letter
 from handrail.store.views import Watch
 
 FORMAT = 1
 
 Move: TypeAlias = Literal["stay", "park", "wake", "finish"]
-Admission: TypeAlias = Literal["accepted", "blocked", "conflict", "full", "repeated", "merged"]
+Admission: TypeAlias = Literal[
+    "accepted", "blocked", "conflict", "full", "no_memory", "repeated", "merged"
+]
 
 
-class NewerFormat(Exception):
-    """A later release of Handrail wrote this."""
+class NewerFormat(Refusal):
+    def __init__(self, why: object) -> None:
+        super().__init__("newer_format", f"a later release of Handrail wrote this task ({why})")
 
 
-class Entry(Struct):
+class StoreFull(StoreUnavailable):
+    """Redis needs the memory that it has left for the tasks that it already holds."""
+
+
+class Entry(Struct, forbid_unknown_fields=True):
     """One commit, as it is stored."""
 
     format: int
@@ -63,6 +71,7 @@ class Commit(Struct, frozen=True):
     progress: bool = False
     letters: Sequence[Letter] = ()
     errands: Collection[str] = ()  # Their queues.
+    asking: bool | None = None  # Whether a request is open now, if that has changed.
 
 
 class Committed(Struct, frozen=True):
@@ -83,9 +92,9 @@ def decode(ref: str, version: int, stored: Sequence[bytes], draft: str = "") -> 
     try:
         entries = [_entry.decode(entry) for entry in stored]
     except msgspec.ValidationError as error:
-        raise NewerFormat(str(error)) from error
+        raise NewerFormat(error) from error
     if any(entry.format > FORMAT for entry in entries):
-        raise NewerFormat(f"this release reads journals up to format {FORMAT}")
+        raise NewerFormat(f"this one reads up to format {FORMAT}")
     return Tail(ref, version + len(stored), [event for e in entries for event in e.events], draft)
 
 
@@ -108,6 +117,7 @@ class Journal:
         watch: Watch,
         lane: str | None,
         twins: Twins | None,
+        following: Sequence[AnyEvent] = (),
         idle: Millis = 0,
         priority: int = 0,
         max_queued: int | None = None,
@@ -118,14 +128,15 @@ class Journal:
         """
         merging = (twins.name, twins.window, int(twins.merge)) if twins else ("", 0, 0)
         ordering = (idle, priority, max_queued or 0)
-        stored = (_new_entry([event]), view.model_dump_json(), int(watch), lane or "")
+        findable = (event.at, encode(tags(event.agent, event.labels)))
+        stored = (_new_entry([event, *following]), view.model_dump_json(), int(watch), lane or "")
         while True:
             word, *other = await self._redis.script(
-                "accept", ref, digest, event.flow, *stored, *merging, *ordering
+                "accept", ref, digest, event.flow, *stored, *merging, *ordering, *findable
             )
             if word != b"no_flow":
                 return word.decode(), other[0].decode() if other else ref
-            await self._redis.command("SET", self._flow_key(event.flow), encode(flow))
+            await self._redis.script("put", self._flow_key(event.flow), encode(flow))
 
     async def commit(self, commit: Commit) -> Committed | Fenced | Tail:
         """A Tail is a conflict: the events that were missed. A lease's holder outwaits outages."""
@@ -141,6 +152,7 @@ class Journal:
             commit.line or "",
             int(commit.progress),
             int(any(isinstance(event, ModelReplied | ModelFailed) for event in commit.events)),
+            "" if commit.asking is None else int(commit.asking),
             *(part for letter in commit.letters for part in (letter.id, encode(letter))),
             *(part for queue in commit.errands for part in (queue, "")),
         )
@@ -163,7 +175,7 @@ class Journal:
     async def recall(self, ref: str, keep: int) -> tuple[Exchange, ...]:
         exchanges = []
         for entry, view in reversed(await self._redis.script("recall", ref, keep)):
-            accepted = _entry.decode(entry).events[0]
+            accepted = decode(ref, 0, [entry]).events[0]
             assert isinstance(accepted, TaskAccepted)
             output = TaskView.model_validate_json(view).output
             exchanges.append(Exchange(accepted.state["input"], output))
@@ -177,7 +189,7 @@ class Journal:
         try:
             return _flow.decode(await self._redis.command("GET", self._flow_key(flow_hash)))
         except msgspec.ValidationError as error:
-            raise NewerFormat(str(error)) from error
+            raise NewerFormat(error) from error
 
     def _flow_key(self, flow_hash: str) -> str:
         return f"{self._redis.prefix}flow:{flow_hash}"

@@ -19,9 +19,9 @@ class Shelf:
         return _result.decode(stored) if stored else None
 
     async def put(self, name: str, result: CallSucceeded, keep: Millis) -> None:
-        await self._redis.command("SET", self._prefix + name, encode(result), "PX", keep)
+        await self._redis.script("put", self._prefix + name, encode(result), "PX", keep)
 
     async def may_refresh(self, name: str, hold: Millis) -> bool:
         """True for one caller in the fleet, until `hold` has passed."""
         key = f"{self._prefix}{name}:refresh"
-        return bool(await self._redis.command("SET", key, 1, "NX", "PX", hold))
+        return bool(await self._redis.script("put", key, 1, "NX", "PX", hold))

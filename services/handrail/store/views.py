@@ -2,12 +2,18 @@
 
 from enum import IntEnum
 
-from handrail.core.messages import Status, TaskPage, TaskView, WaitingFor
+from handrail.core.messages import TaskPage, TaskView, WaitingFor
+from handrail.core.search import TaskFilter, tags
+from handrail.core.values import to_instant
 from handrail.store.connection import Connection
+
+_NO_CURSOR = 2**53
 
 BEHIND_LANE = WaitingFor(
     reason="an earlier task of its conversation or one_at_a_time key", until=None
 )
+# A worker that cannot read a task parks it and leaves its view alone.
+NEWER_WORKER = WaitingFor(reason="a worker of a later release", until=None)
 
 
 class Watch(IntEnum):
@@ -27,11 +33,22 @@ class Views:
         return _view(row) if row else None
 
     async def page(
-        self, tenant: str, status: Status | None, cursor: int | None, limit: int
+        self, tenant: str, wanted: TaskFilter, cursor: int | None, limit: int
     ) -> TaskPage:
-        index = f"{tenant}:{status}" if status else tenant
-        below = "+inf" if cursor is None else f"({cursor}"
-        rows = await self._redis.script("page", index, below, limit + 1)
+        times = [to_instant(moment) if moment else "" for moment in (wanted.since, wanted.until)]
+        indexes = (
+            wanted.status,
+            wanted.needs_person and "asking",
+            *tags(wanted.agent, wanted.labels),
+        )
+        conditions = (*times, *(index for index in indexes if index))
+        rows: list[list[bytes]] = []
+        below = _NO_CURSOR if cursor is None else cursor
+        while below and len(rows) <= limit:
+            count = limit + 1 - len(rows)
+            reached, found = await self._redis.script("page", tenant, below, count, *conditions)
+            below = int(reached or 0)
+            rows += found
         following = rows[limit - 1][0].decode() if len(rows) > limit else None
         return TaskPage(tasks=[_view(row) for row in rows[:limit]], next=following)
 
@@ -43,5 +60,5 @@ def _view(row: list[bytes]) -> TaskView:
         return view.model_copy(update={"discarded": row[3].decode()})
     if status == view.status:
         return view
-    waiting_for = BEHIND_LANE if status == "waiting" else None
+    waiting_for = (BEHIND_LANE if row[4] else NEWER_WORKER) if status == "waiting" else None
     return view.model_copy(update={"status": status, "waiting_for": waiting_for})

@@ -1,10 +1,17 @@
 """Keeps a worker's slots full and its leases alive."""
 
 import asyncio
+import os
+import secrets
+import socket
 from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
 from typing import NoReturn
 
 from handrail.bus import TurnListener
+from handrail.core.overview import WorkerView
+from handrail.core.values import Millis
 from handrail.runtime.node import Node
 from handrail.runtime.service import Chore, Service
 from handrail.store import Claim, StoreUnavailable
@@ -14,6 +21,7 @@ from handrail.worker.run import Run
 
 LOOK_EVERY = 1.0  # Without a turn, so that a lost message costs only a delay.
 CLAIM_BATCH = 100
+RELEASE = version("handrail")
 
 
 class Worker(Service):
@@ -27,6 +35,7 @@ class Worker(Service):
         self._draining = False
         self._wanted = asyncio.Event()
         self._claiming = asyncio.Lock()
+        self._id, self._started_at = secrets.token_hex(8), datetime.now(UTC)
         metrics.RUNNING.set_function(lambda: len(self._runs))
 
     def chores(self) -> list[Chore]:
@@ -37,6 +46,7 @@ class Worker(Service):
             self._claim_forever(),
             self._look_regularly(),
             self._renew_forever(),
+            self._beat_forever(),
         ]
 
     def is_consuming(self) -> bool:
@@ -54,6 +64,7 @@ class Worker(Service):
                 await asyncio.wait(self._runs.values(), timeout=timeout)
 
     async def close(self) -> None:
+        await self._beat(0)
         await self._hands.close()
         await super().close()
 
@@ -126,6 +137,22 @@ class Worker(Service):
             leases = [(run.claim.ref, run.claim.lease) for run in runs]
             with suppress(StoreUnavailable):
                 versions = await self.node.store.schedule.renew(leases, length)
-                for run, version in zip(runs, versions, strict=True):
-                    if version < 0 or version > run.version:
+                for run, stored in zip(runs, versions, strict=True):
+                    if stored < 0 or stored > run.version:
                         run.nudge()
+
+    async def _beat_forever(self) -> NoReturn:
+        while True:
+            await self._beat(self.node.settings.lease)
+            await asyncio.sleep(self.node.settings.lease / 1000 / 4)
+
+    async def _beat(self, lasts: Millis) -> None:
+        shown = WorkerView(
+            name=f"{socket.gethostname()}:{os.getpid()}",
+            release=RELEASE,
+            concurrency=self._concurrency,
+            running=len(self._runs),
+            started_at=self._started_at,
+        )
+        with suppress(StoreUnavailable):
+            await self.node.store.fleet.beat(self._id, shown, lasts)

@@ -1,13 +1,13 @@
 -- claim: queued -> running, for up to `count` tasks, giving each tenant its turn.
 -- Replies: a list of { ref, lapses, watch, troubled gates, journal }
 local count, lease, length, take_suspect = tonumber(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
-local rotation, expiry, claimed = P .. 'rotation', now() + length, {}
+local rotation, time, claimed = P .. 'rotation', now(), {}
 
 local function claim(ref)
   local task = open(ref)
   if not task then return end -- Deleted by hand; failing now would strand those already claimed.
-  redis.call('HSET', task.key, 'lease', lease)
-  redis.call('ZADD', P .. 'due', expiry, ref)
+  redis.call('HSET', task.key, 'lease', lease, 'claimed', time)
+  redis.call('ZADD', P .. 'due', time + length, ref)
   redis.call('HINCRBY', P .. 'running', tenant_of(ref), 1)
   if task.status ~= 'undoing' then set_status(task, 'running') end
   local journal = redis.call('LRANGE', P .. 'journal:' .. ref, 0, -1)

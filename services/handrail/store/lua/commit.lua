@@ -3,7 +3,7 @@
 -- finishing the task. After the fixed arguments come pairs of letter id and letter, or of
 -- an errand's queue and ''.
 -- Replies: committed <tasks made runnable> <watch> <troubled gates> | fenced | conflict <entries missed>
-local ref, version, lease, entry, move, status, view, due, line, progress, answered = unpack(ARGV, 1, 11)
+local ref, version, lease, entry, move, status, view, due, line, progress, answered, asking = unpack(ARGV, 1, 12)
 local journal, task = P .. 'journal:' .. ref, open(ref)
 local RESEND_AFTER = 5000
 
@@ -22,7 +22,12 @@ if progress == '1' and task.lapses > 0 then
   task.lapses = 0
 end
 if answered == '1' and task.watch > 1 then redis.call('HDEL', task.key, 'draft') end
-for i = 12, #ARGV, 2 do
+if asking == '1' then
+  redis.call('ZADD', P .. 'index:' .. tenant_of(ref) .. ':asking', task.seq, ref)
+elseif asking == '0' then
+  redis.call('ZREM', P .. 'index:' .. tenant_of(ref) .. ':asking', ref)
+end
+for i = 13, #ARGV, 2 do
   local name = ARGV[i]
   if ARGV[i + 1] ~= '' then
     redis.call('HSET', P .. 'letters', name, ARGV[i + 1])
@@ -42,7 +47,7 @@ if owned_by_another then redis.call('PUBLISH', P .. 'nudges', ref) end
 if move == 'finish' then
   runnable = unschedule(task)
   set_status(task, status)
-  redis.call('ZADD', P .. 'finished', 'NX', now(), ref)
+  if redis.call('ZADD', P .. 'finished', 'NX', now(), ref) == 1 then redis.call('DECR', P .. 'unfinished') end
   if task.lane then
     redis.call('HDEL', task.key, 'lane', 'blocked')
     redis.call('LREM', P .. task.lane, 1, ref)

@@ -1,7 +1,47 @@
--- page: the tasks of an index, newest first. Replies: a list of { seq, status, view, draft }
-local index, below, count = unpack(ARGV)
-local rows = {}
-for i, ref in ipairs(redis.call('ZREVRANGEBYSCORE', P .. 'index:' .. index, below, '-inf', 'LIMIT', 0, count)) do
-  rows[i] = redis.call('HMGET', P .. 'task:' .. ref, 'seq', 'status', 'view', 'draft')
+-- page: a tenant's tasks that are in all of some indexes, newest first, below a seq.
+-- It looks at only so many, so that no search holds Redis up.
+-- Replies: { the seq to go on below, or nothing at the end; a list of { seq, status, view, draft, blocked } }
+local all, below, count = P .. 'index:' .. ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
+local since, before = tonumber(ARGV[4]), tonumber(ARGV[5])
+local LOOK_AT, DISORDER = 1000, 10000 -- Replicas stamp a task a moment before it gets its seq.
+
+local function accepted_at(ref)
+  return tonumber(redis.call('HGET', P .. 'task:' .. ref, 'at')) or 0
 end
-return rows
+
+local function last_seq_before(time)
+  local low, high, seq = 0, redis.call('ZCARD', all) - 1, 0
+  while low <= high do
+    local middle = math.floor((low + high) / 2)
+    local row = redis.call('ZRANGE', all, middle, middle, 'WITHSCORES')
+    if accepted_at(row[1]) < time then low, seq = middle + 1, row[2] else high = middle - 1 end
+  end
+  return seq
+end
+
+local indexes, smallest = {}, all
+for i = 6, #ARGV do
+  indexes[i - 5] = all .. ':' .. ARGV[i]
+  if redis.call('ZCARD', indexes[i - 5]) <= redis.call('ZCARD', smallest) then smallest = indexes[i - 5] end
+end
+
+local function matches(ref)
+  for _, index in ipairs(indexes) do
+    if index ~= smallest and not redis.call('ZSCORE', index, ref) then return false end
+  end
+  local at = (since or before) and accepted_at(ref)
+  return (not since or at >= since) and (not before or at < before)
+end
+
+if before then below = math.min(below, last_seq_before(before + DISORDER) + 1) end
+local above = since and last_seq_before(since - DISORDER) or 0
+local batch = (since or before or #indexes > 1) and LOOK_AT or count
+local refs = redis.call('ZREVRANGEBYSCORE', smallest, below - 1, above + 1, 'LIMIT', 0, batch)
+local rows = {}
+for _, ref in ipairs(refs) do
+  if #rows == count then break end
+  if matches(ref) then
+    rows[#rows + 1] = redis.call('HMGET', P .. 'task:' .. ref, 'seq', 'status', 'view', 'draft', 'blocked')
+  end
+end
+return { #refs == batch and redis.call('ZSCORE', smallest, refs[batch]), rows }

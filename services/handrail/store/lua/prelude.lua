@@ -1,13 +1,18 @@
+#!lua flags=allow-oom
+-- What was accepted must finish, even past `maxmemory`. Only `accept` turns anything away.
+--
 -- Put before every script. KEYS[1] is the namespace's prefix. It holds the hash tag, so all the
 -- keys below share one slot. A ref is "<tenant>:<task id>".
 --
---   task:<ref>                hash  seq, status, view, digest, lease, lapses, watch, lane, blocked,
---                                   draft, talk, previous, rank, line, place, deadline, holds
+--   task:<ref>                hash  seq, at, tags, status, view, digest, lease, lapses, watch, lane,
+--                                   claimed, blocked, draft, talk, previous, rank, line, place, deadline, holds
 --   journal:<ref>             list  one opaque entry per commit; its length is the task's version
 --   alias:<ref>               hash  ref, digest: an id whose submission was merged into another
 --   aliases:<ref>             set   those ids, by the task that they were merged into
 --   finished                  zset  refs by when they ended
---   index:<tenant>[:<status>] zset  refs by seq, the order of acceptance
+--   unfinished, headroom      text  how many have not; hash of what more may be accepted just now
+--   index:<tenant>[:<name>]   zset  refs by seq, the order of acceptance. A name is a status, a
+--                                   tag, or `asking` for tasks with an open request
 --   ready:<tenant>, suspects  zset  runnable refs by rank: priority, then seq
 --   rotation                  zset  tenants with runnable tasks and room, by turns had
 --   running, max_running      hash  leases held, and allowed, by tenant
@@ -19,6 +24,8 @@
 --   errands, errands:<queue>  set of the queues in use, zset of refs by when their errand is due
 --   errand:<queue>:<ref>      hash  holder, again, failures
 --   leader:<channel>          text  the replica that holds a channel's connection
+--   workers, workers:alive    hash of descriptions, zset by when each counts as gone
+--   health:, spend:<tenant>:<period>  hash  counts for the console
 --
 -- A script that fails keeps its earlier writes, so every check comes before the first write.
 local P = KEYS[1]
@@ -58,6 +65,22 @@ local function set_status(task, status)
   redis.call('ZADD', index .. status, task.seq, task.ref)
   redis.call('HSET', task.key, 'status', status)
   task.status = status
+end
+
+local function unindex(task)
+  local index = P .. 'index:' .. tenant_of(task.ref)
+  redis.call('ZREM', index, task.ref)
+  for _, name in ipairs({ task.status, 'asking', unpack(cjson.decode(redis.call('HGET', task.key, 'tags') or '[]')) }) do
+    redis.call('ZREM', index .. ':' .. name, task.ref)
+  end
+end
+
+-- Bytes used, and allowed. With no `maxmemory` that is half the machine's, since saving forks.
+local function memory()
+  local info = redis.call('INFO', 'memory')
+  local function field(name) return tonumber(string.match(info, '\n' .. name .. ':(%d+)')) or 0 end
+  local allowed = field('maxmemory') > 0 and field('maxmemory') or field('total_system_memory') / 2
+  return field('used_memory'), allowed > 0 and allowed or 2 ^ 53
 end
 
 local function has_room(tenant)

@@ -8,7 +8,7 @@ from handrail.config import Project
 from handrail.config.program import Program
 from handrail.core import events as ev
 from handrail.core.fold import replay
-from handrail.core.messages import Refusal, TaskMessage, TaskView
+from handrail.core.messages import Refusal, TaskMessage, TaskView, valid_traceparent
 from handrail.core.values import digest, suggest, to_instant
 from handrail.core.view import view
 from handrail.runtime.node import Node
@@ -48,9 +48,13 @@ async def admit(
     reply_to: ev.ReplyAddress | None = None,
     watch: Watch = Watch.NONE,
     twins: Twins | None = None,
+    traceparent: object = None,
 ) -> Admitted:
-    """Raises Refusal."""
-    program, rules = _program(node.project, tenant, role, msg.agent), node.project.tenants[tenant]
+    """`traceparent` is the header, if any. Raises Refusal, or StoreFull."""
+    program, rules = (
+        program_for(node.project, tenant, role, msg.agent),
+        node.project.tenants[tenant],
+    )
     if msg.webhook and not (rules.webhooks and allows(rules.webhooks, msg.webhook)):
         raise Refusal("forbidden", "webhook: this URL is not in the tenant's webhooks.allow")
     start_at = to_instant(msg.start_at) if msg.start_at else None
@@ -75,6 +79,8 @@ async def admit(
         start_at,
         program.sensitive,
         msg.webhook,
+        msg.labels,
+        msg.traceparent or valid_traceparent(traceparent),
         at=node.now(),
     )
     lane, idle = program.lane(state), 0
@@ -103,13 +109,15 @@ async def admit(
         raise Refusal(
             "queue_full", f"{tenant} has {rules.max_queued} tasks queued; send it again later"
         )
+    if result in ("accepted", "blocked"):
+        node.tally.accepted(tenant)
     if result != "accepted":
         return Admitted(result, ref, None)
     node.publisher.offer_turns(1)
     return Admitted(result, ref, queued)
 
 
-def _program(project: Project, tenant: str, role: str | None, name: str) -> Program:
+def program_for(project: Project, tenant: str, role: str | None, name: str) -> Program:
     if (rules := project.tenants.get(tenant)) is None:
         raise Refusal("wrong_tenant", f"there is no tenant {tenant!r}")
     if name not in project.programs or not rules.allows(role, "agents", name):

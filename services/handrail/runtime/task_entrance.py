@@ -7,7 +7,7 @@ from handrail.core import events as ev
 from handrail.core.messages import Addressed, Error, Refusal, RejectedTask, TaskMessage
 from handrail.core.values import digest
 from handrail.core.view import view
-from handrail.intake.admission import admit, content, task_id_for
+from handrail.runtime.admission import admit, content, task_id_for
 from handrail.runtime.commits import OpenTask
 from handrail.runtime.entrance import Entrance
 from handrail.runtime.node import Node
@@ -32,8 +32,12 @@ class TaskEntrance(Entrance):
             # Only its content can show that the broker has brought this message before.
             name = digest(content(msg), reply_to)
             twins = Twins(name, REDELIVERY_WINDOW, merge=bool(delivery.redelivered))
+        trace = delivery.headers.get("traceparent")
+        # While Redis is down or short of memory, messages stay with the broker.
         admitted = await patiently(
-            lambda: admit(self.node, tenant, task_id, msg, reply_to=reply_to, twins=twins)
+            lambda: admit(
+                self.node, tenant, task_id, msg, reply_to=reply_to, twins=twins, traceparent=trace
+            )
         )
         if admitted.result == "merged" and twins and twins.merge:
             detail = f"it has no id and was redelivered, so it was taken for {admitted.ref}"

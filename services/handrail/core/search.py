@@ -1,0 +1,51 @@
+"""Which of a tenant's tasks are meant."""
+
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+from pydantic import AwareDatetime, BaseModel, ValidationError
+
+from handrail.core.messages import Refusal, Status
+from handrail.core.values import explain
+
+
+class TaskFilter(BaseModel, frozen=True, extra="forbid", use_attribute_docstrings=True):
+    """A task must meet every condition that is given."""
+
+    status: Status | None = None
+    agent: str | None = None
+    labels: dict[str, str] = {}
+    since: AwareDatetime | None = None
+    """Accepted at this time or later."""
+    until: AwareDatetime | None = None
+    """Accepted before this time."""
+    needs_person: bool = False
+    """Only tasks with an open request."""
+
+    @classmethod
+    def from_query(cls, query: Iterable[tuple[str, str]]) -> Self:
+        """Each label is a parameter `label=key=value`. Raises Refusal."""
+        given: dict[str, object] = {}
+        labels: dict[str, str] = {}
+        for name, value in query:
+            if value and name == "label":
+                key, equals, text = value.partition("=")
+                if not equals or labels.setdefault(key, text) != text:
+                    raise Refusal("invalid", "label: write key=value, once for each key")
+            elif value and name in cls.model_fields:
+                given[name] = value
+        try:
+            return cls.model_validate({"labels": labels} | given)
+        except ValidationError as error:
+            raise Refusal("invalid", "; ".join(explain(error))) from None
+
+    def to_query(self) -> list[tuple[str, str]]:
+        fields = self.model_dump(mode="json", exclude_defaults=True, exclude={"labels"})
+        labels = [("label", f"{key}={value}") for key, value in self.labels.items()]
+        return [(name, str(value)) for name, value in fields.items()] + labels
+
+
+def tags(agent: str | None, labels: Mapping[str, str]) -> list[str]:
+    """The names under which a task is found, besides its status."""
+    named = [f"agent={agent}"] if agent else []
+    return named + [f"label={key}={value}" for key, value in labels.items()]

@@ -1,0 +1,43 @@
+"""The routes that every service has for probes and for Prometheus."""
+
+import math
+from collections.abc import Callable
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from handrail.core.values import encode
+from handrail.store import Store, StoreUnavailable
+from handrail.telemetry.metrics import FLEET_GAUGES
+
+
+def routes(store: Store, readiness: Callable[[], dict[str, bool]]) -> list[web.RouteDef]:
+    async def healthz(_: web.Request) -> web.Response:
+        return web.json_response({"alive": True})
+
+    async def readyz(_: web.Request) -> web.Response:
+        checks = readiness()
+        return web.json_response(body=encode(checks), status=200 if all(checks.values()) else 503)
+
+    async def metrics(_: web.Request) -> web.Response:
+        figures = await _fleet_figures(store)
+        for name, gauge in FLEET_GAUGES.items():
+            # A zero for what is unknown would have an autoscaler remove the workers.
+            gauge.set(figures.get(name, math.nan))
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    return [web.get(f"/{handler.__name__}", handler) for handler in (healthz, readyz, metrics)]
+
+
+async def _fleet_figures(store: Store) -> dict[str, float]:
+    try:
+        pressure, workers = await store.fleet.pressure(), await store.fleet.workers()
+    except StoreUnavailable:
+        return {}
+    return {
+        "demand": pressure.demand,
+        "capacity": sum(worker.concurrency for worker in workers),
+        "open_requests": pressure.open_requests,
+        "outbox_letters": pressure.letters,
+        "redis_memory_ratio": pressure.memory_used / pressure.memory_allowed,
+    }
