@@ -1,5 +1,9 @@
-"""Real Redis and RabbitMQ for the tests: containers where Docker answers, else the local stack."""
+"""Real Redis and RabbitMQ for the tests: containers where Docker answers, else the local stack.
 
+HANDRAIL_REDIS_SERVER and HANDRAIL_RABBITMQ_SERVER name other builds to run the tests on.
+"""
+
+import os
 import secrets
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -7,17 +11,21 @@ from urllib.parse import quote
 
 import docker
 import tenacity
+from redis.asyncio import Redis, Sentinel
 from testcontainers.core.container import DockerContainer
 from testcontainers.core.docker_client import DockerClient
 
 from handrail.dev.processes import LOOPBACK, StackError, free_port
+from handrail.dev.programs import RABBITMQ, REDIS
 from handrail.dev.server_config import rabbit_files, redis_conf
 from handrail.dev.servers import RABBIT_USER, local_servers, rabbit_answers, redis_answers
+from handrail.store.address import Address
 
 
 @contextmanager
 def real_servers(directory, rabbit_settings=None, users=()):
-    if not docker_answers():
+    chosen = any(os.environ.get(program.variable) for program in (RABBITMQ, REDIS))
+    if chosen or not docker_answers():
         with local_servers(directory, rabbit_settings, users) as servers:
             yield servers
         return
@@ -28,6 +36,17 @@ def real_servers(directory, rabbit_settings=None, users=()):
         servers.redis.wait()
         servers.rabbit.wait()
         yield servers
+
+
+def redis_client(url):
+    """A plain async client for any URL that Handrail takes."""
+    address = Address.parse(url)
+    if not address.sentinels:
+        return Redis(**address.primary)
+    access = dict(address.sentinels[0])
+    del access["host"], access["port"]
+    places = [(sentinel["host"], sentinel["port"]) for sentinel in address.sentinels]
+    return Sentinel(places, sentinel_kwargs=access, **address.primary).master_for(address.name)
 
 
 def docker_answers():

@@ -33,7 +33,9 @@ class Publisher(Link):
     ) -> None:
         await self._publish("default", queue, _json(body, message_id, correlation_id))
 
-    async def keep_rejected(self, delivery: Delivery, reason: str, detail: str) -> None:
+    async def keep_rejected(
+        self, delivery: Delivery, reason: str, detail: str, seal: str = ""
+    ) -> None:
         # Under a new id, because aiormq tells returned messages apart by theirs.
         message = _json(delivery.body, None, delivery.correlation_id)
         message.reply_to, message.timestamp = delivery.reply_to, delivery.timestamp
@@ -43,6 +45,7 @@ class Publisher(Link):
             "x-handrail-exchange": delivery.exchange,
             "x-handrail-message-id": delivery.message_id or "",
             "x-handrail-user": delivery.user_id or "",
+            "x-handrail-seal": seal,
         }
         try:
             await self._publish("default", self.broker.name("rejected"), message, mandatory=True)

@@ -1,7 +1,7 @@
 """The settings that several commands share, as flags or from the environment."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -81,18 +81,16 @@ def load_project(config: Path) -> "Project":
 def read_settings(
     amqp_url: str, redis_url: str, namespace: str, lease: str, dev_key: str | None
 ) -> "Settings":
-    from redis.asyncio.connection import parse_url
-    from yarl import URL
-
+    from handrail.bus import address as amqp
     from handrail.runtime.node import Settings
     from handrail.sdk.fields import millis, require_name
+    from handrail.store import address as redis
 
     flag = "--amqp-url"
     try:
-        if URL(amqp_url).scheme not in ("amqp", "amqps"):
-            raise ValueError("must start with amqp:// or amqps://")
+        _require_tls_files(amqp.parse_url(amqp_url).query, amqp.TLS_FILES)
         flag = "--redis-url"
-        parse_url(redis_url)
+        _require_tls_files(redis.Address.parse(redis_url).primary, redis.TLS_FILES)
         flag = "--namespace"
         for part in namespace.split("."):
             require_name(part)
@@ -102,3 +100,24 @@ def read_settings(
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint=flag) from None
     return Settings(amqp_url, redis_url, namespace, millis(lease), dev_key)
+
+
+def _require_tls_files(options: Mapping[str, Any], names: tuple[str, str, str]) -> None:
+    """The clients would find out at each attempt to connect, and not say which file it is."""
+    import ssl
+
+    authority, certificate, key = map(options.get, names)
+    for name in names:
+        if options.get(name) and not os.access(options[name], os.R_OK):
+            raise ValueError(f"{name}: cannot read {options[name]}")
+    if key and not certificate:
+        raise ValueError(f"{names[2]} needs {names[1]}")
+    context, need = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), f"{names[0]} must be PEM certificates"
+    try:
+        if authority:
+            context.load_verify_locations(authority)
+        need = f"{names[1]} and {names[2]} must be a PEM certificate and its unencrypted key"
+        if certificate:
+            context.load_cert_chain(certificate, key, password="")
+    except OSError:
+        raise ValueError(need) from None

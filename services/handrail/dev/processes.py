@@ -5,9 +5,11 @@ import random
 import signal
 import socket
 import subprocess
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -15,9 +17,8 @@ import psutil
 
 LOOPBACK = "127.0.0.1"
 
-# Below the ephemeral range, so no outgoing connection takes a port while its server is down.
-_PORTS = range(20_000, 32_768)
-_ports_given_out: set[int] = set()
+_BLOCK = 32
+_EPHEMERAL = Path("/proc/sys/net/ipv4/ip_local_port_range")
 
 # Becomes the command, leaving a watcher in its process group. The watcher reads a pipe that only
 # the parent holds, so however the parent ends, SIGKILL included, the group ends with it.
@@ -47,13 +48,35 @@ def accepts_connections(port: int) -> bool:
 
 
 def free_port(preferred: int | None = None) -> int:
-    """Return `preferred` if it is free on loopback, or else a free port not returned before."""
-    unused = (p for p in random.SystemRandom().sample(_PORTS, 200) if p not in _ports_given_out)
-    port = preferred if preferred and is_free(preferred) else next(filter(is_free, unused), None)
-    if port is None:
-        raise StackError(f"Found no free port on {LOOPBACK}.")
-    _ports_given_out.add(port)
-    return port
+    """`preferred` if it is free on loopback, or else a free port that no other call, in this
+    process or another, is given."""
+    with _choosing:
+        if port := next(filter(is_free, chain([preferred] if preferred else [], _own_ports)), None):
+            return port
+    raise StackError(f"Found no free port on {LOOPBACK}.")
+
+
+def _claim_ports() -> Iterator[int]:
+    """Ports from blocks that are this process's for as long as it lives.
+
+    A block is claimed by holding its first port for UDP, which hinders no TCP server.
+    """
+    # An outgoing connection could take an ephemeral port while its server is down.
+    low, high = map(int, _EPHEMERAL.read_text().split()) if _EPHEMERAL.exists() else (0, 0)
+    starts = list(range(12_000, 32_768, _BLOCK))
+    random.SystemRandom().shuffle(starts)
+    with ExitStack() as claims:
+        for start in sorted(starts, key=lambda start: low - _BLOCK < start <= high):
+            claim = claims.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            try:
+                claim.bind((LOOPBACK, start))
+            except OSError:
+                claim.close()
+            else:
+                yield from range(start, start + _BLOCK)
+
+
+_own_ports, _choosing = _claim_ports(), threading.Lock()
 
 
 class Process:

@@ -27,6 +27,11 @@ class Program:
     """What the user can do when it cannot be installed."""
 
     @property
+    def variable(self) -> str:
+        """Names another build to run, such as HANDRAIL_REDIS_SERVER=valkey-server."""
+        return "HANDRAIL_" + self.executable.upper().replace("-", "_")
+
+    @property
     def prefix(self) -> Path:
         # Named after the spec, so that moving to another series installs afresh.
         return cache_directory() / "programs" / re.sub(r"\W+", "-", self.spec).strip("-")
@@ -74,9 +79,20 @@ def exclusively(path: Path, doing: str) -> Iterator[None]:
 
 
 def find(program: Program) -> Path:
-    """The program on PATH, or else the cache's copy."""
-    on_path = shutil.which(program.executable)
-    return Path(on_path).absolute() if on_path else install(program)
+    """The program that its variable names, the one on PATH, or else the cache's copy."""
+    return _chosen(program) or _on_path(program.executable) or install(program)
+
+
+def _chosen(program: Program) -> Path | None:
+    chosen = os.environ.get(program.variable)
+    if chosen and not _on_path(chosen):
+        raise StackError(f"{program.variable} is {chosen}, which is not a program.")
+    return _on_path(chosen) if chosen else None
+
+
+def _on_path(executable: str) -> Path | None:
+    found = shutil.which(executable)
+    return Path(found).absolute() if found else None
 
 
 def is_installed(program: Program, prefix: Path | None = None) -> bool:
@@ -148,8 +164,12 @@ class RabbitInstall:
 
 
 def find_rabbitmq() -> RabbitInstall:
-    on_path = shutil.which(RABBITMQ.executable)
-    found = (on_path and _behind(Path(on_path).absolute())) or _behind(install(RABBITMQ))
+    if chosen := _chosen(RABBITMQ):
+        if found := _behind(chosen):
+            return found
+        raise StackError(f"Found no RabbitMQ plugins, or no erl and epmd, for {chosen}.")
+    on_path = _on_path(RABBITMQ.executable)
+    found = (on_path and _behind(on_path)) or _behind(install(RABBITMQ))
     if not found:
         raise StackError(f"The RabbitMQ in {RABBITMQ.prefix} is damaged. Delete it and try again.")
     return found

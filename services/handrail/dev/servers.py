@@ -101,17 +101,24 @@ class _Server(ABC):
 
 
 class RedisServer(_Server):
-    def __init__(self, directory: Path) -> None:
+    """`settings` are extra redis.conf lines, which win over the usual ones."""
+
+    def __init__(self, directory: Path, *settings: str) -> None:
         super().__init__(directory, ports=["redis"], passwords=["default"])
+        self.port, self.password = self._ports["redis"], self._passwords["default"]
+        self.settings = list(settings)
 
     @property
     def url(self) -> str:
-        return f"redis://:{self._passwords['default']}@{LOOPBACK}:{self._ports['redis']}/0"
+        return f"redis://:{self.password}@{LOOPBACK}:{self.port}/0"
 
     def _launch(self) -> None:
-        conf = redis_conf(LOOPBACK, self._ports["redis"], self._passwords["default"])
-        self._write("redis.conf", conf)
-        command = [programs.find(programs.REDIS), self.directory / "redis.conf"]
+        conf = redis_conf(LOOPBACK, self.port, self.password)
+        self._write("redis.conf", conf + "".join(f"{line}\n" for line in self.settings))
+        self._run(self.directory / "redis.conf")
+
+    def _run(self, *arguments: str | Path) -> None:
+        command = [programs.find(programs.REDIS), *arguments]
         log = self.directory / "redis.log"
         # Redis will not start under a locale that is not installed.
         self._processes.append(Process(command, log=log, env={"LC_ALL": "C"}, cwd=self.directory))

@@ -4,14 +4,17 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, NoReturn, TypeVar
 
-import redis.asyncio as redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, NoScriptError, RedisError
+from redis.asyncio import Redis
+from redis.exceptions import AuthenticationError, NoScriptError, ReadOnlyError, RedisError
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
+
+from handrail.store.address import Address
+from handrail.store.primary import Primary
+from handrail.store.safety import UnsafeStore as UnsafeStore
 
 log = logging.getLogger(__name__)
 
@@ -20,23 +23,20 @@ Argument = str | bytes | int
 Batch = list[tuple[tuple[Argument, ...], asyncio.Future[Any]]]
 
 ROUND_TRIP_TIMEOUT = 5.0
+REPLICA_TIMEOUT = 1000  # Milliseconds.
 
 _LUA = {
     path.name.removesuffix(".lua"): path.read_bytes()
     for path in files(__package__).joinpath("lua").iterdir()
 }
 _PRELUDE, _GATES = _LUA.pop("prelude"), _LUA.pop("gates")
-_GATED = ("commit", "sweep", "reserve", "settle")
+_GATED = ("commit", "sweep", "reserve", "settle", "explain")
 _SCRIPTS = {name: _PRELUDE + _GATES * (name in _GATED) + body for name, body in _LUA.items()}
 _SHAS = {name: hashlib.sha1(s, usedforsecurity=False).hexdigest() for name, s in _SCRIPTS.items()}
 
 
 class StoreUnavailable(Exception):
     """Redis gave no answer. The command may have run, and is safe to repeat."""
-
-
-class UnsafeStore(Exception):
-    """This Redis cannot be used until an operator changes something."""
 
 
 async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
@@ -52,60 +52,54 @@ async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
     return result
 
 
+@dataclass
+class _Lane:
+    """Commands that go out together, and the task that sends them."""
+
+    replicas: int = 0
+    pending: Batch = field(default_factory=list)
+    sender: asyncio.Task[None] | None = None
+
+
 class Connection:
     def __init__(self, url: str, namespace: str) -> None:
         # The name comes first for access rules, and again as the hash tag.
         self.prefix = f"{namespace}:{{{namespace}}}:"
+        self.address = Address.parse(url)
         self.healthy = False
-        self._client = redis.Redis.from_url(
-            url,
-            retry=Retry(NoBackoff(), 0),
-            socket_timeout=None,
-            socket_keepalive=True,
-            # One caller's undecodable id would otherwise fail every command of its round trip.
-            encoding_errors="backslashreplace",
-        )
-        self._pending: Batch = []
-        self._sender: asyncio.Task[None] | None = None
-        self._vetted = False
+        self._primary = Primary(self.address)
+        self._lane = _Lane()
+        # WAIT holds up its connection, so what must be replicated travels apart from leases.
+        self._replicated = _Lane(self.address.replicas) if self.address.replicas else self._lane
+        self._opened = False
         self._complaint = ""
 
     async def open(self) -> None:
         """Raises UnsafeStore or StoreUnavailable."""
         try:
-            async with asyncio.timeout(ROUND_TRIP_TIMEOUT):
-                info = await self._client.info()
+            async with self._primary.visit(ROUND_TRIP_TIMEOUT) as client:
+                await client.ping()
+        except UnsafeStore:
+            raise
         except AuthenticationError as error:
             raise UnsafeStore(f"Redis refused the credentials: {error}") from None
         except (RedisError, OSError) as error:
             raise self._unavailable(error) from error
-        if not info.get("aof_enabled"):
-            raise UnsafeStore(
-                "this Redis would forget tasks in a restart; "
-                "set `appendonly yes` and `appendfsync always`"
-            )
-        if (policy := info.get("maxmemory_policy")) != "noeviction":
-            raise UnsafeStore(
-                f"this Redis may evict tasks ({policy}); set `maxmemory-policy noeviction`"
-            )
-        self._vetted = True
+        self._opened = True
 
     async def close(self) -> None:
-        if self._sender:
-            await self._sender
-        await self._client.aclose()
+        for lane in (self._lane, self._replicated):
+            if lane.sender:
+                await lane.sender
+        await self._primary.close()
 
-    def script(self, name: str, *arguments: Argument) -> Awaitable[Any]:
-        return self.command("EVALSHA", _SHAS[name], 1, self.prefix, *arguments)
+    def script(self, name: str, *arguments: Argument, replicated: bool = False) -> Awaitable[Any]:
+        """With `replicated`, there is a reply only once the URL's `replicas` have the effect."""
+        lane = self._replicated if replicated else self._lane
+        return self._enqueue(lane, ("EVALSHA", _SHAS[name], 1, self.prefix, *arguments))
 
     def command(self, *words: Argument) -> Awaitable[Any]:
-        if not self._vetted:
-            raise StoreUnavailable("Redis has not been reached yet")
-        reply = asyncio.get_running_loop().create_future()
-        self._pending.append((words, reply))
-        if self._sender is None:
-            self._sender = asyncio.create_task(self._send_pending())
-        return reply
+        return self._enqueue(self._lane, words)
 
     async def listen(
         self, channel: str, on_message: Callable[[bytes], None], on_gap: Callable[[], None]
@@ -113,7 +107,7 @@ class Connection:
         """Messages are hints that may be lost; `on_gap` is called whenever some may have been."""
         while True:
             try:
-                async with self._client.pubsub() as pubsub:
+                async with self._primary.visit(None) as client, client.pubsub() as pubsub:
                     await pubsub.subscribe(self.prefix + channel)
                     async for message in pubsub.listen():
                         if message["type"] == "message":
@@ -123,41 +117,61 @@ class Connection:
             except (RedisError, OSError):
                 await asyncio.sleep(0.25)
 
-    async def _send_pending(self) -> None:
-        while self._pending:
-            batch, self._pending = self._pending, []
-            try:
-                async with asyncio.timeout(ROUND_TRIP_TIMEOUT):
-                    while batch := await self._send(batch):
-                        for script in _SCRIPTS.values():
-                            await self._client.script_load(script)
-            except Exception as error:
-                for _, reply in batch:
-                    if not reply.done():
-                        reply.set_exception(self._unavailable(error))
-        self._sender = None
+    def _enqueue(self, lane: _Lane, words: tuple[Argument, ...]) -> Awaitable[Any]:
+        if not self._opened:
+            raise StoreUnavailable("Redis has not been reached yet")
+        reply = asyncio.get_running_loop().create_future()
+        lane.pending.append((words, reply))
+        if lane.sender is None:
+            lane.sender = asyncio.create_task(self._send_pending(lane))
+        return reply
 
-    async def _send(self, batch: Batch) -> Batch:
+    async def _send_pending(self, lane: _Lane) -> None:
+        while lane.pending:
+            batch, lane.pending = lane.pending, []
+            try:
+                async with self._primary.visit(ROUND_TRIP_TIMEOUT) as client:
+                    while batch := await self._send(client, batch, lane.replicas):
+                        for script in _SCRIPTS.values():
+                            await client.script_load(script)
+            except Exception as error:
+                self._fail(batch, error)
+        lane.sender = None
+
+    async def _send(self, client: Redis, batch: Batch, replicas: int) -> Batch:
         """Returns the commands whose script Redis has forgotten."""
-        pipeline = self._client.pipeline(transaction=False)
+        pipeline = client.pipeline(transaction=False)
         for words, _ in batch:
             pipeline.execute_command(*words)
+        if replicas:
+            # WAIT covers what precedes its connection's last write, and a repeat writes nothing.
+            pipeline.publish(self.prefix + "replicated", "")
+            pipeline.execute_command("WAIT", replicas, REPLICA_TIMEOUT)
         results = await pipeline.execute(raise_on_error=False)
+        if replicas:
+            results = _confirmed(results, replicas)
         if not self.healthy:
             self.healthy, self._complaint = True, ""
         forgotten: Batch = []
+        demoted = False
         for (words, reply), result in zip(batch, results, strict=True):
             if isinstance(result, NoScriptError):
                 forgotten.append((words, reply))
-            elif reply.cancelled():
-                continue
             elif isinstance(result, Exception):
+                demoted |= isinstance(result, ReadOnlyError)
                 # redis-py puts the command, and so users' data, before the cause.
-                cause = str(result).rpartition("caused error: ")[2]
-                reply.set_exception(self._unavailable(RedisError(cause), reachable=True))
-            else:
+                cause = RedisError(str(result).rpartition("caused error: ")[2])
+                self._fail([(words, reply)], cause, reachable=not demoted)
+            elif not reply.cancelled():
                 reply.set_result(result)
+        if demoted:  # Its host name may lead to the new primary by now.
+            await client.connection_pool.disconnect()
         return forgotten
+
+    def _fail(self, batch: Batch, error: Exception, reachable: bool = False) -> None:
+        for _, reply in batch:
+            if not reply.done():
+                reply.set_exception(self._unavailable(error, reachable))
 
     def _unavailable(self, error: Exception, reachable: bool = False) -> StoreUnavailable:
         complaint = f"Redis is unavailable: {str(error) or 'it did not answer in time'}"
@@ -165,3 +179,13 @@ class Connection:
             log.warning(complaint, extra={"event": "redis_unavailable"})
         self.healthy, self._complaint = reachable, complaint
         return StoreUnavailable(complaint)
+
+
+def _confirmed(replies: list[Any], replicas: int) -> list[Any]:
+    """A batch's replies, each turned into an error unless the closing WAIT was satisfied."""
+    *results, marked, count = replies
+    failure = next((reply for reply in (marked, count) if isinstance(reply, Exception)), None)
+    if not failure and count >= replicas:
+        return results
+    failure = failure or RedisError(f"{count} of {replicas} replicas confirmed a commit")
+    return [result if isinstance(result, Exception) else failure for result in results]

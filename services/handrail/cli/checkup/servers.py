@@ -62,7 +62,9 @@ async def _redis(project: Project | None, fleet: Settings) -> list[Finding]:
         return [Finding(False, "Redis", str(error))]
     finally:
         await store.redis.close()
-    return [Finding(True, "Redis", f"{_address(fleet.redis_url)} answers and is durable"), *tasks]
+    address = store.redis.address
+    durable = "trusted to be durable" if address.trusted else "durable"
+    return [Finding(True, "Redis", f"{address.place} answers and is {durable}"), *tasks]
 
 
 async def _broker(fleet: Settings) -> Finding:

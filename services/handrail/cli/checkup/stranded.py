@@ -9,6 +9,7 @@ from handrail.core import graph, undo
 from handrail.core.flow import AgentStep, Flow, RuleStep
 from handrail.core.fold import replay
 from handrail.core.messages import FINAL_STATUSES, STATUSES
+from handrail.core.search import TaskFilter
 from handrail.core.state import TaskState
 from handrail.store import NewerFormat, Store, ref_of
 
@@ -63,7 +64,7 @@ async def _live_tasks(store: Store) -> AsyncIterator[tuple[str, str]]:
         for status in _LIVE:
             cursor = None
             while True:
-                page = await store.views.page(tenant, status, cursor, _PAGE)
+                page = await store.views.page(tenant, TaskFilter(status=status), cursor, _PAGE)
                 for view in page.tasks:
                     yield tenant, ref_of(tenant, view.task_id)
                 if page.next is None:
