@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import aio_pika
 import httpx
-import redis.asyncio as redis
 from pamqp.commands import Basic
 
 import handrail
@@ -28,6 +27,7 @@ from handrail.runtime.node import Node, Settings
 from handrail.runtime.service import serve
 from handrail.sdk.fields import millis
 from handrail.worker import Worker
+from support.servers import redis_client
 from support.waiting import until
 
 KEYS = {"app": "app-key", "alice": "alice-key", "bob": "bob-key", "carol": "carol-key"}
@@ -67,7 +67,7 @@ class Rig:
         self.http = await self._exits.enter_async_context(
             httpx.AsyncClient(verify=False, timeout=60)
         )
-        self.redis = await self._exits.enter_async_context(redis.from_url(self.servers.redis_url))
+        self.redis = await self._exits.enter_async_context(redis_client(self.servers.redis_url))
         return self
 
     async def __aexit__(self, *_):

@@ -2,12 +2,20 @@
 
 import secrets
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
 
-from handrail.core.events import AnyEvent, Exchange, ModelFailed, ModelReplied, TaskAccepted
+from handrail.core.events import (
+    AnyEvent,
+    CallStarted,
+    Exchange,
+    ModelFailed,
+    ModelReplied,
+    TaskAccepted,
+)
 from handrail.core.flow import Flow
 from handrail.core.messages import Refusal, Status, TaskView
 from handrail.core.search import tags
@@ -132,7 +140,15 @@ class Journal:
         stored = (_new_entry([event, *following]), view.model_dump_json(), int(watch), lane or "")
         while True:
             word, *other = await self._redis.script(
-                "accept", ref, digest, event.flow, *stored, *merging, *ordering, *findable
+                "accept",
+                ref,
+                digest,
+                event.flow,
+                *stored,
+                *merging,
+                *ordering,
+                *findable,
+                replicated=True,
             )
             if word != b"no_flow":
                 return word.decode(), other[0].decode() if other else ref
@@ -156,10 +172,12 @@ class Journal:
             *(part for letter in commit.letters for part in (letter.id, encode(letter))),
             *(part for queue in commit.errands for part in (queue, "")),
         )
-        if commit.lease:
-            reply = await patiently(lambda: self._redis.script("commit", *arguments))
-        else:
-            reply = await self._redis.script("commit", *arguments)
+        # What the outside world will act on must survive a failover: a write's intent, a verdict.
+        intends = any(isinstance(event, CallStarted) and event.key for event in commit.events)
+        attempt = partial(
+            self._redis.script, "commit", *arguments, replicated=intends or not commit.lease
+        )
+        reply = await (patiently(attempt) if commit.lease else attempt())
         if reply[0] == b"committed":
             return Committed(*reply[1:])
         return Fenced() if reply[0] == b"fenced" else decode(commit.ref, commit.version, reply[1])

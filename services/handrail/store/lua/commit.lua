@@ -7,12 +7,14 @@ local ref, version, lease, entry, move, status, view, due, line, progress, answe
 local journal, task = P .. 'journal:' .. ref, open(ref)
 local RESEND_AFTER = 5000
 
-local behind = redis.call('LLEN', journal) ~= tonumber(version)
+local ahead = redis.call('LLEN', journal) - version
+local behind = ahead > 0
 -- An entry holds a random commit id, so only a repeat after a lost reply finds itself in place.
 if behind and entry ~= '' and redis.call('LINDEX', journal, version) == entry then
   return { 'committed', 0, 0, {} }
 end
-if not task or (lease ~= '' and lease ~= task.lease) then return { 'fenced' } end
+-- A journal is shorter than its writer knows only if a failover lost its end.
+if not task or ahead < 0 or (lease ~= '' and lease ~= task.lease) then return { 'fenced' } end
 if behind then return { 'conflict', redis.call('LRANGE', journal, version, -1) } end
 
 if entry ~= '' then redis.call('RPUSH', journal, entry) end
