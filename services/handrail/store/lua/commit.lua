@@ -11,7 +11,7 @@ local ahead = redis.call('LLEN', journal) - version
 local behind = ahead > 0
 -- An entry holds a random commit id, so only a repeat after a lost reply finds itself in place.
 if behind and entry ~= '' and redis.call('LINDEX', journal, version) == entry then
-  return { 'committed', 0, 0, {} }
+  return { 'committed', 0, task.watch, troubled(ref) }
 end
 -- A journal is shorter than its writer knows only if a failover lost its end.
 if not task or ahead < 0 or (lease ~= '' and lease ~= task.lease) then return { 'fenced' } end
