@@ -37,7 +37,9 @@ class Project:
     channels: Mapping[str, ChannelSettings]
     path: Path
     retention: Millis
-    imports: Sequence[str] = ()
+    imports: Sequence[str]
+    file: ConfigFile
+    beyond_file: Sequence[Definition]
 
     def lacks(self, flow: data.Flow, role: str, name: str) -> str | None:
         """What is missing here to run a model, a rule, or a tool in one of its roles."""
@@ -56,13 +58,22 @@ class Project:
 
 def load(path: Path) -> Project:
     """Raises ConfigError."""
-    file = read(path)
+    return assemble(path, read(path))
+
+
+def assemble(path: Path, file: ConfigFile, extra: Sequence[Definition] = ()) -> Project:
+    """Raises ConfigError."""
     faults: list[str] = []
     described = list(sources.tools(path, file.openapi, file.mcp, faults))
     if faults:  # Everything that names one of these tools would only repeat them.
         raise ConfigError(path, faults)
-    defined: list[Definition] = [*file.tools.values(), *described, *file.agents.values()]
-    defined += imported(path, file.imports)
+    return link(path, file, [*described, *imported(path, file.imports), *extra])
+
+
+def link(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Project:
+    """Compiles and checks what has been read. Raises ConfigError."""
+    faults: list[str] = []
+    defined: list[Definition] = [*file.tools.values(), *file.agents.values(), *beyond_file]
     models = {
         name: replace(
             model, chat_template=model.chat_template and path.parent / model.chat_template
@@ -110,6 +121,8 @@ def load(path: Path) -> Project:
         path,
         millis(file.retention),
         file.imports,
+        file,
+        beyond_file,
     )
 
 

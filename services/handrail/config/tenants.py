@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 from handrail.channels.settings import Webhooks
 from handrail.core.flow import REQUESTER
 from handrail.core.values import Millis, suggest
-from handrail.sdk.fields import Duration, Name, definition, millis
+from handrail.sdk.fields import Duration, Name, definition, millis, require_http_url
 
 Scope: TypeAlias = Literal["submit", "read", "intervene", "admin"]
 
@@ -84,11 +84,26 @@ class ApiKey:
 
 
 @definition
+class Admin:
+    """The right to add and change tools in the console."""
+
+    urls: Sequence[Annotated[str, AfterValidator(require_http_url)]] = ()
+    """What the endpoints that this person writes may begin with."""
+    shared: bool = False
+    """Also the tools that other tenants use."""
+
+
+def _yes_or_no(value: object) -> object:
+    return {} if value is True else None if value is False else value
+
+
+@definition
 class Operator:
     api_key: Key | Sequence[Key] | None = field(default=None, repr=False)
     """Several, while one replaces another."""
     accounts: Mapping[str, str] = field(default_factory=dict)
     role: str | None = None
+    admin: Annotated[Admin | None, BeforeValidator(_yes_or_no)] = None
 
     @property
     def keys(self) -> Sequence[str]:

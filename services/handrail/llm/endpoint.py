@@ -14,6 +14,7 @@ from handrail.llm.errors import ModelError
 from handrail.llm.throttle import Throttle
 from handrail.llm.wire import Completion, Prompt, absorb
 from handrail.sdk.fields import millis
+from handrail.telemetry import spans
 from handrail.transport import NoReply, NotSent, Reply, Transport
 
 OnText = Callable[[str], None]
@@ -155,7 +156,7 @@ class Endpoint(ABC):
             return await self._transport.send(
                 "POST" if body else "GET",
                 self._urls[path],
-                self._headers,
+                self._headers | spans.headers(),
                 data,
                 self._timeout,
                 _LONGEST_REPLY,

@@ -18,11 +18,14 @@ from handrail.llm import prompt as prompts
 from handrail.llm.condense import condense, dropped_text
 from handrail.llm.endpoint import OnText
 from handrail.llm.errors import ModelError
+from handrail.llm.inference import complete, note_reading
 from handrail.llm.protocols import PROTOCOLS, Setting
 from handrail.llm.protocols.base import Reading, message
-from handrail.llm.server import ModelServer, TooLong
+from handrail.llm.question import Question
+from handrail.llm.server import ModelServer, TooLong, estimate
 from handrail.llm.transcript import request_of
 from handrail.llm.wire import Completion, Prompt
+from handrail.telemetry import spans
 from handrail.transport import Transport
 
 log = logging.getLogger(__name__)
@@ -46,17 +49,19 @@ class Models:
     async def ask(
         self, flow: Flow, task: TaskState, work: AskModel, on_text: OnText | None = None
     ) -> ev.AnyEvent:
-        agent, failures = work.agent, []
-        intent = agent.intent if work.for_intent else None
-        for server in self._with_fallbacks(work.model):
+        return await self.answer(Question(flow, task, work), on_text)
+
+    async def answer(self, question: Question, on_text: OnText | None = None) -> ev.AnyEvent:
+        task, failures = question.task, []
+        for server in self._with_fallbacks(question.model):
             try:
-                if intent:
-                    return await _find_intent(server, task, agent, intent)
-                return await self._take_turn(server, flow, task, agent, on_text)
+                if question.intent:
+                    return await _find_intent(server, task, question.agent, question.intent)
+                return await self._take_turn(server, question, on_text)
             except ModelError as error:
                 failures.append((server.name, error))
                 if fallback := server.model.fallback:
-                    extra = {"event": "model_fallback", "task_id": task.accepted.task_id}
+                    extra = {"event": "model_fallback"}
                     log.warning(
                         "model %s failed, so %s is asked", server.name, fallback, extra=extra
                     )
@@ -68,6 +73,15 @@ class Models:
             retry_after=min((error.retry_after for error in passing), default=0),
             charged=not any(error.remedy == "wait" for error in passing),
         )
+
+    def prompt_tokens(self, question: Question) -> int:
+        """How many to reserve before asking."""
+        server = self._servers[question.model]
+        style = prompts.style_of(_first_protocol(server, question.task), server.tgi)
+        try:
+            return estimate(question.prompt(style)[1])
+        except ValueError:
+            return 0  # Asking will fail the same way, and say why.
 
     async def faults(self, name: str) -> list[str]:
         return await self._servers[name].faults()
@@ -101,16 +115,14 @@ class Models:
             name = server.model.fallback
 
     async def _take_turn(
-        self, server: ModelServer, flow: Flow, task: TaskState, agent: Agent, on_text: OnText | None
+        self, server: ModelServer, question: Question, on_text: OnText | None
     ) -> ev.ModelReplied | ev.Condensed:
-        screen = PROTOCOLS[server.protocol].screen
-        if not screen or task.loop.turns:
-            return await self._ask_in(server.protocol, server, flow, task, agent, on_text)
-        first = await self._ask_in(screen, server, flow, task, agent, on_text)
-        if isinstance(first, ev.Condensed) or not first.problem:
+        opening = _first_protocol(server, question.task)
+        first = await self._ask_in(opening, server, question, on_text)
+        if opening == server.protocol or isinstance(first, ev.Condensed) or not first.problem:
             return first
-        sequel = PROTOCOLS[screen].sequels.get(first.problem, server.protocol)
-        second = await self._ask_in(sequel, server, flow, task, agent, on_text)
+        sequel = PROTOCOLS[opening].sequels.get(first.problem, server.protocol)
+        second = await self._ask_in(sequel, server, question, on_text)
         if isinstance(second, ev.Condensed):
             return second
         return replace(
@@ -118,25 +130,21 @@ class Models:
             prompt_tokens=first.prompt_tokens + second.prompt_tokens,
             completion_tokens=first.completion_tokens + second.completion_tokens,
             took=first.took + second.took,
+            cost=first.cost + second.cost,
         )
 
     async def _ask_in(
-        self,
-        protocol_name: str,
-        server: ModelServer,
-        flow: Flow,
-        task: TaskState,
-        agent: Agent,
-        on_text: OnText | None,
+        self, protocol_name: str, server: ModelServer, question: Question, on_text: OnText | None
     ) -> ev.ModelReplied | ev.Condensed:
+        flow, task, agent = question.flow, question.task, question.agent
         style = prompts.style_of(protocol_name, server.tgi)
         try:
-            protocol, prompt = prompts.build(flow, task, agent, style)
+            protocol, prompt = question.prompt(style)
         except ValueError as error:
             raise ModelError(f"the instructions of {agent.name}: {error}", "none") from error
         try:
             show = on_text and (lambda text: on_text(protocol.visible(text)))
-            completion = await server.complete(prompt, show)
+            completion = await complete(server, task, prompt, show)
         except TooLong as error:
             if layout := condense(flow, task, agent, prompt.size, error.share):
                 return await self._summarised(flow, task, agent, layout)
@@ -147,22 +155,28 @@ class Models:
             if error.remedy != "be_brief":
                 raise
             completion = Completion(finish="length")
-        # Even where a cut-off call still parses, it is not what the model meant.
-        cut_off = Reading(completion.text, problem=_CUT_OFF)
-        reading = cut_off if completion.cut_off else protocol.read(completion)
-        reply = ev.ModelReplied(
-            task.next_turn,
-            reading.text,
-            reading.calls,
-            reading.problem,
-            completion.prompt_tokens or (prompt.size // 3 if agent.limits.tokens else 0),
-            completion.completion_tokens,
-            completion.took,
-            server.name,
-            style,
-            prompts.fingerprint(prompt),
-        )
-        return vet(flow, task, agent, reply)
+        sent = completion.prompt_tokens or (prompt.size // 3 if agent.limits.tokens else 0)
+        with spans.span("parse reply") as span:
+            # Even where a cut-off call still parses, it is not what the model meant.
+            cut_off = Reading(completion.text, problem=_CUT_OFF)
+            reading = cut_off if completion.cut_off else protocol.read(completion)
+            reply = ev.ModelReplied(
+                task.next_turn,
+                reading.text,
+                reading.calls,
+                reading.problem,
+                sent,
+                completion.completion_tokens,
+                completion.took,
+                server.name,
+                style,
+                prompts.fingerprint(prompt),
+                server.model.price.of(sent, completion.completion_tokens) or 0,
+            )
+            reply = vet(flow, task, agent, reply)
+            if span and reply.problem not in protocol.sequels:
+                note_reading(span, task, reply)
+        return reply
 
     async def _summarised(
         self, flow: Flow, task: TaskState, agent: Agent, layout: ev.Condensed
@@ -174,9 +188,14 @@ class Models:
             asking = Prompt(encode([message("system", _SUMMARISE), message("user", parts)]))
             # The task can go on without a summary.
             with suppress(ModelError, TooLong):
-                summary = await self._servers[agent.summarize_with].complete(asking)
+                summary = await complete(self._servers[agent.summarize_with], task, asking)
                 return replace(layout, summary=summary.text[:1500] or layout.summary)
         return layout
+
+
+def _first_protocol(server: ModelServer, task: TaskState) -> str:
+    screen = PROTOCOLS[server.protocol].screen
+    return screen if screen and not task.loop.turns else server.protocol
 
 
 async def _find_intent(
@@ -187,7 +206,7 @@ async def _find_intent(
     messages = [message("system", system), message("user", request_of(task, agent))]
     with suppress(TooLong):
         reading = protocol.read(
-            await server.complete(Prompt(encode(messages), protocol.constraints(False)))
+            await complete(server, task, Prompt(encode(messages), protocol.constraints(False)))
         )
         usable = reading.text and not reading.problem
         if usable and not Schema(intent.schema).fault(found := parse(reading.text)):

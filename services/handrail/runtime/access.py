@@ -4,10 +4,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from handrail.config import Tenant
-from handrail.config.tenants import Scope, hash_of, hashed
+from handrail.config.tenants import Admin, Scope, hash_of, hashed
 from handrail.core.judge.case import Sender, Standing
 from handrail.core.messages import Refusal
 from handrail.core.values import Instant
+
+_OPERATING: Collection[Scope] = ("submit", "read", "intervene")
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Caller:
     standing: Standing
     scopes: Collection[Scope] = ()
     role: str | None = None
+    admin: Admin | None = None
 
     def require(self, scope: Scope) -> "Caller":
         if scope not in self.scopes and "admin" not in self.scopes:
@@ -49,6 +52,9 @@ class Access:
         if not self._callers:
             raise Refusal("unauthorized", "no key is configured; add tenants.<name>.api_keys")
         raise Refusal("unauthorized", "send a valid key as `Authorization: Bearer KEY`")
+
+    def by_hash(self, key_hash: str) -> Caller | None:
+        return self._callers.get(key_hash)
 
     def by_broker(self, claimed: str | None, user: str | None, person: str | None = None) -> Caller:
         """`user` is the message's `user_id`, which the broker has checked against the login."""
@@ -97,9 +103,7 @@ def _key_holders(name: str, tenant: Tenant, dev_key: str | None) -> Iterator[tup
         yield entry.key, Caller(name, standing, standing, entry.scopes, entry.role)
     for person, operator in tenant.operators.items():
         for key in operator.keys:
-            yield (
-                key,
-                Caller(name, person, "operator", ("submit", "read", "intervene"), operator.role),
-            )
+            yield key, Caller(name, person, "operator", _OPERATING, operator.role, operator.admin)
     if dev_key:
-        yield tenant_dev_key(dev_key, name), Caller(name, "developer", "developer", ["admin"])
+        developer = Caller(name, "developer", "developer", ["admin"], admin=Admin(shared=True))
+        yield tenant_dev_key(dev_key, name), developer

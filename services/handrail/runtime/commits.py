@@ -13,7 +13,7 @@ from handrail.runtime.node import Node
 from handrail.runtime.outbox import NEWS, errands_for, letters_for
 from handrail.store import Letter, Watch, patiently
 from handrail.store.journal import Commit, Committed, Fenced, Move, Tail
-from handrail.telemetry import metrics
+from handrail.telemetry import metrics, milestones
 
 # A view is stored again only by a commit that can have changed it.
 _UNSEEN = (ev.ModelReplied, ev.CallPlanned, ev.CallStarted, ev.CallSucceeded)
@@ -110,6 +110,7 @@ class OpenTask:
         if after.finished and not self.state.finished:
             metrics.FINISHED.labels(status).inc()
         self._node.tally.committed(self.state, events)
+        milestones.committed(self.flow, self.state, after, events)
         self.state, self.version = after, self.version + bool(events)
         self.watch, self.troubled = reply.watch, reply.troubled
         self._node.publisher.offer_turns(reply.runnable)

@@ -1,1 +1,1 @@
-"""Logs and metrics. Neither holds what a task is about."""
+"""Logs, metrics and traces. None holds what a task is about, unless traces are asked to."""

@@ -1,10 +1,12 @@
 """One JSON object per line, or plain text on a terminal."""
 
+import json
 import logging
 import sys
 from datetime import UTC, datetime
 
-import msgspec
+from handrail.core.traces import trace_id
+from handrail.telemetry import spans
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
 
@@ -12,15 +14,24 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
-            "time": datetime.fromtimestamp(record.created, UTC),
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat().replace("+00:00", "Z"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
+            **_ids(),
             **{key: value for key, value in vars(record).items() if key not in _STANDARD},
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
-        return msgspec.json.encode(line, enc_hook=str).decode()
+        text = json.dumps(line, default=str, ensure_ascii=False, separators=(",", ":"))
+        return text.encode(errors="backslashreplace").decode()  # Also how JSON spells a surrogate.
+
+
+def _ids() -> dict[str, str]:
+    if (task := spans.current_task()) is None:
+        return {}
+    ids = {"tenant": task.tenant, "task_id": task.task_id, "trace_id": trace_id(task)}
+    return ids | {"span_id": span.id} if (span := spans.current()) else ids
 
 
 def configure() -> None:

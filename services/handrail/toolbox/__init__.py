@@ -25,6 +25,7 @@ from handrail.core.values import (
 )
 from handrail.sdk import Context, Next, ToolError, TryAgain
 from handrail.sdk.routing import as_json
+from handrail.telemetry import spans
 from handrail.toolbox import http, isolation, python, secrets
 from handrail.toolbox.attempt import Attempt, Crash, StillRunning, TooLate, Unrecordable
 from handrail.toolbox.keeper import Keeper
@@ -77,7 +78,9 @@ class Toolbox:
             )
         except Exception as error:
             value = Crash.of(error)
-        extra = {"event": "tool_raised", "task_id": task.accepted.task_id}
+        if span := spans.current():
+            span.fail(value.kind, f"it raised {value.kind} in {value.place}")
+        extra = {"event": "tool_raised"}
         log.error("%s raised\n%s", call.tool, attempt.redactor.text(value.trace), extra=extra)
         detail = _message(attempt, value.summary, 200)
         if attempt.write:

@@ -1,8 +1,10 @@
 """What every kind of tool is handed for one attempt, and the ways in which that can end."""
 
+import sysconfig
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from handrail.core.values import Json, JsonObject, Millis, parse
 from handrail.sdk import Context
@@ -11,6 +13,7 @@ from handrail.toolbox.secrets import Redactor
 from handrail.transport import NoReply
 
 _BUGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]) + "/")
 
 
 @dataclass(slots=True)
@@ -49,11 +52,21 @@ class Crash:
     summary: str
     trace: str
     is_bug: bool
+    kind: str
+    place: str
 
     @classmethod
     def of(cls, error: BaseException) -> "Crash":
         trace = "".join(traceback.format_exception(error))
-        return cls(f"{type(error).__name__}: {error}", trace, isinstance(error, _BUGS))
+        kind = type(error).__name__
+        return cls(f"{kind}: {error}", trace, isinstance(error, _BUGS), kind, _place(error))
+
+
+def _place(error: BaseException) -> str:
+    """The last line of the user's own code, if the error passed through any."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}" if own else "its function"
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from yarl import URL
 from handrail.core.values import Json, JsonObject, as_text, encode, parse
 from handrail.sdk import Http, Next, ToolError, TryAgain
 from handrail.sdk.placeholders import ABSENT
+from handrail.telemetry import spans
 from handrail.toolbox.attempt import Attempt, json_or_text
 from handrail.transport import NoReply, Reply, Transport
 
@@ -59,6 +60,7 @@ def _request(endpoint: Http, attempt: Attempt) -> tuple[URL, dict[str, str], byt
         url = url.extend_query([pair for pair in _pairs(rest) if pair[0] not in url.query])
 
     headers = {"Handrail-Tenant": ctx.tenant, "Handrail-Task-Id": quote(ctx.task_id)}
+    headers |= spans.headers()
     if attempt.keyed:
         headers["Idempotency-Key"] = ctx.idempotency_key
     content: Json = ABSENT if bodiless else attempt.extras or rest

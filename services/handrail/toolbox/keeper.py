@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextvars import Context
 from typing import Any, Generic, TypeVar
 
 from handrail.transport import NotSent
@@ -21,7 +22,8 @@ class Kept(Generic[T]):
         self.users, self.retired = 0, False
         self.failure: Exception | None = None
         self.settled, self.released = asyncio.Event(), asyncio.Event()
-        self.task = asyncio.create_task(self._hold(opener))
+        # It outlives the task that needs it first, and must not log under that one's ids.
+        self.task = asyncio.create_task(self._hold(opener), context=Context())
 
     def retire(self) -> None:
         """Later calls get a new one. This one is closed when its present calls end."""

@@ -17,6 +17,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from handrail.core.values import Json, digest
 from handrail.sdk import Mcp, McpServer, ToolError
 from handrail.sdk.placeholders import Filler
+from handrail.telemetry import spans
 from handrail.toolbox.attempt import Attempt, json_or_text
 from handrail.toolbox.keeper import Keeper, Kept, cause_of
 from handrail.toolbox.secrets import Redactor
@@ -114,6 +115,7 @@ async def _sound_out(kept: Kept[Client], tool: str, attempt: Attempt) -> str | N
 async def _call(kept: Kept[Client], target: Mcp, arguments: Json, attempt: Attempt) -> Json:
     ctx = attempt.ctx
     meta: Any = {"handrail/tenant": ctx.tenant, "handrail/task-id": ctx.task_id}
+    meta |= spans.headers()
     if attempt.keyed:
         meta["handrail/idempotency-key"] = ctx.idempotency_key
     # An error may come from the middle of a write, and the protocol does not say which do.

@@ -1,6 +1,5 @@
 """Makes jobs of the work that `decide` asks for, if this worker can and may do it now."""
 
-import asyncio
 from dataclasses import replace as replace_field
 from functools import partial
 
@@ -13,13 +12,13 @@ from handrail.core.commands import AskModel, Invoke, Recall, Wait, Work
 from handrail.core.state import Call, TaskState
 from handrail.core.workflow import has_fallback
 from handrail.llm import Models
-from handrail.llm.sizing import prompt_tokens
+from handrail.llm.question import Question
 from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node
 from handrail.store import Watch, patiently
 from handrail.toolbox import Keeper, Toolbox
 from handrail.transport import Transport
-from handrail.worker.cache import Entry
+from handrail.worker.cache import CachedRead
 from handrail.worker.draft import Draft
 from handrail.worker.gatekeeper import BREAKER_OPEN, Demand, Denied, Gatekeeper, Job
 
@@ -29,7 +28,6 @@ LOOK_AGAIN_AFTER = 2_000  # When the task needs a worker that has something this
 class Hands:
     def __init__(self, node: Node) -> None:
         self._node, self._transport, self._gatekeeper = node, Transport(), Gatekeeper(node)
-        self._refreshes: set[asyncio.Future[ev.AnyEvent]] = set()
         self._keeper = Keeper()
         self._equip(node.project)
 
@@ -50,6 +48,8 @@ class Hands:
         if isinstance(work, AskModel):
             return await self._prepare_model(held, task, work, tenant)
         job = partial(self._toolbox.invoke, held.flow, task, work.call)
+        if work.call.role == "undo":
+            return self._gatekeeper.unless_paused(held, job, writes=True)
         if work.call.role != "tool":
             return job  # No quota or budget may keep an effect from being settled or undone.
         return await self._prepare_tool(held, task, work, tenant, job)
@@ -69,8 +69,8 @@ class Hands:
     async def _prepare_model(
         self, held: OpenTask, task: TaskState, work: AskModel, tenant: Tenant
     ) -> Job | Wait:
-        models, configured, flow = self._models, self._project.models, held.flow
-        model = configured[work.model]
+        models, model, flow = self._models, self._project.models[work.model], held.flow
+        question = Question(flow, task, work)
         store_draft = partial(self._node.store.journal.draft, held.ref, held.lease or "")
 
         async def ask() -> ev.AnyEvent:
@@ -78,16 +78,12 @@ class Hands:
             # A sensitive value cannot be told from its first letters, so such a task shows none.
             shows = streams and not task.accepted.sensitive
             with Draft(store_draft) as draft:
-                event = await models.ask(flow, task, work, draft.show if shows else None)
-            if not isinstance(event, ev.ModelReplied):
-                return event
-            price = configured[event.model].price
-            return replace(event, cost=price.of(event.prompt_tokens, event.completion_tokens) or 0)
+                return await models.answer(question, draft.show if shows else None)
 
         fallback = model.fallback or getattr(flow.steps[task.visit.step], "otherwise", None)
         demand = Demand("model", work.model, model.breaker, has_fallback=bool(fallback))
         if tenant.budgets:
-            prompt = prompt_tokens(flow, task, work.agent, model)
+            prompt = models.prompt_tokens(question)
             cost = model.price.of(prompt, model.max_tokens)
             demand = replace_field(demand, tokens=prompt + model.max_tokens, cost=cost)
         admitted = await self._gatekeeper.admit(held, tenant, work.id, demand, ask)
@@ -113,47 +109,23 @@ class Hands:
             has_fallback=has_fallback(held.flow, task, call),
             deadline=deadline if deadline and deadline > self._node.now() else None,
         )
-        admit = partial(self._gatekeeper.admit, held, tenant, work.id)
+        admit = partial(self._gatekeeper.admit, held, tenant, work.id, job=job)
+        found: ev.CallSucceeded | Job | Wait | Denied
         if tool.cache is None or call.wrote:
-            admitted = await admit(demand, job)
-            return _refusal(call, admitted.why) if isinstance(admitted, Denied) else admitted
-        entry = Entry(self._node.store, task.accepted, call, tool.cache)
-        await entry.load()
-        if fresh := entry.within(entry.fresh):
-            return _gives(fresh)
-        stale, last_resort = entry.within(entry.stale), entry.within(entry.if_error)
-        if stale and not await entry.may_refresh(held.flow.tools[call.tool].timeout):
-            return _gives(stale)
-        admitted = await admit(
-            replace_field(demand, has_fallback=True) if last_resort else demand, job
-        )
-        if isinstance(admitted, Denied):
-            kept = stale or last_resort
-            return _gives(kept) if kept else _refusal(call, admitted.why)
-        if isinstance(admitted, Wait):
-            return _gives(stale) if stale else admitted
-
-        async def fetch() -> ev.AnyEvent:
-            return await entry.keep(await admitted())
-
-        if not stale:
-            return fetch
-        if (quota := tenant.quotas.get(call.tool)) and quota.concurrency:
-            return partial(_after, fetch, stale)  # A slot is a task's, and would end with it.
-        self._refreshes.add(refresh := asyncio.ensure_future(fetch()))
-        refresh.add_done_callback(self._refreshes.discard)
-        return _gives(stale)
+            found = await admit(demand)
+        else:
+            quota, timeout = tenant.quotas.get(call.tool), held.flow.tools[call.tool].timeout
+            read = CachedRead(self._node.store, task.accepted, call, tool.cache)
+            found = await read.prepare(demand, admit, timeout, bool(quota and quota.concurrency))
+        if isinstance(found, Denied):
+            return _refusal(call, found.why)
+        return _gives(found) if isinstance(found, ev.CallSucceeded) else found
 
 
 def _asking(work: AskModel, model: str) -> AskModel:
     agent = work.agent
     intent = agent.intent and replace(agent.intent, model=model)
     return replace(work, agent=replace(agent, model=model, intent=intent))
-
-
-async def _after(refresh: Job, stale: ev.CallSucceeded) -> ev.AnyEvent:
-    outcome = await refresh()
-    return outcome if isinstance(outcome, ev.CallSucceeded) else stale
 
 
 def _gives(outcome: ev.AnyEvent) -> Job:

@@ -11,7 +11,7 @@ from handrail.runtime.commits import LeaseLost, OpenTask
 from handrail.runtime.node import Node
 from handrail.store import Claim, NewerFormat, patiently
 from handrail.store.journal import Commit, Move, decode
-from handrail.telemetry import metrics
+from handrail.telemetry import metrics, milestones, spans, steps
 from handrail.worker.gatekeeper import Job
 from handrail.worker.hands import LOOK_AGAIN_AFTER, Hands
 
@@ -46,6 +46,8 @@ class Run:
         try:
             tail = decode(claim.ref, 0, claim.entries)
             task = await patiently(lambda: OpenTask.of(self._node, tail, claim.lease))
+            spans.work_for(task.state.accepted)
+            milestones.claimed(task.state, tail.events[-1].at, claim.lapses)
             task.watch, task.troubled = claim.watch, claim.troubled
             await self._drive(task)
         except LeaseLost:
@@ -54,7 +56,7 @@ class Run:
         except NewerFormat as error:
             log.warning("left for a newer worker: %s", error, extra={"event": "newer_format"})
             due = self._node.now() + LOOK_AGAIN_AFTER
-            parting = Commit(claim.ref, self.version, claim.lease, (), "park", "queued", due=due)
+            parting = Commit(claim.ref, self.version, claim.lease, (), "park", "waiting", due=due)
             await self._node.store.journal.commit(parting)
         except Exception:
             # The lease lapses, and in the end the task fails as one that kills its workers.
@@ -102,7 +104,7 @@ class Run:
             if isinstance(job, Wait):
                 wait = job
                 break
-            jobs[work.id] = job
+            jobs[work.id] = steps.traced(job, work, plan.task)
         if len(jobs) == len(new):
             return plan, jobs
         return hold_back(plan, state, [work for work in new if work.id not in jobs], wait), jobs

@@ -1,0 +1,69 @@
+"""The span of one piece of work on a worker: a model's turn, or an attempt of a call."""
+
+from collections.abc import Awaitable, Callable
+
+from handrail.core import events as ev
+from handrail.core.commands import Invoke, Recall, Work
+from handrail.core.state import Call, TaskState
+from handrail.telemetry import content, spans
+from handrail.telemetry.spans import Span
+
+_Job = Callable[[], Awaitable[ev.AnyEvent]]
+
+_SEE_JOURNAL = "; `handrail show` has its message"
+
+
+def traced(job: _Job, work: Work, task: TaskState) -> _Job:
+    if (root := spans.current()) is None or isinstance(work, Recall):
+        return job
+
+    async def in_a_span() -> ev.AnyEvent:
+        span = of_call(root, task, work.call) if isinstance(work, Invoke) else _of_turn(root, task)
+        with span:
+            outcome = await job()
+            _note(span, task, outcome)
+        return outcome
+
+    return in_a_span
+
+
+def of_call(root: Span, task: TaskState, call: Call) -> Span:
+    attributes: spans.Attributes = {
+        "handrail.step": task.visit.step,
+        "handrail.call.role": call.role,
+        "handrail.call.attempt": call.attempt,
+    }
+    if call.role in ("rule", "question"):
+        return root.child(f"{call.role} {call.tool}", attributes)
+    name = call.tool if call.role == "tool" else f"{call.tool}.{call.role}"
+    attributes |= {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": name,
+        "gen_ai.tool.call.id": call.id,
+        "gen_ai.tool.type": "function",
+        "handrail.call.writes": call.wrote,
+    }
+    span = root.child(f"execute_tool {name}", attributes)
+    content.capture(span, task, {"gen_ai.tool.call.arguments": call.arguments})
+    return span
+
+
+def _of_turn(root: Span, task: TaskState) -> Span:
+    step = task.visit.step
+    return root.child(f"turn {step}", {"handrail.step": step, "handrail.turn": task.next_turn})
+
+
+def _note(span: Span, task: TaskState, outcome: ev.AnyEvent) -> None:
+    match outcome:
+        case ev.CallSucceeded(result=result, next=route):
+            value = route.updates if route else result
+            content.capture(span, task, {"gen_ai.tool.call.result": value})
+        case ev.CallFailed(error=error):
+            span.attributes["handrail.retryable"] = outcome.retryable
+            content.fail(span, task, error, "tool_error", f"it reported an error{_SEE_JOURNAL}")
+        case ev.CallUnknown(error=error):
+            span.attributes["handrail.call.outcome_unknown"] = True
+            content.fail(span, task, error, "unknown_outcome", f"it gave no answer{_SEE_JOURNAL}")
+        case ev.ModelFailed(error=error):
+            span.attributes["handrail.retryable"] = outcome.retryable
+            content.fail(span, task, error, "model_error", f"the model failed{_SEE_JOURNAL}")
