@@ -2,7 +2,7 @@
 
 from handrail.bus import Delivery
 from handrail.core.messages import Intervention, Refusal, Verdict
-from handrail.core.values import to_instant
+from handrail.core.values import Instant, to_instant
 from handrail.runtime.entrance import Entrance
 from handrail.runtime.node import Node
 from handrail.runtime.steering import steer
@@ -13,8 +13,9 @@ class InterventionEntrance(Entrance):
     def __init__(self, node: Node) -> None:
         super().__init__(node, "interventions")
 
-    async def take(self, delivery: Delivery) -> Verdict:
-        node, received = self.node, self.node.now()
+    async def take(self, delivery: Delivery, received: Instant | None = None) -> Verdict:
+        """`received` is when a message that is being resent first came."""
+        node, received = self.node, received or self.node.now()
         msg = Intervention.read(delivery.body)
         caller = node.access.by_broker(msg.tenant, delivery.user_id, msg.approver_id)
         # AMQP counts whole seconds, and some clients send zero for no timestamp.

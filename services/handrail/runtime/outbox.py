@@ -49,6 +49,11 @@ def result_letter(task: TaskState, view: TaskView, to: ev.ReplyAddress) -> Lette
     return Letter(digest(task.accepted.run_id, to), body, None, to.queue, to.correlation_id)
 
 
+def letter_ids(task: TaskState, version: int) -> list[str]:
+    """Those of every letter that a task can have written."""
+    return [digest(task.accepted.run_id, name) for name in (*range(version), *task.reply_to)]
+
+
 class Outbox:
     def __init__(self, store: Store, publisher: Publisher) -> None:
         self._store, self._publisher = store, publisher
