@@ -9,6 +9,7 @@ from handrail.core.commands import Wait
 from handrail.core.masking import Mask
 from handrail.core.messages import Error, NotUndone, RequestView, Status, TaskView, WaitingFor
 from handrail.core.state import TaskState
+from handrail.core.traces import trace_id
 from handrail.core.values import Instant, to_datetime
 
 
@@ -32,6 +33,8 @@ def view(task: TaskState, status: Status, wait: Wait | None = None) -> TaskView:
         waiting_for=waiting_for,
         not_undone=[NotUndone(**asdict(left)) for left in finished.not_undone] if finished else [],
         dry_run=accepted.dry_run,
+        labels=accepted.labels,
+        trace_id=trace_id(accepted),
         created_at=to_datetime(accepted.at),
         finished_at=_moment(finished.at if finished else None),
     )
