@@ -9,6 +9,7 @@ import click
 from engines.launch import ENGINES
 from harness.programs import world
 from harness.table import header, judged, row, targets_header
+from harness.usage import listed
 
 FIGURES = {"cpu": "CPU ms per task", "rate": "Tasks/s", "alone": "One task alone, ms"}
 STEPS = 7
@@ -34,10 +35,6 @@ def spread(runs, figure):
 def by_process(runs):
     shares = [run["by_process"] for run in runs]
     return {name: median(shares, name) for name in shares[0]}
-
-
-def listed(shares):
-    return ", ".join(f"{name} {ms:.2f}" for name, ms in shares.items())
 
 
 def print_engines(runs):

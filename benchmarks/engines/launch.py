@@ -14,7 +14,9 @@ from handrail.dev.fleet import Fleet
 from handrail.dev.processes import LOOPBACK, Process, free_port
 from handrail.dev.servers import local_servers
 from harness import printer
+from harness.callers import expect
 from harness.programs import HOME, listening, url
+from harness.stage import sample
 
 
 def drive(directory, env, charged, module, *arguments):
@@ -37,7 +39,10 @@ def handrail(entrance, directory, env, quotas=printer.QUOTAS):
         charged = {name: replica.wait_until_ready().process for name, replica in replicas.items()}
         charged |= {"redis": servers.redis, "rabbitmq": servers.rabbit}
         access = {"HANDRAIL_URL": replicas["intake"].url, "HANDRAIL_API_KEY": fleet.key("default")}
-        return drive(directory, env | fleet.env | access, charged, "drive_handrail", entrance)
+        figures = drive(directory, env | fleet.env | access, charged, "drive_handrail", entrance)
+        page = replicas["worker"].get("/metrics").text
+        expect(sample(page, "handrail_throttled_total"), 0, "A quota held calls back.")
+        return figures
 
 
 def floor(client, directory, env):

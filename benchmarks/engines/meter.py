@@ -33,6 +33,6 @@ async def measure(run_task):
         "rate": tasks / usage.seconds,
         "cpu": 1000 * usage.cpu / tasks,
         "alone": 1000 * statistics.median(alone),
-        "by_process": {name: 1000 * used / tasks for name, used in usage.by_process.items()},
+        "by_process": usage.per(tasks),
     }
     print(json.dumps(figures), flush=True)

@@ -9,6 +9,8 @@ import aio_pika
 import aiohttp
 import orjson
 
+FINAL = ("succeeded", "failed", "aborted")
+
 
 class WrongResult(Exception):
     """A figure for work that went wrong is worth nothing."""
@@ -31,6 +33,12 @@ async def each(items, action, width=100):
 
     await asyncio.gather(*(client() for _ in range(width)))
     return times
+
+
+def approval(view):
+    (request,) = view["requests"]
+    decision = {"intervention_type": "confirm", "decision": "approve", "approver_id": "alice"}
+    return {"task_id": view["task_id"], "request_id": request["request_id"]} | decision
 
 
 def session():
@@ -66,7 +74,7 @@ class HttpCaller:
         return await self.request("POST", f"/v1/tasks/{message['task_id']}/interventions", message)
 
     async def _at_rest(self, view):
-        going = view["status"] in ("queued", "running")
+        going = view["status"] not in FINAL and not view["requests"]
         return await self.rest(view["task_id"]) if going else view
 
 
@@ -78,6 +86,7 @@ class AmqpCaller:
     async def connect(cls, url, namespace):
         async with await aio_pika.connect(url) as connection:
             self, channel = cls(), await connection.channel()
+            self._user = connection.url.user
             self._waiting, self._replies = {}, await channel.declare_queue(exclusive=True)
             self._entrances = {
                 name: await channel.get_exchange(f"{namespace}.{name}")
@@ -97,6 +106,7 @@ class AmqpCaller:
         self._waiting[name] = reply = asyncio.get_running_loop().create_future()
         message = aio_pika.Message(
             orjson.dumps(body),
+            user_id=self._user,
             message_id=name,
             correlation_id=name,
             reply_to=self._replies.name,

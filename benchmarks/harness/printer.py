@@ -26,6 +26,21 @@ def configuration(world, quotas=QUOTAS):
     }
 
 
+def with_approval(world, tools_at):
+    """Also the agent `careful`, whose third call needs an approval and goes to `tools_at`."""
+    config = configuration(world)
+    config["models"]["careful"] = config["models"]["default"] | {"name": "careful"}
+    config["tools"]["replace_printer"] = config["tools"]["restart_printer"] | {
+        "http": {"url": f"{tools_at}/tools/replace_printer"},
+        "level": "critical",
+        "approval": {"expires_in": "24h"},
+    }
+    usual = config["agents"]["printer"]
+    tools = [*usual["tools"][:2], "replace_printer"]
+    config["agents"]["careful"] = usual | {"model": "careful", "tools": tools}
+    return config
+
+
 def task(n, agent="printer", **fields):
     ticket = workload.opening(n)[1]["content"]
     return {"task_id": uuid.uuid4().hex, "agent": agent, "input": ticket} | fields

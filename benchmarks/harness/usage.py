@@ -15,6 +15,11 @@ def cpu_seconds(pid):
     return total
 
 
+def listed(milliseconds):
+    """CPU by process, without the idle."""
+    return ", ".join(f"{name} {ms:.2f}" for name, ms in milliseconds.items() if ms >= 0.005)
+
+
 def megabytes(pid):
     return psutil.Process(pid).memory_info().rss / 1e6
 
@@ -42,6 +47,10 @@ class Usage:
     @property
     def cpu(self):
         return sum(self.by_process.values())
+
+    def per(self, count):
+        """Milliseconds of CPU for each of so many, by process."""
+        return {name: 1000 * used / count for name, used in self.by_process.items()}
 
     def _read(self):
         return {name: cpu_seconds(pid) for name, pid in self._pids.items()}

@@ -9,7 +9,10 @@ import sys
 import orjson
 import uvloop
 
-PLAN = ("search_knowledge_base", "check_printer_status", "restart_printer")
+from harness.workload import ANSWER
+
+READS = ("search_knowledge_base", "check_printer_status")
+PLANS = {"m": (*READS, "restart_printer"), "careful": (*READS, "replace_printer")}  # By model.
 LATENCY = float(sys.argv[2])
 
 
@@ -44,8 +47,11 @@ def tool_call(n, name):
     }
 
 
-TURNS = [completion(tool_call(n, name), "tool_calls") for n, name in enumerate(PLAN)]
-TURNS.append(completion({"content": "PRN-001 was offline and has been restarted."}, "stop"))
+TURNS = {
+    model: [completion(tool_call(n, name), "tool_calls") for n, name in enumerate(plan)]
+    + [completion({"content": ANSWER}, "stop")]
+    for model, plan in PLANS.items()
+}
 TOOL_RESULT = frame(
     {"status": "offline", "detail": "Check the cable, the driver and the address. " * 8}
 )
@@ -69,8 +75,9 @@ class Connection(asyncio.Protocol):
             return
         self.buffer = body[length:]
         if head.startswith(b"POST /v1/chat/completions"):
-            done = sum(m["role"] == "tool" for m in orjson.loads(body[:length])["messages"])
-            self.reply(TURNS[min(done, 3)], LATENCY)
+            asked = orjson.loads(body[:length])
+            done = sum(message["role"] == "tool" for message in asked["messages"])
+            self.reply(TURNS[asked["model"]][min(done, 3)], LATENCY)
         elif head.startswith(b"POST /tools/"):
             Connection.tool_calls += 1
             self.reply(TOOL_RESULT, 0)

@@ -1,0 +1,40 @@
+"""How a feature is judged: beside the yardstick task, and beside itself on a larger input."""
+
+from harness.table import judged
+from harness.usage import listed
+
+ALLOWANCE = 3  # In yardstick tasks.
+
+
+def cpu(shares):
+    total = sum(shares.values())
+    return f"{total:.1f} ms ({listed({n: ms for n, ms in shares.items() if ms >= total / 10})})"
+
+
+async def yardstick_ms(bench, stage):
+    await stage.yardstick(bench.size(100))
+    return 1000 * (await stage.yardstick(count := bench.size(400))).cpu / count
+
+
+class Comparison:
+    """`cost(size, count)` does something `count` times, and returns its Usage."""
+
+    def __init__(self, bench, yardstick):
+        self._bench, self._budget = bench, ALLOWANCE * yardstick
+
+    def judge(self, figure, shares):
+        total = sum(shares.values())
+        judged(figure, cpu(shares), f"at most {self._budget:.1f} ms", total <= self._budget)
+        return total
+
+    async def once(self, figure, cost, size=None, count=200):
+        await cost(size, self._bench.size(count / 20))
+        shares = (await cost(size, count := self._bench.size(count))).per(count)
+        return self.judge(figure, shares)
+
+    async def small_and_large(self, figure, cost, size, count=200):
+        """`figure` has a place for the size."""
+        small = await self.once(figure.format(size), cost, size, count)
+        shares = (await cost(10 * size, count := self._bench.size(count / 4))).per(count)
+        met = sum(shares.values()) <= 10 * small
+        judged(figure.format(10 * size), cpu(shares), "at most 10× the last", met)

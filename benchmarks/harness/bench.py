@@ -1,0 +1,94 @@
+"""What a case is given, and the command that runs cases."""
+
+import asyncio
+import json
+import os
+import resource
+import tempfile
+import time
+import uuid
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import redis.asyncio as redis
+import uvloop
+
+from handrail.dev.fleet import Fleet
+from handrail.dev.servers import Servers, local_servers
+from harness.callers import session
+from harness.programs import HOME, world
+from harness.stage import Stage
+from harness.table import targets_header
+from harness.witness import Witness
+
+
+@dataclass
+class Bench:
+    directory: Path
+    servers: Servers
+    store: redis.Redis
+    world: str
+    witness: Witness
+    scale: float
+
+    def size(self, full, least=2):
+        return max(least, round(full * self.scale))
+
+    @asynccontextmanager
+    async def stage(self, config, *commands, env=None):
+        """A fleet on an empty Redis: by default, one of each service."""
+        namespace = f"bench{uuid.uuid4().hex[:4]}"
+        file = self.directory / f"{namespace}.yaml"
+        file.write_text(json.dumps(config))
+        path = os.pathsep.join(filter(None, [str(HOME), os.environ.get("PYTHONPATH")]))
+        env = {"HANDRAIL_NAMESPACE": namespace, "PYTHONPATH": path, **(env or {})}
+        urls = self.servers.amqp_url, self.servers.redis_url
+        await self.store.flushall()
+        with Fleet(file, self.directory / namespace, *urls, env) as fleet:
+            try:
+                async with session() as http:
+                    stage = Stage(fleet, self.servers, http)
+                    await stage.launch(*commands or ("intake", "worker", "intervention"))
+                    yield stage
+            finally:
+                fleet.kill()
+                self.witness.watch(lambda _: False)
+
+    async def redis_bytes(self):
+        """Of its data alone, once it has finished rewriting its file."""
+        while (info := await self.store.info())["aof_rewrite_in_progress"]:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        return info["used_memory"] - info["mem_clients_normal"] - info["mem_aof_buffer"]
+
+
+async def run(cases, directory, servers, address, scale):
+    async with Witness() as witness, redis.from_url(servers.redis_url) as store:
+        bench = Bench(directory, servers, store, address, witness, scale)
+        targets_header()
+        for case in cases:
+            began = time.monotonic()
+            await case(bench)
+            click.echo(f"({case.__name__} took {time.monotonic() - began:.0f} s)", err=True)
+
+
+def command(about, *cases):
+    """Each case is an async function of a Bench, which prints its rows."""
+    by_name = {case.__name__.replace("_", "-"): case for case in cases}
+
+    @click.command(help=f"{about}\n\nBy default it runs every case.")
+    @click.argument("names", nargs=-1, type=click.Choice(list(by_name)))
+    @click.option("--scale", default=1.0, help="The share of the full sizes to run.")
+    def main(names, scale):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # For thousands of connections.
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            world(directory := Path(scratch)) as address,
+            local_servers(directory / "servers") as servers,
+        ):
+            chosen = [by_name[name] for name in names or by_name]
+            uvloop.run(run(chosen, directory, servers, address, scale))
+
+    return main
