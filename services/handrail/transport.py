@@ -1,7 +1,9 @@
 """Outgoing HTTP for models and tools. It always knows whether a request may have been sent."""
 
 import asyncio
+from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from time import time
@@ -14,6 +16,8 @@ from yarl import URL
 from handrail.core.values import Millis, shorten
 
 _LONGEST_RETRY_AFTER = 3600
+_LONGEST_HEADER = 64 << 10
+_LINES_AT_ONCE = 64
 
 
 class NotSent(Exception):
@@ -41,10 +45,13 @@ class Reply(Struct, frozen=True):
     def retry_after(self) -> Millis:
         value = self.headers.get("Retry-After", "0")
         try:
+            is_number = value.replace(".", "", 1).isdecimal()
             seconds = (
-                int(value) if value.isdigit() else parsedate_to_datetime(value).timestamp() - time()
+                float(value)
+                if is_number
+                else _utc(parsedate_to_datetime(value)).timestamp() - time()
             )
-        except ValueError:
+        except (ValueError, OverflowError):
             return 0
         return round(1000 * min(max(seconds, 0), _LONGEST_RETRY_AFTER))
 
@@ -56,7 +63,10 @@ class Transport:
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
         # Cookies would pass from one tenant's calls to another's.
         self._session = aiohttp.ClientSession(
-            connector=connector, cookie_jar=aiohttp.DummyCookieJar()
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            # At aiohttp's 8 KB, one long cookie would make the outcome of a write unknown.
+            max_field_size=_LONGEST_HEADER,
         )
         # aiohttp would silently repeat a PUT or DELETE whose reply was lost.
         self._session._retry_connection = False
@@ -73,7 +83,8 @@ class Transport:
     ) -> Reply:
         """Raises NotSent or NoReply. Their messages never hold the URL, which may hold a secret.
 
-        An event stream goes to `on_line` instead of the reply's body.
+        An event stream goes to `on_line` instead of the reply's body, and `max_bytes` is then
+        for each line.
         """
         try:
             async with (
@@ -87,11 +98,13 @@ class Transport:
                     allow_redirects=False,
                 ) as response,
             ):
-                if on_line and response.content_type == "text/event-stream":
-                    async for line in response.content:
-                        on_line(line)
-                content = await _read(response.content, max_bytes)
+                if on_line and response.ok and response.content_type == "text/event-stream":
+                    content = await _read_lines(response.content, max_bytes, on_line)
+                else:
+                    content = await _read(response.content, max_bytes)
                 return Reply(response.status, response.headers, content)
+        except aiohttp.InvalidURL:
+            raise NotSent("its URL is not valid") from None
         except aiohttp.ConnectionTimeoutError:
             raise NotSent(f"cannot connect to {url.host}:{url.port} in time") from None
         except aiohttp.ClientConnectorError as error:
@@ -105,6 +118,10 @@ class Transport:
         await self._session.close()
 
 
+def _utc(moment: datetime) -> datetime:
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
 @lru_cache
 def _connect_within(timeout: Millis) -> aiohttp.ClientTimeout:
     """Shorter than the whole, so that a host that never answers counts as not sent to."""
@@ -112,9 +129,28 @@ def _connect_within(timeout: Millis) -> aiohttp.ClientTimeout:
 
 
 async def _read(stream: aiohttp.StreamReader, max_bytes: int) -> bytes | None:
-    content = b""
-    while not stream.at_eof():
-        content += await stream.readany()
+    content = bytearray()
+    async for chunk in stream.iter_any():
+        content += chunk
         if len(content) > max_bytes:
             return None
-    return content
+    return bytes(content)
+
+
+async def _read_lines(
+    stream: aiohttp.StreamReader, max_bytes: int, on_line: Callable[[bytes], None]
+) -> bytes | None:
+    line = bytearray()
+    async for chunk in stream.iter_any():
+        for count, piece in enumerate(chunk.splitlines(keepends=True)):
+            line += piece
+            if len(line) > max_bytes:
+                return None
+            if piece.endswith((b"\n", b"\r")):
+                on_line(bytes(line.removeprefix(BOM_UTF8)))
+                line.clear()
+            if count % _LINES_AT_ONCE == 0:
+                await asyncio.sleep(0)  # A stream that never waits would starve the leases.
+    if line:
+        on_line(bytes(line))
+    return b""

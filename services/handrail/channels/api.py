@@ -49,7 +49,7 @@ async def exchange(
         raise TryLater(str(error)) from None
     if reply.status in (408, 429) or reply.status >= 500:
         reset = reply.headers.get("x-ogw-ratelimit-reset", "")  # Feishu's Retry-After.
-        delay = min(int(reset), 3600) * 1000 if reset.isdecimal() else reply.retry_after
+        delay = round(min(float(reset), 3600) * 1000) if reset.isdecimal() else reply.retry_after
         raise TryLater(f"{url.host} answered HTTP {reply.status}", delay or 5000)
     return reply
 

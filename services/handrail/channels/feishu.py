@@ -148,6 +148,8 @@ def decrypt(encrypt_key: str, sealed: str) -> bytes:
 def _checked(status: int, answer: JsonObject) -> JsonObject:
     if (code := answer.get("code", status)) == 0:
         return answer
+    if not isinstance(code, int):
+        raise Undeliverable("the answer is not Feishu's: its code is no number")
     if code == _STALE_TOKEN:
         raise StaleToken(f"Feishu error {code}: the access token was refused")
     if code in _RATE_LIMITS:

@@ -1,6 +1,7 @@
 """Sends Standard Webhooks, to the URLs that a tenant allows and to no other."""
 
 import re
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 import standardwebhooks
@@ -18,11 +19,15 @@ _AMBIGUOUS = re.compile(r"[\\;]|%(2f|5c|25|3b|[01])|[^!-~]", re.IGNORECASE)
 
 
 def allows(webhooks: Webhooks, url: str) -> bool:
+    return is_under(webhooks.allow, url)
+
+
+def is_under(prefixes: Iterable[str], url: str) -> bool:
     try:
         target = URL(url)
         if _AMBIGUOUS.search(url.partition("?")[0]) or "@" in target.raw_authority:
             return False
-        return any(_is_within(target, URL(allowed)) for allowed in webhooks.allow)
+        return any(_is_within(target, URL(allowed)) for allowed in prefixes)
     except ValueError:
         return False
 

@@ -38,7 +38,8 @@ class Webhook(Chat[settings.Webhook]):
         if not (endpoint := self.settings.endpoints.get(tenant)):
             return turn_away(self.host, "it names no tenant that has an endpoint")
         try:
-            standardwebhooks.Webhook(endpoint.secret).verify(body, dict(request.headers))
+            verifier = standardwebhooks.Webhook(endpoint.secret)
+            verifier.verify(body, dict(request.headers), json_parse=False)
         except (standardwebhooks.WebhookVerificationError, ValueError):
             return turn_away(self.host, "its signature or timestamp is wrong")
         match message:

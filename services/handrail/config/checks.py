@@ -1,6 +1,6 @@
 """Finds what is wrong with a flow before any task meets it."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from handrail.core import graph
@@ -18,6 +18,7 @@ from handrail.core.flow import (
 )
 from handrail.core.templates import PLACEHOLDER
 from handrail.core.values import suggest
+from handrail.sdk import Tool
 
 
 def faults(flow: Flow, models: Collection[str]) -> Iterator[str]:
@@ -30,8 +31,7 @@ def faults(flow: Flow, models: Collection[str]) -> Iterator[str]:
         if isinstance(step, ToolStep):
             yield from (place + fault for fault in _tools(flow, step))
     yield from unknown("modifiable", flow.modifiable, flow.fields)
-    reached = graph.reachable(flow, flow.start)
-    yield from (f"step {name}: nothing leads to it" for name in flow.steps if name not in reached)
+    yield from _unreached(flow)
     yield from _loops(flow)
 
 
@@ -42,6 +42,22 @@ def lane_faults(flow: Flow, key: str, inputs: Collection[str]) -> Iterator[str]:
     yield from unknown("one_at_a_time may use only input fields, not", fields, inputs)
     for field in set(fields) & set(flow.modifiable):
         yield f"{field!r} is in one_at_a_time, so it cannot be modifiable"
+
+
+def lost_results(flow: Flow, tools: Mapping[str, Tool]) -> Iterator[str]:
+    """A rule would go on to decide by a field's default, as if that had been read."""
+    for name, step in flow.steps.items():
+        for tool in (tools[use.tool] for use in graph.uses(step)):
+            if tool.level == "read" and not (step.into or step.if_empty) and _is_plain(tool):
+                yield f"step {name}: the result of {tool.name} would be lost; give the step `into`"
+
+
+def _is_plain(tool: Tool) -> bool:
+    """It is known to return a value, and no `Next`."""
+    if tool.function is None:
+        return not (tool.http and tool.http.envelope)
+    returns = str(getattr(tool.function, "__annotations__", {}).get("return"))
+    return "Next" not in returns and returns not in ("None", "Any", "typing.Any")
 
 
 def approvals(flow: Flow) -> list[Approval]:
@@ -129,6 +145,22 @@ def _tools(flow: Flow, step: ToolStep) -> Iterator[str]:
         )
         if step.if_empty or any(getattr(f, "step", None) for f in graph.fallbacks(step)):
             yield "tools that run in parallel cannot choose the next step"
+
+
+def _unreached(flow: Flow) -> Iterator[str]:
+    """Only the first step of each stretch, and none that a faulty edge may be meant for."""
+    reached = graph.reachable(flow, flow.start)
+    for name in flow.steps:
+        if name not in reached:
+            if not any(_is_dead_end(flow, step) for step in reached):
+                yield f"step {name}: nothing leads to it"
+            reached |= graph.reachable(flow, name)
+
+
+def _is_dead_end(flow: Flow, name: str) -> bool:
+    step = flow.steps[name]
+    is_stuck = not step.to and not isinstance(step, EndStep)
+    return is_stuck or not flow.steps.keys() >= set(graph.edges(flow, name))
 
 
 def _loops(flow: Flow) -> Iterator[str]:

@@ -3,48 +3,31 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    NonNegativeFloat,
-    PlainValidator,
-    PositiveInt,
-    TypeAdapter,
-    ValidationError,
-)
-from ruamel.yaml import YAML, ScalarNode
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, PlainValidator, PositiveInt
 
 from handrail.channels.settings import ChannelSettings
+from handrail.config.documents import ConfigError, Number, read_yaml, validated
 from handrail.config.sources import McpSource, OpenApiSource
 from handrail.config.tenants import Tenant
-from handrail.core.values import JsonObject, explain
+from handrail.core.values import JsonObject
 from handrail.sdk import Agent, Breaker, Tool
-from handrail.sdk.fields import Duration, Name, definition, millis, require_http_url
+from handrail.sdk.fields import Duration, Name, definition, millis, require_http_url, shaped
 
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+__all__ = ["VARIABLE", "ConfigError", "ConfigFile", "Model", "Number", "from_document", "read"]
+
+VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 # Where null and numbers are plain JSON.
 _VERBATIM = ("parameters", "examples", "extra_body", "output", "body", "arguments")
-
-
-# What usually lies behind a syntax error on a line, or on the one before.
-_SLIPS = {
-    r"\t": "indent with spaces, not tabs",
-    r"[\xa0\u3000]": "there is a non-breaking or full-width space; type a plain one",
-    r"(?m)^ *\w+：": "there is a full-width colon; type a plain one",
-    r"[\[{].* ?\$\{": 'inside [] and {}, write "${NAME}" in quotes',
-    r"(?m)^ *\w+:[^\s]": "a colon needs a space after it",
-}
-
-
-class ConfigError(Exception):
-    def __init__(self, source: object, faults: Sequence[str]) -> None:
-        super().__init__("\n".join(f"{source}: {fault}" for fault in faults))
+# Where to leave a setting out allows more, a blank is likelier a slip or an empty variable.
+_RESTRICTS = re.compile(
+    r"tenants/[^/]+/((roles/[^/]+/)?(agents|tools)|(api_keys|operators)/[^/]+/role"
+    r"|quotas/[^/]+(/rate)?)|(tools|(openapi|mcp)/[^/]+/tools)/[^/]+/(guard|modifiable)"
+)
 
 
 def _an_hour_or_more(retention: object) -> object:
@@ -81,7 +64,9 @@ class Model:
     kind: Literal["openai", "tgi"]
     url: Annotated[str | Sequence[str], PlainValidator(_one_or_more_urls)]
     name: str | None = None
-    api_key: str | None = field(default=None, repr=False)
+    api_key: Annotated[str, shaped(r"[ -~]*", "ASCII on one line")] | None = field(
+        default=None, repr=False
+    )
     protocol: Literal["native", "json", "tagged", "screened", "actions"] | None = None
     """How tools are called. By default `native` for `openai` and `json` for `tgi`."""
     temperature: NonNegativeFloat = 0
@@ -107,6 +92,8 @@ class Model:
             raise ValueError("route and chat_template are for kind: tgi")
         if self.route == "generate" and self.protocol == "native":
             raise ValueError("/generate has no native tool calls; choose another protocol")
+        if self.api_key and any("@" in urlsplit(url).netloc for url in self.urls):
+            raise ValueError("give either api_key or a login in the url")
 
     @property
     def urls(self) -> Sequence[str]:
@@ -122,65 +109,23 @@ class ConfigFile:
     mcp: Mapping[Name, McpSource] = field(default_factory=dict)
     agents: Annotated[Mapping[str, Agent], BeforeValidator(_named)] = field(default_factory=dict)
     retention: Annotated[Duration, AfterValidator(_an_hour_or_more)] = "30d"
+    archive: Path | None = None
+    """A directory that gets each task's journal before retention erases it."""
     tenants: Mapping[Name, Tenant] = field(default_factory=dict)
     channels: Mapping[Name, ChannelSettings] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class _Number:
-    """Keeps its spelling, because the key 0123 is not 123 and the model 3.10 is not 3.1."""
-
-    text: str
-    value: float
-
-    def __str__(self) -> str:
-        return self.text
-
-
-class _Constructor(SafeConstructor):
-    def number(self, node: ScalarNode) -> _Number:
-        return _Number(node.value, SafeConstructor.yaml_constructors[node.tag](self, node))
-
-
-_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.number)
-_Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.number)
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_scalar)
-
-
 def read(path: Path) -> ConfigFile:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _Constructor
-    try:
-        document = yaml.load(path.read_bytes())
-    except OSError as error:
-        hint = "name another with --config, or make one with `handrail init DIR`"
-        raise ConfigError(path, [f"{error.strerror}; {hint}"]) from None
-    except MarkedYAMLError as error:
-        raise ConfigError(path, [_syntax_fault(error)]) from None
-    except YAMLError as error:
-        raise ConfigError(path, [f"not YAML in UTF-8 or UTF-16: {error}"]) from None
-    if document is None:
-        raise ConfigError(path, ["it is empty; `handrail init DIR` makes one to start from"])
+    hint = "name another with --config, or make one with `handrail init DIR`"
+    return from_document(path, read_yaml(path, hint))
+
+
+def from_document(path: Path, document: Any) -> ConfigFile:
     faults: list[str] = []
     settings = _resolve(document, (), faults)
-    if not faults:
-        try:
-            return TypeAdapter(ConfigFile).validate_python(settings)
-        except ValidationError as error:
-            faults = [
-                re.sub(r"dictionary or an instance of \w+", "mapping", f) for f in explain(error)
-            ]
-    raise ConfigError(path, faults)
-
-
-def _syntax_fault(error: MarkedYAMLError) -> str:
-    """Not str(error), which quotes the line and so perhaps a secret."""
-    mark, problem = error.problem_mark, str(error.problem).partition(" with value")[0]
-    if re.search("alias|tag", problem):
-        problem = "a value that starts with * or ! needs quotes, unless it names an anchor"
-    nearby = "\n".join((mark.buffer or "").splitlines()[max(mark.line - 1, 0) : mark.line + 1])
-    hint = next((f"; {hint}" for slip, hint in _SLIPS.items() if re.search(slip, nearby)), "")
-    return f"line {mark.line + 1}: {problem}{hint}"
+    if faults:
+        raise ConfigError(path, faults)
+    return validated(path, ConfigFile, settings)
 
 
 def _resolve(node: Any, path: tuple[str, ...], faults: list[str]) -> Any:
@@ -195,8 +140,8 @@ def _resolve(node: Any, path: tuple[str, ...], faults: list[str]) -> Any:
             faults.append(f"{'.'.join(path)}: the environment variable {name} is not set")
         return (value or "").strip("\r\n")  # Files of secrets and Windows leave line ends on.
 
-    verbatim = any(part in _VERBATIM for part in path[2:])
-    if isinstance(node, _Number):
+    verbatim = path[:1] != ("tenants",) and any(part in _VERBATIM for part in path[2:])
+    if isinstance(node, Number):
         return node.value if verbatim else node.text
     if isinstance(node, dict):
         # `{api_key:secret}` is one key with no value, which must not be shown as unknown.
@@ -208,7 +153,10 @@ def _resolve(node: Any, path: tuple[str, ...], faults: list[str]) -> Any:
         return items if verbatim else _blanks(items, path)
     if isinstance(node, list):
         return [_resolve(item, (*path, str(n)), faults) for n, item in enumerate(node)]
-    return _VARIABLE.sub(variable, node) if isinstance(node, str) else node
+    value = VARIABLE.sub(variable, node) if isinstance(node, str) else node
+    if value in (None, "") and _RESTRICTS.fullmatch("/".join(path)):
+        faults.append(f"{'.'.join(path)}: it is blank; give it a value, or leave it out")
+    return value
 
 
 def _blanks(items: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:

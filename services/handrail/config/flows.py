@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from handrail.core import builtins, graph
 from handrail.core import flow as data
+from handrail.core.schema import closed
 from handrail.core.values import JsonObject, suggest
 from handrail.sdk import Agent, Ask, End, Next, Sleep, Tool, Workflow
 from handrail.sdk.agents import AgentUse
@@ -172,4 +173,10 @@ def _used(steps: Mapping[str, data.AnyStep], tools: Tools) -> dict[str, data.Too
             used |= own | {builtins.READ_RESULT: tools[builtins.READ_RESULT]}
             if (router := builtins.router(own)) and used.setdefault(router.name, router) != router:
                 raise ValueError("only one agent of a workflow can have its tools routed by group")
-    return used
+    pins = {pin for s in steps.values() if isinstance(s, data.AgentStep) for pin in s.agent.pin}
+    return {
+        name: replace(tool, parameters=closed(tool.parameters))
+        if pins.intersection(tool.parameters.get("properties", ()))
+        else tool
+        for name, tool in used.items()
+    }

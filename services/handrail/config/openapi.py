@@ -5,12 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-
-from handrail.core.values import Json, JsonObject, parse, suggest
+from handrail.config.documents import ConfigError, read_data
+from handrail.core.values import Json, JsonObject, suggest
 from handrail.sdk.endpoints import FRAMING_HEADERS
-from handrail.sdk.routing import as_json
 
 _METHODS = ("get", "post", "put", "patch", "delete")
 _FORM = "application/x-www-form-urlencoded"
@@ -29,13 +26,9 @@ class Document:
 
     def __init__(self, path: Path) -> None:
         try:
-            data = path.read_bytes()
-            is_json = path.suffix == ".json"
-            self._root = parse(data) if is_json else as_json(YAML(typ="safe", pure=True).load(data))
-        except OSError as error:
-            raise ValueError(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, YAMLError) as error:
-            raise ValueError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+            self._root = read_data(path, "its path is taken from the configuration's folder")
+        except ConfigError as error:
+            raise ValueError(f"cannot read {error}") from None
         if not isinstance(self._root, dict) or not str(self._root.get("openapi")).startswith("3."):
             raise ValueError(f"{path} is not an OpenAPI 3 document")
 

@@ -1,14 +1,43 @@
-"""When an agent has had enough."""
+"""When an agent, or a whole task, has had enough."""
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
-from handrail.core.events import Problem
-from handrail.core.flow import Agent, Flow
+from handrail.core.commands import AskModel, Command
+from handrail.core.events import Problem, StepFinished
+from handrail.core.flow import Agent, EndStep, Flow
 from handrail.core.state import TaskState, Turn
+from handrail.core.values import encode
 
 CALLS_PER_TURN = 64
+CALLS_PER_REPLY = 99  # Those beyond the turn's are told so. Beyond these, the reply is of no use.
+MAX_JOURNAL_BYTES = 64 << 20
+MAX_STEPS = 20_000
+MAX_REFUSED_BYTES = 2 << 20
+
 _LONGEST_CYCLE = 6
+
+
+def outgrown(flow: Flow, task: TaskState, commands: Sequence[Command]) -> Problem | None:
+    """Why the task may not go on to a new turn or step. What it has begun, it may finish."""
+    if task.size > MAX_JOURNAL_BYTES:
+        why = f"its journal has passed {MAX_JOURNAL_BYTES >> 20} MiB"
+    elif len(task.past) + len(task.loop.turns) + len(task.calls) > MAX_STEPS:
+        why = f"it has passed {MAX_STEPS} steps, model turns and calls"
+    else:
+        return None
+    goes_on = any(
+        isinstance(command, AskModel)
+        or (isinstance(command, StepFinished) and not isinstance(flow.steps[command.to], EndStep))
+        for command in commands
+    )
+    return Problem("journal_limit", f"the task was stopped: {why}") if goes_on else None
+
+
+def has_room_for_refusals(task: TaskState) -> bool:
+    """Or anyone whose messages are refused could still fill a journal, and so end its task."""
+    refused = [verdict for verdict in task.verdicts.values() if not verdict.applied]
+    return len(encode(refused)) < MAX_REFUSED_BYTES
 
 
 def is_repeat(task: TaskState) -> bool:

@@ -1,13 +1,14 @@
 """What other systems send and receive. `contracts/` is generated from these models."""
 
 import re
+from contextlib import suppress
 from datetime import datetime
+from functools import cache
 from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
 from pydantic import (
     AfterValidator,
     AliasChoices,
-    AwareDatetime,
     BaseModel,
     BeforeValidator,
     Field,
@@ -15,8 +16,21 @@ from pydantic import (
     model_validator,
 )
 
+from handrail.core import dialects
+from handrail.core.dialects import Id, Moment, OptionalId
 from handrail.core.events import Decision, FinalStatus, RequestKind
-from handrail.core.values import MAX_PAYLOAD_BYTES, Json, JsonObject, as_text, explain, parse
+from handrail.core.values import (
+    MAX_PAYLOAD_BYTES,
+    Json,
+    JsonObject,
+    RepeatedKey,
+    as_text,
+    explain,
+    parse,
+    parse_unambiguous,
+    shorten,
+    squashed,
+)
 
 Status: TypeAlias = Literal["queued", "running", "waiting", "undoing", FinalStatus]
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -32,28 +46,6 @@ class Refusal(Exception):
 
     def verdict(self) -> "Verdict":
         return Verdict(applied=False, reason=self.reason, detail=self.detail)
-
-
-def _whole_number_as_text(value: object) -> object:
-    return str(value) if type(value) is int else value
-
-
-def _squashed(name: str) -> str:
-    return name.replace("_", "").replace("-", "").lower()
-
-
-def _usable_in_a_url(text: str) -> str:
-    if not text.isprintable() or text in (".", ".."):
-        raise ValueError("must be printable text other than '.' and '..'")
-    return text
-
-
-Id = Annotated[
-    str,
-    Field(min_length=1, max_length=200),
-    BeforeValidator(_whole_number_as_text, json_schema_input_type=str | int),
-    AfterValidator(_usable_in_a_url),
-]
 
 
 _TRACEPARENT = re.compile(
@@ -84,6 +76,8 @@ def _usable_in_a_filter(key: str) -> str:
     return key
 
 
+Text = Annotated[Annotated[str, Field(max_length=2000)] | None, BeforeValidator(dialects.no_text)]
+AnyCase = BeforeValidator(dialects.lower_case)
 Labels = Annotated[
     dict[
         Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_usable_in_a_filter)],
@@ -100,15 +94,7 @@ class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
     @model_validator(mode="before")
     @classmethod
     def _as_meant(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        given = {key: value for key, value in data.items() if value is not None}
-        if others := given.keys() - cls.model_fields.keys():
-            # To ignore another spelling of `dry_run` would perform the writes.
-            fields = {_squashed(name): name for name in cls.model_fields}
-            for key in sorted(others):
-                given.setdefault(fields.get(_squashed(key), key), given[key])
-        return given
+        return dialects.respelt(data, *_spellings(cls)) if isinstance(data, dict) else data
 
     @classmethod
     def read(cls, body: bytes, **defaults: str) -> Self:
@@ -116,15 +102,31 @@ class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
         if len(body) > MAX_PAYLOAD_BYTES:
             raise Refusal("too_large", f"a message may have at most {MAX_PAYLOAD_BYTES} bytes")
         try:
-            data = parse(body)
+            data = parse_unambiguous(body)
+        except RepeatedKey as error:
+            raise Refusal("invalid", str(error)) from None
         except ValueError as error:
             raise Refusal("invalid", f"the body is not JSON in UTF-8: {error}") from None
         if not isinstance(data, dict):
             raise Refusal("invalid", "the body must be a JSON object")
         try:
-            return cls.model_validate(data | {k: v for k, v in defaults.items() if not data.get(k)})
-        except ValidationError as error:
-            raise Refusal("invalid", "; ".join(explain(error))) from None
+            dialects.require_nothing_lost(data, _spellings(cls)[0])
+            message = cls.model_validate(data)
+        except ValueError as error:
+            faults = explain(error) if isinstance(error, ValidationError) else [str(error)]
+            raise Refusal("invalid", shorten("; ".join(faults), 1000)) from None
+        unset = {name: value for name, value in defaults.items() if not getattr(message, name)}
+        return message.model_copy(update=unset) if unset else message
+
+
+@cache
+def _spellings(model: type[BaseModel]) -> tuple[dict[str, str], set[str]]:
+    """Each field's name by what it may be called, and the fields that are required."""
+    names = {}
+    for name, field in model.model_fields.items():
+        aliases = getattr(field.validation_alias, "choices", [name])
+        names |= dict.fromkeys([*aliases, *map(squashed, aliases)], name)
+    return names, {name for name, field in model.model_fields.items() if field.is_required()}
 
 
 class BusinessContext(Incoming, frozen=True):
@@ -136,23 +138,23 @@ class BusinessContext(Incoming, frozen=True):
 class TaskMessage(Incoming, frozen=True):
     """A task for an agent or workflow."""
 
-    task_id: Id | None = None
+    task_id: Annotated[OptionalId, BeforeValidator(dialects.clear_key)] = None
     """The caller's idempotency key. Without one, an id is made."""
-    tenant: Id | None = None
+    tenant: OptionalId = None
     """May be left out over HTTP, and where there is only one."""
     agent: Id
     """The name of an agent or workflow."""
     input: Annotated[Json, Field(json_schema_extra={"type": ["string", "object"]})]
-    context: list[BusinessContext] = []
+    context: Annotated[list[BusinessContext], Field(fail_fast=True)] = []
     """Shown to the model and to tools, with its source."""
-    requester: Id | None = None
+    requester: OptionalId = None
     """The person the task is for, whom an approval can name as `requester`."""
-    conversation_id: Id | None = None
+    conversation_id: OptionalId = None
     """An agent's tasks that share it run in order, and see each other's inputs and answers."""
     priority: Annotated[int, Field(ge=-9, le=9)] = 0
     """Within a tenant, higher goes first."""
-    start_at: AwareDatetime | None = None
-    webhook: Annotated[str, Field(max_length=2000)] | None = None
+    start_at: Moment = None
+    webhook: Text = None
     """A URL for the result, which the tenant's configuration must allow."""
     dry_run: bool = False
     """Record writes and do not perform them."""
@@ -171,42 +173,51 @@ class TaskMessage(Incoming, frozen=True):
 class Addressed(Incoming, frozen=True):
     """A message about a task. Over HTTP the URL names the task."""
 
-    task_id: Id | None = Field(None, validation_alias=AliasChoices("task_id", "agent_id"))
+    task_id: OptionalId = Field(None, validation_alias=AliasChoices("task_id", "agent_id"))
     """`agent_id` is accepted too."""
-    request_id: Id | None = None
+    request_id: OptionalId = None
     """May be left out when the one open request is older than the message."""
-    intervention_id: Id | None = None
+    intervention_id: OptionalId = None
     """Makes a resend harmless."""
+    expires_at: Moment = None
+    """This message's own deadline. By default five minutes after it was sent."""
+
+
+def task_id_in(body: bytes) -> str | None:
+    """As far as a refused message tells."""
+    with suppress(ValueError):
+        if len(body) <= MAX_PAYLOAD_BYTES and isinstance(data := parse(body), dict):
+            ids = {key: value for key, value in data.items() if squashed(key) == "taskid"}
+            return Addressed.model_validate(ids).task_id
+    return None
 
 
 class Intervention(Addressed, frozen=True):
     """A person's say in a task."""
 
-    intervention_type: Literal["confirm", "modify", "override", "abort"]
-    tenant: Id | None = None
-    approver_id: Id | None = None
+    intervention_type: Annotated[Literal["confirm", "modify", "override", "abort"], AnyCase]
+    tenant: OptionalId = None
+    approver_id: OptionalId = None
     """The person. Over HTTP the key says who that is."""
-    expires_at: AwareDatetime | None = None
-    """This message's own deadline. By default five minutes after it was sent."""
-    decision: Decision | None = None
-    target_step: Id | None = None
+    decision: Annotated[Decision | None, AnyCase] = None
+    target_step: OptionalId = None
     """A workflow's step, or an agent's tool or call. By default the present one."""
     new_params: JsonObject = {}
     result: Json = None
     """The outcome of a skipped step or a write that happened, or the answer to a question."""
-    next_step: Id | None = None
+    next_step: OptionalId = None
     """Where a workflow goes on after an override. By default the step's first edge."""
     undo: bool = True
     """Whether an abort undoes the task's effects."""
-    comment: Annotated[str, Field(max_length=2000)] | None = None
+    comment: Text = None
 
     @model_validator(mode="before")
     @classmethod
     def _has_its_params(cls, data: Any) -> Any:
         """A modify whose changes went by another name would run the step again without them."""
-        given = {_squashed(k): v for k, v in data.items()} if isinstance(data, dict) else {}
-        bare = given.get("interventiontype") == "modify" and given.get("newparams") is None
-        if bare and any(isinstance(value, dict) for value in given.values()):
+        given = {squashed(k): v for k, v in data.items()} if isinstance(data, dict) else {}
+        bare = str(given.get("interventiontype")).lower() == "modify" and not given.get("newparams")
+        if bare and any(isinstance(value, dict) and value for value in given.values()):
             raise ValueError("new_params: the changes of a modify must go by this name")
         return data
 
@@ -219,6 +230,8 @@ class Intervention(Addressed, frozen=True):
             raise ValueError(f"decision: {self.decision!r} does not go with {kind}")
         if kind == "modify" and self.decision and not self.new_params:
             raise ValueError("new_params: there are none to approve; use confirm")
+        if self.decision == "answer" and self.result is None:
+            raise ValueError("result: the answer must go by this name")
         if self.new_params and kind != "modify":
             raise ValueError(f"new_params: only a modify changes anything, and this is {kind}")
         return self
@@ -228,6 +241,12 @@ class Answer(Addressed, frozen=True):
     """The submitter's answer to a question."""
 
     answer: Json
+
+    @model_validator(mode="after")
+    def _has_an_answer(self) -> Self:
+        if self.answer is None:
+            raise ValueError("answer: must not be null")
+        return self
 
 
 class Outgoing(BaseModel, frozen=True, use_attribute_docstrings=True):

@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import json
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
@@ -18,11 +19,15 @@ Millis: TypeAlias = int
 MAX_PAYLOAD_BYTES = 1 << 20
 CLOCK_ERROR: Millis = 250  # How far two replicas' readings of that clock can differ.
 
-_DEEPEST = 100
+DEEPEST = 100
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _canonical = msgspec.json.Encoder(order="sorted")
 
 encode = msgspec.json.Encoder().encode
+
+
+class RepeatedKey(ValueError):
+    pass
 
 
 def parse(data: bytes | str) -> Json:
@@ -32,14 +37,30 @@ def parse(data: bytes | str) -> Json:
         value = msgspec.json.decode(text)
         # Pydantic reads 200 levels, and the value must still be readable inside events and views.
         brackets = text.count(b"[") + text.count(b"{")
-        too_deep = (
-            brackets > _DEEPEST and isinstance(value, dict | list) and _depth(value) > _DEEPEST
-        )
+        too_deep = brackets > DEEPEST and isinstance(value, dict | list) and _depth(value) > DEEPEST
     except RecursionError:
         too_deep = True
     if too_deep:
-        raise ValueError(f"more than {_DEEPEST} levels of nesting")
+        raise ValueError(f"more than {DEEPEST} levels of nesting")
     return value
+
+
+def parse_unambiguous(data: bytes | str) -> Json:
+    """`parse`, for what is acted on: readers disagree about which of a repeated key counts."""
+    value = parse(data)
+    _repeats.decode(data if isinstance(data, str) else data.removeprefix(codecs.BOM_UTF8).decode())
+    return value
+
+
+def _agreed(pairs: list[tuple[str, Json]]) -> JsonObject:
+    if len(members := dict(pairs)) < len(pairs):
+        for key, value in pairs:
+            if value != members[key]:
+                raise RepeatedKey(f"{shorten(key, 40)}: it is given twice, with different values")
+    return members
+
+
+_repeats = json.JSONDecoder(object_pairs_hook=_agreed)
 
 
 def _depth(value: Json) -> int:
@@ -72,6 +93,21 @@ def shorten(text: str, limit: int = 300) -> str:
     return text if len(text) <= limit else text[:limit] + "…"
 
 
+def squashed(name: str) -> str:
+    """Equal for `dry_run`, `dryRun`, `DRY-RUN` and `dry run`."""
+    return "".join(filter(str.isalnum, name[:100])).lower()
+
+
+def is_slip(word: str, meant: str) -> bool:
+    """They differ by no more than one letter added, lost or changed, or two swapped."""
+    if abs(len(word) - len(meant)) > 1:
+        return False
+    same = next((n for n, (a, b) in enumerate(zip(word, meant, strict=False)) if a != b), len(word))
+    one, other = word[same:], meant[same:]
+    swapped = one[1::-1] + one[2:]
+    return other in (one[1:], swapped) or other[1:] in (one, one[1:])
+
+
 def misspelt(words: Iterable[str], known: Collection[str]) -> str | None:
     """For names that may rightly be unknown: a complaint about one that is nearly a known one."""
     for word in words:
@@ -83,7 +119,7 @@ def misspelt(words: Iterable[str], known: Collection[str]) -> str | None:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of an error message about an unknown name."""
     known = sorted(choices)
-    if near := get_close_matches(word, known, n=1):
+    if near := get_close_matches(word[:200], known, n=1):
         return f"did you mean {near[0]!r}?"
     return shorten("the choices are " + ", ".join(known)) if known else "there are none"
 
@@ -95,6 +131,6 @@ def explain(error: ValidationError) -> list[str]:
         message = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "sequence_str":
             message = "must be a list, such as [one, two]"
-        path = ".".join(map(str, fault["loc"]))
+        path = ".".join(shorten(str(part), 80) for part in fault["loc"])
         lines.append(f"{path}: {message}" if path else message)
     return lines

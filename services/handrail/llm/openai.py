@@ -2,7 +2,7 @@
 
 from handrail.core.values import Json
 from handrail.llm.endpoint import UNUSABLE, Endpoint, OnText, Window, streaming
-from handrail.llm.wire import Completion, Prompt
+from handrail.llm.wire import Completion, Prompt, is_size
 
 _OLLAMA_DEFAULT = 4096
 
@@ -18,11 +18,13 @@ class OpenAI(Endpoint):
             return None
         for model in listed:
             match model:
-                case {"id": name, "max_model_len": int(size)} if name == (self.model.name or name):
+                case {"id": name, "max_model_len": size} if is_size(size) and name == (
+                    self.model.name or name
+                ):
                     self._server = "vllm"
                     return Window(size, size)
         match await self.look("props"):
-            case {"default_generation_settings": {"n_ctx": int(size)}} if size:
+            case {"default_generation_settings": {"n_ctx": size}} if is_size(size):
                 self._server = "llama.cpp"
                 return Window(size, size)
         # Ollama cuts an over-long prompt without a word, and knows its size once it has loaded.
@@ -45,7 +47,10 @@ class OpenAI(Endpoint):
             match await self.look("apply-template", self.chat_body(prompt)):
                 case {"prompt": str(text)}:
                     counted = await self.look("tokenize", {"content": text, "add_special": True})
-        return len(counted["tokens"]) if isinstance(counted, dict) and "tokens" in counted else None
+        match counted:
+            case {"tokens": list(tokens)}:
+                return len(tokens)
+        return None
 
     async def complete(self, prompt: Prompt, max_tokens: int, on_text: OnText | None) -> Completion:
         body = self.chat_body(prompt) | {"max_tokens": max_tokens} | streaming(on_text)
@@ -63,9 +68,10 @@ class OpenAI(Endpoint):
         return None
 
     def _loaded_size(self, status: Json) -> int | None:
-        for model in (status or {}).get("models") or ():
+        loaded = status.get("models") if isinstance(status, dict) else None
+        for model in loaded if isinstance(loaded, list) else ():
             match model:
-                case {"name": str(name), "context_length": int(size)}:
+                case {"name": str(name), "context_length": size} if is_size(size):
                     if self.model.name in (name, name.removesuffix(":latest")):
                         return size
         return None

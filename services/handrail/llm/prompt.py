@@ -66,19 +66,26 @@ def replay_prompts(flow: Flow, journal: Sequence[ev.AnyEvent]) -> Iterator[JsonO
     """What the model saw at each turn. `exact` is whether that has the hash in the journal."""
     task = replay(journal[:1])
     for event in journal[1:]:
-        step = flow.steps[task.visit.step]
-        if isinstance(event, ev.ModelReplied) and event.turn == task.next_turn:
-            assert isinstance(step, AgentStep)
-            prompt = build(flow, task, step.agent, event.style)[1]
-            yield {
-                "turn": event.turn,
-                "model": event.model,
-                "messages": parse(prompt.messages),
-                "tools": prompt.constraints.tools,
-                "schema": prompt.constraints.schema,
-                "exact": fingerprint(prompt) == event.prompt,
-            }
+        if isinstance(event, ev.ModelReplied) and (seen := replay_prompt(flow, task, event)):
+            yield seen
         task = apply(task, event)
+
+
+def replay_prompt(flow: Flow, task: TaskState, reply: ev.ModelReplied) -> JsonObject | None:
+    """What the model saw for a reply, from the state before it. None if a person overtook it."""
+    if reply.turn != task.next_turn:
+        return None
+    step = flow.steps[task.visit.step]
+    assert isinstance(step, AgentStep)
+    prompt = build(flow, task, step.agent, reply.style)[1]
+    return {
+        "turn": reply.turn,
+        "model": reply.model,
+        "messages": parse(prompt.messages),
+        "tools": prompt.constraints.tools,
+        "schema": prompt.constraints.schema,
+        "exact": fingerprint(prompt) == reply.prompt,
+    }
 
 
 def _open(flow: Flow, agent: Agent, style: str, offered: Sequence[str], was_cut: bool) -> Opening:

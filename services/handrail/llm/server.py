@@ -9,7 +9,7 @@ from handrail.llm.endpoint import Endpoint, OnText
 from handrail.llm.errors import ModelError
 from handrail.llm.openai import OpenAI
 from handrail.llm.tgi import Tgi
-from handrail.llm.wire import Completion, Prompt, tidy
+from handrail.llm.wire import MOST_TOKENS, Completion, Prompt, tidy
 from handrail.transport import Transport
 
 SHUN_FOR = 2.0
@@ -94,8 +94,15 @@ class ModelServer:
             completion = await endpoint.complete(prompt, max_tokens, show)
         completion.text, stopped = tidy(completion.text, stop)
         completion.finish = "stop" if stopped else completion.finish
+        completion.prompt_tokens = _credible(completion.prompt_tokens)
+        completion.completion_tokens = _credible(completion.completion_tokens)
         completion.took = round((time.monotonic() - began) * 1000)
         return completion
+
+
+def _credible(tokens: int) -> int:
+    """Zero is for not known. Any other count goes into budgets."""
+    return tokens if 0 <= tokens <= MOST_TOKENS else 0
 
 
 def estimate(prompt: Prompt) -> int:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 from handrail.core.values import Json, JsonObject, parse
 from handrail.llm.endpoint import UNUSABLE, Endpoint, OnText, Window, streaming
 from handrail.llm.errors import ModelError
-from handrail.llm.wire import Completion, Prompt
+from handrail.llm.wire import Completion, Prompt, is_size
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -35,11 +35,12 @@ class Tgi(Endpoint):
 
     async def find_window(self) -> Window | None:
         info = await self._read_info()
-        if places := info.get("max_concurrent_requests"):
-            self.throttle.cap(places)
+        match info:
+            case {"max_concurrent_requests": int(places)} if places > 0:
+                self.throttle.cap(places)
         total = info.get("max_total_tokens")
         longest = info.get("max_input_tokens") or info.get("max_input_length") or total
-        return Window(total, longest) if total and longest else None
+        return Window(total, longest) if is_size(total) and is_size(longest) else None
 
     async def count(self, prompt: Prompt) -> int | None:
         if await self._has(_CHAT_TOKENIZE):
@@ -125,7 +126,7 @@ class Tgi(Endpoint):
         return sandbox.from_string(source, tokens | {"raise_exception": raise_exception})
 
     async def _has(self, since: tuple[int, int, int]) -> bool:
-        version = re.findall(r"\d+", str((await self._read_info()).get("version")))
+        version = re.findall(r"[0-9]{1,9}", str((await self._read_info()).get("version")))
         return not version or tuple(map(int, version[:3])) >= since
 
     async def _read_info(self) -> JsonObject:

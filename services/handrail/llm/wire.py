@@ -2,11 +2,20 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TypeGuard
 
 import msgspec
 from msgspec import Struct
 
-from handrail.core.values import Json, JsonObject, Millis, encode
+from handrail.core.values import MAX_PAYLOAD_BYTES, Json, JsonObject, Millis, as_text, encode
+from handrail.llm.errors import ModelError
+
+MOST_TOKENS = 10**9
+
+
+def is_size(value: Json) -> TypeGuard[int]:
+    """Whether what a server says of its window can be one."""
+    return type(value) is int and 16 <= value <= MOST_TOKENS
 
 
 class Constraints(Struct, frozen=True, dict=True):
@@ -38,6 +47,7 @@ class Completion(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     took: Millis = 0
+    size: int = 0  # Characters of text and calls.
 
     @property
     def cut_off(self) -> bool:
@@ -45,12 +55,17 @@ class Completion(Struct):
 
 
 class _Call(Struct):
-    function: JsonObject = {}
+    function: JsonObject | None = None
     index: int | None = None
 
 
+class _Part(Struct):
+    type: str = "text"
+    text: str = ""
+
+
 class _Message(Struct):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     tool_calls: list[_Call] | _Call | None = None  # TGI before 3.2 streams one with no list.
 
 
@@ -66,7 +81,7 @@ class _Usage(Struct):
 
 
 class _Chat(Struct):
-    choices: list[_Choice]
+    choices: list[_Choice] | None = None
     usage: _Usage | None = None
 
 
@@ -89,29 +104,45 @@ class _Generated(Struct):
 
 def absorb(completion: Completion, piece: Json) -> None:
     """Add a reply, or one event of a stream. Raises ValueError if it is neither."""
-    if isinstance(piece, dict) and "choices" not in piece:
+    if isinstance(piece, dict) and "choices" not in piece and "usage" not in piece:
         _absorb_generated(completion, msgspec.convert(piece, _Generated))
-        return
-    chat = msgspec.convert(piece, _Chat)
+        completion.size = len(completion.text)
+    else:
+        _absorb_chat(completion, msgspec.convert(piece, _Chat))
+    if completion.size > MAX_PAYLOAD_BYTES:  # The server heeds no token limit.
+        raise ModelError(f"the reply is over {MAX_PAYLOAD_BYTES} characters", "be_brief")
+
+
+def _absorb_chat(completion: Completion, chat: _Chat) -> None:
     if chat.usage:
         completion.prompt_tokens = chat.usage.prompt_tokens or 0
         completion.completion_tokens = chat.usage.completion_tokens or 0
-    for choice in chat.choices[:1]:
+    for choice in (chat.choices or ())[:1]:
         said = choice.message or choice.delta or _Message()
-        completion.text += said.content or ""
+        if isinstance(text := said.content or "", list):
+            text = "".join(part.text for part in text if part.type == "text")
+        completion.text += text
+        completion.size += len(text)
         completion.finish = choice.finish_reason or (
             "stop" if choice.message else completion.finish
         )
         for call in [calls] if isinstance(calls := said.tool_calls or [], _Call) else calls:
-            # A stream names a call once, and then sends its arguments in fragments.
-            if choice.message or call.function.get("name") or not completion.calls:
-                completion.calls.append(call.function)
-            else:
-                known = call.index is not None and call.index < len(completion.calls)
-                begun = completion.calls[call.index or 0 if known else -1]
-                begun["arguments"] = (begun.get("arguments") or "") + (
-                    call.function.get("arguments") or ""
-                )
+            if call.function:
+                _absorb_call(completion, call.function, call.index, whole=bool(choice.message))
+
+
+def _absorb_call(
+    completion: Completion, function: JsonObject, index: int | None, whole: bool
+) -> None:
+    """A stream names a call once, and then sends its arguments in fragments."""
+    calls = completion.calls
+    if whole or function.get("name") or not calls:
+        calls.append(function)
+        completion.size += len(as_text(function))
+    elif fragment := as_text(function.get("arguments") or ""):
+        begun = calls[index if index is not None and 0 <= index < len(calls) else -1]
+        begun["arguments"] = as_text(begun.get("arguments") or "") + fragment
+        completion.size += len(fragment)
 
 
 def _absorb_generated(completion: Completion, piece: _Generated) -> None:

@@ -8,6 +8,7 @@ from tenacity import retry, retry_if_exception_type, wait_random_exponential
 
 from handrail.bus import BrokerUnavailable, Delivery, Inbox
 from handrail.core.messages import Refusal
+from handrail.runtime import seals
 from handrail.runtime.node import Node
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ _until_confirmed = retry(
 
 class Entrance(ABC):
     def __init__(self, node: Node, name: str) -> None:
-        self.node = node
+        self.node, self.name = node, name
         self.inbox = Inbox(node.broker, name, self._handle)
 
     @abstractmethod
@@ -32,7 +33,8 @@ class Entrance(ABC):
 
     @_until_confirmed
     async def keep(self, delivery: Delivery, refusal: Refusal) -> None:
-        await self.node.publisher.keep_rejected(delivery, refusal.reason, refusal.detail)
+        seal = await seals.seal(self.node, self.name, delivery)
+        await self.node.publisher.keep_rejected(delivery, refusal.reason, refusal.detail, seal)
 
     async def _handle(self, delivery: Delivery) -> None:
         try:

@@ -1,19 +1,18 @@
-"""What every service's HTTP side shares: health, metrics, keys and errors."""
+"""What every service's HTTP side shares: keys and errors."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from http import HTTPStatus
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 
 from handrail.core.messages import HttpProblem, Refusal, Verdict
-from handrail.core.values import MAX_PAYLOAD_BYTES, encode
+from handrail.core.values import MAX_PAYLOAD_BYTES, squashed
 from handrail.runtime.access import Caller
 from handrail.runtime.node import Node
-from handrail.store import StoreUnavailable
+from handrail.store import StoreFull, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +28,8 @@ _STATUSES = {
     "forbidden": 403,
     "too_large": 413,
     "queue_full": 429,
+    "unavailable": 503,
+    "newer_format": 503,
     "invalid": 422,
     "unknown_agent": 422,
     "unknown_step": 422,
@@ -43,22 +44,9 @@ _HEADERS = {
 }
 
 
-def application(
-    routes: Iterable[web.RouteDef], readiness: Callable[[], dict[str, bool]]
-) -> web.Application:
-    async def healthz(_: web.Request) -> web.Response:
-        return web.json_response({"alive": True})
-
-    async def readyz(_: web.Request) -> web.Response:
-        checks = readiness()
-        return web.json_response(body=encode(checks), status=200 if all(checks.values()) else 503)
-
-    async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
-
+def application(routes: Iterable[web.RouteDef]) -> web.Application:
     app = web.Application(middlewares=[_problems], client_max_size=MAX_PAYLOAD_BYTES)
     app.add_routes(routes)
-    app.add_routes(web.get(f"/{h.__name__}", h) for h in (healthz, readyz, metrics))
     return app
 
 
@@ -85,9 +73,13 @@ def respond_verdict(verdict: Verdict) -> web.Response:
 @web.middleware
 async def _problems(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
+        if request.method == "POST" and request.query_string:
+            _require_safety_in_the_body(request)
         return await handler(request)
     except Refusal as refusal:
         return _problem(_STATUSES.get(refusal.reason, 409), refusal.reason, refusal.detail)
+    except StoreFull as error:
+        return _problem(503, "store_full", str(error))
     except StoreUnavailable:
         detail = "Redis is unavailable. The request may have taken effect; resend it under its id."
         return _problem(503, "unavailable", detail)
@@ -107,6 +99,13 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
     except Exception:
         log.exception("a request could not be handled", extra={"event": "internal_error"})
         return _problem(500, "internal_error", "see the service's log")
+
+
+def _require_safety_in_the_body(request: web.Request) -> None:
+    """To ignore `?dry_run=true` would perform the writes."""
+    for name in request.query:
+        if squashed(name) in ("dryrun", "undo", "expiresat", "requestid"):
+            raise Refusal("invalid", f"{name}: it belongs in the body, not in the URL")
 
 
 def _problem(status: int, reason: str, detail: str) -> web.Response:

@@ -25,6 +25,8 @@ class Context:
     """The tenant's own addresses and the like."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The tenant's. They are taken out of whatever the tool returns or raises."""
+    traceparent: str | None = None
+    """The W3C trace context of this attempt, to send on with the function's own requests."""
 
 
 class ToolError(Exception):

@@ -16,7 +16,7 @@ from handrail.core.values import Millis, suggest, to_millis
 T = TypeVar("T")
 
 _UNITS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
-_PART = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(ms|s|m|h|d|w) *")
+_PART = re.compile(r"([0-9]++(?:\.[0-9]++)?) *(ms|s|m|h|d|w) *")
 _LONGEST = 3650 * _UNITS["d"]
 
 
@@ -27,7 +27,7 @@ def millis(duration: object) -> Millis:
         total = to_millis(duration)
     elif re.fullmatch(r"[0-9]+(\.[0-9]+)?", text := str(duration).strip()):
         total = float(text) * 1000
-    elif text and not _PART.sub("", text):
+    elif re.fullmatch(f"(?:{_PART.pattern})++", text):
         total = sum(float(amount) * _UNITS[unit] for amount, unit in _PART.findall(text))
     else:
         raise ValueError(f"{duration!r} is not a duration such as 500ms, 1.5s, 5m, 4h or 7d")
@@ -85,5 +85,10 @@ def definition(cls: type[T]) -> type[T]:
         return data
 
     cls._known_keys = model_validator(mode="before")(classmethod(known_keys))  # type: ignore[attr-defined, arg-type]
-    config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    config = ConfigDict(
+        extra="forbid",
+        arbitrary_types_allowed=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
     return cast(type[T], dataclass(cls, frozen=True, config=config))

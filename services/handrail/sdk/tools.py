@@ -17,7 +17,7 @@ from pydantic import (
 
 from handrail.core import flow
 from handrail.core.prompts import is_template, require_template
-from handrail.core.schema import require_schema
+from handrail.core.schema import closed, require_schema
 from handrail.core.values import JsonObject, misspelt
 from handrail.sdk.approvals import Approval
 from handrail.sdk.endpoints import Http, Mcp
@@ -122,6 +122,8 @@ class Tool(Action):
     level: flow.Level = "write"
     idempotent: bool = False
     """The service honours the idempotency key, for the undo too, so that repeating is safe."""
+    repeatable: bool = False
+    """An agent may make the very same write more than once in a task, with nobody asked."""
     timeout: Duration = "10s"
     retries: NonNegativeInt = 3
     approval: Approval | None = None
@@ -225,7 +227,8 @@ class Tool(Action):
         return flow.Tool(
             self.name,
             self.description,
-            self.parameters,
+            # Beside a pinned `user_id`, a service may well heed a `userId` too.
+            closed(self.parameters) if self.pin or self.allow else self.parameters,
             self.level,
             self.idempotent,
             millis(self.timeout),
@@ -247,6 +250,7 @@ class Tool(Action):
             allow={name: tuple(patterns) for name, patterns in self.allow.items()},
             blocked_words=tuple(self.blocked_words),
             sensitive=tuple(self.sensitive),
+            repeatable=self.repeatable,
         )
 
 
@@ -255,6 +259,7 @@ class Options(TypedDict, total=False):
     description: str
     level: flow.Level
     idempotent: bool
+    repeatable: bool
     timeout: Duration
     retries: int
     approval: Approval

@@ -48,6 +48,8 @@ def checked(answer: JsonObject, status: int = 200) -> JsonObject:
         if status >= 300:
             raise Undeliverable(f"WeCom answered HTTP {status}")
         return answer
+    if not isinstance(code, int):
+        raise Undeliverable("the answer is not WeCom's: its errcode is no number")
     if code in _STALE_TOKEN:
         raise StaleToken(f"WeCom error {code}: the access token was refused")
     if code in _PASSING:

@@ -13,12 +13,13 @@ from msgspec import Struct
 
 from handrail.core.events import ModelCall
 from handrail.core.prompts import defuse
-from handrail.core.values import Json, JsonObject, as_text, encode, parse, shorten
+from handrail.core.values import Json, JsonObject, as_text, encode, parse_unambiguous, shorten
 from handrail.llm.transcript import Outcome, Round, Transcript
 from handrail.llm.wire import Completion, Constraints
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_FENCE = re.compile(r"^```\w*\n(.*?)\n```$", re.DOTALL | re.MULTILINE)
+_LONGEST_MENDED = 4000
+_FENCE = re.compile(r"^```\w*\r?$", re.MULTILINE)
 _TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^\s,:{}\[\]"']+|[^\s,]""")
 
 
@@ -119,21 +120,25 @@ def before(marker: str, text: str) -> str:
 def recover(text: str) -> Json:
     """The JSON in a reply, out of fences and prose. None if there is none, or it is unfinished."""
     with suppress(ValueError):
-        return parse(text)
-    if len(fenced := _FENCE.findall(text)) == 1:
+        return parse_unambiguous(text)
+    if len(fenced := _FENCE.split(text)) == 3:
         with suppress(ValueError):
-            return parse(fenced[0])
+            return parse_unambiguous(fenced[1])
     starts = [index for bracket in "{[" if (index := text.find(bracket)) >= 0]
     fragment = text[min(starts, default=0) : max(text.rfind("}"), text.rfind("]")) + 1]
     if not starts or not fragment:
         return None
     with suppress(ValueError):
-        return parse(fragment)
+        return parse_unambiguous(fragment)
+    return _mended(fragment) if len(fragment) <= _LONGEST_MENDED else None
+
+
+def _mended(fragment: str) -> Json:
     with suppress(ValueError, RecursionError):
         repaired = repair_json(fragment, ensure_ascii=False)
         # A repair may mend quotes and commas. It may not finish, add, join or drop anything.
         if _substance(repaired) == _substance(fragment):
-            return parse(repaired)
+            return parse_unambiguous(repaired)
     return None
 
 

@@ -12,7 +12,7 @@ from handrail.llm.protocols.base import Protocol, Reading, call_of, recover
 from handrail.llm.transcript import Round
 from handrail.llm.wire import Completion, Constraints
 
-_TGI_REFUSALS = ("notify_error", "no_tool")  # What older TGI "calls" when no tool fits.
+_TGI_REFUSALS = {"notify_error", "no_tool"}  # What older TGI "calls" when no tool fits.
 _UNPARSED = ("<tool_call>", "[TOOL_CALLS]")  # A server passes on as text what it cannot read.
 
 
@@ -45,7 +45,8 @@ class Native(Protocol):
 
     def read(self, completion: Completion) -> Reading:
         calls = tuple(map(_call, completion.calls))
-        if self.setting.tgi and calls and calls[0].tool in _TGI_REFUSALS:
+        refusals = _TGI_REFUSALS.difference(tool["name"] for tool in self.setting.tools)
+        if self.setting.tgi and calls and calls[0].tool in refusals:
             return self.answer(" ".join(map(as_text, calls[0].arguments.values())))
         if calls:
             return Reading(completion.text, calls)

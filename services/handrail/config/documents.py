@@ -1,0 +1,192 @@
+"""Reads the YAML and JSON files that people write, however their editors saved them."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode
+from ruamel.yaml.constructor import ConstructorError, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from handrail.core.values import DEEPEST, Json, explain, parse
+
+T = TypeVar("T")
+
+MAX_FILE_BYTES = 32 << 20
+MAX_ALIASED = 4 << 20  # What aliases may add, in characters.
+
+_NODE = 8  # What a node counts for, besides its text.
+_TAG = "tag:yaml.org,2002:"
+_TOO_DEEP = f"more than {DEEPEST} levels of nesting"
+# Text from a web page has non-breaking spaces, which YAML would take for parts of names.
+_LAYOUT = re.compile(r"(?m)(?:^|(?<=[:,\[{-]))[ \xa0]+|(?<![ \xa0])[ \xa0]++(?=[#\]}\r\"']|$)")
+# What usually lies behind a syntax error on a line, or on the one before.
+_SLIPS = {
+    r"\t": "indent with spaces, not tabs",
+    r"\u3000": "there is a full-width space; type a plain one",
+    r"(?m)^ *\w+：": "there is a full-width colon; type a plain one",
+    r"[\[{].{0,500}\$\{": 'inside [] and {}, write "${NAME}" in quotes',
+    r"(?m)^ *\w+:[^\s]": "a colon needs a space after it",
+}
+
+
+class ConfigError(Exception):
+    def __init__(self, source: object, faults: Sequence[str]) -> None:
+        super().__init__("\n".join(f"{source}: {fault}" for fault in faults))
+
+
+@dataclass(frozen=True)
+class Number:
+    """Keeps its spelling, because the key 0123 is not 123 and the model 3.10 is not 3.1."""
+
+    text: str
+    value: float
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def read_yaml(path: Path, hint: str) -> Any:
+    """With each number as a Number. `hint` ends the message about a missing or empty file."""
+    return _read(path, hint, _load)
+
+
+def read_data(path: Path, hint: str) -> Json:
+    """A JSON or YAML file as plain data."""
+    is_json = path.suffix.lower() == ".json"
+    return _read(path, hint, (lambda data: parse(_text(data))) if is_json else parse_yaml)
+
+
+def parse_yaml(data: bytes) -> Json:
+    """Raises ValueError."""
+    return plain(_load(data))
+
+
+def plain(node: Any) -> Json:
+    if isinstance(node, dict):
+        return {str(key): plain(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [plain(item) for item in node]
+    return node.value if isinstance(node, Number) else node
+
+
+def validated(path: Path, shape: type[T], data: Any) -> T:
+    try:
+        return TypeAdapter(shape).validate_python(data)
+    except ValidationError as error:
+        faults = [re.sub(r"dictionary or an instance of \w+", "mapping", f) for f in explain(error)]
+        raise ConfigError(path, faults) from None
+
+
+def _read(path: Path, hint: str, load: Callable[[bytes], Any]) -> Any:
+    try:
+        with path.open("rb") as file:
+            document = load(file.read(MAX_FILE_BYTES + 1))
+    except OSError as error:
+        raise ConfigError(path, [f"{error.strerror}; {hint}"]) from None
+    except ValueError as error:
+        raise ConfigError(path, [str(error)]) from None
+    if document is None:
+        raise ConfigError(path, [f"it is empty; {hint}"])
+    return document
+
+
+def _text(data: bytes) -> str:
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"a file may have at most {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: not UTF-8 or UTF-16; save it as UTF-8") from None
+    return _LAYOUT.sub(lambda run: " " * len(run[0]), text) if "\xa0" in text else text
+
+
+def _load(data: bytes) -> Any:
+    yaml, text = YAML(typ="safe", pure=True), _text(data)
+    yaml.Constructor = _Constructor
+    try:
+        return yaml.load(text)
+    except MarkedYAMLError as error:
+        raise ValueError(_syntax_fault(error, text)) from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except (YAMLError, ValueError, LookupError, OverflowError, AssertionError) as error:
+        raise ValueError(f"not YAML: {' '.join(str(error).split())}") from None
+
+
+def _syntax_fault(error: MarkedYAMLError, text: str) -> str:
+    """Not str(error), which quotes the line and so perhaps a secret."""
+    line, problem = error.problem_mark.line, str(error.problem).partition(" with value")[0]
+    if re.search(r"\b(alias|tag)\b", problem):
+        problem = "a value that starts with * or ! needs quotes, unless it names an anchor"
+    nearby = "\n".join(text.splitlines()[max(line - 1, 0) : line + 1])[:2000]
+    hint = next((f"; {hint}" for slip, hint in _SLIPS.items() if re.search(slip, nearby)), "")
+    return f"line {line + 1}: {problem}{hint}"
+
+
+class _Constructor(SafeConstructor):
+    def construct_document(self, node: Node) -> Any:
+        _Survey().measure(node, 0)
+        return super().construct_document(node)
+
+    def number(self, node: ScalarNode) -> Number | str:
+        try:
+            value = SafeConstructor.yaml_constructors[node.tag](self, node)
+        except (ValueError, IndexError):  # Such as `0x_`, or thousands of digits.
+            return str(node.value)
+        return Number(node.value, value) if abs(value) < 1e308 else str(node.value)
+
+    def text(self, node: ScalarNode) -> str:
+        """JSON escapes an emoji as two halves, which YAML would leave apart."""
+        text: str = self.construct_scalar(node)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+
+
+for _kind in ("int", "float"):
+    _Constructor.add_constructor(_TAG + _kind, _Constructor.number)
+for _kind in ("str", "timestamp", "value"):
+    _Constructor.add_constructor(_TAG + _kind, _Constructor.text)
+for _kind in ("binary", "set", "omap", "pairs"):
+    _Constructor.add_constructor(_TAG + _kind, _Constructor.construct_undefined)
+
+
+class _Survey:
+    """Measures a document before it is built, since ten lines of aliases can hold gigabytes."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[int, int]] = {}
+        self._aliased = 0
+
+    def measure(self, node: Node, level: int) -> tuple[int, int]:
+        """Its size and its depth, with every alias written out."""
+        if known := self._known.get(id(node)):
+            self._aliased += known[0]
+        elif isinstance(node, ScalarNode):
+            known = _NODE + len(node.value), 0
+        elif level < DEEPEST:
+            parts = [self.measure(part, level + 1) for part in _parts(node)] or [(0, 0)]
+            known = _NODE + sum(size for size, _ in parts), 1 + max(depth for _, depth in parts)
+        if not known or level + known[1] > DEEPEST:
+            raise _fault(node, f"{_TOO_DEEP}, or an anchor that holds itself")
+        if self._aliased > MAX_ALIASED:
+            raise _fault(node, f"aliases may add at most {MAX_ALIASED >> 20} MiB")
+        self._known[id(node)] = known
+        return known
+
+
+def _parts(node: Node) -> list[Node]:
+    if not isinstance(node, MappingNode):
+        return list(node.value)
+    for key, _ in node.value:
+        if not isinstance(key, ScalarNode):
+            raise _fault(key, "a value that starts with {{ or [ needs quotes")
+    return [part for pair in node.value for part in pair]
+
+
+def _fault(node: Node, problem: str) -> ConstructorError:
+    return ConstructorError(problem=problem, problem_mark=node.start_mark)
