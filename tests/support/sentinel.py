@@ -10,6 +10,7 @@ from handrail.dev.servers import RedisServer
 
 NAME = "tasks"
 PASSWORD = "shared-by-the-group"
+DURABLE = ("appendonly yes", "appendfsync always", 'save ""')
 
 
 class Member(RedisServer):
@@ -93,13 +94,19 @@ class Group:
         return SimpleNamespace(rabbit=servers.rabbit, amqp_url=servers.amqp_url, redis_url=url)
 
 
+def monitoring(port, quorum, down_after=2000):
+    return (
+        f"sentinel monitor {NAME} {LOOPBACK} {port} {quorum}",
+        f"sentinel auth-pass {NAME} {PASSWORD}",
+        f"sentinel down-after-milliseconds {NAME} {down_after}",
+        f"sentinel failover-timeout {NAME} {2 * down_after}",
+    )
+
+
 @contextmanager
 def redis_group(directory, replicas=2, sentinels=3, down_after=2000, settings=()):
     """`down_after` is how many milliseconds of silence make the sentinels replace the primary."""
-    settings = (
-        *("appendonly yes", "appendfsync always", 'save ""', f"masterauth {PASSWORD}"),
-        *("repl-diskless-sync-delay 0", *settings),
-    )
+    settings = (*DURABLE, f"masterauth {PASSWORD}", "repl-diskless-sync-delay 0", *settings)
     with ExitStack() as stack:
 
         def start(member):
@@ -114,12 +121,7 @@ def redis_group(directory, replicas=2, sentinels=3, down_after=2000, settings=()
         ]
         # A sentinel that finds no replica at first looks again only ten seconds later.
         assert poll(lambda: all(n.ask("INFO")["master_link_status"] == "up" for n in others), 60)
-        watching = (
-            f"sentinel monitor {NAME} {LOOPBACK} {first.port} {sentinels // 2 + 1}",
-            f"sentinel auth-pass {NAME} {PASSWORD}",
-            f"sentinel down-after-milliseconds {NAME} {down_after}",
-            f"sentinel failover-timeout {NAME} {2 * down_after}",
-        )
+        watching = monitoring(first.port, sentinels // 2 + 1, down_after)
         watchers = [
             start(Sentinel(directory / f"sentinel{n}", *watching)) for n in range(sentinels)
         ]

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 tolerate_odd_fields()
 
 TIMEOUT = 10.0
+ENTRANCES = ("tasks", "interventions")
+QUEUES = (*ENTRANCES, "rejected", "work")
 
 # Past a delivery limit, 20 by default, a quorum queue drops the message.
 _KEPT: FieldTable = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
@@ -46,7 +48,7 @@ class Broker:
         await channel.declare_exchange(self.name("events"), "topic", durable=True)
         await channel.declare_queue(self.name("rejected"), durable=True, arguments=_KEPT)
         await channel.declare_queue(self.name("work"), durable=True, arguments=_HINTS)
-        for entrance in map(self.name, ("tasks", "interventions")):
+        for entrance in map(self.name, ENTRANCES):
             queue = await channel.declare_queue(entrance, durable=True, arguments=_KEPT)
             await queue.bind(await channel.declare_exchange(entrance, "topic", durable=True), "#")
 

@@ -1,6 +1,7 @@
 """Everything that a service sends to the broker."""
 
 import asyncio
+import logging
 from contextlib import suppress
 from typing import NoReturn
 
@@ -8,8 +9,10 @@ from aio_pika import DeliveryMode, Message
 from aio_pika.abc import AbstractChannel, AbstractExchange
 
 from handrail.bus.inbox import Delivery
-from handrail.bus.link import TIMEOUT, Broker, BrokerUnavailable, Link
+from handrail.bus.link import QUEUES, TIMEOUT, Broker, BrokerUnavailable, Link
 from handrail.core.values import encode, shorten
+
+log = logging.getLogger(__name__)
 
 CONNECTING = 1.0  # A worker that has just started can finish a task before it is connected.
 
@@ -31,6 +34,12 @@ class Publisher(Link):
     async def reply(
         self, queue: str, body: bytes, message_id: str | None, correlation_id: str | None
     ) -> None:
+        # Or a sender could write, through Handrail, to queues that its own user may not.
+        if queue in map(self.broker.name, QUEUES):
+            log.warning(
+                "reply_to names %s, so no reply is sent", queue, extra={"event": "no_reply"}
+            )
+            return
         await self._publish("default", queue, _json(body, message_id, correlation_id))
 
     async def keep_rejected(

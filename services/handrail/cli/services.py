@@ -94,6 +94,7 @@ def _serve(
     from handrail.runtime.service import CannotListen, serve_until_signalled
     from handrail.store import UnsafeStore
     from handrail.telemetry import logs
+    from handrail.telemetry.export import traces_exported
 
     fleet, project = read_settings(**or_dev_stack(settings)), load_project(config)
 
@@ -102,7 +103,8 @@ def _serve(
 
     logs.configure()
     try:
-        uvloop.run(run())
+        with traces_exported(click.get_current_context().info_name or "service"):
+            uvloop.run(run())
     except (UnsafeStore, CannotListen) as error:
         raise click.ClickException(str(error)) from None
 

@@ -13,8 +13,8 @@ from handrail.channels.settings import Language
 from handrail.cli.checkup.finding import Finding
 from handrail.config import Project
 from handrail.core.messages import RequestView
+from handrail.intervention.console import link_to
 from handrail.intervention.host import ChannelHost
-from handrail.intervention.page import link_to
 from handrail.runtime.node import Node, Settings
 from handrail.store import StoreUnavailable, UnsafeStore
 from handrail.transport import Transport
