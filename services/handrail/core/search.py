@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Self
 
-from pydantic import AwareDatetime, BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError
 
+from handrail.core.dialects import Moment
 from handrail.core.messages import Refusal, Status
 from handrail.core.values import explain
 
@@ -15,9 +16,9 @@ class TaskFilter(BaseModel, frozen=True, extra="forbid", use_attribute_docstring
     status: Status | None = None
     agent: str | None = None
     labels: dict[str, str] = {}
-    since: AwareDatetime | None = None
+    since: Moment = None
     """Accepted at this time or later."""
-    until: AwareDatetime | None = None
+    until: Moment = None
     """Accepted before this time."""
     needs_person: bool = False
     """Only tasks with an open request."""

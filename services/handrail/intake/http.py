@@ -90,7 +90,10 @@ class Api:
     async def answer(self, request: web.Request) -> web.Response:
         node, caller = self._node, self._caller(request, "submit")
         answer = Answer.read(await request.read())
+        if answer.task_id not in (None, request.match_info["task_id"]):
+            raise Refusal("invalid", "task_id: the body and the URL name different tasks")
         msg = Intervention(
+            expires_at=answer.expires_at,
             task_id=request.match_info["task_id"],
             request_id=answer.request_id,
             intervention_id=answer.intervention_id,

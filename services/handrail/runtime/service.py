@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from aiohttp import web
 
+from handrail.runtime import health
 from handrail.runtime.node import Node
 from handrail.runtime.web import application
 
@@ -74,7 +75,9 @@ async def serve(service: Service, host: str, port: int | None, stopping: asyncio
         }
 
     runner = web.AppRunner(
-        application(service.routes(), readiness), access_log=None, shutdown_timeout=2
+        application([*service.routes(), *health.routes(node.store, readiness)]),
+        access_log=None,
+        shutdown_timeout=2,
     )
     await runner.setup()
     if port is not None:
