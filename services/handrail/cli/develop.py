@@ -16,7 +16,7 @@ from handrail.cli.options import load_project
 from handrail.cli.screen import BAD, GOOD, PERSON, QUIET, WORK, Row, Screen
 from handrail.config import Project
 from handrail.core.values import parse, suggest
-from handrail.dev.fleet import Fleet, Replica
+from handrail.dev.fleet import Fleet, Replica, console_link
 from handrail.dev.processes import LOOPBACK, free_port
 from handrail.dev.project import DevDirectory
 from handrail.dev.servers import Servers, local_servers
@@ -74,7 +74,7 @@ def run(
             "env": model_env,
         }
         stack.enter_context(directory.announced(note | settings))
-        _welcome(screen, project, tenant, intake, intervention)
+        _welcome(screen, project, tenant, intake, intervention, fleet.key(tenant))
         try:
             _supervise(screen, servers, replicas)
         except KeyboardInterrupt:
@@ -105,7 +105,7 @@ def _tenant(project: Project, name: str | None) -> str:
 
 
 def _welcome(
-    screen: Screen, project: Project, tenant: str, intake: Replica, intervention: Replica
+    screen: Screen, project: Project, tenant: str, intake: Replica, intervention: Replica, key: str
 ) -> None:
     screen.rows(
         [
@@ -116,6 +116,8 @@ def _welcome(
     )
     agent = next(iter(project.programs), "AGENT")
     example = shlex.quote(TICKET) if agent == "printer" else "INPUT"
+    screen.say("\nThe console, signed in (`handrail console` prints another link):\n", "bold")
+    click.echo(f"  {console_link(intervention.url, key)}")  # A Screen would wrap it.
     screen.say("\nReady. In another terminal, in this directory:\n", f"bold {GOOD}")
     screen.say(f"  handrail submit {agent} {example} --wait")
     screen.say("  handrail approve ID\n  handrail watch ID")

@@ -48,7 +48,7 @@ def demo(ticket: str | None, only: str | None, model: str | None, model_name: st
         raise click.UsageError("a TICKET is for the printer, so it does not go with --only refund")
     if ticket is not None and not ticket.strip():
         raise click.BadParameter("it is empty", param_hint="TICKET")
-    with _local_stack(exit_code_when_stopped=INTERRUPTED):
+    with local_stack(exit_code_when_stopped=INTERRUPTED):
         from handrail.cli.demo import run
 
         run(ticket, "printer" if ticket else only, model, model_name)
@@ -70,8 +70,8 @@ def init(directory: Path) -> None:
     except OSError as error:
         raise Failure(f"cannot write {error.filename}: {error.strerror}") from None
     names = ", ".join(target.name for target in files)
-    steps = f"  cd {shlex.quote(str(directory))}\n  handrail dev"
-    click.echo(printable(f"Made {names} in {directory}. To run it:\n\n{steps}"))
+    steps = f"  cd {shlex.quote(str(directory))}\n  handrail test\n  handrail dev"
+    click.echo(printable(f"Made {names} in {directory}. To test it and run it:\n\n{steps}"))
 
 
 @click.command(short_help="Run the project here, with its own Redis and RabbitMQ.")
@@ -87,14 +87,32 @@ def dev(**options: Any) -> None:
 
     Data is kept in .handrail/. Commands run in this directory find the stack by themselves.
     """
-    with _local_stack(exit_code_when_stopped=0):
+    with local_stack(exit_code_when_stopped=0):
         from handrail.cli.develop import run
 
         run(**options)
 
 
+@click.command(short_help="Print a link that signs in to the console of `handrail dev`.")
+def console() -> None:
+    """Print a link that signs in, once, to the console of the `handrail dev` that runs here."""
+    from handrail.dev.fleet import console_link
+    from handrail.dev.processes import StackError
+    from handrail.sdk.client import find_dev_stack
+
+    if not (stack := find_dev_stack()):
+        raise Failure(
+            "no `handrail dev` runs here; elsewhere, open / on the intervention service "
+            "and sign in with an operator's key"
+        )
+    try:
+        click.echo(console_link(stack["intervention_url"], stack["api_key"]))
+    except StackError as error:
+        raise Failure(str(error)) from None
+
+
 @contextmanager
-def _local_stack(exit_code_when_stopped: int) -> Iterator[None]:
+def local_stack(exit_code_when_stopped: int) -> Iterator[None]:
     """SIGTERM unwinds as Ctrl-C does, so that everything is stopped and cleared away."""
     from handrail.dev.processes import StackError
 
@@ -111,4 +129,4 @@ def _local_stack(exit_code_when_stopped: int) -> Iterator[None]:
         raise click.exceptions.Exit(exit_code_when_stopped) from None
 
 
-COMMANDS = (demo, init, dev)
+COMMANDS = (demo, init, dev, console)

@@ -11,7 +11,7 @@ from typing import Self
 
 import httpx
 
-from handrail.dev.processes import LOOPBACK, Process, free_port
+from handrail.dev.processes import LOOPBACK, Process, StackError, free_port
 from handrail.runtime.access import tenant_dev_key
 
 
@@ -36,6 +36,16 @@ class Replica:
     def wait_until_ready(self) -> Self:
         self.process.wait_until(self.is_ready, "become ready")
         return self
+
+
+def console_link(url: str, dev_key: str) -> str:
+    """A link that signs in once, and so may be shown where the key may not."""
+    headers = {"Authorization": f"Bearer {dev_key}"}
+    try:
+        reply = httpx.post(f"{url}/ticket", headers=headers, trust_env=False, timeout=30)
+        return f"{url}/sign-in?ticket={reply.raise_for_status().json()['ticket']}"
+    except httpx.HTTPError as error:
+        raise StackError(f"the console at {url} gave no link: {error}") from None
 
 
 class Fleet:

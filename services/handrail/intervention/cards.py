@@ -11,8 +11,8 @@ from handrail.core import requests
 from handrail.core.flow import REQUESTER
 from handrail.core.values import Millis, shorten
 from handrail.core.view import view
+from handrail.intervention.console import link_to
 from handrail.intervention.histories import History, histories
-from handrail.intervention.page import link_to
 from handrail.intervention.switchboard import Switchboard
 from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node

@@ -1,7 +1,7 @@
 from aiohttp import web
 
 from handrail.core.messages import Intervention, Refusal
-from handrail.intervention import page
+from handrail.intervention import console, operations
 from handrail.intervention.amqp import InterventionEntrance
 from handrail.intervention.courier import Courier
 from handrail.intervention.switchboard import Switchboard
@@ -24,11 +24,18 @@ class InterventionService(Service):
         return [
             web.post(f"{TASK}/interventions", self._intervene),
             web.route("*", "/v1/channels/{name}", self._board.callback),
-            *page.routes(self.node),
+            *operations.routes(self.node),
+            *console.routes(self.node),
         ]
 
     def chores(self) -> list[Chore]:
-        return [self._inbox.run(), self._board.run(), self._courier.run(), self._courier.listen()]
+        return [
+            self._inbox.run(),
+            self._board.run(),
+            self._courier.run(),
+            self._courier.listen(),
+            operations.retention.run(self.node),
+        ]
 
     def is_consuming(self) -> bool:
         return self._inbox.up.is_set()

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+import click
+
 from handrail.cli.connection import connect
 from handrail.cli.journal import Narrator
 from handrail.cli.models import has_terminal
-from handrail.cli.screen import BAD, GOOD, Row, Screen
+from handrail.cli.screen import BAD, GOOD, QUIET, Row, Screen
 from handrail.cli.text import Failure
 from handrail.core.messages import RequestView, TaskView
-from handrail.dev.fleet import Fleet, Replica
+from handrail.dev.fleet import Fleet, Replica, console_link
 from handrail.dev.servers import Servers
 from handrail.sdk import Client
 
@@ -46,6 +48,9 @@ class Stage:
                 intake, intervention, *crew = replicas = list(map(fleet.launch, services))
                 for replica in replicas:
                     replica.wait_until_ready()
+            self.screen.say("The console, for as long as this example runs:", QUIET)
+            # A Screen would wrap it.
+            click.echo(f"  {console_link(intervention.url, fleet.key(tenant))}\n")
             client = stack.enter_context(connect(intake.url, fleet.key(tenant), intervention.url))
             yield Cast(self.screen, fleet, client, crew)
 
@@ -115,7 +120,11 @@ class Performance:
             approved = screen.confirm(f"\n  Approve {request.tool}?", decision == "approve")
             decision = "approve" if approved else "reject"
             screen.say()
-        if self._client.confirm(
-            self._task_id, decision, request_id=request.request_id, approver_id=person
-        ):
-            self.decisions.append((request, decision))
+        named = request.request_id
+        self._client.confirm(self._task_id, decision, request_id=named, approver_id=person)
+        # The journal says what counted, since the console may have been quicker than the terminal.
+        self.decisions += [
+            (request, event["decision"])
+            for event in self._client.events(self._task_id)
+            if event["type"] == "request_decided" and event["request_id"] == named
+        ]

@@ -1,0 +1,102 @@
+"""The fleet's page, and its charts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from aiohttp import web
+
+from handrail.core.overview import HEALTHY_DRIFT, HEALTHY_STEP_SUCCESS, Overview
+from handrail.intervention.console.browser import Browser
+from handrail.intervention.console.words import Words
+from handrail.runtime.overview import overview
+
+WIDTH, HEIGHT = 300, 80
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    figure: str
+    note: str
+    is_healthy: bool | None  # None: there is no standard, or nothing to hold to it.
+    top: str
+    bottom: str
+    lines: list[str]  # The points of each run of minutes that have a value.
+    threshold: float | None
+
+
+async def fleet(browser: Browser) -> web.Response:
+    seen = await overview(browser.node, browser.caller.tenant)
+    return browser.page("fleet", fleet=seen, charts=_charts(seen, browser.words))
+
+
+def _charts(seen: Overview, _: Words) -> list[Chart]:
+    hour, minutes = seen.last_hour, seen.minutes
+    return [
+        _chart(
+            _("Step success"),
+            _("Healthy above {limit}", limit=_percent(HEALTHY_STEP_SUCCESS)),
+            hour.step_success,
+            [minute.step_success for minute in minutes],
+            _percent,
+            span=(0.9, 1),
+            limit=HEALTHY_STEP_SUCCESS,
+            is_healthy=lambda rate: rate > HEALTHY_STEP_SUCCESS,
+        ),
+        _chart(
+            _("State drift"),
+            _("Healthy below {limit}", limit=_percent(HEALTHY_DRIFT)),
+            hour.drift,
+            [minute.drift for minute in minutes],
+            _percent,
+            span=(0, 2 * HEALTHY_DRIFT),
+            limit=HEALTHY_DRIFT,
+            is_healthy=lambda drift: drift < HEALTHY_DRIFT,
+        ),
+        _chart(
+            _("Interventions per 1,000 tasks"),
+            _("Tasks: {n}", n=f"{hour.tasks:,}"),
+            hour.interventions_per_1000,
+            [minute.interventions_per_1000 for minute in minutes],
+            "{:,.0f}".format,
+            span=(0, 10),
+        ),
+    ]
+
+
+def _chart(
+    title: str,
+    note: str,
+    figure: float | None,
+    values: Sequence[float | None],
+    spell: Callable[[float], str],
+    *,
+    span: tuple[float, float],
+    limit: float | None = None,
+    is_healthy: Callable[[float], bool] | None = None,
+) -> Chart:
+    """The axis covers `span` at least, so that noise does not look like a crisis."""
+    known = [*span, *(value for value in values if value is not None)]
+    low, high = min(known), max(known)
+
+    def y(value: float) -> float:
+        return round(HEIGHT * (high - value) / (high - low), 1)
+
+    step = WIDTH / (len(values) - 1)
+    points = ("" if v is None else f"{n * step:.1f},{y(v)}" for n, v in enumerate(values))
+    runs = (list(run) for has_values, run in groupby(points, bool) if has_values)
+    return Chart(
+        title,
+        "–" if figure is None else spell(figure),
+        note,
+        is_healthy(figure) if is_healthy and figure is not None else None,
+        spell(high),
+        spell(low),
+        [" ".join([run[0], *run]) for run in runs],  # Doubled, a lone point is drawn as a dot.
+        None if limit is None else y(limit),
+    )
+
+
+def _percent(share: float) -> str:
+    return f"{round(share * 100, 2):g}%"

@@ -1,0 +1,111 @@
+"""Open requests, and what people do about them. Every form names the request that it showed."""
+
+from aiohttp import web
+
+from handrail.core.masking import Mask
+from handrail.core.messages import Intervention, Refusal, Verdict
+from handrail.core.search import TaskFilter
+from handrail.core.values import Json, JsonObject, encode, parse
+from handrail.core.view import view
+from handrail.intervention.console.browser import Browser
+from handrail.intervention.console.editor import Editor
+from handrail.intervention.console.links import link
+from handrail.intervention.console.tasks import open_task, page_of
+from handrail.runtime.commits import OpenTask
+from handrail.runtime.steering import steer
+from handrail.runtime.web import idempotency_key
+
+
+async def inbox(browser: Browser) -> web.Response:
+    page = await page_of(browser, TaskFilter(needs_person=True), 25)
+    (count,) = await browser.node.store.fleet.sizes(browser.caller.tenant, ["asking"])
+    return browser.page("inbox", page=page, count=count)
+
+
+async def request(browser: Browser) -> web.Response:
+    task = await open_task(browser)
+    asked, wanted = task.state.request, browser.query.get("id")
+    if asked and not wanted:  # Only an address that names its request can be reloaded safely.
+        address = link("request", task=browser.query["task"], id=asked.id)
+        return web.Response(status=303, headers={"Location": address})
+    # A newer request is never put where the reader expects the one that they came for.
+    is_open = asked is not None and asked.id == wanted
+    return browser.page(
+        "request",
+        task=view(task.state, "waiting"),
+        is_open=is_open,
+        buttons=asked.buttons if asked else {},
+        fields=Editor(task.flow, task.state).fields if is_open else [],
+    )
+
+
+async def decide(browser: Browser) -> web.Response:
+    task, form, _ = await open_task(browser), await browser.form(), browser.words
+    if not (named := browser.query.get("id")):
+        raise Refusal("invalid", "id: the request must be named")
+    asked, action = task.state.request, form.get("action", "")
+    is_open = asked is not None and asked.id == named
+    message: JsonObject = {"intervention_type": "confirm", "decision": action}
+    done = _.cards.closings.get(action, "")
+    if action in ("save", "save_and_approve"):
+        if not is_open:
+            return browser.answer(_.cards.refusals["no_open_request"], 409)
+        editor = Editor(task.flow, task.state)
+        if not (changes := editor.changes(form, _)):
+            return browser.answer(_("Nothing was changed."), 422)
+        decision = "approve" if action == "save_and_approve" else None
+        message = {"intervention_type": "modify", "decision": decision}
+        message |= {"target_step": editor.target, "new_params": changes}
+        done = _("Changed and approved") if decision else _("Changed")
+    elif action == "skip":
+        message, done = {"intervention_type": "override"}, _("Skipped")
+    elif action in ("approve", "retry") and is_open and _is_edited(browser, task, form):
+        return browser.answer(_("You have changed the arguments. Save that, or undo it."), 422)
+    if action in ("answer", "happened", "skip"):
+        message["result"] = _json_or_text(form.get("result", ""))
+        if action == "answer" and message["result"] is None:
+            return browser.answer(_("The answer is empty."), 422)
+    return await _send(browser, task, message | {"request_id": named}, form, done)
+
+
+async def abort(browser: Browser) -> web.Response:
+    task, form, _ = await open_task(browser), await browser.form(), browser.words
+    message = {"intervention_type": "abort", "undo": "undo" in form}
+    return await _send(browser, task, message, form, _("Aborted"))
+
+
+async def _send(
+    browser: Browser, task: OpenTask, message: JsonObject, form: dict[str, str], done: str
+) -> web.Response:
+    node, caller, cards = browser.node, browser.caller, browser.words.cards
+    envelope = {"task_id": task.state.accepted.task_id, "comment": form.get("comment") or None}
+    sender = node.access.sender(
+        node.access.speaking_for(caller, None),
+        "console",
+        idempotency_key(browser.request),
+        node.now(),
+    )
+    verdict = await steer(
+        node, caller.tenant, Intervention.read(encode(message | envelope)), sender
+    )
+    if verdict.applied:
+        return browser.answer(cards.recorded.format(decision=done), done=True)
+    return browser.answer(_why_not(browser, task, message, verdict), 409)
+
+
+def _why_not(browser: Browser, task: OpenTask, message: JsonObject, verdict: Verdict) -> str:
+    cards, mask = browser.words.cards, Mask.of(task.state)
+    mask.learn(message)  # A schema's complaint quotes the value.
+    why = cards.refusals.get(verdict.reason or "") or mask.hide(verdict.detail)
+    return cards.refused.format(why=why)
+
+
+def _is_edited(browser: Browser, task: OpenTask, form: dict[str, str]) -> bool:
+    return bool(Editor(task.flow, task.state).changes(form, browser.words))
+
+
+def _json_or_text(typed: str) -> Json:
+    try:
+        return parse(typed)
+    except ValueError:
+        return typed.strip() or None

@@ -1,0 +1,175 @@
+"""Finding tasks, and reading one."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import msgspec
+from aiohttp import web
+
+from handrail.core import events as ev
+from handrail.core.fold import replay
+from handrail.core.masking import Mask
+from handrail.core.messages import STATUSES, Refusal, TaskPage
+from handrail.core.search import TaskFilter
+from handrail.core.traces import trace_id
+from handrail.core.values import JsonObject, as_text
+from handrail.intervention.console import graph, timeline
+from handrail.intervention.console.browser import Browser
+from handrail.intervention.console.links import link
+from handrail.intervention.operations.explain import explain
+from handrail.llm import replay_prompt
+from handrail.runtime.commits import OpenTask, unknown_task
+from handrail.store import ref_of
+
+EVENTS_AT_FIRST = 300
+
+
+async def page_of(browser: Browser, wanted: TaskFilter, limit: int) -> TaskPage:
+    views, cursor = browser.node.store.views, _whole_number(browser, "cursor")
+    return await views.page(browser.caller.tenant, wanted, cursor, limit)
+
+
+async def open_task(browser: Browser) -> OpenTask:
+    return await OpenTask.read(browser.node, _ref(browser))
+
+
+async def search(browser: Browser) -> web.Response:
+    node, caller, query = browser.node, browser.caller, browser.query
+    if task_id := query.get("id", "").strip():
+        return web.Response(status=303, headers={"Location": link("task", task=task_id)})
+    page, fault = None, None
+    try:
+        page = await page_of(browser, _filter(browser), 50)
+    except Refusal as refusal:
+        fault = refusal.detail
+    tenant = node.project.tenants[caller.tenant]
+    return browser.page(
+        "tasks",
+        422 if fault else 200,
+        page=page,
+        fault=fault,
+        query=query,
+        statuses=STATUSES,
+        agents=[name for name in node.project.programs if tenant.allows(None, "agents", name)],
+    )
+
+
+async def task(browser: Browser) -> web.Response:
+    node, task_id = browser.node, browser.query.get("task", "")
+    # Read first, so that the page never calls a task ended and lacks the end of its journal.
+    view = await node.store.views.get(_ref(browser))
+    if view is None:
+        raise unknown_task(task_id)
+    opened, events = await _journal(browser)
+    start = _whole_number(browser, "from")
+    start = max(len(events) - EVENTS_AT_FIRST, 0) if start is None else start
+    reasons = [] if view.final else (await explain(node, view.tenant, view.task_id)).reasons
+
+    def render() -> web.Response:
+        masked = _masked(opened, events)[1]
+        state = replay(masked)
+        replies = [event for event in events if isinstance(event, ev.ModelReplied)]
+        return browser.page(
+            "task",
+            task=view,
+            state=state,
+            reasons=reasons,
+            trace_id=trace_id(opened.state.accepted),
+            entries=list(timeline.tell(masked, start, browser.words)),
+            start=start,
+            length=len(events),
+            earlier=max(start - EVENTS_AT_FIRST, 0),
+            replies=replies,
+            drawing=graph.draw(opened.flow, state) if len(opened.flow.steps) > 1 else None,
+        )
+
+    return await asyncio.to_thread(render)  # A long journal must not hold up a verdict.
+
+
+async def event(browser: Browser) -> web.Response:
+    opened, events = await _journal(browser)
+    index, _ = _whole_number(browser, "n") or 0, browser.words
+    if index >= len(events):
+        raise Refusal("not_found", _("The task has no such event."))
+
+    def render() -> web.Response:
+        mask, masked = _masked(opened, events)
+        told = timeline.tell(masked[: index + 1], index, _)
+        return browser.page(
+            "event",
+            task_id=opened.state.accepted.task_id,
+            index=index,
+            entry=next((entry for *__, entry in told), None),
+            event=msgspec.to_builtins(masked[index]),
+            prompt=_prompt(opened, mask, events[: index + 1], masked[: index + 1]),
+        )
+
+    return await asyncio.to_thread(render)
+
+
+def _prompt(
+    task: OpenTask,
+    mask: Mask,
+    events: Sequence[ev.AnyEvent],
+    masked: Sequence[ev.AnyEvent],
+) -> JsonObject | None:
+    """What the model saw before the last event, if that is a reply that counted."""
+    if not isinstance(reply := events[-1], ev.ModelReplied):
+        return None
+    if not (seen := replay_prompt(task.flow, replay(events[:-1]), reply)):
+        return None
+    # A prompt may cut a secret short, and then no mask would know it. So it is masked first.
+    shown = replay_prompt(task.flow, replay(masked[:-1]), reply) if mask else seen
+    assert shown
+    messages = [
+        (message["role"], mask.hide("\n".join(_lines(message)))) for message in shown["messages"]
+    ]
+    return shown | {"messages": messages, "exact": seen["exact"], "is_masked": bool(mask)}
+
+
+def _lines(message: JsonObject) -> list[str]:
+    calls = (call["function"] for call in message.get("tool_calls") or ())
+    text = [as_text(message["content"])] if message.get("content") else []
+    return text + [f"{call['name']}({as_text(call['arguments'])})" for call in calls]
+
+
+async def _journal(browser: Browser) -> tuple[OpenTask, list[ev.AnyEvent]]:
+    tail = await browser.node.store.journal.read(_ref(browser))
+    return await OpenTask.of(browser.node, tail), tail.events
+
+
+def _masked(task: OpenTask, events: list[ev.AnyEvent]) -> tuple[Mask, list[ev.AnyEvent]]:
+    if not (mask := Mask.of(task.state)):
+        return mask, events
+    mask.learn(plain := msgspec.to_builtins(events))
+    return mask, msgspec.convert(mask.hide(plain), list[ev.AnyEvent])
+
+
+def _filter(browser: Browser) -> TaskFilter:
+    query = browser.query
+    conditions = [(name, query.get(name, "")) for name in ("status", "agent")]
+    conditions += (("label", label.strip()) for label in query.get("label", "").split(","))
+    for name in ("since", "until"):
+        if typed := query.get(name):
+            try:  # A browser's time field has no zone of its own.
+                moment = datetime.fromisoformat(typed)
+                zone = moment.tzinfo or ZoneInfo(query.get("zone") or "UTC")
+            except (ValueError, KeyError, OSError):
+                detail = browser.words("{field} is not a time in a known zone.", field=name)
+                raise Refusal("invalid", detail) from None
+            conditions.append((name, moment.replace(tzinfo=zone).isoformat()))
+    return TaskFilter.from_query(conditions)
+
+
+def _ref(browser: Browser) -> str:
+    return ref_of(browser.caller.tenant, browser.query.get("task", ""))
+
+
+def _whole_number(browser: Browser, name: str) -> int | None:
+    if not (text := browser.query.get(name)):
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 16):
+        raise Refusal("invalid", browser.words("{field} must be a number.", field=name))
+    return int(text)

@@ -1,0 +1,54 @@
+"""Where an admin adds or changes a declared tool."""
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from handrail.core.messages import Refusal
+from handrail.core.values import explain
+from handrail.intervention.console.browser import Browser
+from handrail.intervention.console.links import link
+from handrail.runtime.tool_editing import ToolEdit, ToolEditor
+
+
+async def tools(browser: Browser) -> web.Response:
+    catalog = await ToolEditor(browser.node, browser.caller).catalog()
+    return browser.page("tools", catalog=catalog, saved="saved" in browser.query)
+
+
+async def tool(browser: Browser) -> web.Response:
+    catalog = await ToolEditor(browser.node, browser.caller).catalog()
+    name = browser.query.get("name")
+    entry = next((entry for entry in catalog.tools if entry.name == name), None)
+    if name and not entry:
+        raise Refusal("not_found", browser.words("There is no such tool."))
+    return browser.page("tool", catalog=catalog, tool=entry)
+
+
+async def change(browser: Browser) -> web.Response:
+    editor, form, _ = ToolEditor(browser.node, browser.caller), await browser.form(), browser.words
+    action = form.get("action")
+    try:
+        edit = ToolEdit(
+            name=form.get("name", "").strip(),
+            definition=None if action == "revert" else form.get("definition", ""),
+            agents=[key.removeprefix("agent:") for key in form if key.startswith("agent:")],
+            revision=form.get("revision", ""),
+            confirm="confirm" in form,
+        )
+    except ValidationError as error:
+        raise Refusal("invalid", "\n".join(explain(error))) from None
+    review = await (editor.save(edit) if action in ("save", "revert") else editor.check(edit))
+    if review.saved:
+        return browser.answer(go=link("tools", saved=edit.name))
+    if review.faults:
+        return browser.answer(_lines(_("This cannot be saved:"), review.faults), 422)
+    if review.warnings:
+        heading = _("It is valid, but needs your confirmation:")
+        return browser.answer(_lines(heading, review.warnings), 409, confirm=True)
+    if not review.changed:
+        return browser.answer(_("Nothing was changed."))
+    return browser.answer(_("It is valid, and changes: {names}", names=", ".join(review.changed)))
+
+
+def _lines(heading: str, items: list[str]) -> str:
+    return "\n• ".join([heading, *items])

@@ -1,0 +1,85 @@
+import os
+import re
+import shutil
+
+import httpx
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from support.rig import KEYS
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+async def open_console(rig):
+    """Gives a page in a browser of its own, signed in. A fault in any page fails the test."""
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    faults = []
+
+    def note(message):
+        if message.type == "error" and "Failed to load resource" not in message.text:
+            faults.append(message.text)  # Among them, whatever the content policy blocks.
+
+    async def open_page(path="/", who="alice", url=None, **device):
+        context = await browser.new_context(base_url=url or rig.urls["intervention"], **device)
+        page = await context.new_page()
+        page.on("console", note)
+        page.on("pageerror", faults.append)
+        await page.goto(path)
+        if who:
+            await page.locator("[name=key]").fill(KEYS.get(who, who))
+            await page.keyboard.press("Enter")
+            await expect(page.locator("nav")).to_be_visible()
+            await page.wait_for_load_state()
+        return page
+
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=chromium)
+        yield open_page
+        await browser.close()
+    assert faults == []
+
+
+class Visitor:
+    """What a browser sends, for the tests that need none."""
+
+    def __init__(self, http):
+        self.http, self.get, self.csrf = http, http.get, ""
+
+    async def text(self, path, **query):
+        return (await self.get(path, params=query)).raise_for_status().text
+
+    async def post(self, path, query=None, **form):
+        headers = {"Handrail-CSRF": self.csrf}
+        return await self.http.post(path, params=query, json=form, headers=headers)
+
+    async def sign_in(self, who):
+        await self._reload()
+        answer = await self.post("/sign-in", key=KEYS.get(who, who))
+        await self._reload()
+        return answer
+
+    async def decide(self, view, action, **form):
+        query = {"task": view.task_id, "id": view.requests[0].request_id}
+        return await self.post("/request", query, action=action, **form)
+
+    async def _reload(self):
+        self.csrf = re.search(r'name="csrf" content="(\w+)"', await self.text("/"))[1]
+
+
+@pytest.fixture
+async def visit(rig):
+    visitors = []
+
+    async def arrive(who="alice"):
+        http = httpx.AsyncClient(base_url=rig.urls["intervention"], verify=False, timeout=60)
+        visitors.append(visitor := Visitor(http))
+        if who:
+            (await visitor.sign_in(who)).raise_for_status()
+        return visitor
+
+    yield arrive
+    for visitor in visitors:
+        await visitor.http.aclose()
