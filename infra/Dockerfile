@@ -1,8 +1,19 @@
+FROM python:3.11-slim AS build
+WORKDIR /source
+COPY . .
+RUN python -m venv /opt/handrail \
+    && /opt/handrail/bin/pip install --no-cache-dir --constraint constraints.txt .
+
 FROM python:3.11-slim
-COPY . /source
-RUN pip install --no-cache-dir --constraint /source/constraints.txt /source \
-    && useradd --system --uid 10001 handrail
-USER 10001
-# Mount handrail.yaml, and the modules that it imports, here.
+# tini reaps the processes that tools leave behind. A new volume takes its owner from /archive.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home handrail \
+    && install --directory --owner handrail --group handrail /archive
+COPY --from=build /opt/handrail /opt/handrail
+ENV PATH=/opt/handrail/bin:$PATH
+USER 10001:10001
+# Mount or copy handrail.yaml, and the modules that it imports, here.
 WORKDIR /project
-ENTRYPOINT ["handrail"]
+ENTRYPOINT ["tini", "--", "handrail"]

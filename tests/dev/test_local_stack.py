@@ -2,6 +2,7 @@ import asyncio
 import ipaddress
 import signal
 import stat
+import subprocess
 import sys
 from urllib.parse import urlsplit
 
@@ -12,7 +13,7 @@ import rattler
 import redis
 
 from handrail.dev import programs
-from handrail.dev.processes import Process, StackError, is_running, poll
+from handrail.dev.processes import Process, StackError, free_port, is_running, poll
 from handrail.dev.servers import RedisServer, local_servers
 
 SETTINGS = {"consumer_timeout": "300", "channel_tick_interval": "100"}
@@ -179,3 +180,12 @@ def test_an_unsupported_platform_is_told_what_to_install(tmp_path, monkeypatch):
     assert f"no rabbitmq-server 4.2.* for {rattler.Subdir.current()}" in str(refusal.value)
     assert "Install RabbitMQ 4.2" in str(refusal.value)
     assert not programs.is_installed(programs.RABBITMQ)
+
+
+def test_two_processes_are_never_given_the_same_port():
+    picking = (
+        "from handrail.dev.processes import free_port; print(*(free_port() for _ in range(400)))"
+    )
+    mine = {free_port() for _ in range(400)}
+    theirs = set(map(int, subprocess.check_output([sys.executable, "-c", picking]).split()))
+    assert len(mine | theirs) == 800

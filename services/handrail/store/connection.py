@@ -8,8 +8,15 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, NoReturn, TypeVar
 
+from hiredis import pack_command
 from redis.asyncio import Redis
-from redis.exceptions import AuthenticationError, NoScriptError, ReadOnlyError, RedisError
+from redis.exceptions import (
+    AuthenticationError,
+    NoScriptError,
+    ReadOnlyError,
+    RedisError,
+    ResponseError,
+)
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
 
 from handrail.store.address import Address
@@ -20,7 +27,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Argument = str | bytes | int
-Batch = list[tuple[tuple[Argument, ...], asyncio.Future[Any]]]
+Batch = list[tuple[bytes, asyncio.Future[Any]]]
 
 ROUND_TRIP_TIMEOUT = 5.0
 REPLICA_TIMEOUT = 1000  # Milliseconds.
@@ -121,7 +128,7 @@ class Connection:
         if not self._opened:
             raise StoreUnavailable("Redis has not been reached yet")
         reply = asyncio.get_running_loop().create_future()
-        lane.pending.append((words, reply))
+        lane.pending.append((_packed(words), reply))
         if lane.sender is None:
             lane.sender = asyncio.create_task(self._send_pending(lane))
         return reply
@@ -140,28 +147,24 @@ class Connection:
 
     async def _send(self, client: Redis, batch: Batch, replicas: int) -> Batch:
         """Returns the commands whose script Redis has forgotten."""
-        pipeline = client.pipeline(transaction=False)
-        for words, _ in batch:
-            pipeline.execute_command(*words)
+        commands = [command for command, _ in batch]
         if replicas:
             # WAIT covers what precedes its connection's last write, and a repeat writes nothing.
-            pipeline.publish(self.prefix + "replicated", "")
-            pipeline.execute_command("WAIT", replicas, REPLICA_TIMEOUT)
-        results = await pipeline.execute(raise_on_error=False)
+            commands.append(_packed(("PUBLISH", self.prefix + "replicated", "")))
+            commands.append(_packed(("WAIT", replicas, REPLICA_TIMEOUT)))
+        results = await _round_trip(client, commands)
         if replicas:
             results = _confirmed(results, replicas)
         if not self.healthy:
             self.healthy, self._complaint = True, ""
         forgotten: Batch = []
         demoted = False
-        for (words, reply), result in zip(batch, results, strict=True):
+        for (command, reply), result in zip(batch, results, strict=True):
             if isinstance(result, NoScriptError):
-                forgotten.append((words, reply))
+                forgotten.append((command, reply))
             elif isinstance(result, Exception):
                 demoted |= isinstance(result, ReadOnlyError)
-                # redis-py puts the command, and so users' data, before the cause.
-                cause = RedisError(str(result).rpartition("caused error: ")[2])
-                self._fail([(words, reply)], cause, reachable=not demoted)
+                self._fail([(command, reply)], result, reachable=not demoted)
             elif not reply.cancelled():
                 reply.set_result(result)
         if demoted:  # Its host name may lead to the new primary by now.
@@ -179,6 +182,35 @@ class Connection:
             log.warning(complaint, extra={"event": "redis_unavailable"})
         self.healthy, self._complaint = reachable, complaint
         return StoreUnavailable(complaint)
+
+
+def _packed(words: tuple[Argument, ...]) -> bytes:
+    """redis-py's pipeline prepares each word in Python, which took a tenth of a worker's time."""
+    try:
+        return pack_command(words)
+    except UnicodeEncodeError:  # An id from a URL may not be text, and then names nothing.
+        return pack_command(
+            tuple(w.encode(errors="backslashreplace") if isinstance(w, str) else w for w in words)
+        )
+
+
+async def _round_trip(client: Redis, commands: list[bytes]) -> list[Any]:
+    """Each command's reply, or its error."""
+    connection = await client.connection_pool.get_connection()  # type: ignore[no-untyped-call]
+    try:
+        await connection.send_packed_command(b"".join(commands))
+        replies = []
+        for _ in commands:
+            try:
+                replies.append(await connection.read_response())
+            except ResponseError as error:
+                replies.append(error)
+        return replies
+    except BaseException:
+        await connection.disconnect(nowait=True)  # Its unread replies must reach no other batch.
+        raise
+    finally:
+        await client.connection_pool.release(connection)
 
 
 def _confirmed(replies: list[Any], replicas: int) -> list[Any]:

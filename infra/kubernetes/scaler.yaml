@@ -1,0 +1,16 @@
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata: {name: worker}
+spec:
+  scaleTargetRef: {name: worker}
+  minReplicaCount: 2
+  maxReplicaCount: 20  # More workers do not make the model faster. Set it by what that can serve.
+  triggers:
+    # The work queue only wakes workers, so its length says nothing about the backlog.
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        # Every replica reports the whole fleet's figure, so it must not be summed.
+        query: max(handrail_demand{namespace="handrail"})
+        threshold: "80"  # Tasks per worker, out of a --concurrency of 100.
+        ignoreNullValues: "false"  # A missing figure is not an idle fleet.
