@@ -20,7 +20,7 @@ async def leave_room(rig):
 
 async def flood(rig, text="Go."):
     for number in range(1000):
-        body = {"task_id": number, "agent": "agent", "input": text}
+        body = {"task_id": str(number), "agent": "agent", "input": text}
         answer = await rig.request("POST", "/v1/tasks", json=body)
         if answer.status_code != 202:
             return number, answer
@@ -39,7 +39,7 @@ async def test_a_flood_is_pushed_back_and_all_that_was_accepted_finishes(
 
     assert (answer.status_code, answer.json()["reason"]) == (503, "store_full")
     assert answer.headers["Retry-After"] and accepted > 5
-    again = {"task_id": 0, "agent": "agent", "input": text}
+    again = {"task_id": "0", "agent": "agent", "input": text}
     assert (await rig.request("POST", "/v1/tasks", json=again)).status_code == 202
     await rig.run("worker")
     await rig.all_succeed(accepted)
