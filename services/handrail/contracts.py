@@ -14,7 +14,9 @@ from pydantic.alias_generators import to_snake
 from pydantic.json_schema import JsonSchemaMode
 
 from handrail.core import messages as m
+from handrail.core import operating as op
 from handrail.core.events import AnyEvent
+from handrail.core.overview import Overview
 from handrail.core.values import JsonObject
 from handrail.sdk.functions import WithoutTitles
 
@@ -27,8 +29,13 @@ _MODELS: list[type[BaseModel]] = [
     m.Verdict,
     m.RejectedTask,
     m.HttpProblem,
+    *(op.Order, op.BulkOrder, op.BulkAbort, op.ForkOrder, op.PauseOrder, op.RejectedOrder),
+    *(op.Explanation, op.Outcomes, op.Pauses, op.RejectedMessages, op.AuditPage, op.Erased),
+    Overview,
 ]
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+_INTERVENTION = {"servers": [{"url": "http://127.0.0.1:7401", "description": "Intervention"}]}
+_PROBLEM = "application/problem+json"
 _WAIT = "Seconds to wait for the task to end or need a person."
 
 
@@ -69,7 +76,7 @@ def _operation(
     responses: JsonObject,
     body: type[BaseModel] | None = None,
 ) -> JsonObject:
-    problem = _content("Any other error.", m.HttpProblem, "application/problem+json")
+    problem = _content("Any other error.", m.HttpProblem, _PROBLEM)
     operation = {"operationId": name, "summary": summary, "parameters": parameters}
     request = {"requestBody": _content("At most 1 MiB.", body) | {"required": True}} if body else {}
     return operation | request | {"responses": responses | {"default": problem}}
@@ -79,11 +86,19 @@ def _openapi() -> JsonObject:
     task_id = _parameter("task_id", "path", "Percent-encoded.", type="string")
     wait = _parameter("wait", "query", _WAIT, type="number", minimum=0, maximum=3600)
     key = _parameter("Idempotency-Key", "header", "Makes a resend harmless.", type="string")
-    paging = [
+    trace = _parameter("traceparent", "header", "The W3C trace to continue.", type="string")
+    moment = {"type": "string", "format": "date-time"}
+    search = [
         _parameter("status", "query", "Only tasks in this status.", enum=list(m.STATUSES)),
-        _parameter("limit", "query", "50 by default.", type="integer", minimum=1, maximum=500),
-        _parameter("cursor", "query", "`next` of the page before.", type="string"),
+        _parameter("agent", "query", "Only this agent's or workflow's.", type="string"),
+        _parameter("label", "query", "Each is key=value.", type="array", items={"type": "string"}),
+        _parameter("since", "query", "Accepted at this time or later.", **moment),
+        _parameter("until", "query", "Accepted before this time.", **moment),
+        _parameter("needs_person", "query", "Only tasks with an open request.", type="boolean"),
     ]
+    cursor = _parameter("cursor", "query", "`next` of the page before.", type="string")
+    limit = _parameter("limit", "query", "50 by default.", type="integer", minimum=1, maximum=500)
+    paging = [*search, limit, cursor]
     resume = [
         _parameter("after", "query", "Only events after this `seq`.", type="integer", minimum=0),
         _parameter("Last-Event-ID", "header", "The same as `after`.", type="integer", minimum=0),
@@ -91,6 +106,7 @@ def _openapi() -> JsonObject:
     submitted = {
         "200": _content("With `wait`: the task has ended or needs a person.", m.TaskView),
         "202": _content("The task is accepted.", m.TaskView),
+        "503": _content("Redis is down or full. Send it again.", m.HttpProblem, _PROBLEM),
     }
     refused = dict.fromkeys(("403", "404", "409", "410", "422"), _content("Refused.", m.Verdict))
     verdicts = {"200": _content("Applied.", m.Verdict)} | refused
@@ -114,7 +130,7 @@ def _openapi() -> JsonObject:
         "paths": {
             "/v1/tasks": {
                 "post": _operation(
-                    "submit", "Submit a task", [wait, key], submitted, m.TaskMessage
+                    "submit", "Submit a task", [wait, key, trace], submitted, m.TaskMessage
                 ),
                 "get": _operation("list", "List tasks, newest first", paging, {"200": page}),
             },
@@ -135,12 +151,55 @@ def _openapi() -> JsonObject:
                 )
             },
             "/v1/tasks/{task_id}/interventions": {
-                "servers": [{"url": "http://127.0.0.1:7401", "description": "Intervention"}],
+                **_INTERVENTION,
                 "post": _operation(
                     "intervene", "Steer a task", [task_id, key], verdicts, m.Intervention
                 ),
             },
+            "/v1/channels/{name}": _INTERVENTION | _callbacks(),
+            **_commands(task_id, [*search, cursor]),
         },
+    }
+
+
+def _commands(task_id: JsonObject, search: list[JsonObject]) -> JsonObject:
+    """Operators' commands. Those with a body are posted."""
+    task = "tasks/{task_id}"
+    commands: list[tuple[str, str, str, type[BaseModel] | None, type[BaseModel]]] = [
+        ("overview", "overview", "Read the fleet's figures", None, Overview),
+        ("explain", f"{task}/explanation", "Say why a task is not moving", None, op.Explanation),
+        ("fork", f"{task}/forks", "Run a task again from a step", op.ForkOrder, m.TaskView),
+        ("erase", f"{task}/erasure", "Delete a task that has ended", op.Order, op.Erased),
+        ("retry", "bulk/retry", "Try failed tasks again", op.BulkOrder, op.Outcomes),
+        ("abortAll", "bulk/abort", "Stop tasks", op.BulkAbort, op.Outcomes),
+        ("pauses", "pauses", "List what is paused", None, op.Pauses),
+        ("pause", "pause", "Pause an agent or the tenant", op.PauseOrder, op.Pauses),
+        ("resume", "resume", "Lift a pause", op.PauseOrder, op.Pauses),
+        ("rejected", "rejected", "List rejected messages", None, op.RejectedMessages),
+        ("resend", "rejected/resend", "Judge them again", op.RejectedOrder, op.Outcomes),
+        ("discard", "rejected/discard", "Delete them", op.RejectedOrder, op.Outcomes),
+        ("audit", "audit", "Read the audit trail", None, op.AuditPage),
+    ]
+    paths = {}
+    for name, path, summary, body, answer in commands:
+        parameters = [task_id] if path.startswith(task) else search if name == "audit" else []
+        responses = {"202" if name == "fork" else "200": _content("Done.", answer)}
+        operation = _operation(name, summary, parameters, responses, body)
+        paths[f"/v1/{path}"] = _INTERVENTION | {"post" if body else "get": operation}
+    return paths
+
+
+def _callbacks() -> JsonObject:
+    name = _parameter("name", "path", "A channel of the configuration.", type="string")
+    answer = {"200": {"description": "In the platform's own format."}}
+    summaries = {
+        "get": ("verifyChannel", "Answer a chat platform's check of the callback URL"),
+        "post": ("channelCallback", "Take a chat platform's callback, which the platform signs"),
+    }
+    other = {"default": {"description": "No such channel, or the signature is not its own."}}
+    return {
+        method: _operation(*about, [name], {}) | {"responses": answer | other, "security": []}
+        for method, about in summaries.items()
     }
 
 

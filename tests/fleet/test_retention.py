@@ -1,10 +1,19 @@
+import gzip
+import json
+
 import pytest
 
 from handrail.config import ConfigError
+from handrail.intervention.operations import retention
 from support.waiting import until
 from support.world import calls, says
 
 DAY = 86_400_000
+
+
+@pytest.fixture(autouse=True)
+def often(monkeypatch):
+    monkeypatch.setattr(retention, "EVERY", 0.05)
 
 
 async def age(rig, task_id, days):
@@ -24,8 +33,6 @@ async def test_only_tasks_that_ended_long_ago_are_erased_and_wholly(rig, world):
     await age(rig, "old", 31)
     await age(rig, "recent", 29)
 
-    await rig.run("worker")
-
     async def erased():
         return not await rig.redis.keys(rig.key("*:acme:old*"))
 
@@ -33,6 +40,32 @@ async def test_only_tasks_that_ended_long_ago_are_erased_and_wholly(rig, world):
     assert [view.task_id for view in (await rig.client().tasks()).tasks] == ["open", "recent"]
     assert [view.task_id for view in (await rig.client().tasks("succeeded")).tasks] == ["recent"]
     assert (await rig.submit("One.", task_id="again")).task_id == "again"
+
+
+async def test_nothing_is_erased_until_it_is_in_the_archive(rig, caplog):
+    await rig.start(archive="archive")
+    journals = {}
+    for name in ("one", "two", "newer"):
+        await rig.submit(name, task_id=name)
+        journals[name] = await rig.events(task_id=name)
+    await rig.redis.rpush(rig.key("journal:acme:newer"), '{"format":9,"commit":"c","events":[]}')
+    for name in journals:
+        await age(rig, name, 31)
+    await until(lambda: "the archive failed" in caplog.text)
+    assert len(await rig.tasks()) == 3
+
+    (rig.directory / "archive").mkdir()
+
+    async def only_the_unreadable_is_left():
+        return [view.task_id for view in await rig.tasks()] == ["newer"]
+
+    await until(only_the_unreadable_is_left)
+    archived = {}
+    for file in (rig.directory / "archive/acme").iterdir():
+        assert file.stat().st_mode & 0o077 == 0
+        for task in map(json.loads, gzip.decompress(file.read_bytes()).splitlines()):
+            archived[task["task_id"]] = [{"seq": n} | e for n, e in enumerate(task["events"], 1)]
+    assert archived == {name: journals[name] for name in ("one", "two")}
 
 
 @pytest.mark.parametrize("retention", [30, "3m"])

@@ -2,12 +2,14 @@
 
 import click
 
-from handrail.cli import check, interventions, local, mcp, services, tasks
+from handrail.cli import cases, check, interventions, local, mcp, operating, services, tasks
 
 SECTIONS: dict[str, tuple[click.Command, ...]] = {
     "Get started": local.COMMANDS,
+    "Test": cases.COMMANDS,
     "Tasks": tasks.COMMANDS,
     "Interventions": interventions.COMMANDS,
+    "Operate": operating.COMMANDS,
     "Deploy": (check.check, mcp.mcp, *services.COMMANDS),
 }
 

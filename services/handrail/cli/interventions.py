@@ -1,28 +1,27 @@
 """The commands by which a person has a say in a task."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from handrail.cli.connection import client_options, connect, task_argument
+from handrail.cli.operating import signed_options, yes_option
 from handrail.cli.options import together
+from handrail.cli.search import is_given, search_options
 from handrail.cli.text import json_object, json_or_text
 
 if TYPE_CHECKING:
     from handrail.cli.target import Target
     from handrail.core.events import Decision
     from handrail.core.messages import Verdict
+    from handrail.core.search import TaskFilter
 
 _request_option = click.option(
     "--request", metavar="ID", help="Apply only if this request is the open one."
 )
-_options = together(
-    _request_option,
-    click.option("--comment", help="Why. It is kept in the journal."),
-    click.option("--as", "person", metavar="NAME", help="Whom the key of `handrail dev` acts as."),
-    client_options,
-)
+_options = together(_request_option, signed_options)
 _step_option = click.option(
     "--step", help="A workflow's step or an agent's tool. Needed when no request is open."
 )
@@ -129,17 +128,35 @@ def override(result: str | None, next_step: str | None, step: str | None, **opti
     _intervene(send, "Skipped.", **options)
 
 
-@click.command()
-@task_argument
-@click.option("--no-undo", is_flag=True, help="Leave the task's effects as they are.")
+@click.command(short_help="Stop tasks and undo their effects.")
+@click.argument("ids", nargs=-1, metavar="[ID]...")
+@click.option("--no-undo", is_flag=True, help="Leave the effects as they are.")
+@search_options
+@yes_option
 @_options
-def abort(no_undo: bool, **options: Any) -> None:
-    """Stop a task and undo its effects."""
-    _intervene(
-        lambda to: to.client.abort(to.task_id, undo=not no_undo, **to.envelope),
-        "The task is stopping.",
-        **options,
-    )
+def abort(
+    ids: tuple[str, ...], no_undo: bool, wanted: "TaskFilter", yes: bool, **options: Any
+) -> None:
+    """Stop tasks and undo their effects. With several ids or a filter, it asks first."""
+    from handrail.cli import bulk
+
+    if len(ids) == 1 and not is_given(wanted):
+        if not ids[0].strip("."):
+            raise click.BadParameter(f"{ids[0]!r} is not a task's id", param_hint="ID")
+        _intervene(
+            lambda to: to.client.abort(to.task_id, undo=not no_undo, **to.envelope),
+            "The task is stopping.",
+            ids[0],
+            **options,
+        )
+        return
+    if options.pop("request"):
+        raise click.UsageError("--request is for a single task")
+    as_json = options.pop("as_json")
+    signed = {"comment": options.pop("comment"), "approver_id": options.pop("person")}
+    with connect(**options) as client:
+        send = partial(client.abort_all, undo=not no_undo, **signed)
+        bulk.run("abort", send, ids, wanted, yes, as_json)
 
 
 def _confirm(decision: "Decision", done: str, result: str | None = None, **options: Any) -> None:

@@ -33,7 +33,8 @@ class Narrator:
     def tell(self, entry: JsonObject) -> None:
         self.told += 1
         try:
-            event: ev.AnyEvent = msgspec.convert(entry, ev.AnyEvent)
+            stored = {name: value for name, value in entry.items() if name != "seq"}
+            event: ev.AnyEvent = msgspec.convert(stored, ev.AnyEvent)
         except msgspec.ValidationError:  # From a newer release.
             self._screen.rows([Row("event", spelled(entry))], to_datetime(entry.get("at", 0)))
             return
@@ -54,6 +55,15 @@ def _progress(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
                 yield Row("context", f"{_brief(fact.data)}  ({fact.source})")
         case ev.ReplyRequested():
             yield Row("task", "was submitted again", style=QUIET)
+        case ev.Forked():
+            where = f"turn {event.turn + 1}" if event.turn else f"step {task.visit.step}"
+            text = f"{event.by} forked it from {event.parent}, at {where}{_because(event.comment)}"
+            yield Row("fork", text, PERSON)
+            for write in (task.calls[name] for name in task.inherited):
+                doubt = "" if write.phase == "done" else ", if it happened"
+                yield Row("stands", f"{write.tool} {spelled(write.arguments)}{doubt}", PERSON)
+        case ev.ForkMade():
+            yield Row("fork", f"{event.by} had its work go on as {event.task_id}", PERSON)
         case ev.StepFinished():
             yield Row("step", f"{event.step} → {event.to}{_because(event.why)}")
             for name, value in event.updates.items():
@@ -75,6 +85,8 @@ def _progress(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
 
 
 def _model(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
+    if isinstance(event, ev.ModelReplied) and event.fallback_for:
+        yield Row("fallback", f"{event.model} answered in place of {event.fallback_for}", BAD)
     match event:
         case ev.ModelFailed():
             yield Row("model", f"failed: {event.error}", BAD)
@@ -137,6 +149,8 @@ def _calls(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
         case ev.CallSimulated():
             approval = ", and would need approval" if event.needs_approval else ""
             yield Row("dry run", f"{name} {spelled(event.arguments)} was not run{approval}", WORK)
+        case ev.CallReused():
+            yield Row("repeat", f"{name} was not run again; the model gets the first result", WORK)
         case ev.CallAbandoned():
             yield Row("given up", f"{name}: {event.error}", BAD)
         case ev.CallOverridden():

@@ -1,15 +1,18 @@
 """The commands that submit and read tasks."""
 
+import json
 import sys
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from handrail.cli.connection import client_options, connect, task_argument
+from handrail.cli.search import is_given, label_option, search_options
 from handrail.cli.text import echo_json, json_object, plain, printable
 
 if TYPE_CHECKING:
-    from handrail.core.messages import Status, TaskView
+    from handrail.core.messages import TaskView
+    from handrail.core.search import TaskFilter
 
 EXIT_CODES = {"succeeded": 0, "failed": 1, "aborted": 1}
 NEEDS_A_PERSON = 3  # Click uses 2 for a bad command line.
@@ -28,6 +31,7 @@ _PAGE = 500
 @click.option("--requester", help="The person that the task is for.")
 @click.option("--conversation", help="The id of a conversation to go on with.")
 @click.option("--context", default="{}", help="Business data by its source, as a JSON object.")
+@label_option("Something to find the task by. May be repeated.")
 @client_options
 def submit(
     agent: str,
@@ -39,6 +43,7 @@ def submit(
     requester: str | None,
     conversation: str | None,
     context: str,
+    labels: dict[str, str],
     as_json: bool,
     **where: Any,
 ) -> None:
@@ -46,9 +51,11 @@ def submit(
 
     With --wait the exit code is 0 if the task succeeded, 1 if not, and 3 if it needs a person.
     """
+    from handrail.cli.views import print_view
+
     with connect(**where) as client:
         if given == "-":
-            given = sys.stdin.buffer.read().decode("utf-8-sig").rstrip("\r\n")
+            given = _read_stdin()
         is_object = given.lstrip().startswith("{") and not text
         task = json_object(given, "INPUT", "; for text, add --text") if is_object else given
         view = client.submit(
@@ -59,22 +66,23 @@ def submit(
             requester=requester,
             conversation_id=conversation,
             dry_run=dry_run,
+            labels=labels,
         )
         if wait and not view.at_rest:
             # Said now, so that the id is not lost if the wait is cut short.
             click.echo(printable(f"Waiting for task {view.task_id} ..."), err=True)
         while wait and not view.at_rest:
             view = client.get(view.task_id, wait=_LONG_POLL)
-    _print_view(view, as_json)
+    print_view(view, as_json)
     if wait:
         sys.exit(EXIT_CODES.get(view.status, NEEDS_A_PERSON))
 
 
 @click.command("list")
-@click.option("--status", help="queued, running, waiting, undoing, succeeded, failed or aborted.")
+@search_options
 @click.option("--limit", default=50, type=click.IntRange(1), help="The most tasks to list.")
 @client_options
-def list_tasks(status: str | None, limit: int, as_json: bool, **where: Any) -> None:
+def list_tasks(wanted: "TaskFilter", limit: int, as_json: bool, **where: Any) -> None:
     """List tasks, newest first."""
     from handrail.cli.screen import Screen
     from handrail.cli.views import STATUS_COLOURS, gist, moment
@@ -85,7 +93,7 @@ def list_tasks(status: str | None, limit: int, as_json: bool, **where: Any) -> N
     with connect(**where) as client:
         while len(views) < limit:
             room = min(limit - len(views), _PAGE)
-            page = client.tasks(cast("Status | None", status), limit=room, cursor=cursor)
+            page = client.tasks(**dict(wanted), limit=room, cursor=cursor)
             views += page.tasks
             if not (cursor := page.next):
                 break
@@ -99,7 +107,7 @@ def list_tasks(status: str | None, limit: int, as_json: bool, **where: Any) -> N
         colours = (STATUS_COLOURS.get(view.status, "") for view in views)
         Screen().table(["ID", "AGENT", "STATUS", "CREATED", ""], zip(cells, colours, strict=True))
     else:
-        click.echo("There are no such tasks." if status else "There are no tasks yet.", err=True)
+        click.echo(f"There are no {'such tasks' if is_given(wanted) else 'tasks yet'}.", err=True)
     if cursor:
         click.echo("There are more; raise --limit to see them.", err=True)
 
@@ -111,7 +119,8 @@ def list_tasks(status: str | None, limit: int, as_json: bool, **where: Any) -> N
 def show(task_id: str, prompt: bool, as_json: bool, **where: Any) -> None:
     """Show a task and its journal."""
     from handrail.cli.journal import Narrator
-    from handrail.cli.screen import Screen
+    from handrail.cli.screen import QUIET, Row, Screen
+    from handrail.cli.views import print_view
 
     with connect(**where) as client:
         if prompt:
@@ -121,8 +130,9 @@ def show(task_id: str, prompt: bool, as_json: bool, **where: Any) -> None:
     if as_json:
         echo_json(view.model_dump(mode="json") | {"events": events})
         return
-    _print_view(view, as_json)
+    print_view(view, as_json)
     screen = Screen()
+    screen.rows([Row("trace", view.trace_id, style=QUIET)] if view.trace_id else [])
     screen.heading("Journal")
     narrator = Narrator(screen)
     for event in events:
@@ -144,6 +154,16 @@ def watch(task_id: str, as_json: bool, **where: Any) -> None:
     sys.exit(EXIT_CODES[event["ending"]["status"]])
 
 
+def _read_stdin() -> str:
+    """As Notepad and PowerShell save text, too."""
+    data = sys.stdin.buffer.read()
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip("\n")
+    except UnicodeDecodeError:
+        fault = "it is not UTF-8 or UTF-16; save it as UTF-8"
+        raise click.BadParameter(fault, param_hint="INPUT") from None
+
+
 def _print_prompts(turns: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         echo_json(turns)
@@ -157,16 +177,6 @@ def _print_prompts(turns: list[dict[str, Any]], as_json: bool) -> None:
                 click.echo(printable(plain(part)))
         for name in filter(turn.get, ("tools", "schema")):
             click.echo(f"--- {name}\n{plain(turn[name])}")
-
-
-def _print_view(view: "TaskView", as_json: bool) -> None:
-    from handrail.cli.screen import Screen
-    from handrail.cli.views import task_rows
-
-    if as_json:
-        echo_json(view.model_dump(mode="json"))
-    else:
-        Screen().rows(task_rows(view))
 
 
 COMMANDS = (submit, list_tasks, show, watch)

@@ -43,10 +43,10 @@ def json_or_text(given: str) -> object:
 
 
 def json_object(given: str, name: str, hint: str = "") -> dict[str, object]:
-    from handrail.core.values import parse
+    from handrail.core.values import parse_unambiguous
 
     try:
-        value = parse(given)
+        value = parse_unambiguous(given)
     except ValueError as error:
         raise click.BadParameter(f"it is not JSON ({error}){hint}", param_hint=name) from None
     if not isinstance(value, dict):

@@ -4,9 +4,10 @@ import shlex
 from collections.abc import Iterator
 from datetime import datetime
 
-from handrail.cli.screen import BAD, GOOD, PERSON, QUIET, Row
-from handrail.cli.text import plain, spelled
+from handrail.cli.screen import BAD, GOOD, PERSON, QUIET, Row, Screen
+from handrail.cli.text import echo_json, plain, spelled
 from handrail.core.messages import RequestView, TaskView
+from handrail.core.operating import Explanation
 
 STATUS_COLOURS = {"succeeded": GOOD, "failed": BAD, "aborted": BAD, "waiting": PERSON}
 
@@ -17,10 +18,19 @@ _COMMANDS = {
 }
 
 
+def print_view(view: TaskView, as_json: bool) -> None:
+    if as_json:
+        echo_json(view.model_dump(mode="json"))
+    else:
+        Screen().rows(task_rows(view))
+
+
 def task_rows(view: TaskView) -> Iterator[Row]:
     yield Row("task", f"{view.task_id}  ({view.agent}{', dry run' if view.dry_run else ''})")
     place = f" at {view.step}" if view.step != view.agent and not view.final else ""
     yield Row("status", view.status + place, style=STATUS_COLOURS.get(view.status, ""))
+    if view.labels:
+        yield Row("labels", ", ".join(f"{key}={value}" for key, value in view.labels.items()))
     if view.outcome:
         yield Row("outcome", view.outcome)
     if view.output is not None:
@@ -55,6 +65,17 @@ def request_rows(request: RequestView) -> Iterator[Row]:
         yield Row("expires", moment(request.expires_at), PERSON)
     if request.undelivered:
         yield Row("card", f"has not reached everyone: {request.undelivered}", BAD)
+
+
+def explanation_rows(explanation: Explanation) -> Iterator[Row]:
+    yield Row("task", explanation.task_id)
+    yield Row("status", explanation.status, style=STATUS_COLOURS.get(explanation.status, ""))
+    for reason in explanation.reasons:
+        yield Row("why", reason.detail, PERSON, "bold")
+        for label, when in (("since", reason.since), ("until", reason.until)):
+            if when:
+                yield Row(label, moment(when))
+        yield Row("next", reason.remedy, QUIET)
 
 
 def gist(view: TaskView) -> str:

@@ -41,6 +41,8 @@ def decide(
 
 def vet(flow: Flow, task: TaskState, agent: Agent, reply: ev.ModelReplied) -> ev.ModelReplied:
     """Hold a reply to what the agent may do, before it enters the journal."""
+    if len(reply.calls) > limits.CALLS_PER_REPLY:
+        reply = replace(reply, problem=f"make at most {limits.CALLS_PER_TURN} calls at a time")
     if reply.calls and task.loop.stopped:
         reply = replace(reply, problem="no more tools may be called")
     if reply.problem:
@@ -75,7 +77,7 @@ def _ask(at: Moment, agent: Agent, retries: int) -> list[Command] | ev.Problem:
     if loop.failures:
         failure = loop.failures[-1]
         if not failure.retryable or sum(f.charged for f in loop.failures) > retries:
-            return ev.Problem("model_failed", failure.error)
+            return ev.Problem(failure.reason, failure.error)
         due = failure.at + max(failure.retry_after, backoff(task, failure.turn, len(loop.failures)))
         if at.now < due:
             return [Wait(due, f"a retry after: {failure.error}")]

@@ -1,9 +1,12 @@
 """Which calls need a person's consent, and who can give it."""
 
+from handrail.core import repeats
 from handrail.core.flow import Approval, Flow, ToolStep
 from handrail.core.state import Call, TaskState, person, signature
 
 _ANY_OPERATOR = Approval()
+_FOR_A_FORK = Approval(on_expiry="wait")  # A bulk retry can open more than people settle in time.
+FOR_A_REPEAT = Approval(on_expiry="reject")  # The first write was wanted, so nothing is undone.
 
 
 def policy(flow: Flow, task: TaskState, call: Call) -> Approval | None:
@@ -12,7 +15,11 @@ def policy(flow: Flow, task: TaskState, call: Call) -> Approval | None:
     declared = (step.approval if isinstance(step, ToolStep) else None) or tool.approval
     if declared or tool.level == "critical" or _goes_back_on_a_person(flow, task, call):
         return declared or _ANY_OPERATOR
-    return None
+    if tool.level == "read":
+        return None
+    if repeats.own(flow, task, call):
+        return FOR_A_REPEAT
+    return _FOR_A_FORK if repeats.inherited(task, call) else None
 
 
 def outstanding(flow: Flow, task: TaskState, call: Call) -> Approval | None:
@@ -21,7 +28,9 @@ def outstanding(flow: Flow, task: TaskState, call: Call) -> Approval | None:
     if approval is None or len(call.approved_by) >= approval.required:
         return None
     untouched = call.edit is None and not _goes_back_on_a_person(flow, task, call)
-    return None if untouched and not task.tier(call) and _waived(approval, task) else approval
+    waived = untouched and not task.tier(call) and _waived(approval, task)
+    is_first = waived and not (repeats.own(flow, task, call) or repeats.inherited(task, call))
+    return None if is_first else approval
 
 
 def _goes_back_on_a_person(flow: Flow, task: TaskState, call: Call) -> bool:

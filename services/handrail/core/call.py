@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from handrail.core import approval as approvals
 from handrail.core import events as ev
-from handrail.core import privilege, requests
+from handrail.core import privilege, repeats, requests
 from handrail.core.commands import Command, Invoke, Wait
 from handrail.core.flow import Flow, Tool
 from handrail.core.state import Call, TaskState
@@ -79,6 +79,8 @@ def _clear(at: Moment, call: Call) -> list[Command]:
     if fault := tool.schema.fault(call.arguments):
         return [ev.CallAbandoned(call.id, "invalid_arguments", fault)]
     approval = approvals.outstanding(at.flow, at.task, call)
+    if approval is approvals.FOR_A_REPEAT and (first := repeats.just_made(at.task, call)):
+        return [ev.CallReused(call.id, first.id)]
     if tool.has_guard and (pending := _guard(at, call, "before" if approval else "after")):
         return pending
     if at.task.accepted.dry_run and tool.level != "read":

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from handrail.core import events as ev
-from handrail.core import requests, undo, workflow
+from handrail.core import limits, requests, undo, workflow
 from handrail.core.call import Moment
 from handrail.core.commands import Command, Invoke, Wait, Work
 from handrail.core.flow import Flow
@@ -35,7 +35,10 @@ def decide(flow: Flow, task: TaskState, now: Instant) -> list[Command]:
         return undo.unwind(at, task.rewind.undo) or [ev.Rewound()]
     if (start := task.accepted.start_at) and now < start:
         return [Wait(start, "its start time")]
-    return workflow.decide(at)
+    commands = workflow.decide(at)
+    if error := limits.outgrown(flow, task, commands):
+        return [undo.fail(at, ev.Ending("failed", error=error))]
+    return commands
 
 
 def advance(flow: Flow, task: TaskState, now: Instant) -> Plan:

@@ -136,6 +136,7 @@ class ModelReplied(Event, frozen=True):
     style: str = ""  # The protocol, which with the journal is enough to build the prompt again.
     prompt: str = ""  # Its hash.
     cost: float = 0
+    fallback_for: str | None = None  # The agent's own model, if another answered.
 
 
 class ModelFailed(Event, frozen=True):
@@ -146,6 +147,7 @@ class ModelFailed(Event, frozen=True):
     retryable: bool = False
     retry_after: Millis = 0
     charged: bool = True  # False for overload, which is a wait and costs no retry.
+    reason: str = "model_failed"  # The task's, if it ends on this.
 
 
 class Recalled(Event, frozen=True):
@@ -385,6 +387,7 @@ class ForkMade(Event, frozen=True):
 
     by: str
     task_id: str
+    order_id: str | None = None
 
 
 class Stopping(Event, frozen=True):

@@ -17,8 +17,8 @@ OnExpiry: TypeAlias = Literal["abort", "reject", "escalate", "wait"]
 REQUESTER = "requester"  # As an approver: whoever the task was submitted for.
 
 
-class Data(Struct, frozen=True, omit_defaults=True, dict=True):
-    pass
+class Data(Struct, frozen=True, omit_defaults=True, dict=True, forbid_unknown_fields=True):
+    """An unknown field may be a newer release's safeguard, so such a flow is left to that."""
 
 
 class Approval(Data, frozen=True):
@@ -63,6 +63,7 @@ class Tool(Data, frozen=True):
     allow: dict[str, tuple[str, ...]] = {}
     blocked_words: tuple[str, ...] = ()
     sensitive: tuple[str, ...] = ()
+    repeatable: bool = False
 
     @cached_property
     def schema(self) -> Schema:

@@ -17,6 +17,7 @@ _STRUCTURE = {
     *("type", "kind", "status", "role", "cause", "then", "decision", "decisions"),
     *("id", "task_id", "request_id", "call", "of", "turn", "key", "undo", "intervention_type"),
     *("tenant", "agent", "tool", "step", "to", "inputs", "sources", "sensitive"),
+    *("parent", "forked_from"),
 }
 _SHORTEST_IN_TEXT = 3
 

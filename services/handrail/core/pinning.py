@@ -26,6 +26,7 @@ def _tool(pinned: Tool, present: Tool) -> Tool:
         pinned,
         level=max(pinned.level, present.level, key=_STRICTNESS.index),
         idempotent=pinned.idempotent and present.idempotent,
+        repeatable=pinned.repeatable and present.repeatable,
         timeout=present.timeout,
         needs_requester=pinned.needs_requester or present.needs_requester,
         pin=pinned.pin | present.pin,

@@ -2,9 +2,10 @@
 
 from handrail.core import approval as approvals
 from handrail.core import events as ev
+from handrail.core import repeats
 from handrail.core.commands import Command, Wait
 from handrail.core.flow import Approval, Flow
-from handrail.core.state import Call, TaskState, signature
+from handrail.core.state import Call, TaskState
 from handrail.core.templates import fill
 from handrail.core.values import Instant, digest
 
@@ -13,8 +14,7 @@ def for_approval(task: TaskState, call: Call, approval: Approval, now: Instant) 
     tier, deadline = task.tier(call), now + approval.expires_in
     decisions: tuple[ev.Decision, ...] = ("approve", "reject", "escalate")
     lines = [fill(approval.card, task, call.arguments)] if approval.card else []
-    if any(signature(effect) == signature(call) for effect in task.standing):
-        lines.append("This task has already made exactly this call.")
+    lines += repeats.warnings(task, call)
     request = ev.Request(
         _next_id(task),
         "approval",

@@ -107,6 +107,8 @@ class Visit(Struct, frozen=True):
     effects_before: int = 0
     changed: frozenset[str] = frozenset()  # The fields that people changed on the way in.
     why: str | None = None
+    turns: tuple[Turn, ...] = ()  # Its agent's, once the visit is over.
+    skip: ev.StepOverridden | None = None
 
 
 class TaskState(Struct, frozen=True):
@@ -116,6 +118,7 @@ class TaskState(Struct, frozen=True):
     reply_to: tuple[ev.ReplyAddress, ...] = ()
     past: tuple[Visit, ...] = ()
     generation: int = 0
+    size: int = 0  # Of the journal's events, in bytes.
     calls: dict[str, Call] = {}
     last_write: str | None = None
     effects: tuple[str, ...] = ()
@@ -137,6 +140,10 @@ class TaskState(Struct, frozen=True):
     rewind: ev.Modified | None = None
     rewound: ev.Modified | None = None
     verdicts: dict[tuple[str, str], ev.Intervened] = {}
+
+    # Forks.
+    inherited: tuple[str, ...] = ()  # What the tasks that this one was forked from left behind.
+    fork: ev.ForkMade | None = None
 
     stop: ev.Stopping | None = None
     finished: ev.TaskFinished | None = None
@@ -164,6 +171,24 @@ class TaskState(Struct, frozen=True):
         ]
 
     @property
+    def left_behind(self) -> tuple[str, ...]:
+        """Every write, inherited ones too, that stands or may stand."""
+        write = self.unsettled_write
+        unknown = [write] if write and write.role == "tool" else []
+        return (*self.inherited, *(call.id for call in (*self.standing, *unknown)))
+
+    @property
+    def visits(self) -> tuple[Visit, ...]:
+        return (*self.past, self.visit)
+
+    def calls_of(self, visit: Visit) -> list[Call]:
+        """The tool calls of a visit, except those of the present agent."""
+        if visit.turns or (visit is self.visit and self.loop.turns):
+            return [self.calls[name] for turn in visit.turns for name in turn.calls]
+        own = (call for call in self.calls.values() if call.id.startswith(f"{visit.path}/"))
+        return [call for call in own if call.role == "tool"]
+
+    @property
     def undoing(self) -> bool:
         return self.rewind is not None or bool(self.stop and self.stop.undo and self.last_write)
 
@@ -189,6 +214,12 @@ def in_generation(path: str, generation: int) -> str:
 def signature(call: Call) -> str:
     """Equal for calls that would do the same thing."""
     return digest(call.tool, call.arguments)
+
+
+def read_name(accepted: ev.TaskAccepted, call: Call) -> str:
+    """A read's name in the cache. A tool can answer by requester and context, so those count."""
+    asked = digest(call.tool, call.arguments, accepted.requester, accepted.context)
+    return f"{accepted.tenant}:{asked}"
 
 
 def person(name: str) -> str:

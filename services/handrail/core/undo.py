@@ -50,7 +50,8 @@ def unwind(at: Moment, effects: Sequence[str]) -> list[Command]:
 
 def finish(flow: Flow, task: TaskState, stop: ev.Stopping) -> ev.TaskFinished:
     meant_to_stand = stop.ending.status == "succeeded" and not stop.undo
-    calls = [c for c in task.standing if not meant_to_stand or c.undo_id in task.calls]
+    calls = [task.calls[name] for name in task.inherited if not meant_to_stand]
+    calls += [c for c in task.standing if not meant_to_stand or c.undo_id in task.calls]
     if (write := task.unsettled_write) and write.role == "tool":
         calls.append(write)
     leftovers = (
@@ -65,12 +66,22 @@ def can_undo(flow: Flow, effect: Call) -> bool:
 
 
 def point_of_no_return(flow: Flow, task: TaskState) -> Call | None:
-    return next((effect for effect in task.standing if flow.tools[effect.tool].final), None)
+    effects = [*_built_on(task), *task.standing] if task.inherited else task.standing
+    return next((effect for effect in effects if flow.tools[effect.tool].final), None)
+
+
+def _built_on(task: TaskState) -> list[Call]:
+    """The inherited writes that a fork has kept as its own past."""
+    calls = [call for visit in task.visits for call in task.calls_of(visit)]
+    calls += (task.calls[name] for turn in task.loop.turns for name in turn.calls)
+    return [call for call in calls if call.id in task.inherited]
 
 
 def _why_left(flow: Flow, task: TaskState, stop: ev.Stopping, call: Call) -> str:
     if call.phase != "done":
         return "its outcome is unknown"
+    if call.id in task.inherited:
+        return "it was done before this task was forked"
     if undo := task.calls.get(call.undo_id):
         return f"{undo.by} skipped its undo" if undo.by else f"its undo is {undo.phase}"
     if final := point_of_no_return(flow, task):

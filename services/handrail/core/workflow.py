@@ -182,7 +182,7 @@ def _leave(at: Moment, step: Step, replies: list[Reply], output: Json) -> list[C
         sources |= dict.fromkeys(reply.next.updates, reply.source)
     to = replies[0].next.step or step.to[0]
     limit = at.flow.steps[to].max_visits
-    if limit and sum(visit.step == to for visit in (*at.task.past, at.task.visit)) >= limit:
+    if limit and sum(visit.step == to for visit in at.task.visits) >= limit:
         error = ev.Problem("visit_limit", f"step {to} has had its {limit} visits")
         return [undo.fail(at, ev.Ending("failed", error=error), replies[0].call)]
     why = "; ".join(reply.next.why for reply in replies if reply.next.why)

@@ -1,22 +1,20 @@
 """Validates, deduplicates and stores a task, whichever way it came."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from handrail.channels.signed import allows
-from handrail.config import Project
 from handrail.config.program import Program
 from handrail.core import events as ev
 from handrail.core.fold import replay
 from handrail.core.messages import Refusal, TaskMessage, TaskView, valid_traceparent
-from handrail.core.values import digest, suggest, to_instant
+from handrail.core.values import Millis, digest
 from handrail.core.view import view
+from handrail.runtime.acceptance import accept
 from handrail.runtime.node import Node
-from handrail.store import Watch, ref_of
+from handrail.store import StoreFull, Watch, ref_of
 from handrail.store.journal import Admission, Twins
-from handrail.telemetry import metrics
-
-LONGEST_DELAY = 3650 * 86_400_000
+from handrail.telemetry import metrics, milestones
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,83 +47,81 @@ async def admit(
     watch: Watch = Watch.NONE,
     twins: Twins | None = None,
     traceparent: object = None,
+    exchange: str | None = None,
 ) -> Admitted:
     """`traceparent` is the header, if any. Raises Refusal, or StoreFull."""
-    program, rules = (
-        program_for(node.project, tenant, role, msg.agent),
-        node.project.tenants[tenant],
-    )
-    if msg.webhook and not (rules.webhooks and allows(rules.webhooks, msg.webhook)):
-        raise Refusal("forbidden", "webhook: this URL is not in the tenant's webhooks.allow")
-    start_at = to_instant(msg.start_at) if msg.start_at else None
-    if start_at and start_at > node.now() + LONGEST_DELAY:
-        raise Refusal("invalid", "start_at: must be within ten years")
-    state, fingerprint = program.first_state(msg.input), content(msg)
-    event = ev.TaskAccepted(
+    program, event = accept(
+        node.project,
         tenant,
         task_id,
-        msg.agent,
-        secrets.token_hex(16),
-        program.flow_hash,
-        program.flow.start,
-        state,
-        program.inputs,
-        tuple(ev.Fact(fact.source, fact.data) for fact in msg.context),
-        msg.requester,
-        msg.dry_run,
-        reply_to,
-        msg.conversation_id,
-        role,
-        start_at,
-        program.sensitive,
-        msg.webhook,
-        msg.labels,
-        msg.traceparent or valid_traceparent(traceparent),
-        at=node.now(),
+        msg,
+        node.now(),
+        role=role,
+        reply_to=reply_to,
+        traceparent=valid_traceparent(traceparent),
     )
-    lane, idle = program.lane(state), 0
+    fingerprint, lane, idle = content(msg), program.lane(event.state), 0
     if msg.conversation_id:
         # Requester and role are part of it, so a guessed id shows nobody another's turns.
         lane = digest(msg.agent, msg.conversation_id, msg.requester, role)
         idle = program.conversation_idle()
-    queued = view(replay([event]), "queued")
+    twins = Twins(fingerprint, program.merge_within, True) if program.merge_within else twins
+    return await enter(
+        node,
+        program,
+        [event],
+        fingerprint,
+        lane,
+        watch=watch,
+        twins=twins,
+        idle=idle,
+        priority=msg.priority,
+        exchange=exchange,
+    )
+
+
+async def enter(
+    node: Node,
+    program: Program,
+    journal: Sequence[ev.AnyEvent],
+    fingerprint: str,
+    lane: str | None,
+    *,
+    watch: Watch = Watch.NONE,
+    twins: Twins | None = None,
+    idle: Millis = 0,
+    priority: int = 0,
+    exchange: str | None = None,
+) -> Admitted:
+    """Store a task under the first events of its journal. Raises Refusal, or StoreFull."""
+    task = replay(journal)
+    tenant, task_id = task.accepted.tenant, task.accepted.task_id
+    queued, max_queued = view(task, "queued"), node.project.tenants[tenant].max_queued
     result, ref = await node.store.journal.accept(
         ref_of(tenant, task_id),
-        event,
+        task.accepted,
+        following=journal[1:],
         digest=fingerprint,
         flow=program.flow,
         view=queued,
         watch=watch,
         lane=lane,
         idle=idle,
-        priority=msg.priority,
-        max_queued=rules.max_queued,
-        twins=Twins(fingerprint, program.merge_within, True) if program.merge_within else twins,
+        priority=priority,
+        max_queued=max_queued,
+        twins=twins,
     )
     metrics.SUBMISSIONS.labels(result).inc()
+    if result == "no_memory":
+        raise StoreFull("Redis is short of memory, and takes no new task for now")
     if result == "conflict":
-        raise Refusal("conflict", f"task {task_id!r} exists, with other content")
+        raise Refusal("conflict", f"task {task_id!r} exists with other content, or was erased")
     if result == "full":
-        raise Refusal(
-            "queue_full", f"{tenant} has {rules.max_queued} tasks queued; send it again later"
-        )
+        raise Refusal("queue_full", f"{tenant} has {max_queued} tasks queued; send it again later")
     if result in ("accepted", "blocked"):
         node.tally.accepted(tenant)
+        milestones.accepted(task.accepted, exchange)
     if result != "accepted":
         return Admitted(result, ref, None)
     node.publisher.offer_turns(1)
     return Admitted(result, ref, queued)
-
-
-def program_for(project: Project, tenant: str, role: str | None, name: str) -> Program:
-    if (rules := project.tenants.get(tenant)) is None:
-        raise Refusal("wrong_tenant", f"there is no tenant {tenant!r}")
-    if name not in project.programs or not rules.allows(role, "agents", name):
-        hint = suggest(
-            name, (known for known in project.programs if rules.allows(role, "agents", known))
-        )
-        raise Refusal("unknown_agent", f"there is no agent or workflow {name!r}; {hint}")
-    program = project.programs[name]
-    return program.without(
-        frozenset(t for t in program.own_tools if not rules.allows(role, "tools", t))
-    )

@@ -1,10 +1,8 @@
 """Tasks that come over AMQP."""
 
-from contextlib import suppress
-
 from handrail.bus import Delivery
 from handrail.core import events as ev
-from handrail.core.messages import Addressed, Error, Refusal, RejectedTask, TaskMessage
+from handrail.core.messages import Error, Refusal, RejectedTask, TaskMessage, task_id_in
 from handrail.core.values import digest
 from handrail.core.view import view
 from handrail.runtime.admission import admit, content, task_id_for
@@ -36,7 +34,14 @@ class TaskEntrance(Entrance):
         # While Redis is down or short of memory, messages stay with the broker.
         admitted = await patiently(
             lambda: admit(
-                self.node, tenant, task_id, msg, reply_to=reply_to, twins=twins, traceparent=trace
+                self.node,
+                tenant,
+                task_id,
+                msg,
+                reply_to=reply_to,
+                twins=twins,
+                traceparent=trace,
+                exchange=self.node.broker.name("tasks"),
             )
         )
         if admitted.result == "merged" and twins and twins.merge:
@@ -46,11 +51,8 @@ class TaskEntrance(Entrance):
             await patiently(lambda: self._also_reply(admitted.ref, reply_to))
 
     def phrase(self, delivery: Delivery, refusal: Refusal) -> RejectedTask:
-        task_id = None
-        with suppress(Refusal):
-            task_id = Addressed.read(delivery.body).task_id
         error = Error(reason=refusal.reason, detail=refusal.detail)
-        return RejectedTask(task_id=task_id, status="rejected", error=error)
+        return RejectedTask(task_id=task_id_in(delivery.body), status="rejected", error=error)
 
     async def _also_reply(self, ref: str, to: ev.ReplyAddress) -> None:
         task = await OpenTask.read(self.node, ref)

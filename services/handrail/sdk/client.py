@@ -15,7 +15,7 @@ from pydantic_core import from_json, to_json
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from handrail.core.values import JsonObject, parse, shorten
-from handrail.sdk import operations
+from handrail.sdk import operating, operations
 from handrail.sdk.operations import Operation
 
 P = ParamSpec("P")
@@ -178,6 +178,19 @@ class Client(_Caller):
     modify = _blocking(operations.modify)
     override = _blocking(operations.override)
     abort = _blocking(operations.abort)
+    explain = _blocking(operating.explain)
+    overview = _blocking(operating.overview)
+    retry = _blocking(operating.retry)
+    abort_all = _blocking(operating.abort_all)
+    fork = _blocking(operating.fork)
+    pause = _blocking(operating.pause)
+    resume = _blocking(operating.resume)
+    pauses = _blocking(operating.pauses)
+    rejected = _blocking(operating.rejected)
+    resend = _blocking(operating.resend)
+    discard = _blocking(operating.discard)
+    audit = _blocking(operating.audit)
+    erase = _blocking(operating.erase)
 
     def watch(self, task_id: str, *, tokens: bool = False) -> Iterator[JsonObject]:
         """The journal from its start, and then as it grows, until the task ends."""
@@ -241,6 +254,19 @@ class AsyncClient(_Caller):
     modify = _awaitable(operations.modify)
     override = _awaitable(operations.override)
     abort = _awaitable(operations.abort)
+    explain = _awaitable(operating.explain)
+    overview = _awaitable(operating.overview)
+    retry = _awaitable(operating.retry)
+    abort_all = _awaitable(operating.abort_all)
+    fork = _awaitable(operating.fork)
+    pause = _awaitable(operating.pause)
+    resume = _awaitable(operating.resume)
+    pauses = _awaitable(operating.pauses)
+    rejected = _awaitable(operating.rejected)
+    resend = _awaitable(operating.resend)
+    discard = _awaitable(operating.discard)
+    audit = _awaitable(operating.audit)
+    erase = _awaitable(operating.erase)
 
     async def watch(self, task_id: str, *, tokens: bool = False) -> AsyncIterator[JsonObject]:
         """The journal from its start, and then as it grows, until the task ends."""

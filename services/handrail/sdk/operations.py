@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Generic, Literal, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_jsonable_python
 
 from handrail.core.events import Decision
 from handrail.core.messages import Status, TaskPage, TaskView, Verdict
@@ -38,6 +38,14 @@ class Envelope(TypedDict, total=False):
     """Whom the key of `handrail dev` acts as. Any other key is its own holder."""
 
 
+class Search(TypedDict, total=False):
+    agent: str | None
+    labels: Mapping[str, str]
+    since: datetime | None
+    until: datetime | None
+    needs_person: bool
+
+
 def submit(
     agent: str,
     input: str | Mapping[str, Json],
@@ -51,6 +59,8 @@ def submit(
     start_at: datetime | None = None,
     webhook: str | None = None,
     dry_run: bool = False,
+    labels: Mapping[str, str] | None = None,
+    traceparent: str | None = None,
 ) -> Operation[TaskView]:
     """Send a task, and wait up to `wait` seconds for it to end or need a person.
 
@@ -67,6 +77,8 @@ def submit(
         "start_at": start_at,
         "webhook": webhook,
         "dry_run": dry_run,
+        "labels": labels,
+        "traceparent": traceparent,
     }
     return Operation("/v1/tasks", TaskView.model_validate_json, body, {"wait": wait})
 
@@ -77,10 +89,14 @@ def get(task_id: str, *, wait: float = 0) -> Operation[TaskView]:
 
 
 def tasks(
-    status: Status | None = None, *, limit: int = 50, cursor: str | None = None
+    status: Status | None = None,
+    *,
+    limit: int = 50,
+    cursor: str | None = None,
+    **search: Unpack[Search],
 ) -> Operation[TaskPage]:
-    """A page of tasks, newest first."""
-    query = {"status": status, "limit": limit, "cursor": cursor}
+    """A page of the tasks that meet every condition, newest first."""
+    query = query_for(status, search) | {"limit": limit, "cursor": cursor}
     return Operation("/v1/tasks", TaskPage.model_validate_json, query=query)
 
 
@@ -152,6 +168,12 @@ def override(
 def abort(task_id: str, *, undo: bool = True, **envelope: Unpack[Envelope]) -> Operation[Verdict]:
     """Stop the task and undo its effects."""
     return _intervene(task_id, "abort", envelope, undo=undo)
+
+
+def query_for(status: Status | None, search: Search) -> JsonObject:
+    query: JsonObject = to_jsonable_python(search)
+    labels = [f"{key}={value}" for key, value in query.pop("labels", {}).items()]
+    return query | {"status": status, "label": labels}
 
 
 def task_path(task_id: str) -> str:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from handrail.core.operating import Pause
 from handrail.core.values import Instant, Millis, encode
 from handrail.store.connection import Connection, patiently
 
@@ -47,6 +48,10 @@ class Settled(Struct, frozen=True):
     spent: list[bytes]
 
 
+def pause_gate(tenant: str, agent: str | None) -> str:
+    return f"{tenant}:paused:{agent or '*'}"
+
+
 class Gates:
     def __init__(self, redis: Connection) -> None:
         self._redis = redis
@@ -69,3 +74,13 @@ class Gates:
         breaker = ("" if failed is None else int(failed), fuse.tolerated, fuse.last, fuse.pause)
         arguments = (ref, work, gate, used.took, used.tokens, used.cost, *breaker)
         return Settled(*await patiently(lambda: self._redis.script("settle", *arguments)))
+
+    async def pause(self, tenant: str, pause: Pause) -> None:
+        await self._redis.script("pause", pause_gate(tenant, pause.agent), pause.model_dump_json())
+
+    async def resume(self, tenant: str, agent: str | None) -> None:
+        await self._redis.script("pause", pause_gate(tenant, agent), "")
+
+    async def pauses(self, tenant: str) -> list[Pause]:
+        stored = await self._redis.command("HVALS", f"{self._redis.prefix}pauses:{tenant}")
+        return sorted(map(Pause.model_validate_json, stored), key=lambda pause: pause.since)

@@ -1,4 +1,4 @@
-"""Holds calls to their tenant's quotas and budgets, and to their service's breaker."""
+"""Holds calls to their tenant's quotas, budgets and pauses, and to their service's breaker."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node
 from handrail.sdk import Breaker
 from handrail.sdk.fields import millis
-from handrail.store.gates import Fuse, Gate, Share, Usage
+from handrail.store.gates import Fuse, Gate, Share, Usage, pause_gate
 from handrail.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -65,6 +65,10 @@ class Gatekeeper:
         self, task: OpenTask, tenant: Tenant, work: str, demand: Demand, job: Job
     ) -> Job | Wait | Denied:
         """The job, now with its reservation; or what to wait for; or why it will not run."""
+        if demand.writes or demand.kind == "model":
+            if isinstance(allowed := self.unless_paused(task, job, demand.writes), Wait):
+                return allowed
+            job = allowed
         name = f"{task.state.accepted.tenant}:{demand.kind}:{demand.name}"
         # With no limit to keep and no failure to count, a call costs Redis nothing.
         troubled = name in self._troubled or name.encode() in task.troubled
@@ -87,6 +91,10 @@ class Gatekeeper:
                     self._settling.add(settling)
                     settling.add_done_callback(self._settling.discard)
                 raise
+            served = outcome.model if isinstance(outcome, ev.ModelReplied) else demand.name
+            self._node.tally.spent(
+                task.state.accepted.tenant, demand.kind, served, *_used(demand, outcome)
+            )
             if _failed(demand, outcome):
                 self._troubled.add(name)
             if gated or name in self._troubled:
@@ -94,6 +102,22 @@ class Gatekeeper:
             return outcome
 
         return settled
+
+    def unless_paused(self, task: OpenTask, job: Job, writes: bool) -> Job | Wait:
+        """For a write or a model call."""
+        if wait := _pause(task):
+            return wait
+
+        async def checked() -> ev.AnyEvent:
+            # The commit that came between may have been the first to tell of a pause.
+            if not _pause(task):
+                return await job()
+            why, write = "it was paused before it was sent", task.state.unsettled_write
+            if writes and write:
+                return ev.CallFailed(write.id, write.attempt, why, retryable=True, charged=False)
+            return ev.ModelFailed(task.state.next_turn, why, retryable=True, charged=False)
+
+        return checked
 
     async def _settle(
         self,
@@ -123,6 +147,14 @@ class Gatekeeper:
         for unit in (unit.decode() for unit in settled.spent):
             metrics.BUDGETS_SPENT.labels(unit).inc()
             log.warning("a budget of %s is spent", unit, extra=about | {"event": "budget_spent"})
+
+
+def _pause(task: OpenTask) -> Wait | None:
+    accepted = task.state.accepted
+    for agent in (None, accepted.agent) if task.troubled else ():
+        if (gate := pause_gate(accepted.tenant, agent)).encode() in task.troubled:
+            return Wait(None, f"{agent or 'its tenant'} to be resumed", gate)
+    return None
 
 
 def _gate(name: str, tenant: Tenant, demand: Demand) -> Gate:

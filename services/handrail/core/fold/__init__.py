@@ -3,9 +3,17 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from handrail.core import events as ev
-from handrail.core.fold import calls, people, steps, turns
+from handrail.core.fold import calls, forks, people, steps, turns
 from handrail.core.state import TaskState
+from handrail.core.values import encode
+
+
+def _forked(task: TaskState, event: ev.Forked) -> TaskState:
+    return forks.branch(apply_all(task, event.history), event)
+
 
 TRANSITIONS: dict[type[ev.Event], Callable[[TaskState, Any], TaskState]] = {
     ev.ReplyRequested: steps.reply_requested,
@@ -20,6 +28,8 @@ TRANSITIONS: dict[type[ev.Event], Callable[[TaskState, Any], TaskState]] = {
     ev.Rewound: steps.rewound,
     ev.Stopping: steps.stopping,
     ev.TaskFinished: steps.finished,
+    ev.Forked: _forked,
+    ev.ForkMade: forks.made,
     ev.CallPlanned: calls.planned,
     ev.CallStarted: calls.started,
     ev.CallSucceeded: calls.succeeded,
@@ -28,6 +38,7 @@ TRANSITIONS: dict[type[ev.Event], Callable[[TaskState, Any], TaskState]] = {
     ev.CallReconciled: calls.reconciled,
     ev.CallAssumed: calls.assumed,
     ev.CallSimulated: calls.simulated,
+    ev.CallReused: calls.reused,
     ev.CallAbandoned: calls.abandoned,
     ev.RequestOpened: people.opened,
     ev.RequestReminded: people.reminded,
@@ -42,7 +53,7 @@ TRANSITIONS: dict[type[ev.Event], Callable[[TaskState, Any], TaskState]] = {
 
 
 def apply(task: TaskState, event: ev.AnyEvent) -> TaskState:
-    return TRANSITIONS[type(event)](task, event)
+    return replace(TRANSITIONS[type(event)](task, event), size=task.size + len(encode(event)))
 
 
 def apply_all(task: TaskState, events: Iterable[ev.AnyEvent]) -> TaskState:

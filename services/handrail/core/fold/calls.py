@@ -85,6 +85,14 @@ def simulated(task: TaskState, event: ev.CallSimulated) -> TaskState:
     return task.having(replace(task.calls[event.call], phase="skipped", note=note))
 
 
+def reused(task: TaskState, event: ev.CallReused) -> TaskState:
+    first = task.calls[event.of]
+    note = "You have just made exactly this call. It was not run again; this is that one's result."
+    note = f"{note} {first.note}" if first.note else note
+    call = replace(task.calls[event.call], phase="skipped", note=note)
+    return task.having(replace(call, result=first.result, next=first.next, cleaned=first.cleaned))
+
+
 def abandoned(task: TaskState, event: ev.CallAbandoned) -> TaskState:
     call = task.calls[event.call]
     return task.having(replace(call, phase="failed", cause=event.cause, error=event.error))

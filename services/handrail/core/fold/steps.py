@@ -6,13 +6,14 @@ from handrail.core import events as ev
 from handrail.core.fold.calls import close_request
 from handrail.core.fold.turns import replan
 from handrail.core.state import Loop, TaskState, Values, Visit, in_generation
-from handrail.core.values import Instant
+from handrail.core.values import Instant, encode
 
 
 def begin(event: ev.TaskAccepted) -> TaskState:
     values = Values(event.state, dict.fromkeys(event.inputs, "input"))
     visit = Visit(event.step, f"1.{event.step}", event.at, values)
-    return TaskState(event, values, visit, (event.reply_to,) if event.reply_to else ())
+    reply_to = (event.reply_to,) if event.reply_to else ()
+    return TaskState(event, values, visit, reply_to, size=len(encode(event)))
 
 
 def reply_requested(task: TaskState, event: ev.ReplyRequested) -> TaskState:
@@ -20,10 +21,11 @@ def reply_requested(task: TaskState, event: ev.ReplyRequested) -> TaskState:
 
 
 def step_finished(task: TaskState, event: ev.StepFinished) -> TaskState:
+    skip = task.skips.get(event.step)
     task = replace(
         task,
         values=task.values.updated(event.updates, event.sources),
-        past=(*task.past, replace(task.visit, why=event.why)),
+        past=(*task.past, replace(task.visit, why=event.why, turns=task.loop.turns, skip=skip)),
         skips={step: skip for step, skip in task.skips.items() if step != event.step},
         rewound=None,
     )
@@ -36,13 +38,18 @@ def rewound(task: TaskState, event: ev.Rewound) -> TaskState:
     task = replace(task, rewind=None, rewound=edit)
     if edit.call:
         return replan(task, edit, task.calls[edit.call])
-    dropped = (*task.past, task.visit)[edit.visit :]
+    return go_back(task, edit.visit, event.at)
+
+
+def go_back(task: TaskState, number: int, at: Instant) -> TaskState:
+    """Forget a visit and all after it, and enter its step again."""
+    dropped = task.visits[number:]
     # People's changes outlive a rewind: each applies again when its step is reached.
     changes = dict(task.changes)
     for visit in dropped:
         changes[visit.step] = visit.changed.union(changes.get(visit.step, ()))
-    task = replace(task, values=dropped[0].before, past=task.past[: edit.visit], changes=changes)
-    return _enter(task, edit.step, event.at)
+    task = replace(task, values=dropped[0].before, past=task.past[:number], changes=changes)
+    return _enter(task, dropped[0].step, at)
 
 
 def stopping(task: TaskState, event: ev.Stopping) -> TaskState:

@@ -68,8 +68,24 @@ def replan(task: TaskState, edit: ev.Modified, target: Call) -> TaskState:
         elif old.cause == "invalid_arguments":
             call = replace(old, id=call.id)
         task = add(task, call)
-    turns = (*task.loop.turns[:number], replace(turn, calls=tuple(ids), repeat=False))
+    return _ending_with(task, number, ids)
+
+
+def go_on_after(task: TaskState, count: int) -> TaskState:
+    """Keep so many turns, and plan afresh the calls of the last that did not go through."""
+    ids: list[str] = []
+    for call in (task.calls[name] for name in task.loop.turns[count - 1].calls):
+        if not call.settled or call.cause == "tool_failed":
+            name = f"{turn_path(task, count - 1)}/{len(ids) + 1}"
+            call = Call(name, call.tool, call.arguments, edit=call.edit)
+            task = task.having(call)
+        ids.append(call.id)
+    return forgive(_ending_with(task, count - 1, ids), None)
+
+
+def _ending_with(task: TaskState, number: int, calls: list[str]) -> TaskState:
     loop, layout = task.loop, task.loop.layout
+    turns = (*loop.turns[:number], replace(loop.turns[number], calls=tuple(calls), repeat=False))
     if layout.briefed > number:
         layout = ev.Condensed(forgotten=layout.forgotten)  # It tells of turns that are now undone.
     return replace(task, loop=Loop(turns, min(loop.forgiven, number), (), loop.intent, layout))

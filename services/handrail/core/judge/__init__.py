@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from handrail.core import events as ev
+from handrail.core import limits
 from handrail.core.flow import Flow
 from handrail.core.judge.case import Case, Sender
 from handrail.core.judge.confirm import abort, confirm
@@ -49,6 +50,8 @@ def judge(flow: Flow, task: TaskState, msg: Intervention, sender: Sender, now: I
     record = ev.Intervened(
         intervention_id, fingerprint, sender.name, sender.channel, asked, not reason, reason, detail
     )
+    if reason and not limits.has_room_for_refusals(task):
+        return Ruling(_verdict(record), [])
     return Ruling(_verdict(record), [ev.stamp(event, now) for event in (record, *changes)])
 
 

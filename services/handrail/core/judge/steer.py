@@ -108,7 +108,7 @@ def _edit_step(case: Case, name: str) -> ev.Modified:
     flow, task, params = case.flow, case.task, case.msg.new_params
     _require_modifiable(params, flow.modifiable)
     _require_valid(flow.state_schema.fault(params))
-    visits = (*task.past, task.visit)
+    visits = task.visits
     index = next((n for n in reversed(range(len(visits))) if visits[n].step == name), None)
     if index is None and name not in graph.reachable(flow, task.visit.step):
         raise Refusal("unknown_step", f"this task has not been to {name}, and will not get there")

@@ -1,27 +1,27 @@
--- erase: removes tasks that ended longer ago than the retention. Their letters stand on their own.
--- Replies: how many were looked at
-local retention, count = unpack(ARGV)
-local time, queues = now(), redis.call('SMEMBERS', P .. 'errands')
-local old = redis.call('ZRANGEBYSCORE', P .. 'finished', '-inf', time - retention, 'LIMIT', 0, count)
-
-local function has_errand(ref)
-  for _, queue in ipairs(queues) do
-    if redis.call('ZSCORE', P .. 'errands:' .. queue, ref) then return true end
-  end
+-- erase: finished -> nothing, if the journal is still as long as the caller saw it.
+-- With `reserve`, its ids are conflicts for so long. After that come the ids of its letters.
+-- Replies: erased | changed | delivering
+local ref, version, reserve = unpack(ARGV, 1, 3)
+local task, journal = open(ref), P .. 'journal:' .. ref
+if not task or not redis.call('ZSCORE', P .. 'finished', ref) then return 'changed' end
+if redis.call('LLEN', journal) ~= tonumber(version) then return 'changed' end
+for _, queue in ipairs(redis.call('SMEMBERS', P .. 'errands')) do
+  if redis.call('ZSCORE', P .. 'errands:' .. queue, ref) then return 'delivering' end
+end
+for i = 4, #ARGV do
+  if redis.call('HEXISTS', P .. 'letters', ARGV[i]) == 1 then return 'delivering' end
 end
 
-for _, ref in ipairs(old) do
-  local task, index = open(ref), P .. 'index:' .. tenant_of(ref)
-  if has_errand(ref) then
-    redis.call('ZADD', P .. 'finished', time, ref)
-  else
-    for _, alias in ipairs(redis.call('SMEMBERS', P .. 'aliases:' .. ref)) do
-      redis.call('DEL', P .. 'alias:' .. alias)
-    end
-    redis.call('DEL', P .. 'task:' .. ref, P .. 'journal:' .. ref, P .. 'aliases:' .. ref)
-    redis.call('ZREM', P .. 'finished', ref)
-    redis.call('ZREM', index, ref)
-    if task then redis.call('ZREM', index .. ':' .. task.status, ref) end
+local ids = redis.call('SMEMBERS', P .. 'aliases:' .. ref)
+ids[#ids + 1] = ref
+for _, id in ipairs(ids) do
+  redis.call('DEL', P .. 'alias:' .. id)
+  if reserve ~= '0' then
+    redis.call('HSET', P .. 'alias:' .. id, 'digest', 'erased')
+    redis.call('PEXPIRE', P .. 'alias:' .. id, reserve)
   end
 end
-return #old
+unindex(task)
+redis.call('DEL', task.key, journal, P .. 'aliases:' .. ref)
+redis.call('ZREM', P .. 'finished', ref)
+return 'erased'

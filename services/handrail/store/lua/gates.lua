@@ -1,17 +1,23 @@
 -- Follows the prelude in the scripts that move tasks. A gate, "<tenant>:<tool or model>", stands
 -- for all the limits on calling one thing: rate, concurrency, breaker and the tenant's budgets.
+-- A pause is a gate too, "<tenant>:paused:<agent or *>", which is either shut or wide open.
 --
 --   rate:<gate>        zset  recent calls by the latest time that they can have reached the service
 --   holders:<gate>     set   calls in flight
 --   holds:<ref>        hash  what each piece of a task's work has reserved
 --   breaker:<gate>     hash  recent outcomes; once open, also allow, reopens, pause
---   troubled:<tenant>  set   the gates that have a breaker hash
+--   troubled:<tenant>  set   the gates that have a breaker hash, or are shut by a pause
+--   pauses:<tenant>    hash  who shut each of those, and why
 --   budget:<name>      hash  period, used, reserved
 --   line:<gate>        zset  parked refs by priority, then by when they first came
 --   lined:<tenant>     set   the refs in all of a tenant's lines
 --   called:<gate>      zset  refs that were woken from the line and have not come yet, by when
 --   gates, specs       zset of gates with a line by when to look, hash of the limits they last met
-local CALL_BATCH, CALL_HOLDS, LOOK_AGAIN = 100, 2000, 250
+local CALL_BATCH, RESUME_BATCH, CALL_HOLDS, LOOK_AGAIN = 100, 1000, 2000, 250
+
+local function spec_of(gate)
+  return cjson.decode(redis.call('HGET', P .. 'specs', gate) or '{}')
+end
 
 local function budget_of(budget, time)
   local period = math.floor(time / budget.window)
@@ -67,10 +73,14 @@ local function call_next(gate)
     redis.call('HDEL', P .. 'specs', gate)
     return 0
   end
-  local spec = cjson.decode(redis.call('HGET', P .. 'specs', gate) or '{}')
-  local free, why, gives = room(gate, spec, time)
+  local free, why, gives = room(gate, spec_of(gate), time)
   if string.find(why, '^refuse') then free = CALL_BATCH end -- They wake to be told so.
   local count = math.min(free, CALL_BATCH) - called(gate, time)
+  local is_pause = string.find(gate, '^[^:]+:paused:')
+  if is_pause then
+    free = redis.call('HEXISTS', P .. 'pauses:' .. tenant_of(gate), gate) == 1 and 0 or RESUME_BATCH
+    count = free
+  end
   while woken < count do
     local ref = redis.call('ZPOPMIN', line)[1]
     if not ref then break end
@@ -78,7 +88,7 @@ local function call_next(gate)
     redis.call('SREM', P .. 'lined:' .. tenant_of(ref), ref)
     if task then
       redis.call('ZREM', P .. 'due', ref)
-      redis.call('ZADD', P .. 'called:' .. gate, time, ref)
+      if not is_pause then redis.call('ZADD', P .. 'called:' .. gate, time, ref) end
       enqueue(task)
       woken = woken + 1
     end
@@ -97,6 +107,7 @@ local function join_line(task, gate)
   redis.call('ZADD', P .. 'line:' .. gate, place, task.ref)
   redis.call('SADD', P .. 'lined:' .. tenant_of(task.ref), task.ref)
   if deadline and deadline ~= '' then redis.call('ZADD', P .. 'due', deadline, task.ref) end
+  redis.call('HDEL', task.key, 'deadline') -- It is this line's, and would wake it from the next.
   return call_next(gate)
 end
 

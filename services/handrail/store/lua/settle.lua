@@ -37,7 +37,8 @@ if outcome ~= '' and (not allow or (hold and time >= tonumber(f[3]))) then
   local keep = FORGET_AFTER + 6 * first_pause
   if redis.call('PEXPIRE', key, keep) == 1 then
     redis.call('SADD', troubled, gate)
-    redis.call('PEXPIRE', troubled, keep)
+    -- A pause stands in the same set, and must not run out.
+    if redis.call('EXISTS', P .. 'pauses:' .. tenant_of(ref)) == 0 then redis.call('PEXPIRE', troubled, keep) end
   else
     redis.call('SREM', troubled, gate)
   end

@@ -1,0 +1,82 @@
+"""Shows what a command would do to many tasks, asks, and then does exactly that."""
+
+import sys
+from collections.abc import Callable, Sequence
+
+import click
+
+from handrail.cli.screen import BAD, GOOD, QUIET, Screen
+from handrail.cli.search import is_given
+from handrail.cli.text import Failure, echo_json
+from handrail.core.operating import BATCH, Outcome, Outcomes
+from handrail.core.search import TaskFilter
+
+# The task is already as the command would leave it, so a second run is no failure.
+_ALREADY = ("forked", "finished", "stopping")
+
+
+def run(
+    verb: str,
+    send: Callable[..., Outcomes],
+    ids: Sequence[str],
+    wanted: TaskFilter,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    if bool(ids) == is_given(wanted):
+        raise click.UsageError("name tasks either by their ids or by a filter such as --status")
+    ids = list(dict.fromkeys(ids))
+    outcomes = _by_ids(send, ids, confirm=False) if ids else _by_filter(send, wanted)
+    if chosen := [outcome.id for outcome in outcomes if outcome.applied]:
+        if not yes:
+            _table(Screen(stderr=True), outcomes, f"would {verb}")
+            question = f"{verb.capitalize()} {len(chosen)} of {len(outcomes)}?"
+            require_consent(question, as_json and Outcomes(confirmed=False, outcomes=outcomes))
+        done = {outcome.id: outcome for outcome in _by_ids(send, chosen, confirm=True)}
+        outcomes = [done.get(outcome.id, outcome) for outcome in outcomes]
+    report(Outcomes(confirmed=True, outcomes=outcomes), as_json)
+
+
+def require_consent(question: str, preview: Outcomes | bool = False) -> None:
+    """A pipe cannot consent. A program gets the preview, if there is one."""
+    if sys.stdin.isatty() and click.confirm(question, err=True):
+        return
+    if isinstance(preview, Outcomes):
+        echo_json(preview.model_dump(mode="json"))
+    raise Failure("nothing was changed; --yes goes ahead without asking")
+
+
+def report(result: Outcomes, as_json: bool) -> None:
+    if as_json:
+        echo_json(result.model_dump(mode="json"))
+    elif result.outcomes:
+        _table(Screen(), result.outcomes, "done")
+    else:
+        click.echo("There are no such tasks.", err=True)
+    if refused := sum(map(_is_refused, result.outcomes)):
+        raise Failure(f"{refused} of {len(result.outcomes)} refused")
+
+
+def _by_ids(send: Callable[..., Outcomes], ids: Sequence[str], confirm: bool) -> list[Outcome]:
+    batches = (ids[start : start + BATCH] for start in range(0, len(ids), BATCH))
+    return [outcome for batch in batches for outcome in send(batch, confirm=confirm).outcomes]
+
+
+def _by_filter(send: Callable[..., Outcomes], wanted: TaskFilter) -> list[Outcome]:
+    pages = [send(wanted)]
+    while pages[-1].next:
+        pages.append(send(wanted, cursor=pages[-1].next))
+    return [outcome for page in pages for outcome in page.outcomes]
+
+
+def _is_refused(outcome: Outcome) -> bool:
+    return not outcome.applied and outcome.reason not in _ALREADY
+
+
+def _table(screen: Screen, outcomes: Sequence[Outcome], applied: str) -> None:
+    def row(outcome: Outcome) -> tuple[list[str], str]:
+        detail = f"{outcome.fork} {outcome.detail}" if outcome.fork else outcome.detail or ""
+        colour = GOOD if outcome.applied else BAD if _is_refused(outcome) else QUIET
+        return [outcome.id, outcome.reason or applied, detail], colour
+
+    screen.table(["ID", "VERDICT", ""], map(row, outcomes))

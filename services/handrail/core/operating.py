@@ -1,0 +1,171 @@
+"""What operators' commands send and receive. `contracts/` is generated from these models."""
+
+from datetime import datetime
+from typing import Annotated, Literal, Self, TypeAlias
+
+from pydantic import Field, model_validator
+
+from handrail.core.dialects import Id
+from handrail.core.messages import Incoming, Outgoing, Status, Verdict
+from handrail.core.search import TaskFilter
+from handrail.core.values import Json, JsonObject
+
+BATCH = 200
+
+Cause: TypeAlias = Literal[
+    "finished",
+    "running",
+    "queued",
+    "no_worker",
+    "workers_busy",
+    "max_running",
+    "suspect",
+    "lane",
+    "quota",
+    "breaker",
+    "budget",
+    "paused",
+    "person",
+    "back_off",
+    "timer",
+    "missing_code",
+    "newer_format",
+]
+
+
+class Order(Incoming, frozen=True, extra="forbid"):
+    """Unknown fields are refused: to ignore one could widen what a command touches."""
+
+    approver_id: Id | None = None
+    """The person, where the key is a system's. Any other key acts as its holder."""
+    comment: Annotated[str, Field(max_length=2000)] | None = None
+
+
+class BulkOrder(Order, frozen=True):
+    """Some tasks, by their ids or by a filter."""
+
+    task_ids: Annotated[list[Id], Field(max_length=BATCH)] | None = None
+    filter: TaskFilter | None = None
+    cursor: Annotated[int, Field(ge=0, lt=2**53)] | None = None
+    """`next` of the page before."""
+    confirm: bool = False
+    """Without it nothing is changed, and the answer says what would be."""
+    order_id: Id | None = None
+    """A resend under the same id gets the same verdicts."""
+
+    @model_validator(mode="after")
+    def _names_tasks(self) -> Self:
+        if (self.task_ids is None) == (self.filter is None):
+            raise ValueError("give either task_ids or a filter")
+        if self.filter == TaskFilter():
+            raise ValueError("filter: needs at least one condition")
+        return self
+
+
+class BulkAbort(BulkOrder, frozen=True):
+    undo: bool = True
+
+
+class ForkOrder(Order, frozen=True):
+    """Where a fork begins. By default at the start."""
+
+    step: Id | None = None
+    """A workflow's step. The fork begins at the last visit to it."""
+    turn: Annotated[int, Field(ge=1)] | None = None
+    """The turn for which the agent's model is asked again, counted from 1."""
+    dry_run: bool = False
+    order_id: Id | None = None
+    """A resend of a dry run under the same id returns the first."""
+
+
+class PauseOrder(Order, frozen=True):
+    agent: Id | None = None
+    """By default the whole tenant."""
+
+
+class RejectedOrder(Order, frozen=True):
+    ids: Annotated[list[Id], Field(min_length=1, max_length=BATCH)]
+
+
+class Reason(Outgoing, frozen=True):
+    cause: Cause
+    detail: str
+    remedy: str
+    """What would move the task."""
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+class Explanation(Outgoing, frozen=True):
+    """Why a task is where it is."""
+
+    task_id: str
+    status: Status
+    reasons: list[Reason]
+    """At least one, the most immediate first."""
+
+
+class Outcome(Verdict, frozen=True):
+    """The verdict for one task or rejected message."""
+
+    id: str
+    fork: str | None = None
+    """The task in which the work goes on."""
+
+
+class Outcomes(Outgoing, frozen=True):
+    confirmed: bool
+    """False for a preview, in which `applied` means that it would be."""
+    outcomes: list[Outcome]
+    next: str | None = None
+    """The `cursor` for more tasks that match the filter."""
+
+
+class Pause(Outgoing, frozen=True):
+    agent: str | None
+    """Null: the whole tenant."""
+    by: str
+    since: datetime
+    comment: str | None
+
+
+class Pauses(Outgoing, frozen=True):
+    """All that is paused for the tenant."""
+
+    pauses: list[Pause]
+
+
+class RejectedMessage(Outgoing, frozen=True):
+    id: str
+    entrance: str
+    """`tasks` or `interventions`."""
+    rejected_at: datetime
+    user: str | None
+    """The broker login that sent it."""
+    reason: str
+    detail: str
+    body: Json
+    """Masked, and cut if it is long."""
+
+
+class RejectedMessages(Outgoing, frozen=True):
+    """The tenant's messages in the queue `rejected`, oldest first."""
+
+    messages: list[RejectedMessage]
+    complete: bool
+    """False if there may be more, which show once these are resent or discarded."""
+
+
+class AuditPage(Outgoing, frozen=True):
+    """Journals' events with their task, and then operators' commands. All are masked."""
+
+    lines: list[JsonObject]
+    next: str | None
+
+
+class Erased(Outgoing, frozen=True):
+    task_id: str
+    reserved_until: datetime
+    """Until then a submission under this id is a conflict. Afterwards it is a new task."""
+    relatives: list[str]
+    """Its parent and its fork, which hold much the same data and are not erased with it."""

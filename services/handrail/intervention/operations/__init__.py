@@ -1,0 +1,139 @@
+"""Operators' commands over HTTP. Each is for the tenant of its key."""
+
+from typing import TypeVar
+
+from aiohttp import web
+
+from handrail.core.fork import point_at
+from handrail.core.messages import Refusal
+from handrail.core.operating import (
+    BulkAbort,
+    BulkOrder,
+    ForkOrder,
+    Order,
+    Pause,
+    PauseOrder,
+    Pauses,
+    RejectedOrder,
+)
+from handrail.core.search import TaskFilter
+from handrail.core.values import suggest, to_datetime
+from handrail.intervention.operations import audit, bulk, erasure, rejected, retention
+from handrail.intervention.operations.explain import explain
+from handrail.intervention.operations.forks import Parent
+from handrail.runtime.access import Caller
+from handrail.runtime.commits import unknown_task
+from handrail.runtime.node import Node
+from handrail.runtime.overview import overview
+from handrail.runtime.web import TASK, caller_of, respond
+from handrail.store import ref_of
+
+__all__ = ["retention", "routes"]
+
+OrderT = TypeVar("OrderT", bound=Order)
+
+
+def routes(node: Node) -> list[web.RouteDef]:
+    api = _Api(node)
+    return [
+        web.get("/v1/overview", api.overview),
+        web.get(f"{TASK}/explanation", api.explain),
+        web.post(f"{TASK}/forks", api.fork),
+        web.post(f"{TASK}/erasure", api.erase),
+        web.post("/v1/bulk/retry", api.retry),
+        web.post("/v1/bulk/abort", api.abort),
+        web.get("/v1/pauses", api.pauses),
+        web.post("/v1/pause", api.pause),
+        web.post("/v1/resume", api.resume),
+        web.get("/v1/rejected", api.rejected),
+        web.post("/v1/rejected/{verb:resend|discard}", api.settle_rejected),
+        web.get("/v1/audit", api.export, allow_head=False),
+    ]
+
+
+class _Api:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def overview(self, request: web.Request) -> web.Response:
+        return respond(await overview(self._node, self._reader(request).tenant))
+
+    async def explain(self, request: web.Request) -> web.Response:
+        tenant = self._reader(request).tenant
+        return respond(await explain(self._node, tenant, request.match_info["task_id"]))
+
+    async def fork(self, request: web.Request) -> web.Response:
+        caller, order = await self._order(request, ForkOrder)
+        parent = await Parent.read(self._node, caller, request.match_info["task_id"])
+        point = point_at(parent.task.state, order.step, order.turn)
+        task_id = await parent.fork(point, order.dry_run, order.order_id, order.comment)
+        if view := await self._node.store.views.get(ref_of(caller.tenant, task_id)):
+            return respond(view, 202)
+        raise unknown_task(task_id)
+
+    async def erase(self, request: web.Request) -> web.Response:
+        caller, order = await self._order(request, Order)
+        task_id = request.match_info["task_id"]
+        return respond(await erasure.erase(self._node, caller, task_id, order))
+
+    async def retry(self, request: web.Request) -> web.Response:
+        return respond(await bulk.retry(self._node, *await self._order(request, BulkOrder)))
+
+    async def abort(self, request: web.Request) -> web.Response:
+        return respond(await bulk.abort(self._node, *await self._order(request, BulkAbort)))
+
+    async def pauses(self, request: web.Request) -> web.Response:
+        return await self._pauses_of(self._reader(request))
+
+    async def pause(self, request: web.Request) -> web.Response:
+        node, (caller, order) = self._node, await self._order(request, PauseOrder)
+        self._require_known(caller, order.agent, set())
+        await audit.record(node, caller, "pause", order, agent=order.agent)
+        since = to_datetime(node.now())
+        pause = Pause(agent=order.agent, by=caller.name, since=since, comment=order.comment)
+        await node.store.gates.pause(caller.tenant, pause)
+        return await self._pauses_of(caller)
+
+    async def resume(self, request: web.Request) -> web.Response:
+        node, (caller, order) = self._node, await self._order(request, PauseOrder)
+        paused = await node.store.gates.pauses(caller.tenant)
+        self._require_known(caller, order.agent, {pause.agent for pause in paused if pause.agent})
+        await audit.record(node, caller, "resume", order, agent=order.agent)
+        await node.store.gates.resume(caller.tenant, order.agent)
+        return await self._pauses_of(caller)
+
+    async def rejected(self, request: web.Request) -> web.Response:
+        return respond(await rejected.look(self._node, self._reader(request).tenant))
+
+    async def settle_rejected(self, request: web.Request) -> web.Response:
+        caller, order = await self._order(request, RejectedOrder)
+        resend = request.match_info["verb"] == "resend"
+        return respond(await rejected.settle(self._node, caller, order, resend))
+
+    async def export(self, request: web.Request) -> web.Response:
+        caller, wanted = self._reader(request), TaskFilter.from_query(request.query.items())
+        cursor = request.query.get("cursor", "")
+        return respond(await audit.export(self._node, caller, wanted, cursor))
+
+    def _reader(self, request: web.Request) -> Caller:
+        return caller_of(self._node, request).require("intervene").require("read")
+
+    async def _order(self, request: web.Request, kind: type[OrderT]) -> tuple[Caller, OrderT]:
+        caller = caller_of(self._node, request).require("intervene")
+        order = kind.read(await request.read())
+        caller = self._node.access.speaking_for(caller, order.approver_id)
+        if caller.standing == "outsider":
+            raise Refusal("not_entitled", f"{caller.name} is not an operator of this tenant")
+        return caller, order
+
+    async def _pauses_of(self, caller: Caller) -> web.Response:
+        return respond(Pauses(pauses=await self._node.store.gates.pauses(caller.tenant)))
+
+    def _require_known(self, caller: Caller, agent: str | None, others: set[str]) -> None:
+        """To pause a misspelt name would seem to work, and stop nothing."""
+        project = self._node.project
+        rules = project.tenants[caller.tenant]
+        known = {name for name in project.programs if rules.allows(None, "agents", name)} | others
+        if agent is not None and agent not in known:
+            detail = f"there is no agent or workflow {agent!r}; {suggest(agent, known)}"
+            raise Refusal("unknown_agent", detail)

@@ -1,0 +1,68 @@
+"""The audit trail: every task's journal, and the commands that belong to no journal."""
+
+import re
+
+import msgspec
+
+from handrail.core import events as ev
+from handrail.core.masking import Mask
+from handrail.core.messages import Refusal, TaskView
+from handrail.core.operating import AuditPage, Order
+from handrail.core.search import TaskFilter
+from handrail.core.values import Json, JsonObject, to_datetime
+from handrail.runtime.access import Caller
+from handrail.runtime.node import Node
+from handrail.store import NewerFormat, ref_of
+from handrail.store.upkeep import Upkeep
+
+TASKS_PER_PAGE = 50
+COMMANDS_PER_PAGE = 1000
+
+
+async def record(node: Node, caller: Caller, command: str, order: Order, **about: Json) -> None:
+    """Comes before the command takes effect, so that none goes unrecorded."""
+    line = {"type": "command", "command": command, "at": node.now(), "by": caller.name}
+    remark = {"comment": order.comment} if order.comment else {}
+    await Upkeep(node.store.redis).note(caller.tenant, line | about | remark)
+
+
+async def export(node: Node, caller: Caller, wanted: TaskFilter, cursor: str) -> AuditPage:
+    """Raises Refusal."""
+    if not (place := re.fullmatch(r"(?:(tasks|commands)-([0-9]{1,15}))?", cursor)):
+        raise Refusal("invalid", "cursor: must be `next` of the page before")
+    if place[1] == "commands":
+        return await _commands(node, caller.tenant, wanted, int(place[2]))
+    if not cursor:
+        asked = wanted.model_dump(mode="json", exclude_defaults=True)
+        await record(node, caller, "export", Order(), filter=asked)
+    below = int(place[2]) if cursor else None
+    page = await node.store.views.page(caller.tenant, wanted, below, TASKS_PER_PAGE)
+    lines = [line for view in page.tasks for line in await _journal(node, view)]
+    if page.next:
+        return AuditPage(lines=lines, next=f"tasks-{page.next}")
+    only_by_time = wanted == TaskFilter(since=wanted.since, until=wanted.until)
+    return AuditPage(lines=lines, next="commands-0" if only_by_time else None)
+
+
+async def _journal(node: Node, view: TaskView) -> list[JsonObject]:
+    whose = {"tenant": view.tenant, "task_id": view.task_id}
+    try:
+        events = (await node.store.journal.read(ref_of(view.tenant, view.task_id))).events
+    except NewerFormat as error:  # Its secrets cannot be told from the rest.
+        return [whose | {"seq": 1, "event": {"type": "unreadable", "detail": error.detail}}]
+    mask = Mask(next((e.sensitive for e in events[:1] if isinstance(e, ev.TaskAccepted)), ()))
+    plain = msgspec.to_builtins(events)
+    mask.learn(plain)
+    return [whose | {"seq": seq, "event": mask.hide(e)} for seq, e in enumerate(plain, 1)]
+
+
+async def _commands(node: Node, tenant: str, wanted: TaskFilter, start: int) -> AuditPage:
+    commands = await Upkeep(node.store.redis).commands(tenant, start, COMMANDS_PER_PAGE)
+    lines = [
+        {"tenant": tenant, "task_id": command.get("task_id"), "seq": seq, "event": command}
+        for seq, command in enumerate(commands, start + 1)
+        if (wanted.since is None or to_datetime(command["at"]) >= wanted.since)
+        and (wanted.until is None or to_datetime(command["at"]) < wanted.until)
+    ]
+    more = len(commands) == COMMANDS_PER_PAGE
+    return AuditPage(lines=lines, next=f"commands-{start + COMMANDS_PER_PAGE}" if more else None)

@@ -1,0 +1,115 @@
+"""Retry and abort, for many tasks at once and with one verdict for each."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+
+from handrail.core import fork
+from handrail.core.judge import judge
+from handrail.core.masking import Mask
+from handrail.core.messages import Intervention, Refusal
+from handrail.core.operating import BATCH, BulkAbort, BulkOrder, Outcome, Outcomes
+from handrail.core.state import TaskState
+from handrail.core.undo import can_undo
+from handrail.intervention.operations.forks import Parent
+from handrail.runtime.access import Caller
+from handrail.runtime.commits import OpenTask
+from handrail.runtime.node import Node
+from handrail.runtime.steering import steer
+from handrail.store import ref_of
+
+
+async def retry(node: Node, caller: Caller, order: BulkOrder) -> Outcomes:
+    return await _for_each(node, caller, order, partial(_retry, node, caller, order))
+
+
+async def abort(node: Node, caller: Caller, order: BulkAbort) -> Outcomes:
+    return await _for_each(node, caller, order, partial(_abort, node, caller, order))
+
+
+async def _for_each(
+    node: Node, caller: Caller, order: BulkOrder, act: Callable[[str], Awaitable[Outcome]]
+) -> Outcomes:
+    task_ids, following = order.task_ids or [], None
+    if order.filter:
+        page = await node.store.views.page(caller.tenant, order.filter, order.cursor, BATCH)
+        task_ids, following = [view.task_id for view in page.tasks], page.next
+
+    async def verdict(task_id: str) -> Outcome:
+        try:
+            return await act(task_id)
+        except Refusal as refusal:
+            return Outcome(id=task_id, **dict(refusal.verdict()))
+
+    outcomes = await asyncio.gather(*map(verdict, dict.fromkeys(task_ids)))
+    return Outcomes(confirmed=order.confirm, outcomes=outcomes, next=following)
+
+
+async def _retry(node: Node, caller: Caller, order: BulkOrder, task_id: str) -> Outcome:
+    parent = await Parent.read(node, caller, task_id)
+    state = parent.task.state
+    if not state.finished:
+        return await _retry_in_place(node, caller, order, task_id, parent.task)
+    if state.finished.ending.status == "succeeded":
+        raise Refusal("succeeded", "it has succeeded; fork runs it again")
+    point, made = fork.point_of_retry(state), None
+    if order.confirm:
+        made = await parent.fork(point, False, order.order_id, order.comment)
+    else:
+        parent.check(point, False, order.order_id)
+    detail = f"runs again from {fork.describe(state, point)}"
+    if tools := _tools(state, state.left_behind):
+        detail += f"; a person is asked before any new call of {tools}"
+    return Outcome(id=task_id, applied=True, detail=detail, fork=made)
+
+
+async def _retry_in_place(
+    node: Node, caller: Caller, order: BulkOrder, task_id: str, task: OpenTask
+) -> Outcome:
+    request, is_resend = task.state.request, (caller.name, order.order_id) in task.state.verdicts
+    if is_resend:
+        first = task.state.verdicts[caller.name, order.order_id or ""]
+        return Outcome(id=task_id, applied=first.applied, reason=first.reason, detail=first.detail)
+    if request and request.kind == "unknown_outcome":
+        detail = f"{request.tool} may have happened; look, and then settle this task by itself"
+        raise Refusal("write_unsettled", detail)
+    if request is None or request.kind != "failure":
+        raise Refusal("not_failed", "it has not failed")
+    msg = Intervention(intervention_type="confirm", decision="retry", request_id=request.id)
+    detail = Mask.of(task.state).hide(f"tries again after: {request.text}")
+    return await _intervene(node, caller, order, task_id, task, msg, detail)
+
+
+async def _abort(node: Node, caller: Caller, order: BulkAbort, task_id: str) -> Outcome:
+    task = await OpenTask.read(node, ref_of(caller.tenant, task_id))
+    state = task.state
+    undone = [e.id for e in state.standing if order.undo and can_undo(task.flow, e)]
+    left = [name for name in state.left_behind if name not in undone]
+    parts = {"undoes": _tools(state, undone), "leaves": _tools(state, left)}
+    detail = "; ".join(["stops", *(f"{verb} {tools}" for verb, tools in parts.items() if tools)])
+    msg = Intervention(intervention_type="abort", undo=order.undo)
+    return await _intervene(node, caller, order, task_id, task, msg, detail)
+
+
+async def _intervene(
+    node: Node,
+    caller: Caller,
+    order: BulkOrder,
+    task_id: str,
+    task: OpenTask,
+    msg: Intervention,
+    effect: str,
+) -> Outcome:
+    msg = msg.model_copy(update={"task_id": task_id, "comment": order.comment})
+    sender = node.access.sender(caller, "bulk", order.order_id or secrets.token_hex(16), node.now())
+    if order.confirm:
+        verdict = await steer(node, caller.tenant, msg, sender)
+    else:
+        verdict = judge(task.flow, task.state, msg, sender, node.now()).verdict
+    detail = verdict.detail or effect
+    return Outcome(id=task_id, applied=verdict.applied, reason=verdict.reason, detail=detail)
+
+
+def _tools(state: TaskState, calls: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(state.calls[name].tool for name in calls))

@@ -1,0 +1,46 @@
+"""Erases one task because a person asks, ahead of retention."""
+
+from handrail.core.messages import Refusal
+from handrail.core.operating import Erased, Order
+from handrail.core.state import Call, TaskState, read_name
+from handrail.core.values import to_datetime
+from handrail.intervention.operations.audit import record
+from handrail.runtime.access import Caller
+from handrail.runtime.commits import OpenTask
+from handrail.runtime.node import Node
+from handrail.runtime.outbox import letter_ids
+from handrail.store import ref_of
+from handrail.store.upkeep import Upkeep
+
+
+async def erase(node: Node, caller: Caller, task_id: str, order: Order) -> Erased:
+    """Raises Refusal."""
+    upkeep, reserve = Upkeep(node.store.redis), node.project.retention
+    task = await OpenTask.read(node, ref_of(caller.tenant, task_id))
+    state, accepted = task.state, task.state.accepted
+    if not state.finished:
+        raise Refusal("unfinished", "the task has not ended; abort it first")
+    if write := _unsettled(state):
+        detail = f"{write.name} is not settled, and this journal is the only record of it"
+        raise Refusal("write_unsettled", detail)
+    await record(node, caller, "erase", order, task_id=accepted.task_id)
+    await upkeep.uncache([read_name(accepted, c) for c in state.calls.values() if not c.wrote])
+    # The id stays taken, because a redelivered message would otherwise repeat the task's writes.
+    match await upkeep.erase(task.ref, task.version, reserve, letter_ids(state, task.version)):
+        case "changed":
+            raise Refusal("changed", "the task changed just now; look at it, and try again")
+        case "delivering":
+            raise Refusal("delivering", "its result or a card is still to be delivered; try later")
+    relatives = (accepted.forked_from, state.fork.task_id if state.fork else None)
+    return Erased(
+        task_id=accepted.task_id,
+        reserved_until=to_datetime(node.now() + reserve),
+        relatives=list(filter(None, relatives)),
+    )
+
+
+def _unsettled(task: TaskState) -> Call | None:
+    """A write of unknown outcome, or an undo that neither went through nor was waived."""
+    undos = (task.calls.get(effect.undo_id) for effect in task.standing)
+    unfinished = (undo for undo in undos if undo and undo.phase != "skipped")
+    return task.unsettled_write or next(unfinished, None)

@@ -1,0 +1,92 @@
+"""Erases tasks that ended long ago, after archiving them if there is an archive."""
+
+import asyncio
+import gzip
+import logging
+import os
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from handrail.core.values import Instant, encode, to_datetime
+from handrail.runtime.node import Node
+from handrail.store import NewerFormat, StoreUnavailable
+from handrail.store.journal import Tail
+from handrail.store.upkeep import Upkeep
+
+log = logging.getLogger(__name__)
+
+EVERY = 60
+BATCH = 200
+HOLD = 120_000
+SPARED_FOR = 3_600_000  # What cannot go yet must not block those behind it.
+
+
+async def run(node: Node) -> NoReturn:
+    while True:
+        due = 0
+        try:
+            with suppress(StoreUnavailable):
+                due = await sweep(node)
+        except OSError as error:
+            extra = {"event": "archive_failed"}
+            log.error("nothing is erased, because the archive failed: %s", error, extra=extra)
+        await asyncio.sleep(0 if due == BATCH else EVERY)
+
+
+async def sweep(node: Node) -> int:
+    """One batch, by one replica at a time. Says how many tasks were due."""
+    upkeep, holder = Upkeep(node.store.redis), secrets.token_hex(8)
+    refs = await upkeep.expired(node.project.retention, BATCH)
+    if not refs or not await upkeep.lead("retention", holder, HOLD):
+        return 0
+    try:
+        await _retire(node, upkeep, refs)
+    finally:
+        await upkeep.lead("retention", holder, 0)
+    return len(refs)
+
+
+async def _retire(node: Node, upkeep: Upkeep, refs: Sequence[str]) -> None:
+    project, tails = node.project, []
+    for ref in refs:
+        with suppress(NewerFormat):
+            tails.append(await node.store.journal.read(ref))
+    if project.archive and tails:
+        await asyncio.to_thread(_archive, project.archive, tails, node.now())
+    # Only the version that was archived is erased.
+    await asyncio.gather(*(upkeep.erase(tail.ref, tail.version) for tail in tails))
+    later = node.now() - project.retention + SPARED_FOR
+    await asyncio.gather(*(upkeep.spare(ref, later) for ref in refs))
+
+
+def _archive(root: Path, tails: Sequence[Tail], now: Instant) -> None:
+    """Returns once every journal is on disk. `root` is not made: it may be a missing mount."""
+    by_tenant: dict[str, list[bytes]] = {}
+    for tail in tails:
+        tenant, _, task_id = tail.ref.partition(":")
+        line = encode({"tenant": tenant, "task_id": task_id, "events": tail.events})
+        by_tenant.setdefault(tenant, []).append(line + b"\n")
+    name = f"{to_datetime(now):%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}.jsonl.gz"
+    for tenant, lines in by_tenant.items():
+        (directory := root / tenant).mkdir(exist_ok=True)
+        partial = directory / f".{name}"
+        try:
+            partial.touch(0o600)  # Journals are not masked.
+            partial.write_bytes(gzip.compress(b"".join(lines)))
+            _sync(partial)
+            partial.rename(directory / name)
+        finally:
+            partial.unlink(missing_ok=True)
+        _sync(directory)
+    _sync(root)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,76 @@
+"""What operators' commands and retention need of Redis."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from handrail.core.messages import Status, TaskView
+from handrail.core.values import Instant, JsonObject, Millis, encode, parse
+from handrail.store.connection import Connection
+
+Erasure: TypeAlias = Literal["erased", "changed", "delivering"]
+
+
+class Line(Struct, frozen=True):
+    gate: str
+    ahead: int
+    why: str  # The gate's tightest limit just now, as `room` names it.
+    gives: Instant
+
+
+class Place(Struct, frozen=True):
+    """Where a task stands in the schedules."""
+
+    ref: str
+    status: Status
+    lapses: int
+    suspect: bool
+    due: Instant | None = None  # When its timer or lease runs out.
+    claimed: Instant | None = None  # Only while it is leased.
+    ahead: int | None = None  # Of it, among its tenant's runnable tasks.
+    max_running: int | None = None  # Only if the tenant has reached that.
+    behind: str | None = None  # The head of its lane.
+    line: Line | None = None
+
+
+class Upkeep:
+    def __init__(self, redis: Connection) -> None:
+        self._redis, self._prefix = redis, redis.prefix
+
+    async def place(self, ref: str) -> tuple[Place, TaskView] | None:
+        """With the view as it was last committed."""
+        if not (row := await self._redis.script("explain", ref)):
+            return None
+        return msgspec.json.decode(row[0], type=Place), TaskView.model_validate_json(row[1])
+
+    async def note(self, tenant: str, command: JsonObject) -> None:
+        await self._redis.script("note", tenant, encode(command))
+
+    async def commands(self, tenant: str, start: int, count: int) -> list[JsonObject]:
+        key = f"{self._prefix}commands:{tenant}"
+        return list(map(parse, await self._redis.command("LRANGE", key, start, start + count - 1)))
+
+    async def lead(self, job: str, holder: str, length: Millis) -> bool:
+        """Take or renew a job that one holder does at a time. A length of 0 gives it up."""
+        return bool(await self._redis.script("lead", f"job:{job}", holder, length))
+
+    async def expired(self, retention: Millis, count: int) -> list[str]:
+        return [ref.decode() for ref in await self._redis.script("expired", retention, count)]
+
+    async def spare(self, ref: str, as_of: Instant) -> None:
+        """Have retention count as if the task had ended then."""
+        await self._redis.command("ZADD", f"{self._prefix}finished", "XX", as_of, ref)
+
+    async def erase(
+        self, ref: str, version: int, reserve: Millis = 0, letters: Iterable[str] = ()
+    ) -> Erasure:
+        """Not while one of `letters` is unsent. Its ids stay taken for `reserve`."""
+        reply = await self._redis.script("erase", ref, version, reserve, *letters)
+        erasure: Erasure = reply.decode()
+        return erasure
+
+    async def uncache(self, names: Sequence[str]) -> None:
+        if names:
+            await self._redis.command("DEL", *(f"{self._prefix}cache:{name}" for name in names))

@@ -1,0 +1,92 @@
+"""`explain` names what holds a task."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from aiohttp import web
+
+from support.rig import ACME
+from support.waiting import until
+from support.world import calls, says
+
+
+async def because(rig, *causes, task_id="t"):
+    """The first reason, once these are the causes."""
+
+    async def explained():
+        reasons = (await rig.client().explain(task_id)).reasons
+        return [reason.cause for reason in reasons] == list(causes) and reasons[0]
+
+    return await until(explained)
+
+
+@pytest.mark.parametrize(
+    ("limits", "options", "causes", "words"),
+    [
+        ({"max_running": 1}, {}, ["queued", "max_running"], "behind 0"),
+        ({}, {"conversation_id": "c"}, ["lane"], "behind a,"),
+        ({"quotas": {"look": {"concurrency": 1}}}, {}, ["quota"], "concurrency quota of look"),
+        ({"quotas": {"look": "1/hour"}}, {}, ["quota"], "rate quota of look"),
+        ({"budgets": [{"per": "1w", "tokens": 1}]}, {}, ["budget"], "is spent"),
+    ],
+)
+async def test_behind_another_task(rig, world, limits, options, causes, words):
+    world.script(calls("look"), says("Done."))
+    release = world.hold("look")
+    await rig.start(rig.tool("look", "read", timeout="1m"), tenants={"acme": ACME | limits})
+    await rig.enqueue("a", **options)
+    await until(lambda: world.order)
+    await rig.enqueue("t", **options)
+    assert words in (await because(rig, *causes)).detail
+    running = await because(rig, "running", task_id="a")
+    assert running.since <= datetime.now(UTC) < running.until
+    release.set()
+
+
+@pytest.mark.parametrize(
+    ("settings", "reply", "cause", "words"),
+    [
+        ({"level": "critical", "approval": {"approvers": ["bob"]}}, {}, "person", "waits for bob"),
+        ({}, {"headers": {"Retry-After": "30"}}, "back_off", "a retry of look"),
+        ({"breaker": {"last": 1, "pause": "1m"}}, {}, "breaker", "breaker of look"),
+    ],
+)
+async def test_at_a_tool(rig, world, settings, reply, cause, words):
+    world.script(calls("look"))
+    world.tools["look"] = lambda _: web.Response(status=503, **reply)
+    await rig.start(rig.tool("look", **{"level": "read"} | settings))
+    await rig.enqueue("t")
+    reason = await because(rig, cause)
+    assert (words in reason.detail, reason.until > datetime.now(UTC)) == (True, True)
+
+
+async def test_from_no_worker_to_the_end(rig, world):
+    world.script(calls("look"), says("Done."))
+    await rig.start(rig.tool("look", "read"), workers=0)
+    await rig.enqueue("t")
+    await rig.enqueue(["later"], start_at=datetime.now(UTC) + timedelta(days=1))
+    await because(rig, "queued", "no_worker")
+
+    await rig.client().pause("agent", comment="bad prompt")
+    await rig.change()
+    await rig.run("worker")
+    paused = await because(rig, "paused")
+    assert (paused.detail, paused.remedy) == (
+        "alice has paused agent: bad prompt",
+        "handrail resume agent",
+    )
+    await rig.client().resume("agent")
+    assert "tool look" in (await because(rig, "missing_code")).detail
+    await because(rig, "timer", task_id="later")
+    assert await rig.client().abort("t")
+    assert (await because(rig, "finished")).remedy == "handrail retry t"
+
+
+async def test_a_suspect_and_a_newer_format(rig):
+    await rig.start(workers=0)
+    await rig.enqueue("tn")
+    await rig.redis.hset(rig.key("task:acme:t"), "lapses", 2)
+    await rig.redis.zadd(rig.key("due"), {"acme:t": 0})
+    assert "lost 2 workers" in (await because(rig, "suspect", "no_worker")).detail
+    await rig.redis.rpush(rig.key("journal:acme:n"), '{"format":9,"commit":"c","events":[]}')
+    await because(rig, "newer_format", task_id="n")
