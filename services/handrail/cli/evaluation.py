@@ -1,0 +1,122 @@
+"""What `handrail eval` does."""
+
+import asyncio
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+
+from handrail.cli import models
+from handrail.cli.local import INTERRUPTED, local_stack
+from handrail.cli.screen import BAD, GOOD, QUIET, Row, Screen
+from handrail.cli.text import Failure, echo_json
+from handrail.config import ConfigError
+from handrail.core.values import JsonObject, suggest
+from handrail.testing import Case, read_cases
+from handrail.testing.evaluation import Run, evaluate, report, require_models
+from handrail.testing.project import find_config
+
+
+def run(
+    file: Path,
+    repeats: int,
+    min_pass: float,
+    names: Sequence[str],
+    prompts: Sequence[str],
+    replay: bool,
+    model: str | None,
+    model_name: str | None,
+    concurrency: int,
+    config: Path | None,
+    as_json: bool,
+) -> bool:
+    if replay and model:
+        raise click.UsageError("--replay asks no model, so it does not go with --model")
+    if model_name and not model:
+        raise click.UsageError("--model-name goes with --model")
+    progress, config = Screen(stderr=True), config or find_config(file.parent)
+    cases = _read(file, config)  # Mistakes are named before a model is started.
+    names = _chosen(names, [case.name for case in cases], "--case")
+    prompts = _chosen(prompts, cases[0].prompts, "--prompt")
+    with ExitStack() as stack:
+        if model:
+            stack.enter_context(local_stack(exit_code_when_stopped=INTERRUPTED))
+            stack.enter_context(_serving(model, model_name, config, progress))
+            cases = _read(file, config)
+        cases = [case for case in cases if case.name in names]
+        if not replay:
+            try:
+                asyncio.run(require_models(cases, prompts))
+            except ValueError as error:
+                raise Failure(f"{error}\nChoose one with --model, or use --replay.") from None
+
+        def on_run(run: Run) -> None:
+            verdict, colour = ("FAILED", BAD) if run.faults else ("passed", GOOD)
+            prompt = f" ({run.prompt})" if len(prompts) > 1 else ""
+            progress.rows([Row(verdict, run.case.name + prompt, colour)])
+
+        running = evaluate(
+            cases,
+            prompts,
+            repeats=repeats,
+            concurrency=concurrency,
+            real_model=not replay,
+            on_run=on_run,
+        )
+        summary = report(asyncio.run(running), min_pass)
+    if as_json:
+        echo_json(summary)
+    else:
+        _print(summary["prompts"], min_pass)
+    return bool(summary["ok"])
+
+
+def _read(file: Path, config: Path) -> list[Case]:
+    try:
+        return read_cases(file, config=config)
+    except ConfigError as error:
+        raise Failure(str(error)) from None
+
+
+def _chosen(given: Sequence[str], known: Collection[str], flag: str) -> list[str]:
+    for name in (name for name in given if name not in known):
+        raise click.BadParameter(f"there is no {name!r}; {suggest(name, known)}", param_hint=flag)
+    return [name for name in known if name in given or not given]
+
+
+@contextmanager
+def _serving(choice: str, name: str | None, config: Path, screen: Screen) -> Iterator[None]:
+    if "${" + models.URL_VARIABLE not in config.read_text(errors="replace"):
+        detail = f"{config} does not use ${{{models.URL_VARIABLE}}}, so this would have no effect"
+        raise click.BadParameter(detail, param_hint="--model")
+    with TemporaryDirectory() as logs, models.serving(choice, name, Path(logs), screen) as env:
+        os.environ.update(env)
+        yield
+
+
+def _print(prompts: list[JsonObject], min_pass: float) -> None:
+    screen = Screen()
+    for prompt in prompts:
+        for case in (case for case in prompt["cases"] if case["failures"]):
+            screen.heading(f"{case['name']} ({prompt['name']}) passed {_score(case)}")
+            screen.say("\n".join(case["failures"][0]["faults"]), BAD)
+            screen.say(f"\n{case['failures'][0]['story']}", QUIET)
+    screen.say()
+    screen.table(
+        ["PROMPT", "VERSION", "PASS RATE", "GOOD PATH", "BAD PATH", "STEPS", "TOKENS"],
+        [(_cells(each), GOOD if each["pass_rate"] >= min_pass else BAD) for each in prompts],
+    )
+
+
+def _cells(prompt: JsonObject) -> list[str]:
+    paths = (_score(prompt["paths"].get(path)) for path in ("good", "bad"))
+    rate = f"{prompt['passed'] * 100 // prompt['runs']}%"  # Down, so that 100% means all.
+    steps, tokens = f"{prompt['steps']:.1f}", str(prompt["tokens"])
+    return [prompt["name"], prompt["version"], rate, *paths, steps, tokens]
+
+
+def _score(figures: JsonObject | None) -> str:
+    return f"{figures['passed']}/{figures['runs']}" if figures else "-"

@@ -1,0 +1,137 @@
+"""What people do to a task under test, and when."""
+
+from collections.abc import Mapping
+from dataclasses import field
+from typing import Literal, TypedDict, Unpack
+
+from handrail.core.messages import Intervention
+from handrail.core.values import Json, JsonObject
+from handrail.sdk.fields import Duration, definition
+from handrail.sdk.routing import as_json
+
+_STEERING = ("modify", "override", "abort")
+
+
+@definition
+class Act:
+    do: Literal[
+        "approve",
+        "reject",
+        "escalate",
+        "happened",
+        "retry",
+        "answer",
+        "modify",
+        "override",
+        "abort",
+        "wait",
+        "silence",
+    ]
+    by: str | None = None
+    comment: str | None = None
+    during: str | None = None
+    refused: str | None = None
+    result: Json = None
+    params: JsonObject = field(default_factory=dict)
+    step: str | None = None
+    next_step: str | None = None
+    approve: bool = False
+    undo: bool = True
+    duration: Duration | None = None
+
+    def __post_init__(self) -> None:
+        if (self.do == "wait") != (self.duration is not None):
+            raise ValueError("duration goes with wait, which needs one")
+        if self.during and self.do not in _STEERING:
+            raise ValueError("during is for modify, override and abort")
+        if self.do not in ("wait", "silence"):
+            self.message("check", None)
+
+    def message(self, intervention_id: str, request_id: str | None) -> Intervention:
+        steers = self.do in _STEERING
+        return Intervention.model_validate(
+            {
+                "intervention_type": self.do if steers else "confirm",
+                "decision": ("approve" if self.approve else None) if steers else self.do,
+                "intervention_id": intervention_id,
+                "request_id": request_id,
+                "target_step": self.step,
+                "new_params": as_json(self.params),
+                "result": as_json(self.result),
+                "next_step": self.next_step,
+                "undo": self.undo,
+                "comment": self.comment,
+            }
+        )
+
+
+class Who(TypedDict, total=False):
+    by: str
+    """An operator or the requester. By default someone who may decide anything."""
+    comment: str
+    refused: str
+    """The reason for which this must be refused, such as `not_entitled`."""
+
+
+class When(Who, total=False):
+    during: str
+    """A tool or step that is under way. By default, when the task next needs a person."""
+
+
+def approve(**who: Unpack[Who]) -> Act:
+    return Act("approve", **who)
+
+
+def reject(**who: Unpack[Who]) -> Act:
+    return Act("reject", **who)
+
+
+def escalate(**who: Unpack[Who]) -> Act:
+    return Act("escalate", **who)
+
+
+def happened(result: object = None, **who: Unpack[Who]) -> Act:
+    """Say that a write of unknown outcome, or an undo that failed, took effect."""
+    return Act("happened", result=result, **who)
+
+
+def retry(**who: Unpack[Who]) -> Act:
+    return Act("retry", **who)
+
+
+def answer(value: object, **who: Unpack[Who]) -> Act:
+    return Act("answer", result=value, **who)
+
+
+def modify(
+    params: Mapping[str, object],
+    *,
+    step: str | None = None,
+    approve: bool = False,
+    **when: Unpack[When],
+) -> Act:
+    return Act("modify", params=dict(params), step=step, approve=approve, **when)
+
+
+def override(
+    result: object = None,
+    *,
+    step: str | None = None,
+    next_step: str | None = None,
+    **when: Unpack[When],
+) -> Act:
+    return Act("override", result=result, step=step, next_step=next_step, **when)
+
+
+def abort(*, undo: bool = True, **when: Unpack[When]) -> Act:
+    return Act("abort", undo=undo, **when)
+
+
+def wait(duration: Duration) -> Act:
+    """Nobody acts on the open request for so long."""
+    return Act("wait", duration=duration)
+
+
+def silence() -> Act:
+    """Nobody acts on the open request until it expires."""
+    return Act("silence")

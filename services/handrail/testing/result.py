@@ -1,0 +1,141 @@
+"""What became of a task under test."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cached_property
+from typing import Self
+
+import msgspec
+from pydantic import PrivateAttr
+
+from handrail.core import events as ev
+from handrail.core.flow import Flow
+from handrail.core.fold import replay
+from handrail.core.masking import Mask
+from handrail.core.messages import TaskView
+from handrail.core.state import TaskState
+from handrail.core.values import Instant, Json, JsonObject
+from handrail.core.view import view
+from handrail.llm import replay_prompts
+from handrail.testing import story
+from handrail.testing.script import Call
+
+
+def name_of(tool: str, role: str) -> str:
+    return tool if role == "tool" else f"{tool}.{role}"
+
+
+def attempts(journal: Sequence[ev.AnyEvent], *, writes: bool = False) -> list[Call]:
+    calls = replay(journal).calls
+    started = (e for e in journal if isinstance(e, ev.CallStarted) and (e.key or not writes))
+    made = (calls[event.call] for event in started)
+    return [Call(name_of(c.tool, c.role), c.arguments) for c in made if c.role != "rule"]
+
+
+def steps(journal: Sequence[ev.AnyEvent]) -> list[str]:
+    task = replay(journal)
+    return [visit.step for visit in (*task.past, task.visit)]
+
+
+class Result(TaskView, frozen=True):
+    """The view that a client would get, and how the task got there. `print` tells its story."""
+
+    _flow: Flow = PrivateAttr()
+    _journal: Sequence[ev.AnyEvent] = PrivateAttr()
+    _now: Instant = PrivateAttr()
+
+    @classmethod
+    def of(cls, flow: Flow, journal: Sequence[ev.AnyEvent], now: Instant) -> Self:
+        task = replay(journal)
+        result = cls(
+            **dict(view(task, task.finished.ending.status if task.finished else "waiting"))
+        )
+        result._flow, result._journal, result._now = flow, journal, now
+        return result
+
+    @property
+    def calls(self) -> list[Call]:
+        """Every attempt of a tool, as (name, arguments)."""
+        return attempts(self._journal)
+
+    @property
+    def writes(self) -> list[Call]:
+        """Every attempt of a write or an undo, as (name, arguments)."""
+        return attempts(self._journal, writes=True)
+
+    @property
+    def asked(self) -> list[Call]:
+        """Every call that the model or a step asked for, whether or not it was let run."""
+        wanted = (
+            call for call in self._task.calls.values() if call.role not in ("rule", "question")
+        )
+        return [Call(name_of(call.tool, call.role), call.arguments) for call in wanted]
+
+    @property
+    def steps(self) -> list[str]:
+        """The path through a workflow, without what a modify took back."""
+        return steps(self._journal)
+
+    @property
+    def state(self) -> JsonObject:
+        return self._task.values.data
+
+    @property
+    def raw_output(self) -> Json:
+        """`output`, with no sensitive value masked."""
+        return self._task.finished.ending.output if self._task.finished else None
+
+    @property
+    def elapsed(self) -> timedelta:
+        """The waits that were skipped."""
+        return timedelta(milliseconds=self._now - self._task.accepted.at)
+
+    @property
+    def turns(self) -> int:
+        return len(self._replies)
+
+    @property
+    def tokens(self) -> int:
+        return sum(reply.prompt_tokens + reply.completion_tokens for reply in self._replies)
+
+    @property
+    def prompts(self) -> list[JsonObject]:
+        """What the model saw at each turn: `messages` and `tools`."""
+        return list(replay_prompts(self._flow, self._journal))
+
+    @property
+    def events(self) -> list[JsonObject]:
+        """The journal, masked as the API gives it."""
+        events: list[JsonObject] = [self.masked(event) for event in self._plain]
+        return events
+
+    def masked(self, value: Json) -> Json:
+        return self._mask.hide(value)
+
+    def error_about(self, faults: Sequence[str]) -> str:
+        return "\n".join([*faults, "", str(self)])
+
+    def __str__(self) -> str:
+        return story.tell(msgspec.convert(self.events, list[ev.AnyEvent]))
+
+    def __repr__(self) -> str:
+        return f"<task of {self.agent}: {self.status}>"
+
+    @cached_property
+    def _task(self) -> TaskState:
+        return replay(self._journal)
+
+    @cached_property
+    def _plain(self) -> list[JsonObject]:
+        plain: list[JsonObject] = msgspec.json.decode(msgspec.json.encode(self._journal))
+        return plain
+
+    @cached_property
+    def _mask(self) -> Mask:
+        mask = Mask(self._task.accepted.sensitive)
+        mask.learn(self._plain)
+        return mask
+
+    @property
+    def _replies(self) -> list[ev.ModelReplied]:
+        return [event for event in self._journal if isinstance(event, ev.ModelReplied)]

@@ -1,0 +1,25 @@
+import os
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from handrail.cli import main
+
+
+@pytest.fixture(autouse=True)
+def own_surroundings(tmp_path, monkeypatch):
+    """`eval --model` sets variables, and a project's folder joins the import path."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    before = dict(os.environ)
+    for name in [n for n in before if n.startswith("HANDRAIL_") and n != "HANDRAIL_CACHE"]:
+        del os.environ[name]
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def handrail():
+    return lambda *words: CliRunner().invoke(main, words, catch_exceptions=False)
