@@ -42,7 +42,7 @@ _WAIT = "Seconds to wait for the task to end or need a person."
 def generate() -> dict[str, str]:
     """File contents by path."""
     documents = {_path(model): _DIALECT | _schema(model) for model in _MODELS}
-    documents["schemas/event.json"] = _DIALECT | msgspec.json.schema(AnyEvent)
+    documents["schemas/event.json"] = _DIALECT | _event_schema()
     documents |= {"openapi.json": _openapi(), "asyncapi.json": _asyncapi()}
     return {path: json.dumps(document, indent=2) + "\n" for path, document in documents.items()}
 
@@ -50,6 +50,14 @@ def generate() -> dict[str, str]:
 def _schema(model: type[BaseModel]) -> JsonObject:
     mode: JsonSchemaMode = "validation" if issubclass(model, m.Incoming) else "serialization"
     return model.model_json_schema(mode=mode, schema_generator=WithoutTitles)
+
+
+def _event_schema() -> JsonObject:
+    """As callers get them: numbered, and open to the fields of later releases."""
+    schema = msgspec.json.schema(AnyEvent)
+    for definition in schema["$defs"].values():
+        definition.pop("additionalProperties", None)
+    return schema | {"properties": {"seq": {"type": "integer", "minimum": 1}}}
 
 
 def _path(model: type[BaseModel]) -> str:

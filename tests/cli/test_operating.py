@@ -1,9 +1,14 @@
+import asyncio
 import json
+import os
+import pty
 
 import pytest
 from aiohttp import web
 
 from handrail.core import operating
+from support.rig import KEYS
+from support.waiting import until
 from support.world import calls, says
 
 
@@ -30,6 +35,22 @@ async def test_a_bulk_abort_shows_what_it_would_do_and_is_safe_to_repeat(rig, wo
     mixed = await cli("abort", "t", "nobody", "--yes")
     assert (mixed.code, "1 of 2 refused" in mixed.err) == (1, True)
     await rig.reaches("aborted")
+
+
+@pytest.mark.parametrize(("answer", "aborted"), [(b"y\n", ["t"]), (b"\n", [])])
+async def test_on_a_terminal_it_asks_and_touches_only_what_it_showed(rig, launch, answer, aborted):
+    await rig.start(workers=0)
+    await rig.enqueue("t")
+    keyboard, terminal = pty.openpty()
+    where = ["--url", rig.urls["intervention"], "--key", KEYS["alice"]]
+    command = launch("abort", "--status", "queued", *where, stdin=terminal)
+    await until(lambda: "Abort 1 of 1?" in command.output, timeout=120)
+    await rig.enqueue(["later"])
+    os.write(keyboard, answer)
+    assert await asyncio.to_thread(command.ends) == (0 if aborted else 1)
+    assert [view.task_id for view in await rig.tasks("aborted")] == aborted
+    os.close(keyboard)
+    os.close(terminal)
 
 
 async def test_a_bulk_command_goes_past_one_batch(rig, cli):
@@ -82,6 +103,7 @@ async def test_show_says_when_a_fallback_answered(rig, world, cli):
         (["abort"], "either by their ids or by a filter"),
         (["retry", "t", "--status", "failed"], "either by their ids or by a filter"),
         (["abort", "--agent", "", "--status", "queued"], "must not be empty"),
+        (["submit", "agent", "Go.", "--id", ""], "must not be empty"),
         (["pause"], "either an AGENT or --all"),
         (["list", "--label", "shop"], "KEY=VALUE"),
         (["export", "--since", "yesterday"], "neither an age"),

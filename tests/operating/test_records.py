@@ -32,7 +32,13 @@ async def test_every_route_needs_an_operator(rig):
 
 @pytest.mark.parametrize(
     "order",
-    [{}, {"filter": {}}, {"filter": {"state": "queued"}}, {"task_ids": ["t"], "dry_run": True}],
+    [
+        {},
+        {"filter": {}},
+        {"filter": {"agent": ""}},
+        {"filter": {"state": "queued"}},
+        {"task_ids": ["t"], "dry_run": True},
+    ],
 )
 async def test_an_order_that_could_touch_more_than_was_meant_is_refused(rig, order):
     await rig.start(workers=0)
@@ -40,6 +46,13 @@ async def test_an_order_that_could_touch_more_than_was_meant_is_refused(rig, ord
     url = f"{rig.urls['intervention']}/v1/bulk/abort"
     reply = await rig.http.post(url, headers=headers, json=order | {"confirm": True})
     assert reply.status_code == 422
+
+
+async def test_an_empty_name_does_not_mean_the_whole_tenant(rig):
+    await rig.start(workers=0)
+    await rig.client().pause()
+    with pytest.raises(HandrailError, match="agent"):
+        await rig.client().resume("")
 
 
 async def test_another_tenants_tasks_are_out_of_reach(rig):

@@ -22,6 +22,13 @@ _DECIDED = {
 }
 
 
+def unnumbered(entry: JsonObject) -> ev.AnyEvent:
+    """An event as the API gave it. Raises ValidationError if a later release wrote it."""
+    stored = {name: value for name, value in entry.items() if name != "seq"}
+    event: ev.AnyEvent = msgspec.convert(stored, ev.AnyEvent)
+    return event
+
+
 class Narrator:
     """Takes one task's events in order, from the first. Rows labelled as in `omit` are left out."""
 
@@ -33,8 +40,7 @@ class Narrator:
     def tell(self, entry: JsonObject) -> None:
         self.told += 1
         try:
-            stored = {name: value for name, value in entry.items() if name != "seq"}
-            event: ev.AnyEvent = msgspec.convert(stored, ev.AnyEvent)
+            event = unnumbered(entry)
         except msgspec.ValidationError:  # From a newer release.
             self._screen.rows([Row("event", spelled(entry))], to_datetime(entry.get("at", 0)))
             return

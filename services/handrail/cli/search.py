@@ -39,8 +39,8 @@ def _moment(_: click.Context, __: click.Parameter, given: str | None) -> datetim
         raise click.BadParameter(f"{given!r} {hint}") from None
 
 
-def _not_empty(_: click.Context, __: click.Parameter, given: str | None) -> str | None:
-    if given == "":  # As from a shell variable that is not set. It would match every task.
+def not_empty(_: click.Context, __: click.Parameter, given: str | None) -> str | None:
+    if given == "":  # As from a shell variable that is not set.
         raise click.BadParameter("must not be empty")
     return given
 
@@ -56,7 +56,7 @@ def search_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @together(
         click.option("--status", type=click.Choice(_STATUSES), metavar="S", help="Such as failed."),
-        click.option("--agent", callback=_not_empty, help="An agent's or a workflow's name."),
+        click.option("--agent", callback=not_empty, help="An agent's or a workflow's name."),
         label_option("Only tasks with this label. May be repeated."),
         click.option("--since", metavar="WHEN", callback=_moment, help="A time, or an age: 2h."),
         click.option("--until", metavar="WHEN", callback=_moment, help="Accepted before this."),

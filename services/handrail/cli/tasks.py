@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from handrail.cli.connection import client_options, connect, task_argument
-from handrail.cli.search import is_given, label_option, search_options
+from handrail.cli.search import is_given, label_option, not_empty, search_options
 from handrail.cli.text import echo_json, json_object, plain, printable
 
 if TYPE_CHECKING:
@@ -25,7 +25,12 @@ _PAGE = 500
 @click.argument("agent")
 @click.argument("given", metavar="INPUT")
 @click.option("--wait", is_flag=True, help="Wait until the task ends or needs a person.")
-@click.option("--id", "task_id", help="Your own id. The same task again returns the first.")
+@click.option(
+    "--id",
+    "task_id",
+    callback=not_empty,
+    help="Your own id. The same task again returns the first.",
+)
 @click.option("--dry-run", is_flag=True, help="Record writes and do not perform them.")
 @click.option("--text", is_flag=True, help="INPUT is text even if it starts with a brace.")
 @click.option("--requester", help="The person that the task is for.")

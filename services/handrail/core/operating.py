@@ -59,6 +59,8 @@ class BulkOrder(Order, frozen=True):
             raise ValueError("give either task_ids or a filter")
         if self.filter == TaskFilter():
             raise ValueError("filter: needs at least one condition")
+        if self.filter and self.filter.agent == "":
+            raise ValueError("filter.agent: must not be empty")
         return self
 
 

@@ -5,12 +5,12 @@ import inspect
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import httpx
-from httpx_sse import EventSource
+from httpx_sse import EventSource, ServerSentEvent
 from pydantic_core import from_json, to_json
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
@@ -95,9 +95,24 @@ class _Caller:
             },
         )
 
-    def _stream_request(self, task_id: str, after: int) -> httpx.Request:
-        headers = {"Accept": "text/event-stream", "Last-Event-ID": str(after)}
-        return self._request(operations.events(task_id), **headers)
+
+class _Following:
+    """How far a watcher has got, so that it can go on from there after a lost connection."""
+
+    def __init__(self, caller: _Caller, task_id: str, tokens: bool) -> None:
+        self._caller, self._task_id, self._tokens = caller, task_id, tokens
+        self._seen, self.ended = 0, False
+
+    def request(self) -> httpx.Request:
+        headers = {"Accept": "text/event-stream", "Last-Event-ID": str(self._seen)}
+        return self._caller._request(operations.events(self._task_id), **headers)
+
+    def take(self, frame: ServerSentEvent) -> JsonObject | None:
+        if not frame.data or (frame.event == "token" and not self._tokens):
+            return None
+        event: JsonObject = from_json(frame.data)
+        self._seen, self.ended = event.get("seq", self._seen), event["type"] == "task_finished"
+        return event
 
 
 @contextmanager
@@ -194,19 +209,15 @@ class Client(_Caller):
 
     def watch(self, task_id: str, *, tokens: bool = False) -> Iterator[JsonObject]:
         """The journal from its start, and then as it grows, until the task ends."""
-        seen = 0
+        following = _Following(self, task_id, tokens)
         while True:
-            response = self._send(self._stream_request(task_id, seen), stream=True)
-            try:
-                with suppress(httpx.TransportError):
-                    for frame in EventSource(response).iter_sse():
-                        if frame.data and (tokens or frame.event != "token"):
-                            seen = (event := from_json(frame.data)).get("seq", seen)
-                            yield event
-                            if event["type"] == "task_finished":
-                                return
-            finally:
-                response.close()
+            response = self._send(following.request(), stream=True)
+            with closing(response), suppress(httpx.TransportError):
+                for frame in EventSource(response).iter_sse():
+                    if event := following.take(frame):
+                        yield event
+                    if following.ended:
+                        return
             time.sleep(_RECONNECT_AFTER)
 
     def close(self) -> None:
@@ -270,19 +281,15 @@ class AsyncClient(_Caller):
 
     async def watch(self, task_id: str, *, tokens: bool = False) -> AsyncIterator[JsonObject]:
         """The journal from its start, and then as it grows, until the task ends."""
-        seen = 0
+        following = _Following(self, task_id, tokens)
         while True:
-            response = await self._send(self._stream_request(task_id, seen), stream=True)
-            try:
+            async with aclosing(await self._send(following.request(), stream=True)) as response:
                 with suppress(httpx.TransportError):
                     async for frame in EventSource(response).aiter_sse():
-                        if frame.data and (tokens or frame.event != "token"):
-                            seen = (event := from_json(frame.data)).get("seq", seen)
+                        if event := following.take(frame):
                             yield event
-                            if event["type"] == "task_finished":
-                                return
-            finally:
-                await response.aclose()
+                        if following.ended:
+                            return
             await asyncio.sleep(_RECONNECT_AFTER)
 
     async def close(self) -> None:

@@ -66,6 +66,8 @@ def submit(
 
     `context` is business data by its source.
     """
+    if task_id == "":  # The server would make one up, and another for each resend.
+        raise ValueError("task_id must not be empty; leave it out to have one made")
     body = {
         "task_id": uuid.uuid4().hex if task_id is None else task_id,
         "agent": agent,

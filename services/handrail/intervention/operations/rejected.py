@@ -46,7 +46,7 @@ SHOWN = 1000
 HELD_BYTES = 64 << 20
 LONGEST_BODY = 4000
 PATIENCE = 25.0
-SILENCE = 2.0
+SILENCE = 5.0
 
 
 @dataclass(frozen=True)
@@ -119,12 +119,32 @@ async def _held(node: Node, tenant: str) -> AsyncIterator[tuple[list[Kept], bool
 
 
 async def _read(node: Node, tenant: str, queue: AbstractQueue) -> tuple[list[Kept], bool]:
-    waiting = queue.declaration_result.message_count or 0
+    # The reader before may have gone without the broker having taken its messages back yet.
+    for _ in range(20):
+        if queue.declaration_result.consumer_count:
+            await asyncio.sleep(SILENCE / 20)
+            await queue.declare()
+    found = queue.declaration_result
     arrivals: asyncio.Queue[Delivery] = asyncio.Queue()
+    reading = True
+
+    async def arrive(delivery: Delivery) -> None:
+        if reading:
+            arrivals.put_nowait(delivery)
+
+    await queue.consume(arrive)
+    waiting = found.message_count or 0
+    kept, complete = await _sift(node, tenant, arrivals, min(waiting, DEPTH))
+    reading = False
+    return kept, complete and waiting <= DEPTH and not found.consumer_count
+
+
+async def _sift(
+    node: Node, tenant: str, arrivals: asyncio.Queue[Delivery], count: int
+) -> tuple[list[Kept], bool]:
     kept: list[Kept] = []
     size = 0
-    await queue.consume(arrivals.put)
-    for _ in range(min(waiting, DEPTH)):
+    for _ in range(count):
         try:
             delivery = await asyncio.wait_for(arrivals.get(), SILENCE)
         except TimeoutError:  # Someone else consumes this queue too.
@@ -138,7 +158,7 @@ async def _read(node: Node, tenant: str, queue: AbstractQueue) -> tuple[list[Kep
             size += len(delivery.body)
             if len(kept) == SHOWN or size > HELD_BYTES:
                 return kept, False
-    return kept, waiting <= DEPTH
+    return kept, True
 
 
 def _owner(node: Node, delivery: Delivery) -> str | None:

@@ -19,7 +19,9 @@ from handrail.store.upkeep import Upkeep
 log = logging.getLogger(__name__)
 
 EVERY = 60
-BATCH = 200
+BETWEEN_BATCHES = 0.1
+BATCH = 500
+BATCH_BYTES = 32 << 20
 HOLD = 120_000
 SPARED_FOR = 3_600_000  # What cannot go yet must not block those behind it.
 
@@ -33,7 +35,7 @@ async def run(node: Node) -> NoReturn:
         except OSError as error:
             extra = {"event": "archive_failed"}
             log.error("nothing is erased, because the archive failed: %s", error, extra=extra)
-        await asyncio.sleep(0 if due == BATCH else EVERY)
+        await asyncio.sleep(BETWEEN_BATCHES if due else EVERY)
 
 
 async def sweep(node: Node) -> int:
@@ -50,16 +52,24 @@ async def sweep(node: Node) -> int:
 
 
 async def _retire(node: Node, upkeep: Upkeep, refs: Sequence[str]) -> None:
-    project, tails = node.project, []
+    project, size = node.project, 0
+    tails: list[Tail] = []
+    spared: list[str] = []
     for ref in refs:
-        with suppress(NewerFormat):
-            tails.append(await node.store.journal.read(ref))
+        try:
+            tails.append(tail := await node.store.journal.read(ref))
+        except NewerFormat:
+            spared.append(ref)
+            continue
+        if (size := size + len(encode(tail.events))) > BATCH_BYTES:
+            break
     if project.archive and tails:
         await asyncio.to_thread(_archive, project.archive, tails, node.now())
     # Only the version that was archived is erased.
-    await asyncio.gather(*(upkeep.erase(tail.ref, tail.version) for tail in tails))
+    fates = await asyncio.gather(*(upkeep.erase(tail.ref, tail.version) for tail in tails))
+    spared += (tail.ref for tail, fate in zip(tails, fates, strict=True) if fate != "erased")
     later = node.now() - project.retention + SPARED_FOR
-    await asyncio.gather(*(upkeep.spare(ref, later) for ref in refs))
+    await asyncio.gather(*(upkeep.spare(ref, later) for ref in spared))
 
 
 def _archive(root: Path, tails: Sequence[Tail], now: Instant) -> None:

@@ -3,7 +3,7 @@
 -- Replies: erased | changed | delivering
 local ref, version, reserve = unpack(ARGV, 1, 3)
 local task, journal = open(ref), P .. 'journal:' .. ref
-if not task or not redis.call('ZSCORE', P .. 'finished', ref) then return 'changed' end
+if not redis.call('ZSCORE', P .. 'finished', ref) then return 'changed' end
 if redis.call('LLEN', journal) ~= tonumber(version) then return 'changed' end
 for _, queue in ipairs(redis.call('SMEMBERS', P .. 'errands')) do
   if redis.call('ZSCORE', P .. 'errands:' .. queue, ref) then return 'delivering' end
@@ -21,7 +21,7 @@ for _, id in ipairs(ids) do
     redis.call('PEXPIRE', P .. 'alias:' .. id, reserve)
   end
 end
-unindex(task)
-redis.call('DEL', task.key, journal, P .. 'aliases:' .. ref)
+if task then unindex(task) end -- Otherwise it was deleted by hand.
+redis.call('DEL', P .. 'task:' .. ref, journal, P .. 'aliases:' .. ref)
 redis.call('ZREM', P .. 'finished', ref)
 return 'erased'
