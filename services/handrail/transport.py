@@ -9,6 +9,7 @@ from functools import lru_cache
 from time import time
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 from yarl import URL
@@ -56,6 +57,25 @@ class Reply(Struct, frozen=True):
         return round(1000 * min(max(seconds, 0), _LONGEST_RETRY_AFTER))
 
 
+class _CheckedBody(aiohttp.BytesPayload):
+    """aiohttp holds a request's head back for its body, so nothing has left when `check` runs."""
+
+    def __init__(self, body: bytes, check: Callable[[], None]) -> None:
+        super().__init__(body)
+        self._check = check
+        self.objection: Exception | None = None
+
+    async def write_with_length(
+        self, writer: AbstractStreamWriter, content_length: int | None
+    ) -> None:
+        try:
+            self._check()
+        except Exception as error:
+            self.objection = error
+            raise
+        await super().write_with_length(writer, content_length)
+
+
 class Transport:
     def __init__(self) -> None:
         # A server that closes an idle connection just as a write goes out makes its outcome
@@ -80,12 +100,15 @@ class Transport:
         timeout: Millis,
         max_bytes: int,
         on_line: Callable[[bytes], None] | None = None,
+        last_check: Callable[[], None] | None = None,
     ) -> Reply:
         """Raises NotSent or NoReply. Their messages never hold the URL, which may hold a secret.
 
         An event stream goes to `on_line` instead of the reply's body, and `max_bytes` is then
-        for each line.
+        for each line. `last_check` runs as the first byte is about to leave, and what it raises
+        is raised here.
         """
+        checked = _CheckedBody(body or b"", last_check) if last_check else None
         try:
             async with (
                 asyncio.timeout(timeout / 1000),
@@ -93,7 +116,8 @@ class Transport:
                     method,
                     url,
                     headers=headers,
-                    data=body,
+                    data=checked or body,
+                    skip_auto_headers=("Content-Type",) if checked and body is None else None,
                     timeout=_connect_within(timeout),
                     allow_redirects=False,
                 ) as response,
@@ -112,6 +136,8 @@ class Transport:
         except TimeoutError:
             raise NoReply(f"no reply within {timeout / 1000:g} s") from None
         except (aiohttp.ClientError, HttpProcessingError) as error:
+            if checked and checked.objection:
+                raise checked.objection from None
             raise NoReply(f"the connection broke ({type(error).__name__})") from None
 
     async def close(self) -> None:
