@@ -38,6 +38,7 @@ class Project:
     path: Path
     retention: Millis
     imports: Sequence[str]
+    archive: Path | None
     file: ConfigFile
     beyond_file: Sequence[Definition]
 
@@ -103,6 +104,7 @@ def link(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Pro
             faults.append(f"{place}: {error}")
             continue
         faults += (f"{place}: {fault}" for fault in _faults(program, file, versions))
+        faults += (f"{place}: {fault}" for fault in checks.lost_results(program.flow, tools))
         versions[program.flow.name, program.flow.version] = program
     faults += references.faults(file, versions.values(), tool_data)
     tenants = file.tenants or {DEFAULT_TENANT: Tenant()}
@@ -121,6 +123,7 @@ def link(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Pro
         path,
         millis(file.retention),
         file.imports,
+        file.archive and path.parent / file.archive,
         file,
         beyond_file,
     )

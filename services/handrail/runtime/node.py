@@ -12,6 +12,7 @@ from handrail.core.pinning import tighten
 from handrail.core.values import Millis
 from handrail.runtime.access import Access
 from handrail.runtime.outbox import Outbox
+from handrail.runtime.overlay import Overlay
 from handrail.runtime.reloading import follow, version_of
 from handrail.runtime.tally import Tally
 from handrail.store import Store, StoreUnavailable, patiently
@@ -19,7 +20,6 @@ from handrail.store import Store, StoreUnavailable, patiently
 SWEEP_EVERY = 0.25
 SHORTEST_NAP = 0.005
 SWEEP_BATCH = 500
-ERASE_EVERY = 60
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,13 @@ class Node:
         self.publisher = Publisher(self.broker)
         self.outbox = Outbox(self.store, self.publisher)
         self.tally = Tally(self.store)
+        self.overlay = Overlay(self.store, project, self._adopt)
 
     async def open(self) -> None:
         """Waits for Redis. Raises UnsafeStore."""
         await patiently(self.store.redis.open)
         await patiently(lambda: self.store.schedule.sweep(0))  # Sets the clock.
+        await patiently(self.overlay.latest)
         await self._share_out()
 
     def chores(self) -> list[Coroutine[Any, Any, NoReturn]]:
@@ -56,12 +58,13 @@ class Node:
             self.outbox.sweep(),
             self.tally.save_regularly(),
             self._sweep(),
-            self._erase(),
+            self.overlay.follow(),
             follow(self.project.path, self._loaded, self.change),
         ]
 
     async def change(self, project: Project) -> None:
-        self._adopt(project)
+        """Take up a new version of the file."""
+        await self.overlay.declare(project)
         await self._share_out()
 
     async def flow(self, flow_hash: str) -> Flow:
@@ -81,12 +84,6 @@ class Node:
     async def _share_out(self) -> None:
         shares = [(name, t.max_running, t.weight) for name, t in self.project.tenants.items()]
         await patiently(lambda: self.store.schedule.limit(shares))
-
-    async def _erase(self) -> NoReturn:
-        journal = self.store.journal
-        while True:
-            due = await patiently(lambda: journal.erase(self.project.retention, SWEEP_BATCH))
-            await asyncio.sleep(0 if due == SWEEP_BATCH else ERASE_EVERY)
 
     async def _sweep(self) -> NoReturn:
         while True:
