@@ -122,17 +122,21 @@ class Endpoint(ABC):
                 if completion.calls:  # TGI gives a streamed call no finish_reason.
                     completion.finish = completion.finish or "stop"
             elif data and on_text:
+                before = completion.text
                 take(data)
-                on_text(completion.text)
+                if completion.text != before:
+                    on_text(completion.text)
 
         reply = await self._send(path, body, on_line if on_text else None)
         if reply.status != 200:
             raise self._error(reply, path)
+        if reply.body is None:
+            raise ModelError(f"the reply is over {_LONGEST_REPLY} bytes", "none")
         if reply.body:
             take(reply.body)
         if completion.finish in _ABANDONED:  # With none, Ollama and TGI 2.4.0 fail in a stream.
             raise ModelError("the reply ended before it was finished", "retry")
-        if (counted := reply.headers.get("x-prompt-tokens", "")).isdecimal():
+        if (counted := reply.headers.get("x-prompt-tokens", "")).isdecimal() and len(counted) < 10:
             completion.prompt_tokens = int(counted)
         return completion
 

@@ -21,7 +21,7 @@ from handrail.llm.errors import ModelError
 from handrail.llm.inference import complete, note_reading
 from handrail.llm.protocols import PROTOCOLS, Setting
 from handrail.llm.protocols.base import Reading, message
-from handrail.llm.question import Question
+from handrail.llm.question import Question, TemplateFailed
 from handrail.llm.server import ModelServer, TooLong, estimate
 from handrail.llm.transcript import request_of
 from handrail.llm.wire import Completion, Prompt
@@ -58,6 +58,8 @@ class Models:
                 if question.intent:
                     return await _find_intent(server, task, question.agent, question.intent)
                 return await self._take_turn(server, question, on_text)
+            except TemplateFailed as error:
+                return ev.ModelFailed(task.next_turn, str(error), reason="template_failed")
             except ModelError as error:
                 failures.append((server.name, error))
                 if fallback := server.model.fallback:
@@ -80,7 +82,7 @@ class Models:
         style = prompts.style_of(_first_protocol(server, question.task), server.tgi)
         try:
             return estimate(question.prompt(style)[1])
-        except ValueError:
+        except TemplateFailed:
             return 0  # Asking will fail the same way, and say why.
 
     async def faults(self, name: str) -> list[str]:
@@ -138,10 +140,7 @@ class Models:
     ) -> ev.ModelReplied | ev.Condensed:
         flow, task, agent = question.flow, question.task, question.agent
         style = prompts.style_of(protocol_name, server.tgi)
-        try:
-            protocol, prompt = question.prompt(style)
-        except ValueError as error:
-            raise ModelError(f"the instructions of {agent.name}: {error}", "none") from error
+        protocol, prompt = question.prompt(style)
         try:
             show = on_text and (lambda text: on_text(protocol.visible(text)))
             completion = await complete(server, task, prompt, show)
@@ -172,6 +171,7 @@ class Models:
                 style,
                 prompts.fingerprint(prompt),
                 server.model.price.of(sent, completion.completion_tokens) or 0,
+                fallback_for=None if server.name == question.meant_for else question.meant_for,
             )
             reply = vet(flow, task, agent, reply)
             if span and reply.problem not in protocol.sequels:

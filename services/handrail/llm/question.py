@@ -1,12 +1,16 @@
 """One turn that is asked of a model. Its prompt is built once, to be measured and to be sent."""
 
 from handrail.core.commands import AskModel
-from handrail.core.flow import Flow
+from handrail.core.flow import AgentStep, Flow
 from handrail.core.state import TaskState
 from handrail.llm.prompt import build
 from handrail.llm.protocols import Protocol
 from handrail.llm.wire import Prompt
 from handrail.telemetry import content, spans
+
+
+class TemplateFailed(Exception):
+    """No fault of a model, so no fallback helps."""
 
 
 class Question:
@@ -15,16 +19,24 @@ class Question:
         self.intent = work.agent.intent if work.for_intent else None
         self._built: dict[str, tuple[Protocol, Prompt]] = {}
 
+    @property
+    def meant_for(self) -> str:
+        """The agent's own model, which an open breaker may have replaced in the work."""
+        step = self.flow.steps[self.task.visit.step]
+        assert isinstance(step, AgentStep)
+        return step.agent.model
+
     def prompt(self, style: str) -> tuple[Protocol, Prompt]:
-        """Raises ValueError if the agent's template fails."""
+        """Raises TemplateFailed."""
         if style not in self._built:
             with spans.span("build prompt") as span:
                 try:
                     self._built[style] = build(self.flow, self.task, self.agent, style)
                 except ValueError as error:
+                    why = f"the instructions of {self.agent.name}: {error}"
                     if span:
-                        content.fail(span, self.task, str(error), "bad_template", "it failed")
-                    raise
+                        content.fail(span, self.task, why, "bad_template", "it failed")
+                    raise TemplateFailed(why) from error
                 if span:
                     size = self._built[style][1].size
                     span.attributes |= {"handrail.protocol": style, "handrail.prompt.bytes": size}

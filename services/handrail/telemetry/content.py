@@ -21,7 +21,8 @@ _OWN_WORDS = {
     r"|the reply ended before it was finished",
     "mcp_error": r"MCP error -?\d+|its MCP server has no tool",
     "worker_lost": r"its process (died|was lost)",
-    "bad_reply": r"its reply cannot be read|its result cannot be recorded",
+    "bad_reply": r"its reply cannot be read|its result cannot be recorded"
+    r"|the reply is over \d+ bytes",
     "too_long": r"the prompt has \d+ tokens, and \d+ fit"
     r"|the instructions, tools and input alone are too long",
     "bad_template": r"the instructions of [\w-]+: its template failed",

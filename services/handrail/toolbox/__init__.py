@@ -159,6 +159,7 @@ class Toolbox:
             lambda: to_datetime(self._now()),
             dict(tenant.settings),
             dict(tenant.secrets),
+            spans.traceparent(),
         )
 
     @cached_property

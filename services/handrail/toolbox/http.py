@@ -28,7 +28,14 @@ class _Envelope(msgspec.Struct):
 async def send(transport: Transport, endpoint: Http, attempt: Attempt) -> object:
     url, headers, body = _request(endpoint, attempt)
     reply = await transport.send(
-        endpoint.method, url, headers, body, attempt.timeout, endpoint.max_bytes
+        endpoint.method,
+        url,
+        headers,
+        body,
+        attempt.timeout,
+        endpoint.max_bytes,
+        # Connecting takes time, and a process may be paused meanwhile.
+        last_check=attempt.require_on_time if attempt.write else None,
     )
     if 200 <= reply.status < 300:
         return _result(endpoint, reply, attempt.write)
