@@ -147,7 +147,7 @@ async def test_a_timeline_follows_a_task_through_doubt_and_abort(rig, world, ope
     await expect(page.locator("#standing")).to_contain_text("Approval: pay")
     await button(page, "Abort the task").click()
 
-    await expect(page.locator("#timeline > li > a")).to_have_text(
+    await expect(page.locator("#timeline .title")).to_have_text(
         [
             "Task accepted",
             "The model asks for hold",

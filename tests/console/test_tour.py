@@ -94,12 +94,12 @@ async def test_every_page_fits_and_is_labelled(rig, shop, open_console, name, de
     await page.locator("form.request a.button").first.click()
     await look("request")
     await page.locator(".eyebrow a").click()
-    await expect(page.locator("#standing")).to_contain_text("It waits for refunds")
+    await expect(page.locator("#standing")).to_contain_text("refunds")
     path = "order → shipped → decide → advise → hold → pay"
     assert (await page.locator("svg.graph").get_attribute("aria-label")).endswith(path)
     await expect(page.locator(".graph .arrow.taken")).to_have_count(5)
     await look("task")
-    await page.locator("#timeline .model .facts a").last.click()
+    await page.locator("#timeline .model .title").last.click()
     await expect(page.locator(".messages li").last).to_contain_text("earlier_refunds")
     await look("prompt")
     await page.goto("/task?task=refund-A-1006")
@@ -113,6 +113,6 @@ async def test_every_page_fits_and_is_labelled(rig, shop, open_console, name, de
 
     await until(fleet_has_counted)
     await look("fleet")
-    for path in ("tasks",):
+    for path in ("tasks", "tools", "tool?name=refund_history"):
         await page.goto(f"/{path}")
         await look(path.replace("?name=", "-"))

@@ -49,14 +49,14 @@ class Browser:
         self.words = Words("zh" if wanted.lower().startswith("zh") else "en")
 
     async def form(self) -> dict[str, str]:
-        """Every value arrives as text, so that no browser has rounded a long number."""
+        """Every value arrives as text, so no browser has rounded a long number."""
         try:
             form = parse(await self.request.read())
         except ValueError:
             form = None
         if not isinstance(form, dict) or not all(isinstance(v, str) for v in form.values()):
             raise Refusal("invalid", "a form is a JSON object of text")
-        return form
+        return {name: text.replace("\r\n", "\n") for name, text in form.items()}
 
     def page(self, template: str, status: int = 200, /, **context: Any) -> web.Response:
         html = _TEMPLATES.get_template(f"{template}.html").render(

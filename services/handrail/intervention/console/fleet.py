@@ -28,7 +28,8 @@ class Chart:
 
 async def fleet(browser: Browser) -> web.Response:
     seen = await overview(browser.node, browser.caller.tenant)
-    return browser.page("fleet", fleet=seen, charts=_charts(seen, browser.words))
+    pauses = await browser.node.store.gates.pauses(seen.tenant)
+    return browser.page("fleet", fleet=seen, pauses=pauses, charts=_charts(seen, browser.words))
 
 
 def _charts(seen: Overview, _: Words) -> list[Chart]:

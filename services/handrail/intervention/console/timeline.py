@@ -7,7 +7,7 @@ from typing import Literal
 from handrail.core import events as ev
 from handrail.core.fold import apply, replay
 from handrail.core.state import TaskState
-from handrail.core.values import JsonObject
+from handrail.core.values import Json, JsonObject
 from handrail.intervention.console.words import Words, duration, number
 
 
@@ -69,7 +69,7 @@ def _model(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
         case ev.Recalled(exchanges) if exchanges:
             return Entry("model", _("Earlier exchanges recalled: {n}", n=len(exchanges)))
         case ev.IntentFound():
-            return Entry("model", _("The request, as understood"), named={"": event.intent})
+            return Entry("model", _("The request, as understood"), named=_named(event.intent))
         case ev.Condensed():
             return Entry("model", _("Steps condensed to fit: {n}", n=event.briefed), event.summary)
         case ev.RepeatNoticed():
@@ -82,9 +82,8 @@ def _model(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
 
 
 def _reply(event: ev.ModelReplied, _: Words) -> Entry:
-    tokens = _(
-        "{read} + {written} tokens", read=event.prompt_tokens, written=event.completion_tokens
-    )
+    read, written = event.prompt_tokens, event.completion_tokens
+    tokens = _("{read} + {written} tokens", read=read, written=written) if read + written else None
     cost = _("cost {cost}", cost=number(event.cost)) if event.cost else None
     stand_in = event.fallback_for and _("in place of {model}", model=event.fallback_for)
     facts = [event.model, stand_in, tokens, duration(event.took), cost]
@@ -111,7 +110,7 @@ def _calls(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
     took = duration(event.at - call.intent.at) if call.intent and is_timed else None
     match event:
         case ev.CallPlanned(role="tool"):
-            return Entry("tool", _("Calls {tool}", tool=name), named=call.arguments)
+            return Entry("tool", _("Next: {tool}", tool=name), named=call.arguments)
         case ev.CallStarted() if event.attempt > 1:
             return Entry("tool", _("{tool}, attempt {n}", tool=name, n=event.attempt))
         case ev.CallSucceeded() if call.role == "undo":
@@ -119,7 +118,7 @@ def _calls(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
             return Entry("undo", title, named=call.arguments, facts=[took])
         case ev.CallSucceeded() if call.role != "rule":
             # State updates are told when the step ends, with their source.
-            result = {} if event.next or event.result is None else {"": event.result}
+            result = {} if event.next else _named(event.result)
             age = event.stale_for and _("cached, {age} old", age=duration(event.stale_for))
             key = call.intent and call.intent.key and _("key {key}", key=call.intent.key[:8])
             title = _("{tool} returned", tool=name)
@@ -162,10 +161,8 @@ def _people(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
             return Entry("bad", _("Nobody answered in time"), facts=[event.then])
         case ev.RequestDecided():
             title = _.cards.closed_by.format(how=_.cards.closings[event.decision], who=event.by)
-            result = {} if event.result is None else {"": event.result}
-            return Entry(
-                "good" if event.decision == "approve" else "person", title, event.comment, result
-            )
+            is_yes = event.decision == "approve"
+            return Entry("good" if is_yes else "person", title, event.comment, _named(event.result))
         case ev.Intervened(message=message):
             kind = message["intervention_type"]
             what = message["decision"] if kind == "confirm" else kind
@@ -186,5 +183,9 @@ def _people(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
 
 
 def _skipped(event: ev.CallOverridden | ev.StepOverridden, target: str, _: Words) -> Entry:
-    result = {} if event.result is None else {"": event.result}
-    return Entry("person", _("{who} skipped {target}", who=event.by, target=target), None, result)
+    title = _("{who} skipped {target}", who=event.by, target=target)
+    return Entry("person", title, named=_named(event.result))
+
+
+def _named(value: Json) -> JsonObject:
+    return value if isinstance(value, dict) else {} if value is None else {"": value}

@@ -4,7 +4,7 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from handrail.core.messages import Refusal
-from handrail.core.values import explain
+from handrail.core.values import digest, explain
 from handrail.intervention.console.browser import Browser
 from handrail.intervention.console.links import link
 from handrail.runtime.tool_editing import ToolEdit, ToolEditor
@@ -33,20 +33,21 @@ async def change(browser: Browser) -> web.Response:
             definition=None if action == "revert" else form.get("definition", ""),
             agents=[key.removeprefix("agent:") for key in form if key.startswith("agent:")],
             revision=form.get("revision", ""),
-            confirm="confirm" in form,
         )
     except ValidationError as error:
         raise Refusal("invalid", "\n".join(explain(error))) from None
-    review = await (editor.save(edit) if action in ("save", "revert") else editor.check(edit))
+    review = await editor.check(edit)
+    # A confirmation is of these warnings about this text, and of no others.
+    seen = digest(edit.model_dump(), review.warnings)
+    if action in ("save", "revert"):
+        review = await editor.save(edit.model_copy(update={"confirm": form.get("confirm") == seen}))
     if review.saved:
         return browser.answer(go=link("tools", saved=edit.name))
     if review.faults:
         return browser.answer(_lines(_("This cannot be saved:"), review.faults), 422)
     if review.warnings:
         heading = _("It is valid, but needs your confirmation:")
-        return browser.answer(_lines(heading, review.warnings), 409, confirm=True)
-    if not review.changed:
-        return browser.answer(_("Nothing was changed."))
+        return browser.answer(_lines(heading, review.warnings), 409, confirm=seen)
     return browser.answer(_("It is valid, and changes: {names}", names=", ".join(review.changed)))
 
 

@@ -4,6 +4,7 @@ const LOOK_EVERY = 2000;
 const language = document.documentElement.lang;
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const byId = (id) => document.getElementById(id);
+const csrfToken = (page) => page.querySelector("meta[name=csrf]")?.content;
 
 // Times
 
@@ -53,7 +54,7 @@ async function post(form, body) {
   url.searchParams.set("lang", language);
   const headers = {
     "Content-Type": "application/json",
-    "Handrail-CSRF": document.querySelector("meta[name=csrf]").content,
+    "Handrail-CSRF": csrfToken(document),
     "Idempotency-Key": attempts.get(form).id,
   };
   try {
@@ -79,7 +80,10 @@ document.addEventListener("submit", async (event) => {
   if (answer.reload) return location.reload();
   if (answer.go) return location.assign(answer.go);
   (answer.done ? close : tell)(form, answer.message, answer.ok ? "good" : "bad");
-  if (answer.confirm) form.querySelector("[data-confirm]").hidden = false;
+  for (const row of all("[data-confirm]", form)) {
+    row.hidden = !answer.confirm;
+    Object.assign(row.control, { checked: false, value: answer.confirm });
+  }
   form.querySelector("output").focus();
   if (answer.done) form.closest("dialog")?.close();
 });
@@ -88,14 +92,6 @@ document.addEventListener("click", (event) => {
   // The second half of a double click may land on a page that the first half opened.
   if (event.detail > 1 && event.target.closest("form[method=post] button")) event.preventDefault();
   byId(event.target.dataset.opens)?.showModal();
-});
-
-// A confirmation is of the warnings about one text, and of no other.
-document.addEventListener("input", ({ target }) => {
-  const row = target.form?.querySelector("[data-confirm]");
-  if (!row || row.contains(target)) return;
-  row.hidden = true;
-  row.control.checked = false;
 });
 
 // Keeping up
@@ -147,7 +143,8 @@ async function look() {
   if (byId("timeline")) url.searchParams.set("from", byId("timeline").dataset.length);
   const { status, response: fresh } = await load(url);
   const { stale, signedOut } = document.body.dataset;
-  const trouble = status === 200 ? "" : status === 401 ? signedOut : stale;
+  const isOthers = status === 401 || (status === 200 && csrfToken(fresh) !== csrfToken(document));
+  const trouble = isOthers ? signedOut : status === 200 ? "" : stale;
   if (byId("connection").textContent !== trouble) byId("connection").textContent = trouble;
   if (trouble) return;
   localise(fresh);
