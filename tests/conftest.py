@@ -8,6 +8,16 @@ from support.waiting import until
 from support.world import World
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """xdist cannot pass on a lone surrogate, which some tests have logged."""
+    report = yield
+    report.sections = [
+        (n, t.encode(errors="backslashreplace").decode()) for n, t in report.sections
+    ]
+    return report
+
+
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
     """Shared by all tests, each in its own namespace. A test that stops a server has its own."""

@@ -103,7 +103,7 @@ async def test_a_bad_task_is_told_its_fault_and_not_stored(rig, fleet):
         *((TASK | {"input": bad}, 422, "invalid", "input") for bad in (None, "", 5, [])),
         *(
             (TASK | {"task_id": bad}, 422, "invalid", "task_id")
-            for bad in ("", "..", "a\nb", "x" * 201, 1.5, True)
+            for bad in (0, "..", "a\nb", "x" * 201, 1.5, True)
         ),
         (TASK | {"agent": "agnet"}, 422, "unknown_agent", "did you mean 'agent'"),
         (TASK | {"tenant": "other"}, 403, "wrong_tenant", "other"),

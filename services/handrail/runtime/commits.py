@@ -12,7 +12,8 @@ from handrail.core.view import view
 from handrail.runtime.node import Node
 from handrail.runtime.outbox import NEWS, errands_for, letters_for
 from handrail.store import Letter, Watch, patiently
-from handrail.store.journal import Commit, Committed, Fenced, Move, Tail
+from handrail.store.gates import Pass, Refused
+from handrail.store.journal import Commit, Fenced, Move, Tail
 from handrail.telemetry import metrics, milestones
 
 # A view is stored again only by a commit that can have changed it.
@@ -37,6 +38,8 @@ class OpenTask:
         self.flow, self.state = flow, replay(tail.events)
         self.watch: int = Watch.NONE
         self.troubled: Collection[bytes] = ()
+        self.passes: list[Pass] = []  # What the next commit must reserve.
+        self.refusals: list[Refused] = []
 
     @classmethod
     async def of(cls, node: Node, tail: Tail, lease: str | None = None) -> "OpenTask":
@@ -66,7 +69,7 @@ class OpenTask:
         progress: bool = False,
         letters: Sequence[Letter] = (),
     ) -> bool:
-        """False if others' events came first: the state now has them, so decide again.
+        """False if others' events came first, or a pass was refused. Then decide again.
 
         Raises LeaseLost.
         """
@@ -80,7 +83,7 @@ class OpenTask:
         if unseen and after.asking and any(isinstance(event, ev.CardSent) for event in events):
             shown = view(after, "waiting")
         due, line = (wait.until, wait.line) if wait else (None, None)
-        asking = bool(after.asking)
+        asking, passes, self.passes = bool(after.asking), self.passes, []
         reply = await self._node.store.journal.commit(
             Commit(
                 self.ref,
@@ -96,11 +99,15 @@ class OpenTask:
                 letters,
                 errands_for(self.state, after, events),
                 asking if asking != bool(self.state.asking) else None,
+                passes,
             )
         )
+        if isinstance(reply, Refused):
+            self.refusals.append(reply)
+            return False
         if self.lease:
             self._node.tally.decided(
-                after.accepted.tenant, drifted=not isinstance(reply, Committed)
+                after.accepted.tenant, drifted=isinstance(reply, Fenced | Tail)
             )
         if isinstance(reply, Fenced):
             raise LeaseLost(self.ref)

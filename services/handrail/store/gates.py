@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from handrail.core.operating import Pause
-from handrail.core.values import Instant, Millis, encode
+from handrail.core.values import Instant, Millis
 from handrail.store.connection import Connection, patiently
 
 
@@ -27,6 +27,20 @@ class Gate(Struct, frozen=True, omit_defaults=True):
     transit: Millis | None = None  # How long a call may take to reach the service.
     slots: int | None = None
     budgets: tuple[Share, ...] = ()
+
+
+class Pass(Struct, frozen=True, omit_defaults=True):
+    """Asked for in the commit that records the intent, which is made only if it is granted."""
+
+    work: str
+    gate: Gate
+    deadline: Instant | None = None  # A task that parks in the line is woken then at the latest.
+
+
+class Refused(Struct, frozen=True):
+    asked: Pass
+    why: str
+    until: Instant | None
 
 
 class Usage(Struct, frozen=True):
@@ -55,18 +69,6 @@ def pause_gate(tenant: str, agent: str | None) -> str:
 class Gates:
     def __init__(self, redis: Connection) -> None:
         self._redis = redis
-
-    async def reserve(
-        self, ref: str, lease: str, work: str, gate: Gate, deadline: Instant | None
-    ) -> tuple[str, Instant | None]:
-        """Why the call may not start, or an empty reason; and until when, if that is known.
-
-        A task that then parks in the gate's line is woken at `deadline` at the latest.
-        """
-        why, until = await patiently(
-            lambda: self._redis.script("reserve", ref, lease, work, encode(gate), deadline or "")
-        )
-        return why.decode(), until or None
 
     async def settle(
         self, ref: str, work: str, gate: str, used: Usage, failed: bool | None, fuse: Fuse

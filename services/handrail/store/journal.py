@@ -21,6 +21,7 @@ from handrail.core.messages import Refusal, Status, TaskView
 from handrail.core.search import tags
 from handrail.core.values import Instant, Millis, encode
 from handrail.store.connection import Connection, StoreUnavailable, patiently
+from handrail.store.gates import Pass, Refused
 from handrail.store.letters import Letter
 from handrail.store.views import Watch
 
@@ -80,6 +81,7 @@ class Commit(Struct, frozen=True):
     letters: Sequence[Letter] = ()
     errands: Collection[str] = ()  # Their queues.
     asking: bool | None = None  # Whether a request is open now, if that has changed.
+    passes: Sequence[Pass] = ()
 
 
 class Committed(Struct, frozen=True):
@@ -154,7 +156,7 @@ class Journal:
                 return word.decode(), other[0].decode() if other else ref
             await self._redis.script("put", self._flow_key(event.flow), encode(flow))
 
-    async def commit(self, commit: Commit) -> Committed | Fenced | Tail:
+    async def commit(self, commit: Commit) -> Committed | Fenced | Refused | Tail:
         """A Tail is a conflict: the events that were missed. A lease's holder outwaits outages."""
         arguments = (
             commit.ref,
@@ -169,6 +171,7 @@ class Journal:
             int(commit.progress),
             int(any(isinstance(event, ModelReplied | ModelFailed) for event in commit.events)),
             "" if commit.asking is None else int(commit.asking),
+            encode(commit.passes) if commit.passes else "",
             *(part for letter in commit.letters for part in (letter.id, encode(letter))),
             *(part for queue in commit.errands for part in (queue, "")),
         )
@@ -180,6 +183,8 @@ class Journal:
         reply = await (patiently(attempt) if commit.lease else attempt())
         if reply[0] == b"committed":
             return Committed(*reply[1:])
+        if reply[0] == b"refused":
+            return Refused(commit.passes[reply[1]], reply[2].decode(), reply[3] or None)
         return Fenced() if reply[0] == b"fenced" else decode(commit.ref, commit.version, reply[1])
 
     async def read(self, ref: str, version: int = 0) -> Tail:
@@ -198,10 +203,6 @@ class Journal:
             output = TaskView.model_validate_json(view).output
             exchanges.append(Exchange(accepted.state["input"], output))
         return tuple(exchanges)
-
-    async def erase(self, retention: Millis, count: int) -> int:
-        """Remove up to `count` tasks that ended longer ago than that. Says how many were due."""
-        return int(await self._redis.script("erase", retention, count))
 
     async def flow(self, flow_hash: str) -> Flow:
         try:

@@ -1,7 +1,7 @@
 """Decides, by the age of a read's kept result, whether to serve it, refresh it or call the tool."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace as replace_field
 from functools import partial
@@ -32,7 +32,7 @@ class CachedRead:
     async def prepare(
         self,
         demand: Demand,
-        admit: Callable[[Demand], Awaitable[Job | Wait | Denied]],
+        admit: Callable[[Demand], Job | Wait | Denied],
         timeout: Millis,
         takes_slot: bool,
     ) -> ev.CallSucceeded | Job | Wait | Denied:
@@ -44,14 +44,17 @@ class CachedRead:
         stale, last_resort = self._within(self._stale), self._within(self._if_error)
         if stale and not await patiently(lambda: shelf.may_refresh(self._name, timeout)):
             return stale
-        admitted = await admit(replace_field(demand, has_fallback=True) if last_resort else demand)
+        admitted = admit(replace_field(demand, has_fallback=True) if last_resort else demand)
         if isinstance(admitted, Denied):
             return stale or last_resort or admitted
         if isinstance(admitted, Wait):
             return stale or admitted
         if not stale or takes_slot:  # A slot is a task's, and would end with it.
             return partial(self._fetch, admitted, stale)
-        _refreshes.add(refresh := asyncio.ensure_future(self._fetch(admitted, stale)))
+        return partial(self._refresh_behind, admitted, stale)
+
+    async def _refresh_behind(self, job: Job, stale: ev.CallSucceeded) -> ev.AnyEvent:
+        _refreshes.add(refresh := asyncio.ensure_future(self._fetch(job, stale)))
         refresh.add_done_callback(_refreshes.discard)
         return stale
 

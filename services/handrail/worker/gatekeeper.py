@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, TypeAlias
 
 from handrail.config import Tenant
@@ -16,7 +17,7 @@ from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node
 from handrail.sdk import Breaker
 from handrail.sdk.fields import millis
-from handrail.store.gates import Fuse, Gate, Share, Usage, pause_gate
+from handrail.store.gates import Fuse, Gate, Pass, Share, Usage, pause_gate
 from handrail.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 Job: TypeAlias = Callable[[], Awaitable[ev.AnyEvent]]
 
 _NO_QUOTA = Quota()
+_read_rate = cache(read_rate)
 _REASONS = {
     "rate": "the rate quota of {}",
     "concurrency": "the concurrency quota of {}",
@@ -61,10 +63,11 @@ class Gatekeeper:
         # Calls that began before a failure must count too, or a breaker would see only failures.
         self._troubled: set[str] = set()
 
-    async def admit(
+    def admit(
         self, task: OpenTask, tenant: Tenant, work: str, demand: Demand, job: Job
     ) -> Job | Wait | Denied:
-        """The job, now with its reservation; or what to wait for; or why it will not run."""
+        """The job, to start once the next commit has reserved for it; or what to wait for, or why
+        it will not run, if the last one could not."""
         if demand.writes or demand.kind == "model":
             if isinstance(allowed := self.unless_paused(task, job, demand.writes), Wait):
                 return allowed
@@ -73,13 +76,11 @@ class Gatekeeper:
         # With no limit to keep and no failure to count, a call costs Redis nothing.
         troubled = name in self._troubled or name.encode() in task.troubled
         if gated := bool(troubled or tenant.budgets or demand.name in tenant.quotas):
-            gate = _gate(name, tenant, demand)
-            why, until = await self._gates.reserve(
-                task.ref, task.lease or "", work, gate, demand.deadline
-            )
-            if why:
-                metrics.THROTTLED.labels(why.replace(" ", "_")).inc()
-                return _turned_back(why, until, name, demand)
+            for refused in task.refusals:
+                if (refused.asked.work, refused.asked.gate.gate) == (work, name):
+                    metrics.THROTTLED.labels(refused.why.replace(" ", "_")).inc()
+                    return _turned_back(refused.why, refused.until, name, demand)
+            task.passes.append(Pass(work, _gate(name, tenant, demand), demand.deadline))
 
         async def settled() -> ev.AnyEvent:
             sent = self._node.now() if gated else 0
@@ -87,9 +88,7 @@ class Gatekeeper:
                 outcome = await job()
             except asyncio.CancelledError:
                 if gated:
-                    settling = asyncio.create_task(self._settle(task, work, name, demand, sent))
-                    self._settling.add(settling)
-                    settling.add_done_callback(self._settling.discard)
+                    self._meanwhile(self._settle(task, work, name, demand, sent))
                 raise
             served = outcome.model if isinstance(outcome, ev.ModelReplied) else demand.name
             self._node.tally.spent(
@@ -97,8 +96,10 @@ class Gatekeeper:
             )
             if _failed(demand, outcome):
                 self._troubled.add(name)
-            if gated or name in self._troubled:
+            if troubled or tenant.budgets or name in self._troubled:
                 await self._settle(task, work, name, demand, sent, outcome)
+            elif gated:  # Nothing is lost if this comes late, so it shares the commit's round trip.
+                self._meanwhile(self._settle(task, work, name, demand, sent, outcome))
             return outcome
 
         return settled
@@ -118,6 +119,10 @@ class Gatekeeper:
             return ev.ModelFailed(task.state.next_turn, why, retryable=True, charged=False)
 
         return checked
+
+    def _meanwhile(self, settlement: Coroutine[None, None, None]) -> None:
+        self._settling.add(settling := asyncio.create_task(settlement))
+        settling.add_done_callback(self._settling.discard)
 
     async def _settle(
         self,
@@ -159,7 +164,7 @@ def _pause(task: OpenTask) -> Wait | None:
 
 def _gate(name: str, tenant: Tenant, demand: Demand) -> Gate:
     quota = tenant.quotas.get(demand.name, _NO_QUOTA)
-    rate, window = read_rate(quota.rate) if quota.rate else (None, None)
+    rate, window = _read_rate(quota.rate) if quota.rate else (None, None)
     shares = (_share(name.partition(":")[0], budget, demand) for budget in tenant.budgets)
     budgets = tuple(share for share in shares if share.amount or share.on_spent)
     return Gate(name, rate, window, window and _transit(window), quota.concurrency, budgets)

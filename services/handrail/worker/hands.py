@@ -46,7 +46,7 @@ class Hands:
             reason = f"a worker that has {lack or f'tenant {task.accepted.tenant}'}"
             return Wait(self._node.now() + LOOK_AGAIN_AFTER, reason)
         if isinstance(work, AskModel):
-            return await self._prepare_model(held, task, work, tenant)
+            return self._prepare_model(held, task, work, tenant)
         job = partial(self._toolbox.invoke, held.flow, task, work.call)
         if work.call.role == "undo":
             return self._gatekeeper.unless_paused(held, job, writes=True)
@@ -66,7 +66,7 @@ class Hands:
     async def _recall(self, ref: str, keep: int) -> ev.Recalled:
         return ev.Recalled(await patiently(lambda: self._node.store.journal.recall(ref, keep)))
 
-    async def _prepare_model(
+    def _prepare_model(
         self, held: OpenTask, task: TaskState, work: AskModel, tenant: Tenant
     ) -> Job | Wait:
         models, model, flow = self._models, self._project.models[work.model], held.flow
@@ -86,9 +86,9 @@ class Hands:
             prompt = models.prompt_tokens(question)
             cost = model.price.of(prompt, model.max_tokens)
             demand = replace_field(demand, tokens=prompt + model.max_tokens, cost=cost)
-        admitted = await self._gatekeeper.admit(held, tenant, work.id, demand, ask)
+        admitted = self._gatekeeper.admit(held, tenant, work.id, demand, ask)
         if admitted is BREAKER_OPEN and model.fallback:
-            return await self._prepare_model(held, task, _asking(work, model.fallback), tenant)
+            return self._prepare_model(held, task, _asking(work, model.fallback), tenant)
         if isinstance(admitted, Denied):
             return _gives(ev.ModelFailed(task.next_turn, f"model {work.model}: {admitted.why}"))
         return admitted
@@ -112,7 +112,7 @@ class Hands:
         admit = partial(self._gatekeeper.admit, held, tenant, work.id, job=job)
         found: ev.CallSucceeded | Job | Wait | Denied
         if tool.cache is None or call.wrote:
-            found = await admit(demand)
+            found = admit(demand)
         else:
             quota, timeout = tenant.quotas.get(call.tool), held.flow.tools[call.tool].timeout
             read = CachedRead(self._node.store, task.accepted, call, tool.cache)

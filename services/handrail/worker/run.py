@@ -80,12 +80,13 @@ class Run:
             outcomes, progress, self._progressed = self._outcomes[:], self._progressed, False
             plan, jobs = await self._plan(task, outcomes)
             events = [*outcomes, *plan.events]
-            if (events or behind or not plan.work) and not await _commit(
-                task, events, plan, progress
-            ):
+            commits = events or task.passes or behind or not plan.work
+            if commits and not await _commit(task, events, plan, progress):
                 self._progressed |= progress
+                self._behind |= behind
                 continue  # Outcomes are kept, and decisions are made again.
             del self._outcomes[: len(outcomes)]
+            task.refusals.clear()
             self.version, self.suspect = task.version, self.suspect and not progress
             if not plan.work:
                 return

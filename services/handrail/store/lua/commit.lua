@@ -3,7 +3,8 @@
 -- finishing the task. After the fixed arguments come pairs of letter id and letter, or of
 -- an errand's queue and ''.
 -- Replies: committed <tasks made runnable> <watch> <troubled gates> | fenced | conflict <entries missed>
-local ref, version, lease, entry, move, status, view, due, line, progress, answered, asking = unpack(ARGV, 1, 12)
+--          | refused <which pass> <why> <until>
+local ref, version, lease, entry, move, status, view, due, line, progress, answered, asking, passes = unpack(ARGV, 1, 13)
 local journal, task = P .. 'journal:' .. ref, open(ref)
 local RESEND_AFTER = 5000
 
@@ -16,6 +17,10 @@ end
 -- A journal is shorter than its writer knows only if a failover lost its end.
 if not task or ahead < 0 or (lease ~= '' and lease ~= task.lease) then return { 'fenced' } end
 if behind then return { 'conflict', redis.call('LRANGE', journal, version, -1) } end
+for number, pass in ipairs(passes ~= '' and cjson.decode(passes) or {}) do
+  local why, gives = reserve(task, pass.work, pass.gate, pass.deadline)
+  if why then return { 'refused', number - 1, why, gives } end
+end
 
 if entry ~= '' then redis.call('RPUSH', journal, entry) end
 if view ~= '' then redis.call('HSET', task.key, 'view', view) end
@@ -29,7 +34,7 @@ if asking == '1' then
 elseif asking == '0' then
   redis.call('ZREM', P .. 'index:' .. tenant_of(ref) .. ':asking', ref)
 end
-for i = 13, #ARGV, 2 do
+for i = 14, #ARGV, 2 do
   local name = ARGV[i]
   if ARGV[i + 1] ~= '' then
     redis.call('HSET', P .. 'letters', name, ARGV[i + 1])

@@ -39,8 +39,8 @@ local function room(gate, spec, time)
       limit(math.ceil((budget.limit - used - reserved) / budget.amount), 'reserved')
     end
   end
-  local running = redis.call('SCARD', P .. 'holders:' .. gate)
   local breaker = redis.call('HMGET', P .. 'breaker:' .. gate, 'allow', 'reopens')
+  local running = (breaker[1] or spec.slots) and redis.call('SCARD', P .. 'holders:' .. gate)
   if breaker[1] then
     if time < tonumber(breaker[2]) then return 0, 'breaker', tonumber(breaker[2]) end
     limit(breaker[1] - running, 'breaker')
@@ -49,8 +49,9 @@ local function room(gate, spec, time)
   if spec.rate then
     local log = P .. 'rate:' .. gate
     redis.call('ZREMRANGEBYSCORE', log, '-inf', time - spec.window)
-    local oldest = redis.call('ZRANGE', log, 0, 0, 'WITHSCORES')[2]
-    limit(spec.rate - redis.call('ZCARD', log), 'rate', oldest and oldest + spec.window)
+    local left = spec.rate - redis.call('ZCARD', log)
+    local oldest = left <= CALL_BATCH and redis.call('ZRANGE', log, 0, 0, 'WITHSCORES')[2]
+    limit(left, 'rate', oldest and oldest + spec.window)
   end
   return free, why, gives
 end
@@ -61,16 +62,15 @@ local function log_call(hold, arrived_by)
 end
 
 local function called(gate, time)
-  redis.call('ZREMRANGEBYSCORE', P .. 'called:' .. gate, '-inf', time - CALL_HOLDS)
-  return redis.call('ZCARD', P .. 'called:' .. gate)
+  local count = redis.call('ZCARD', P .. 'called:' .. gate)
+  return count > 0 and count - redis.call('ZREMRANGEBYSCORE', P .. 'called:' .. gate, '-inf', time - CALL_HOLDS) or 0
 end
 
 -- Wakes as many from the head of a line as there is room for, and says how many.
 local function call_next(gate)
   local line, time, woken = P .. 'line:' .. gate, now(), 0
   if redis.call('EXISTS', line) == 0 then
-    redis.call('ZREM', P .. 'gates', gate)
-    redis.call('HDEL', P .. 'specs', gate)
+    if redis.call('ZREM', P .. 'gates', gate) == 1 then redis.call('HDEL', P .. 'specs', gate) end
     return 0
   end
   local free, why, gives = room(gate, spec_of(gate), time)
@@ -117,6 +117,38 @@ local function leave_line(task)
   redis.call('ZREM', P .. 'called:' .. task.line, task.ref)
   redis.call('SREM', P .. 'lined:' .. tenant_of(task.ref), task.ref)
   redis.call('HDEL', task.key, 'line')
+  task.line = false
+end
+
+-- Lets one piece of a task's work through a gate. Or returns why not, and until when.
+local function reserve(task, work, spec, deadline)
+  local gate, holds, time = spec.gate, P .. 'holds:' .. task.ref, now()
+  if task.holds and redis.call('HEXISTS', holds, work) == 1 then return end
+
+  local its_turn = task.line == gate
+  local ahead = its_turn and 0 or redis.call('ZCARD', P .. 'line:' .. gate)
+  local free, why, gives = room(gate, spec, time)
+  if not its_turn then free = ahead > 0 and 0 or free - called(gate, time) end
+  if its_turn or free > 0 then leave_line(task) end
+  if free <= 0 then
+    if why == 'rate' then gives = math.max(gives, time) + math.floor(ahead / spec.rate) * spec.window end
+    redis.call('HSET', task.key, 'deadline', deadline or '')
+    redis.call('HSET', P .. 'specs', gate, cjson.encode(spec))
+    redis.call('ZADD', P .. 'gates', 'NX', time + LOOK_AGAIN, gate)
+    return why == '' and 'line' or why, gives
+  end
+
+  redis.call('HDEL', task.key, 'place')
+  if not task.holds then task.holds = redis.call('HSET', task.key, 'holds', 1) end
+  redis.call('SADD', P .. 'holders:' .. gate, task.ref .. ' ' .. work)
+  if spec.rate then
+    spec.ticket = redis.call('INCR', P .. 'seq')
+    log_call(spec, time + spec.transit)
+  end
+  redis.call('HSET', holds, work, cjson.encode(spec))
+  for _, budget in ipairs(spec.budgets or {}) do
+    redis.call('HINCRBY', P .. 'budget:' .. budget.name, 'reserved', budget.amount)
+  end
 end
 
 -- Gives back what one piece of work reserved, and returns that, if anything.

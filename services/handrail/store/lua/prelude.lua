@@ -31,9 +31,13 @@
 local P = KEYS[1]
 local SUSPECT = 2 -- leases lapsed without progress
 
+local instant
 local function now()
-  local clock = redis.call('TIME')
-  return clock[1] * 1000 + math.floor(clock[2] / 1000)
+  if not instant then
+    local clock = redis.call('TIME')
+    instant = clock[1] * 1000 + math.floor(clock[2] / 1000)
+  end
+  return instant
 end
 
 local function tenant_of(ref)

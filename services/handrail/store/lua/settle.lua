@@ -19,6 +19,10 @@ end
 local key, troubled = P .. 'breaker:' .. gate, P .. 'troubled:' .. tenant_of(ref)
 local f = redis.call('HMGET', key, 'recent', 'allow', 'reopens', 'pause')
 local allow = tonumber(f[2])
+if outcome == '0' and not f[1] then
+  redis.call('SREM', troubled, gate)
+  return { call_next(gate), 0, 0, spent }
+end
 -- Once it is open, only the calls that it let through count.
 if outcome ~= '' and (not allow or (hold and time >= tonumber(f[3]))) then
   local recent = string.sub((f[1] or '') .. outcome, -last)
