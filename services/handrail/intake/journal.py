@@ -10,7 +10,7 @@ from handrail.core import events as ev
 from handrail.core.masking import Mask
 from handrail.core.values import encode
 from handrail.intake.watchers import Watchers
-from handrail.store import StoreUnavailable
+from handrail.store import NewerFormat, StoreUnavailable
 from handrail.store.journal import Journal
 
 LOOK_EVERY = 5.0  # News may be lost, and an idle stream needs a sign of life.
@@ -43,12 +43,12 @@ class Telling:
 async def stream(
     request: web.Request, journal: Journal, watchers: Watchers, ref: str, after: int
 ) -> web.StreamResponse:
-    telling, version, shown = Telling(after), 0, ""
+    telling, shown = Telling(after), ""
     response = web.StreamResponse(headers=_HEADERS)
-    await response.prepare(request)
-    with watchers.watch(ref) as watcher, suppress(StoreUnavailable, ConnectionError):
+    with watchers.watch(ref) as watcher, suppress(ConnectionError):
+        tail = await journal.read(ref)  # While a failure can still have a status of its own.
+        await response.prepare(request)
         while not watchers.closing:
-            tail = await journal.read(ref, version)
             frames = [b"id: %d\ndata: %s\n\n" % numbered for numbered in telling.tell(tail.events)]
             ended = any(isinstance(event, ev.TaskFinished) for event in tail.events)
             if any(isinstance(event, ev.ModelReplied | ev.ModelFailed) for event in tail.events):
@@ -56,10 +56,14 @@ async def stream(
             if tail.draft not in ("", shown) and not ended:
                 frames.append(_token_frame(shown, tail.draft))
             await response.write(b"".join(frames) or b":\n\n")
-            version, shown = tail.version, tail.draft
             if ended:
                 break
-            await watcher.wait(LOOK_EVERY)
+            shown = tail.draft
+            try:
+                await watcher.wait(LOOK_EVERY)
+                tail = await journal.read(ref, tail.version)
+            except (StoreUnavailable, NewerFormat):
+                break  # The caller comes back with its Last-Event-ID.
     return response
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from handrail.core.messages import TaskView
+from handrail.store.formats import read_view
 
 
 class Watcher:
@@ -24,7 +25,7 @@ class Watcher:
         timer.cancel()
         self._changed.clear()
         view, self._view = self._view, b""
-        return TaskView.model_validate_json(view) if view else None
+        return read_view(view) if view else None
 
 
 class Watchers:

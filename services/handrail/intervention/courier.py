@@ -16,7 +16,7 @@ from handrail.intervention.switchboard import Switchboard
 from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node
 from handrail.runtime.outbox import CARDS, RESULTS
-from handrail.store import StoreUnavailable
+from handrail.store import NewerFormat, StoreUnavailable
 from handrail.store.errands import Errand
 from handrail.transport import Transport
 
@@ -26,6 +26,7 @@ AT_ONCE = 32  # Of each queue.
 LOOK_EVERY = 0.5
 GRACE = 2.0
 LONGEST_PAUSE: Millis = 60_000
+LEFT_FOR: Millis = 2_000  # For a replica of a later release.
 
 
 class Courier:
@@ -78,14 +79,22 @@ class Courier:
     async def _run(self, errand: Errand) -> None:
         move, hold = self._errands.move, self._hold
         with suppress(HoldLost, StoreUnavailable):
-            pause = await while_held(self._try(errand), lambda: move(errand, "keep", hold), hold)
-            await move(errand, "postpone" if pause else "finish", pause)
+            try:
+                pause = await while_held(
+                    self._try(errand), lambda: move(errand, "keep", hold), hold
+                )
+            except NewerFormat:
+                await move(errand, "leave", LEFT_FOR)
+            else:
+                await move(errand, "postpone" if pause else "finish", pause)
 
     async def _try(self, errand: Errand) -> Millis:
         """The pause before the next attempt, or 0 if none is needed."""
         try:
             await self._perform(errand)
             return 0
+        except NewerFormat:
+            raise
         except Refusal:  # The task is gone.
             return 0
         except TryLater as error:

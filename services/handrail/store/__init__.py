@@ -3,8 +3,9 @@
 from handrail.store.connection import Connection, StoreUnavailable, UnsafeStore, patiently
 from handrail.store.errands import Errands
 from handrail.store.fleet import Fleet
+from handrail.store.formats import NewerFormat
 from handrail.store.gates import Gates
-from handrail.store.journal import Journal, NewerFormat, StoreFull
+from handrail.store.journal import Journal, StoreFull
 from handrail.store.letters import Letter, Letters
 from handrail.store.schedule import Claim, Schedule
 from handrail.store.shelf import Shelf

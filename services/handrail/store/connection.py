@@ -37,7 +37,7 @@ _LUA = {
     for path in files(__package__).joinpath("lua").iterdir()
 }
 _PRELUDE, _GATES = _LUA.pop("prelude"), _LUA.pop("gates")
-_GATED = ("commit", "sweep", "settle", "explain")
+_GATED = ("commit", "sweep", "settle", "put_back", "explain")
 _SCRIPTS = {name: _PRELUDE + _GATES * (name in _GATED) + body for name, body in _LUA.items()}
 _SHAS = {name: hashlib.sha1(s, usedforsecurity=False).hexdigest() for name, s in _SCRIPTS.items()}
 

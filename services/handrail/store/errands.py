@@ -32,7 +32,7 @@ class Errands:
         return [Errand(queue.decode(), ref.decode(), tries, holder) for queue, ref, tries in rows]
 
     async def move(
-        self, errand: Errand, move: Literal["keep", "postpone", "finish"], span: Millis = 0
+        self, errand: Errand, move: Literal["keep", "postpone", "leave", "finish"], span: Millis = 0
     ) -> bool:
         """False if it has another holder by now."""
         return bool(

@@ -17,25 +17,19 @@ from handrail.core.events import (
     TaskAccepted,
 )
 from handrail.core.flow import Flow
-from handrail.core.messages import Refusal, Status, TaskView
+from handrail.core.messages import Status, TaskView
 from handrail.core.search import tags
 from handrail.core.values import Instant, Millis, encode
 from handrail.store.connection import Connection, StoreUnavailable, patiently
+from handrail.store.formats import FORMAT, NewerFormat, read_view
 from handrail.store.gates import Pass, Refused
 from handrail.store.letters import Letter
 from handrail.store.views import Watch
-
-FORMAT = 1
 
 Move: TypeAlias = Literal["stay", "park", "wake", "finish"]
 Admission: TypeAlias = Literal[
     "accepted", "blocked", "conflict", "full", "no_memory", "repeated", "merged"
 ]
-
-
-class NewerFormat(Refusal):
-    def __init__(self, why: object) -> None:
-        super().__init__("newer_format", f"a later release of Handrail wrote this task ({why})")
 
 
 class StoreFull(StoreUnavailable):
@@ -200,7 +194,7 @@ class Journal:
         for entry, view in reversed(await self._redis.script("recall", ref, keep)):
             accepted = decode(ref, 0, [entry]).events[0]
             assert isinstance(accepted, TaskAccepted)
-            output = TaskView.model_validate_json(view).output
+            output = read_view(view).output
             exchanges.append(Exchange(accepted.state["input"], output))
         return tuple(exchanges)
 

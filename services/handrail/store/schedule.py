@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from handrail.core.values import Instant, Millis
-from handrail.store.connection import Connection
+from handrail.store.connection import Connection, patiently
 
 SUSPECT = 2  # As in prelude.lua.
 _RENEWALS_PER_SCRIPT = 500
@@ -51,6 +51,10 @@ class Schedule:
         lease = secrets.token_urlsafe(12)
         rows = await self._redis.script("claim", count, lease, length, int(take_suspect))
         return [Claim(ref.decode(), lease, *rest) for ref, *rest in rows]
+
+    async def put_back(self, claim: Claim, pause: Millis) -> None:
+        """Leave a task to a later release, at no cost to it."""
+        await patiently(lambda: self._redis.script("put_back", claim.ref, claim.lease, pause))
 
     async def renew(self, leases: Sequence[tuple[str, str]], length: Millis) -> list[int]:
         """For each ref and lease, the task's version, or -1 if the lease is lost."""

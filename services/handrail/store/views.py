@@ -1,11 +1,13 @@
 """Views are stored beside journals, so that reading one costs the same at step 5 and step 500."""
 
+from contextlib import suppress
 from enum import IntEnum
 
 from handrail.core.messages import TaskPage, TaskView, WaitingFor
 from handrail.core.search import TaskFilter, tags
 from handrail.core.values import to_instant
 from handrail.store.connection import Connection
+from handrail.store.formats import NewerFormat, read_view
 
 _NO_CURSOR = 2**53
 
@@ -50,15 +52,21 @@ class Views:
             below = int(reached or 0)
             rows += found
         following = rows[limit - 1][0].decode() if len(rows) > limit else None
-        return TaskPage(tasks=[_view(row) for row in rows[:limit]], next=following)
+        tasks = []
+        for row in rows[:limit]:
+            with suppress(NewerFormat):  # It must not hide the others.
+                tasks.append(_view(row))
+        return TaskPage(tasks=tasks, next=following)
 
 
 def _view(row: list[bytes]) -> TaskView:
     """Claims, timers and lanes change a status without a commit, so it is stored apart."""
-    status, view = row[1].decode(), TaskView.model_validate_json(row[2])
+    status, view = row[1].decode(), read_view(row[2])
     if view.final and row[3]:
         return view.model_copy(update={"discarded": row[3].decode()})
+    if status == "waiting" and row[4]:
+        return view.model_copy(update={"status": status, "waiting_for": NEWER_WORKER})
     if status == view.status:
         return view
-    waiting_for = (BEHIND_LANE if row[4] else NEWER_WORKER) if status == "waiting" else None
+    waiting_for = BEHIND_LANE if status == "waiting" else None
     return view.model_copy(update={"status": status, "waiting_for": waiting_for})

@@ -10,7 +10,7 @@ from handrail.core.fold import apply_all
 from handrail.runtime.commits import LeaseLost, OpenTask
 from handrail.runtime.node import Node
 from handrail.store import Claim, NewerFormat, patiently
-from handrail.store.journal import Commit, Move, decode
+from handrail.store.journal import Move, decode
 from handrail.telemetry import metrics, milestones, spans, steps
 from handrail.worker.gatekeeper import Job
 from handrail.worker.hands import LOOK_AGAIN_AFTER, Hands
@@ -55,9 +55,7 @@ class Run:
             await self._report_late()
         except NewerFormat as error:
             log.warning("left for a newer worker: %s", error, extra={"event": "newer_format"})
-            due = self._node.now() + LOOK_AGAIN_AFTER
-            parting = Commit(claim.ref, self.version, claim.lease, (), "park", "waiting", due=due)
-            await self._node.store.journal.commit(parting)
+            await self._node.store.schedule.put_back(claim, LOOK_AGAIN_AFTER)
         except Exception:
             # The lease lapses, and in the end the task fails as one that kills its workers.
             log.exception("a task broke its run", extra={"event": "run_broke", "task": claim.ref})

@@ -6,7 +6,7 @@ local rotation, time, claimed = P .. 'rotation', now(), {}
 local function claim(ref)
   local task = open(ref)
   if not task then return end -- Deleted by hand; failing now would strand those already claimed.
-  redis.call('HSET', task.key, 'lease', lease, 'claimed', time)
+  redis.call('HSET', task.key, 'lease', lease, 'claimed', time, 'unread', '')
   redis.call('ZADD', P .. 'due', time + length, ref)
   redis.call('HINCRBY', P .. 'running', tenant_of(ref), 1)
   if task.status ~= 'undoing' then set_status(task, 'running') end

@@ -1,4 +1,5 @@
--- errand: what its holder does with one: keep | postpone | finish. `span` is for the first two.
+-- errand: what its holder does with one: keep | postpone | leave | finish. `span` is for all but
+-- the last. Only `postpone` counts as a failure.
 -- One that a commit asked for again while it was held is due at once.
 -- Replies: 1 | 0 if it has another holder
 local queue, ref, holder, move, span = unpack(ARGV)
@@ -10,9 +11,9 @@ if move == 'keep' then
 elseif redis.call('HEXISTS', errand, 'again') == 1 then
   redis.call('DEL', errand)
   redis.call('ZADD', due, now(), ref)
-elseif move == 'postpone' then
+elseif move ~= 'finish' then
   redis.call('HDEL', errand, 'holder')
-  redis.call('HINCRBY', errand, 'failures', 1)
+  if move == 'postpone' then redis.call('HINCRBY', errand, 'failures', 1) end
   redis.call('ZADD', due, now() + span, ref)
 else
   redis.call('DEL', errand)

@@ -1,6 +1,6 @@
 -- page: a tenant's tasks that are in all of some indexes, newest first, below a seq.
 -- It looks at only so many, so that no search holds Redis up.
--- Replies: { the seq to go on below, or nothing at the end; a list of { seq, status, view, draft, blocked } }
+-- Replies: { the seq to go on below, or nothing at the end; a list of { seq, status, view, draft, unread } }
 local all, below, count = P .. 'index:' .. ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 local since, before = tonumber(ARGV[4]), tonumber(ARGV[5])
 local LOOK_AT, DISORDER = 1000, 10000 -- Replicas stamp a task a moment before it gets its seq.
@@ -41,7 +41,7 @@ local rows = {}
 for _, ref in ipairs(refs) do
   if #rows == count then break end
   if matches(ref) then
-    rows[#rows + 1] = redis.call('HMGET', P .. 'task:' .. ref, 'seq', 'status', 'view', 'draft', 'blocked')
+    rows[#rows + 1] = redis.call('HMGET', P .. 'task:' .. ref, 'seq', 'status', 'view', 'draft', 'unread')
   end
 end
 return { #refs == batch and redis.call('ZSCORE', smallest, refs[batch]), rows }

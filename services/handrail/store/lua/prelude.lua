@@ -5,7 +5,7 @@
 -- keys below share one slot. A ref is "<tenant>:<task id>".
 --
 --   task:<ref>                hash  seq, at, tags, status, view, digest, lease, lapses, watch, lane,
---                                   claimed, blocked, draft, talk, previous, rank, line, place, deadline, holds
+--                                   claimed, unread, blocked, draft, talk, previous, rank, line, place, deadline, holds
 --   journal:<ref>             list  one opaque entry per commit; its length is the task's version
 --   alias:<ref>               hash  ref, digest: an id whose submission was merged into another
 --   aliases:<ref>             set   those ids, by the task that they were merged into
