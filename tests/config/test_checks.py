@@ -51,6 +51,7 @@ FAULTS = {
     "step('a', look.otherwise(Next('gone')))": "there is no step 'gone'",
     "step('a', pay, approval=Approval(on_reject='gone'))": "there is no step 'gone'",
     "step('a', look, to='done'); step('b', pay)": "step b: nothing leads to it",
+    "step('a', look)": "step a: the result of look would be lost; give the step `into`",
     "step('a', look, to=[])": "step a: it leads nowhere",
     "step('a', End('a'), to='done')": "nothing can follow an End",
     "step('a', look); step('b', rule, to=['a', 'done'])": "the loop a -> b -> a needs max_visits",
@@ -117,8 +118,15 @@ def test_all_faults_are_given_at_once(define):
     assert len(str(error.value).splitlines()) == 3
 
 
+@pytest.mark.parametrize("edge", ["'bb'", "[]", "'done'"])
+def test_one_bad_edge_is_one_fault(define, edge):
+    with pytest.raises(ConfigError) as error:
+        define(f"step('a', pay, to={edge}); step('b', pay); step('c', pay)")
+    assert len(error.value.faults) == 1
+
+
 def test_a_bounded_loop_is_fine_and_new_tasks_get_the_highest_version(define):
-    loop = "step('a', look, max_visits=2); step('b', rule, to=['a', 'done'])"
+    loop = "step('a', look, into='count', max_visits=2); step('b', rule, to=['a', 'done'])"
     project = define(f"{loop}\nold = Workflow('flow', Job); old.step('x', End('x'))", "version=2")
     assert set(project.versions) == {("flow", 1), ("flow", 2)}
     assert list(project.programs["flow"].flow.steps) == ["a", "b", "done"]

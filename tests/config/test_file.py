@@ -71,6 +71,7 @@ SAVED = {
     "markers and comments": f"# 配置\n---\n{CLEAN}\n\n...\n",
     "wider indent": CLEAN.replace("  ", "    "),
     "trailing spaces": CLEAN.replace(":\n", ":  \n").replace("critical", "critical  "),
+    "from a web page": CLEAN.replace("  ", "\xa0 ").replace(": ", ":\xa0").replace("]", "\xa0]"),
     "quoted number": CLEAN.replace("steps: 10", "steps: '10'"),
     "plain seconds": CLEAN.replace("1.5s", "1.50").replace("5m", "300"),
     "empty section": f"imports:\n{CLEAN}",
@@ -114,13 +115,19 @@ def test_an_unknown_key_names_its_place_and_the_nearest_valid_one(fault, right, 
         (CLEAN, "# to do\n", "it is empty"),
         (CLEAN, "- models\n", "should be a mapping"),
         ("    kind", "\tkind", "line 3: found character '\\t'"),
-        ("kind: ", "kind:\xa0", "non-breaking"),
         ("kind: ", "kind：", "full-width colon"),
         ("kind: ", "kind:", "a colon needs a space"),
         ("[acme-key]", "[${ACME_KEY}]", "in quotes"),
         ("level: critical", "level: critical\n    level: read", 'duplicate key "level"'),
         ("critical", "Critical", "tools.restart.level: Input should be 'read', 'write' or"),
         ("critical", "", "tools.restart.level: "),
+        ("重启打印机", "{{ name }}", "line 8: a value that starts with {{ or [ needs quotes"),
+        ("minimum", "minimun", "unknown keyword 'minimun'; did you mean 'minimum'?"),
+        ("timeout: 1.5s", "cost: inf", "tools.restart.cost: Input should be a finite number"),
+        ("timeout: 1.5s", "guard:", "tools.restart.guard: it is blank"),
+        ("    operators:", "    tools:\n    operators:", "tenants.acme.tools: it is blank"),
+        ("alice-key}", "alice-key, role: '${UNSET_KEY:-}'}", "alice.role: it is blank"),
+        ("name: small", "api_key: 密钥", "api_key: must be ASCII"),
         ("critical", "read", "approval is for writes"),
         ("1.5s", "1,5s", "tools.restart.timeout: '1,5s' is not a duration such as"),
         ("5m}", "5m, on_expiry: escalate}", "needs escalate_to"),
@@ -173,7 +180,7 @@ def test_no_error_shows_a_secret(fault, old, new):
 def test_a_file_that_cannot_be_read_says_why(read, tmp_path):
     with pytest.raises(ConfigError, match=r"absent\.yaml: No such file.*handrail init"):
         load(tmp_path / "absent.yaml")
-    with pytest.raises(ConfigError, match="not YAML in UTF-8 or UTF-16"):
+    with pytest.raises(ConfigError, match="line 8: not UTF-8 or UTF-16"):
         read(CLEAN.encode("gbk"))
 
 
@@ -190,6 +197,11 @@ def test_a_file_that_cannot_be_read_says_why(read, tmp_path):
 def test_a_variable_is_only_ever_text(read, monkeypatch, written, value, meant):
     monkeypatch.setenv("MODEL", value)
     assert read(CLEAN.replace("small", written)).models["default"].name == meant
+
+
+def test_an_emoji_that_json_wrote_as_two_halves_is_one(read):
+    project = read(CLEAN.replace("重启打印机", '"\\ud83d\\udda8"'))
+    assert project.tools["restart"].description == "🖨"
 
 
 def test_a_blank_approval_still_asks(read):

@@ -47,6 +47,13 @@ def test_a_slip_is_named(tmp_path, slip, complaint):
         loaded(tmp_path, **slip)
 
 
+@pytest.mark.parametrize("rule", [{"pin": {"card": "requester"}}, {"allow": {"card": ["4*"]}}])
+def test_a_rule_on_an_argument_is_not_escaped_under_another_name(tmp_path, rule):
+    schema = loaded(tmp_path, tool=rule).programs["agent"].flow.tools["pay"].schema
+    assert schema.fault({"card": "41"}) is None
+    assert "'Card' was unexpected" in schema.fault({"card": "41", "Card": "55"})
+
+
 def test_a_hash_in_capitals_is_still_a_hash(tmp_path):
     written = f"sha256:{hashlib.sha256(b'key').hexdigest()}".upper()
     access = Access(loaded(tmp_path, tenant={"api_keys": [written]}).tenants, None)

@@ -37,6 +37,7 @@ _SLIPS = {
 class ConfigError(Exception):
     def __init__(self, source: object, faults: Sequence[str]) -> None:
         super().__init__("\n".join(f"{source}: {fault}" for fault in faults))
+        self.faults = list(faults)
 
 
 @dataclass(frozen=True)

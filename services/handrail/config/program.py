@@ -8,10 +8,20 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from handrail.core import graph
+from handrail.core.dialects import respelt
 from handrail.core.flow import AgentStep, AnyStep, Flow
 from handrail.core.messages import Refusal
 from handrail.core.templates import PLACEHOLDER
-from handrail.core.values import Json, JsonObject, Millis, digest, encode, explain, suggest
+from handrail.core.values import (
+    Json,
+    JsonObject,
+    Millis,
+    digest,
+    encode,
+    explain,
+    squashed,
+    suggest,
+)
 from handrail.sdk import Workflow
 
 
@@ -32,6 +42,10 @@ class Program:
             return ("input",)
         fields = self.workflow.state.model_fields
         return tuple(name for name, field in fields.items() if field.is_required())
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {squashed(name): name for name in self.inputs} | {name: name for name in self.inputs}
 
     @cached_property
     def own_tools(self) -> tuple[str, ...]:
@@ -57,6 +71,10 @@ class Program:
         if not isinstance(given, dict):
             wanted = ", ".join(self.inputs)
             raise Refusal("invalid", f"input: {self.flow.name} takes an object with {wanted}")
+        try:
+            given = respelt(given, self._spellings, self.inputs)
+        except ValueError as error:
+            raise Refusal("invalid", f"input.{error}") from None
         for name in given:
             if name not in self.inputs:
                 hint = suggest(name, self.inputs)

@@ -14,7 +14,7 @@ def faults(
 ) -> Iterator[str]:
     needy = [tool for tool in tools.values() if tool.tenant_values]
     for name, tenant in tenants.items():
-        for tool in (tool for tool in needy if _may_use(tenant, tool.name, programs)):
+        for tool in (tool for tool in needy if may_use(tenant, tool.name, programs)):
             try:
                 for value in sorted(tool.tenant_values):
                     Filler({}, tenant.settings, tenant.secrets).value(value)
@@ -32,7 +32,7 @@ def servers(tool: Tool, tenant: Tenant) -> list[str]:
     return [require_http_url(filler.url(origin(url))) for url in urls if url]
 
 
-def _may_use(tenant: Tenant, tool: str, programs: Collection[Program]) -> bool:
+def may_use(tenant: Tenant, tool: str, programs: Collection[Program]) -> bool:
     return tenant.allows(None, "tools", tool) and any(
         tool in program.flow.tools and tenant.allows(None, "agents", program.flow.name)
         for program in programs

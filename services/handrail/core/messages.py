@@ -41,8 +41,8 @@ class Refusal(Exception):
     """A message that is turned down, with a word for programs and a sentence for people."""
 
     def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(f"{reason}: {detail}")
-        self.reason, self.detail = reason, detail
+        self.reason, self.detail = reason, shorten(detail, 1000)  # It may quote the message.
+        super().__init__(f"{reason}: {self.detail}")
 
     def verdict(self) -> "Verdict":
         return Verdict(applied=False, reason=self.reason, detail=self.detail)
@@ -114,7 +114,7 @@ class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
             message = cls.model_validate(data)
         except ValueError as error:
             faults = explain(error) if isinstance(error, ValidationError) else [str(error)]
-            raise Refusal("invalid", shorten("; ".join(faults), 1000)) from None
+            raise Refusal("invalid", "; ".join(faults)) from None
         unset = {name: value for name, value in defaults.items() if not getattr(message, name)}
         return message.model_copy(update=unset) if unset else message
 

@@ -126,7 +126,7 @@ def _is_pattern(value: object) -> bool:
 
 def _matches(pattern: str, text: str) -> bool:
     try:
-        return bool(_compiled(pattern).search(text, timeout=MATCH_SECONDS))
+        return bool(_compiled(pattern).search(text, concurrent=False, timeout=MATCH_SECONDS))
     except (TimeoutError, MemoryError):
         raise TimeoutError(repr(pattern)) from None
 

@@ -16,7 +16,9 @@ from handrail.sdk.tools import Tool, Use
 class State(BaseModel):
     """A workflow's data. Fields without a default are its input; callers cannot set the others."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
 
 
 @dataclass(frozen=True)
