@@ -15,9 +15,11 @@ def routes(store: Store, readiness: Callable[[], dict[str, bool]]) -> list[web.R
     async def healthz(_: web.Request) -> web.Response:
         return web.json_response({"alive": True})
 
-    async def readyz(_: web.Request) -> web.Response:
+    async def readyz(request: web.Request) -> web.Response:
         checks = readiness()
-        return web.json_response(body=encode(checks), status=200 if all(checks.values()) else 503)
+        # HTTP goes on without the broker, so a load balancer asks `?only=redis`.
+        ready = checks.get(only) if (only := request.query.get("only")) else all(checks.values())
+        return web.json_response(body=encode(checks), status=200 if ready else 503)
 
     async def metrics(_: web.Request) -> web.Response:
         figures = await _fleet_figures(store)
