@@ -104,7 +104,7 @@ def link(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Pro
             faults.append(f"{place}: {error}")
             continue
         faults += (f"{place}: {fault}" for fault in _faults(program, file, versions))
-        faults += (f"{place}: {fault}" for fault in checks.lost_results(program.flow, tools))
+        checks.warn_of_lost_results(program.flow, tools)
         versions[program.flow.name, program.flow.version] = program
     faults += references.faults(file, versions.values(), tool_data)
     tenants = file.tenants or {DEFAULT_TENANT: Tenant()}
