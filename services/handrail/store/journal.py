@@ -169,11 +169,10 @@ class Journal:
             *(part for letter in commit.letters for part in (letter.id, encode(letter))),
             *(part for queue in commit.errands for part in (queue, "")),
         )
-        # What the outside world will act on must survive a failover: a write's intent, a verdict.
+        # What others will act on must survive a failover: an intent, a verdict, a letter.
         intends = any(isinstance(event, CallStarted) and event.key for event in commit.events)
-        attempt = partial(
-            self._redis.script, "commit", *arguments, replicated=intends or not commit.lease
-        )
+        replicated = intends or bool(commit.letters) or not commit.lease
+        attempt = partial(self._redis.script, "commit", *arguments, replicated=replicated)
         reply = await (patiently(attempt) if commit.lease else attempt())
         if reply[0] == b"committed":
             return Committed(*reply[1:])
