@@ -71,10 +71,17 @@ class Gates:
         self._redis = redis
 
     async def settle(
-        self, ref: str, work: str, gate: str, used: Usage, failed: bool | None, fuse: Fuse
+        self,
+        ref: str,
+        lease: str,
+        work: str,
+        gate: str,
+        used: Usage,
+        failed: bool | None,
+        fuse: Fuse,
     ) -> Settled:
         breaker = ("" if failed is None else int(failed), fuse.tolerated, fuse.last, fuse.pause)
-        arguments = (ref, work, gate, used.took, used.tokens, used.cost, *breaker)
+        arguments = (ref, lease, work, gate, used.took, used.tokens, used.cost, *breaker)
         return Settled(*await patiently(lambda: self._redis.script("settle", *arguments)))
 
     async def pause(self, tenant: str, pause: Pause) -> None:

@@ -139,7 +139,7 @@ class Gatekeeper:
         )
         used = Usage(self._node.now() - sent, *_used(demand, outcome))
         settled = await self._gates.settle(
-            task.ref, work, gate, used, _failed(demand, outcome), fuse
+            task.ref, task.lease or "", work, gate, used, _failed(demand, outcome), fuse
         )
         (self._troubled.add if settled.troubled else self._troubled.discard)(gate)
         self._node.publisher.offer_turns(settled.runnable)

@@ -145,6 +145,7 @@ local function reserve(task, work, spec, deadline)
     spec.ticket = redis.call('INCR', P .. 'seq')
     log_call(spec, time + spec.transit)
   end
+  spec.lease = task.lease
   redis.call('HSET', holds, work, cjson.encode(spec))
   for _, budget in ipairs(spec.budgets or {}) do
     redis.call('HINCRBY', P .. 'budget:' .. budget.name, 'reserved', budget.amount)
@@ -152,10 +153,12 @@ local function reserve(task, work, spec, deadline)
 end
 
 -- Gives back what one piece of work reserved, and returns that, if anything.
-local function release(ref, work)
+-- With a lease, only if it was reserved under that: the next owner's work has the same name.
+local function release(ref, work, lease)
   local stored = redis.call('HGET', P .. 'holds:' .. ref, work)
   if not stored then return end
   local hold = cjson.decode(stored)
+  if lease and hold.lease ~= lease then return end
   redis.call('HDEL', P .. 'holds:' .. ref, work)
   redis.call('SREM', P .. 'holders:' .. hold.gate, ref .. ' ' .. work)
   redis.call('ZADD', P .. 'gates', 'XX', 0, hold.gate)

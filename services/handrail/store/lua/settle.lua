@@ -2,8 +2,8 @@
 -- empty if the outcome says nothing of the service.
 -- Replies: { tasks made runnable, the breaker has just opened, it remembers a failure,
 --            units whose budget was just spent }
-local ref, work, gate, took, tokens, cost, outcome, tolerated, last, first_pause = unpack(ARGV)
-local hold, time, opened, spent = release(ref, work), now(), 0, {}
+local ref, lease, work, gate, took, tokens, cost, outcome, tolerated, last, first_pause = unpack(ARGV)
+local hold, time, opened, spent = release(ref, work, lease), now(), 0, {}
 local FORGET_AFTER = 600000
 
 -- The service counts a call when it arrives: some time after it passed, and before its reply.
