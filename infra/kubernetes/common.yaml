@@ -31,13 +31,20 @@ spec:
           image: handrail
           ports: [{name: http, containerPort: 7400}]
           envFrom: [{secretRef: {name: handrail}}]
-          # Liveness does not depend on Redis or the broker: a restart would not bring them back.
+          # A new pod must reach both servers. From then on, HTTP needs only Redis, and a restart
+          # would bring neither back.
           startupProbe:
-            {httpGet: {path: /healthz, port: http}, periodSeconds: 2, failureThreshold: 60}
-          livenessProbe:
-            {httpGet: {path: /healthz, port: http}, timeoutSeconds: 5, failureThreshold: 6}
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            failureThreshold: 150
           readinessProbe:
-            {httpGet: {path: /readyz, port: http}, timeoutSeconds: 5, periodSeconds: 5}
+            httpGet: {path: "/readyz?only=redis", port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

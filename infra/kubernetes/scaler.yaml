@@ -10,7 +10,7 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: http://prometheus.monitoring:9090
-        # Every replica reports the whole fleet's figure, so it must not be summed.
-        query: max(handrail_demand{namespace="handrail"})
+        # Every replica reports the whole fleet's figure, or NaN if it cannot reach Redis.
+        query: max(handrail_demand{namespace="handrail"} >= 0)
         threshold: "80"  # Tasks per worker, out of a --concurrency of 100.
         ignoreNullValues: "false"  # A missing figure is not an idle fleet.

@@ -4,9 +4,12 @@ import json
 import os
 import re
 import subprocess
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import httpx
 import kubernetes_validate
 import pytest
 from cloudcoil.models.keda.v1alpha1 import ScaledObject
@@ -15,7 +18,9 @@ from ruamel.yaml import YAML
 
 from handrail.cli.options import read_settings
 from handrail.cli.services import COMMANDS
+from handrail.dev.processes import free_port
 from handrail.dev.programs import Program, find
+from support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 COMPOSE = Program("docker-compose", "docker-compose 5.*", "Put docker-compose on PATH.")
@@ -91,6 +96,22 @@ def test_kubernetes_starts_a_service_where_it_probes_and_protects_it(objects, na
     options, (port,) = options_of(container["args"]), container["ports"]
     assert (options["host"], options["port"]) == ("0.0.0.0", port["containerPort"])
     assert objects["PodDisruptionBudget", name]["spec"]["selector"] == deployment["selector"]
+
+
+async def test_a_pod_without_the_broker_does_not_start_but_stays_in_service(objects, rig):
+    (container,) = objects["Deployment", "intake"]["spec"]["template"]["spec"]["containers"]
+    nowhere = f"amqp://127.0.0.1:{free_port()}/"
+    rig.servers = SimpleNamespace(amqp_url=nowhere, redis_url=rig.servers.redis_url)
+
+    async def passes(probe):
+        with suppress(httpx.TransportError):
+            path = container[f"{probe}Probe"]["httpGet"]["path"]
+            return (await rig.request("GET", path)).is_success
+
+    rig.configure()
+    rig.launch("intake")
+    await until(lambda: passes("readiness"), timeout=60)
+    assert (await passes("liveness"), await passes("startup")) == (True, False)
 
 
 def test_the_scaler_asks_for_a_metric_that_exists(objects):

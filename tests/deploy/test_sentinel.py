@@ -2,11 +2,15 @@
 
 import asyncio
 import os
+import re
 import signal
 from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 
 import pytest
 
+from handrail.cli.checkup.servers import reach_redis
+from handrail.runtime.node import Settings
 from handrail.store import StoreUnavailable, UnsafeStore, patiently
 from handrail.store.connection import Connection
 from support.rig import Rig
@@ -42,14 +46,14 @@ def frozen(member):
 
 
 async def port_of(connection):
-    return (await patiently(lambda: connection.command("INFO", "server")))["tcp_port"]
+    return int((await patiently(lambda: connection.command("CONFIG", "GET", "port")))[b"port"])
 
 
 async def test_a_fleet_outlives_its_primary_and_a_sentinel(servers, world, tmp_path):
     world.script(calls("pay"), says("Done."))
     release = world.hold("pay")
     with redis_group(tmp_path, replicas=2, sentinels=3) as group:
-        async with Rig(group.beside(servers, "replicas=1"), world, tmp_path) as rig:
+        async with Rig(group.beside(servers), world, tmp_path) as rig:
             await rig.start(rig.tool("pay", timeout="2m"))
             await rig.enqueue(["t"])
             await until(lambda: world.requests)
@@ -84,6 +88,23 @@ async def test_a_replaced_primary_is_left_though_it_is_never_told(tmp_path):
             listener.cancel()
 
 
+async def test_a_frozen_primary_is_left_with_commands_in_flight(tmp_path, monkeypatch):
+    monkeypatch.setattr("handrail.store.connection.ROUND_TRIP_TIMEOUT", 3600)
+    with redis_group(tmp_path, 1, 1, down_after=60_000) as group:
+        async with opened(group.url) as connection:
+            with frozen(group.primary):
+                asking = asyncio.create_task(port_of(connection))
+                promoted = await asyncio.to_thread(group.fail_over)
+                assert await asyncio.wait_for(asking, 60) == promoted.port
+
+
+async def test_check_says_when_replicas_are_too_few(group):
+    settings = Settings("amqp://127.0.0.1:1", f"{group.url}?replicas=2", "test", 10_000)
+    (finding,) = await reach_redis(None, settings)
+    assert not finding.ok
+    assert "of 2 replicas confirmed" in finding.detail
+
+
 async def test_a_write_is_not_sent_until_a_replica_has_its_intent(servers, group, world, tmp_path):
     answer = world.hold("look")
     world.script(calls("look"), calls("pay"), says("Done."))
@@ -91,7 +112,7 @@ async def test_a_write_is_not_sent_until_a_replica_has_its_intent(servers, group
     def waits():
         return group.primary.ask("INFO", "commandstats").get("cmdstat_wait", {}).get("calls", 0)
 
-    async with Rig(group.beside(servers, "replicas=1"), world, tmp_path, lease="2s") as rig:
+    async with Rig(group.beside(servers), world, tmp_path, lease="2s") as rig:
         await rig.start(rig.tool("look", "read", timeout="1m") | rig.tool("pay"))
         await rig.enqueue(["t"])
         await until(lambda: world.requests)
@@ -107,10 +128,10 @@ async def test_a_write_is_not_sent_until_a_replica_has_its_intent(servers, group
 
 async def test_a_repeat_on_a_new_connection_still_waits_for_replicas(group):
     with frozen(group.replicas[0]):
-        async with opened(f"{group.url}?replicas=1") as connection:
+        async with opened(group.url) as connection:
             with pytest.raises(StoreUnavailable, match="0 of 1 replicas confirmed"):
                 await connection.script("read", "acme:t", 0, replicated=True)
-            assert "used_memory" in await connection.command("INFO", "memory")
+            assert b"used_memory" in await connection.command("INFO", "memory")
 
 
 async def test_a_server_that_became_a_replica_is_dropped(group):
@@ -149,6 +170,23 @@ async def test_safety_is_checked_on_every_connection(group, setting, unsafe, saf
         finally:
             group.primary.ask("CONFIG", "SET", setting, safe)
         assert await connection.command("PING")
+
+
+async def test_the_manuals_access_rules_are_enough(servers, group, world, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    (rules,) = re.findall(r"^ACL SETUSER .*", manual, re.MULTILINE)
+    world.script(calls("pay"), says("Done."))
+    limited = group.beside(servers)
+    limited.redis_url = f"redis://handrail:PASSWORD@127.0.0.1:{group.primary.port}?replicas=1"
+    async with Rig(limited, world, tmp_path) as rig:
+        group.primary.ask("ACL", "LOG", "RESET")
+        group.primary.ask(*rules.replace("handrail:", f"{rig.namespace}:").split())
+        await rig.start(rig.tool("pay", "critical"))
+        await rig.submit()
+        assert await rig.client().approve("t")
+        assert (await rig.rest()).status == "succeeded"
+    denied = {entry["object"] for entry in group.primary.ask("ACL", "LOG")}
+    assert denied == set()
 
 
 async def test_a_server_that_forbids_config_needs_to_be_vouched_for(group):

@@ -89,7 +89,7 @@ async def reach(server, url):
     connection = Connection(url, "test")
     try:
         await connection.open()
-        return await connection.command("INFO", "server")
+        return await connection.command("CONFIG", "GET", "tls-port")
     finally:
         await connection.close()
 
@@ -146,6 +146,6 @@ async def test_sentinels_are_asked_over_tls(pem, tmp_path):
         for member in members:
             stack.callback(member.kill)
             member.start()
-        assert (await reach("redis", str(url)))["process_id"] == members[0].pid
+        assert int((await reach("redis", str(url)))[b"tls-port"]) == primary
         with pytest.raises(StoreUnavailable, match="certificate verify failed"):
             await reach("redis", str(url % {"ssl_ca_certs": pem.other_ca}))

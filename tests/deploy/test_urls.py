@@ -6,7 +6,7 @@ from handrail.store.address import Address
 
 
 def test_a_sentinel_url():
-    address = Address.parse("redis+sentinel://app:p%40ss@a:1,b,[::1]:3/tasks/2?replicas=1")
+    address = Address.parse("redis+sentinel://app:p%40ss@a:1,b,[::1]:3/tasks/2")
     assert address.primary == {"username": "app", "password": "p@ss", "db": 2}
     assert [(s["host"], s["port"], s["password"]) for s in address.sentinels] == [
         ("a", 1, "p@ss"),
@@ -60,3 +60,10 @@ def test_a_bad_url_is_refused_without_showing_its_password(url, cause):
         read_settings(*urls, "handrail", "10s", None)
     assert cause in refusal.value.message
     assert "hunter2" not in refusal.value.message
+
+
+def test_a_secret_may_end_in_a_newline():
+    settings = read_settings(
+        "amqp://a/v\r\n", "redis+sentinel://a/tasks\n", "handrail", "10s", None
+    )
+    assert (settings.amqp_url, Address.parse(settings.redis_url).name) == ("amqp://a/v", "tasks")

@@ -5,6 +5,7 @@ import json
 import struct
 
 import pytest
+from aio_pika.exceptions import ChannelPreconditionFailed
 from pamqp.commands import Basic
 
 from handrail.core.values import MAX_PAYLOAD_BYTES
@@ -146,7 +147,12 @@ async def test_odd_properties_do_not_block_the_entrance(rig, caller, name, wire)
 
     channel = await caller.channel.get_underlay_channel()
     body = json.dumps(NAMELESS).encode()
-    await channel.basic_publish(body, exchange=f"{rig.namespace}.tasks", properties=Odd())
+    try:
+        await channel.basic_publish(body, exchange=f"{rig.namespace}.tasks", properties=Odd())
+    except ChannelPreconditionFailed:
+        if name != "delivery_mode":
+            raise
+        pytest.skip("RabbitMQ 3.10 itself refuses an unknown delivery mode")
     assert (await caller.ask("tasks", TASK))["status"] == "succeeded"
     await rig.all_succeed(2)
 

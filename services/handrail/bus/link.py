@@ -10,6 +10,7 @@ import aio_pika
 from aio_pika.abc import AbstractChannel, AbstractConnection
 from pamqp.common import FieldTable
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
+from yarl import URL
 
 from handrail.bus.decoding import tolerate_odd_fields
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 tolerate_odd_fields()
 
 TIMEOUT = 10.0
+HEARTBEAT = 10  # A silent broker is left after three. The client's own choice is a minute.
 ENTRANCES = ("tasks", "interventions")
 QUEUES = (*ENTRANCES, "rejected", "work")
 
@@ -41,7 +43,9 @@ class Broker:
 
     async def connect(self, purpose: str) -> AbstractConnection:
         properties: FieldTable = {"connection_name": self.name(purpose)}
-        return await aio_pika.connect(self.url, timeout=TIMEOUT, client_properties=properties)
+        url = URL(self.url)
+        url = url.with_query({"heartbeat": HEARTBEAT, **url.query})
+        return await aio_pika.connect(url, timeout=TIMEOUT, client_properties=properties)
 
     async def declare(self, channel: AbstractChannel) -> None:
         """Every service declares everything, so that they can start in any order."""

@@ -86,6 +86,7 @@ def read_settings(
     from handrail.sdk.fields import millis, require_name
     from handrail.store import address as redis
 
+    amqp_url, redis_url = amqp_url.strip(), redis_url.strip()  # Secrets often end in a newline.
     flag = "--amqp-url"
     try:
         _require_tls_files(amqp.parse_url(amqp_url).query, amqp.TLS_FILES)

@@ -69,7 +69,8 @@ class Address:
             {**where, **access, **tls, "db": database},
             sentinels,
             name,
-            _number("replicas", options.get("replicas", "0")),
+            # Sentinels will promote a replica, which must then know of every write that was sent.
+            _number("replicas", options.get("replicas", "1" if sentinels else "0")),
             "durability" in options,
         )
 

@@ -28,9 +28,8 @@ def _client(arguments: Mapping[str, Any], timeout: float | None = None, **more: 
         protocol=3,
         retry=Retry(NoBackoff(), 0),
         socket_timeout=timeout,
+        socket_connect_timeout=timeout,
         socket_keepalive=True,
-        # One caller's undecodable id would otherwise fail every command of its round trip.
-        encoding_errors="backslashreplace",
     )
 
 

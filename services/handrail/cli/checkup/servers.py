@@ -28,7 +28,7 @@ async def examine(project: Project | None, fleet: Settings) -> list[Finding]:
             reach_model(name, model, name in armed) for name, model in project.models.items()
         )
         probes += (_tool_host(*host, tools) for host, tools in _tool_hosts(project).items())
-    of_redis, of_others = await asyncio.gather(_redis(project, fleet), asyncio.gather(*probes))
+    of_redis, of_others = await asyncio.gather(reach_redis(project, fleet), asyncio.gather(*probes))
     return [of_redis[0], *of_others, *of_redis[1:]]
 
 
@@ -53,10 +53,11 @@ def _given_tools(project: Project) -> set[str]:
     return names | {model.fallback for model in project.models.values() if model.fallback}
 
 
-async def _redis(project: Project | None, fleet: Settings) -> list[Finding]:
+async def reach_redis(project: Project | None, fleet: Settings) -> list[Finding]:
     store = Store(fleet.redis_url, fleet.namespace)
     try:
         await store.redis.open()
+        await store.redis.script("read", "", 0, replicated=True)  # Fails for want of replicas.
         tasks = await stranded.examine(project, store) if project else []
     except (StoreUnavailable, UnsafeStore) as error:
         return [Finding(False, "Redis", str(error))]
