@@ -14,6 +14,7 @@ from aiohttp import web
 from handrail.dev.processes import free_port
 from handrail.testing import ScriptError, calls, read_cases, recording, run, says, writing
 from support import world as server
+from support.waiting import until
 
 FILE = Path("cases.yaml")
 CASES = """\
@@ -198,6 +199,26 @@ def test_a_recording_keeps_text_as_it_was(text):
     task = run("desk", text, model=replies, tools={"look": result})
     writing.add(recording.case_of(task.events), Path("new.yaml"))
     assert read_cases("new.yaml")[0].replay().prompts == task.prompts
+
+
+@pytest.mark.parametrize("attempts", [0, 2])
+async def test_a_recorded_abort_comes_at_the_same_moment(rig, world, attempts):
+    world.script(server.calls("pay"))
+    pauses = iter(["0", "3600"])
+    world.tools["pay"] = lambda _: web.Response(status=429, headers={"Retry-After": next(pauses)})
+    await rig.start(rig.tool("pay"), workers=bool(attempts))
+    await rig.enqueue(["t"])
+
+    async def has_failed_so_often():
+        return len(await rig.events("call_failed")) == attempts
+
+    await until(has_failed_so_often)
+    with pytest.raises(ValueError, match="still under way"):
+        recording.case_of(await rig.events())
+    await rig.client().abort("t")
+    writing.add(recording.case_of(await rig.events()), FILE)
+    task = await asyncio.to_thread(read_cases(FILE)[0].replay)
+    assert (task.status, len(task.writes)) == ("aborted", attempts)
 
 
 async def test_record_adds_a_masked_case_that_passes(handrail, rig, world):

@@ -293,6 +293,7 @@ def test_a_mistake_in_a_test_is_named(options, complaint):
 
 
 PRODUCTION = """
+archive: ${ARCHIVE}
 models: {default: {kind: tgi, url: "${MODEL_URL}", api_key: "${MODEL_KEY}"}}
 tools:
   refund:

@@ -5,9 +5,11 @@ from dataclasses import field
 from typing import Literal, TypedDict, Unpack
 
 from handrail.core.messages import Intervention
+from handrail.core.state import TaskState
 from handrail.core.values import Json, JsonObject
 from handrail.sdk.fields import Duration, definition
 from handrail.sdk.routing import as_json
+from handrail.testing.result import name_of
 
 _STEERING = ("modify", "override", "abort")
 
@@ -63,6 +65,21 @@ class Act:
                 "comment": self.comment,
             }
         )
+
+
+def moment(task: TaskState) -> str:
+    """Names exactly how far a task has got, for the `during` of a recorded intervention."""
+    # Not reads in flight, which end in any order on a fleet.
+    pending = (
+        c for c in task.calls.values() if not c.settled and (c.wrote or c.phase != "running")
+    )
+    calls = (f"{call.id} {call.phase} {call.attempt}" for call in pending)
+    return ", ".join([f"{task.next_turn} {len(task.loop.failures)}", *calls])
+
+
+def under_way(task: TaskState) -> set[str]:
+    busy = (call for call in task.calls.values() if call.attempt and not call.settled)
+    return {moment(task), task.visit.step, *(name_of(call.tool, call.role) for call in busy)}
 
 
 class Who(TypedDict, total=False):

@@ -83,11 +83,12 @@ def _stand_in(name: str) -> str:
 
 def _without_the_fleet(document: JsonObject) -> JsonObject:
     """People and channels keep their names, which approvals use."""
-    channels = document.get("channels")
-    kept = document | {"channels": dict.fromkeys(channels, _NO_CHANNEL)} if channels else document
-    if not isinstance(tenants := document.get("tenants"), dict):
-        return kept
-    return kept | {"tenants": {name: _tenant(tenant) for name, tenant in tenants.items()}}
+    kept = {key: value for key, value in document.items() if key not in ("retention", "archive")}
+    if isinstance(channels := kept.get("channels"), dict):
+        kept["channels"] = dict.fromkeys(channels, _NO_CHANNEL)
+    if isinstance(tenants := kept.get("tenants"), dict):
+        kept["tenants"] = {name: _tenant(tenant) for name, tenant in tenants.items()}
+    return kept
 
 
 def _tenant(tenant: Any) -> Any:

@@ -9,6 +9,7 @@ from handrail.core import events as ev
 from handrail.core.fold import apply, replay
 from handrail.core.state import Call, TaskState, signature
 from handrail.core.values import Json, JsonObject, to_datetime
+from handrail.testing.people import moment
 from handrail.testing.result import attempts, name_of, steps
 
 _RENAMED = {"new_params": "params", "target_step": "step"}
@@ -119,14 +120,9 @@ def _act(task: TaskState, event: ev.AnyEvent) -> Json:
     if kind != "confirm" and message.get("decision"):
         act["approve"] = True
     if not task.request:
-        act["during"] = _under_way(task)
+        act["during"] = moment(task)
     do = message["decision"] if kind == "confirm" else kind
     return {"do": do} | act if act else do
-
-
-def _under_way(task: TaskState) -> str:
-    busy = (c.id for c in task.calls.values() if c.phase in ("running", "retrying", "unknown"))
-    return next(busy, task.next_turn if task.loop.turns else task.visit.path)
 
 
 def _expect(task: TaskState, journal: Sequence[ev.AnyEvent], is_agent: bool) -> JsonObject:

@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
+from handrail.config import ConfigError, Project
 from handrail.core.values import Json, suggest
 from handrail.sdk import Agent, Workflow
 from handrail.testing.model import Reply
@@ -69,17 +70,25 @@ async def run_async(
 def _trial(
     agent: str | Definition, input: object, config: str | Path | None, options: Options
 ) -> Trial:
+    __tracebackhide__ = True
     for key in options.keys() - Options.__optional_keys__:
         raise TypeError(f"unknown option {key!r}; {suggest(key, Options.__optional_keys__)}")
-    if isinstance(agent, str):
-        project = load(Path(config) if config else find_config(Path()))
-        return Trial(project, Scenario(agent, input, **options))
-    if not isinstance(agent, Agent | Workflow):
+    if not isinstance(agent, str | Agent | Workflow):
         raise TypeError(f"give an agent, a workflow or the name of one, not {type(agent).__name__}")
+    name = agent if isinstance(agent, str) else agent.name
+    try:
+        return Trial(_project(agent, config), Scenario(name, input, **options))
+    except (ValueError, ConfigError) as mistake:  # It is in the test, so only that is shown.
+        raise mistake.with_traceback(None) from mistake.__cause__
+
+
+def _project(agent: str | Definition, config: str | Path | None) -> Project:
+    if isinstance(agent, str):
+        return load(Path(config) if config else find_config(Path()))
     project = load(Path(config), agent) if config else around(agent)
     if isinstance(agent, Workflow):
-        project = offering(project, project.versions[agent.name, agent.version])
-    return Trial(project, Scenario(agent.name, input, **options))
+        return offering(project, project.versions[agent.name, agent.version])
+    return project
 
 
 def _passed(task: Result, faults: list[str]) -> Result:

@@ -27,9 +27,9 @@ from handrail.runtime.access import Access, Caller
 from handrail.sdk.fields import millis
 from handrail.sdk.routing import as_json
 from handrail.testing.model import Reply, ScriptedModels, checked, spelled
-from handrail.testing.people import Act
+from handrail.testing.people import Act, moment, under_way
 from handrail.testing.project import missing_from
-from handrail.testing.result import Result, name_of
+from handrail.testing.result import Result
 from handrail.testing.script import ScriptError
 from handrail.testing.tools import Rack, StubbedToolbox
 from handrail.toolbox import Keeper, Toolbox
@@ -144,7 +144,7 @@ class Trial:
                 raise ValueError(f"people.{number}: write approve(), reject() or the like")
             named = (act.during or "").partition(".")[0]
             known = {*self._flow.steps, *self._flow.tools}
-            if named and not named.isdigit() and named not in known:  # Paths start with a number.
+            if named and not named.isdigit() and named not in known:  # Moments start with a number.
                 raise ValueError(
                     f"people.{number}.during: {named!r} is no step or tool; {suggest(named, known)}"
                 )
@@ -152,6 +152,9 @@ class Trial:
 
     async def _move(self, models: Models, toolbox: Toolbox) -> bool:
         """False once the task has ended, or waits for a person who is not in the script."""
+        if self._people and self._people[0].during == moment(self._task):
+            self._intervene(self._people[0])  # As before a worker has taken the task up.
+            return True
         plan = advance(self._flow, self._task, self._now)
         self._commit(plan.events)
         if self._task.finished and self._deaf_until:
@@ -161,7 +164,7 @@ class Trial:
             if not (act and act.refused):
                 return False
             self._intervene(act)
-        elif act and act.during and act.during in self._under_way(plan.work):
+        elif act and act.during and act.during in under_way(self._task):
             self._intervene(act)
         elif plan.work:
             # The rest stays wanted, and has its turn in a fixed order.
@@ -195,15 +198,6 @@ class Trial:
         if failures and not failures[-1].charged:  # A real server has asked to be left alone.
             await asyncio.sleep((wait.until - self._now) / 1000)
         self._now = wait.until
-
-    def _under_way(self, work: list[Work]) -> Iterator[str]:
-        yield from (self._task.visit.step, self._task.visit.path)
-        for each in work:
-            if isinstance(each, AskModel):
-                yield self._task.next_turn
-        for call in self._task.calls.values():
-            if call.phase in ("running", "retrying", "unknown"):
-                yield from (call.id, name_of(call.tool, call.role))
 
     def _stay_silent(self, act: Act, due: Instant | None) -> None:
         if self._deaf_until is None:
