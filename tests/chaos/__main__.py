@@ -4,18 +4,18 @@ import asyncio
 import gc
 import logging
 import random
+import re
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import click
-import uvloop
 
-from chaos.faults import SERVICES, schedule
+from chaos.faults import FAULTS, SERVICES, schedule, under_sentinel
 from chaos.report import report
 from chaos.run import Run
-from chaos.stack import STEADY
+from chaos.stack import STEADY, with_sentinel
 from chaos.stories import TENANTS
 from handrail.dev.servers import local_servers
 
@@ -35,26 +35,42 @@ DRAINING = 120
 @click.option(
     "--seed", default=lambda: random.randrange(10**6), type=int, help="By default random."
 )
-def main(directory, tasks, faults, minutes, seed):
+@click.option("--only", default="", metavar="REGEX", help="The kinds of fault to draw from.")
+@click.option(
+    "--sentinel",
+    type=click.IntRange(0, 1),
+    help="Use Redis under Sentinel, with failovers, and wait for so many replicas.",
+)
+@click.option("--patience", default=240, help="Seconds after which a task counts as stuck.")
+def main(directory, tasks, faults, minutes, seed, only, sentinel, patience):
     """Put tasks through faults, and keep the evidence in DIRECTORY."""
+    known = list(FAULTS) if sentinel is None else under_sentinel()
+    if not (names := [name for name in known if re.search(only, name)]):
+        raise click.BadParameter(f"matches none of: {', '.join(known)}", param_hint="--only")
     logging.getLogger("aiormq").setLevel(logging.CRITICAL)  # The callers' own reconnections.
     print(f"Seed {seed}. Evidence: {directory}", flush=True)
-    with local_servers(directory / "servers", users=TENANTS) as servers:
-        run = Run(servers, directory, REPLICAS, seed)
+    with ExitStack() as exits:
+        servers = exits.enter_context(local_servers(directory / "servers", users=TENANTS))
+        if sentinel is not None:
+            servers = exits.enter_context(with_sentinel(servers, directory / "group", sentinel))
+        run = Run(servers, directory, REPLICAS, seed, patience=patience)
         try:
-            uvloop.run(drive(run, tasks, faults, minutes * 60))
+            kinds = schedule(random.Random(seed), faults, names)
+            # Not uvloop, which accepts one connection a turn, and so could make a write late.
+            asyncio.run(drive(run, tasks, kinds, minutes * 60))
         finally:
-            (directory / "report.txt").write_text(text := report(run) + "\n")
-            print(text, end="")
+            if run.began:
+                (directory / "report.txt").write_text(text := report(run) + "\n")
+                print(text, end="")
     shortfall = len(run.ledger.records) < tasks or run.faults.total() < faults
     if shortfall:
         print("Time ran out before all the tasks and faults had started.")
     sys.exit(bool(run.violations or run.leaks or shortfall))
 
 
-async def drive(run, tasks, faults, seconds):
+async def drive(run, tasks, kinds, seconds):
     async with run.started(), asyncio.TaskGroup() as group:
-        kinds, end = schedule(random.Random(run.seed), faults), time.time() + seconds + CATCHING_UP
+        end = time.time() + seconds + CATCHING_UP
         striking = group.create_task(run.strike_in_turn(kinds, seconds))
         telling = group.create_task(tell_progress(run))
         with suppress(TimeoutError):

@@ -16,6 +16,7 @@ from chaos.poison import EXIT_CODE
 from chaos.stack import give
 from chaos.stories import TOOLS
 from handrail.dev import programs
+from handrail.dev.processes import LOOPBACK, poll
 
 SERVICES = ("intake", "worker", "intervention")
 LONGEST = 7  # Past a write's deadline and timeout, and past a round trip's to Redis.
@@ -121,6 +122,26 @@ async def restart(name, run, dice, _):
     await asyncio.to_thread(server.start)
 
 
+async def fail_over(cut_off, run, dice, _):
+    """The primary dies, after taking writes for `cut_off` seconds that no replica gets."""
+    group = run.servers.group
+    primary, replicas = group.primary, group.replicas
+    if cut_off:
+        for replica in replicas:
+            replica.ask("CONFIG", "SET", "masterauth", "wrong")
+        primary.ask("CLIENT", "KILL", "TYPE", "replica")
+        await asyncio.sleep(cut_off)
+    await asyncio.to_thread(primary.kill)
+    for replica in replicas:
+        replica.ask("CONFIG", "SET", "masterauth", primary.password)
+    assert await asyncio.to_thread(poll, lambda: group.primary is not primary, 120)
+    # As a replica at once. Left to itself, it would be a second primary for some ten seconds.
+    with (primary.directory / "redis.conf").open("a") as conf:
+        print("replicaof", LOOPBACK, group.primary.port, file=conf)
+    await asyncio.to_thread(primary.start)
+    await asyncio.to_thread(group.settle)
+
+
 async def flush_scripts(run, dice, _):
     await run.redis.script_flush()
 
@@ -207,11 +228,22 @@ FAULTS = {
     "tool outage": Fault(40, "outside", partial(outage, list(TOOLS))),
     "task that kills its workers": Fault(8, "task", poison),
 }
+FAILOVERS = {
+    "failover": Fault(100, "redis", partial(fail_over, 0)),
+    "failover after a second cut off": Fault(100, "redis", partial(fail_over, 1)),
+}
+ALL = FAULTS | FAILOVERS
 
 
-def schedule(dice, count):
+def schedule(dice, count, names):
     """Every kind once, if there is room for that, and the rest by weight."""
-    kinds = dice.sample(list(FAULTS), min(count, len(FAULTS)))
-    kinds += dice.choices(list(FAULTS), [f.weight for f in FAULTS.values()], k=count - len(kinds))
+    kinds = dice.sample(names, min(count, len(names)))
+    kinds += dice.choices(names, [ALL[name].weight for name in names], k=count - len(kinds))
     dice.shuffle(kinds)
     return kinds
+
+
+def under_sentinel():
+    """The kinds that need neither a proxy before Redis nor a single server."""
+    kept = (name for name, f in FAULTS.items() if f.victim != "redis" and "Redis" not in name)
+    return [*FAILOVERS, *kept]

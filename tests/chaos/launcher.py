@@ -22,7 +22,11 @@ from msgspec.structs import replace
 COMMIT = "handrail.store.journal:Journal.commit"
 ACCEPT = "handrail.store.journal:Journal.accept"
 INVOKE = "handrail.toolbox:Toolbox.invoke"
+RUN = "handrail.worker.run:Run.run"
 ACK = "aio_pika.message:IncomingMessage.ack"
+
+
+true_time = time.time
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,8 @@ POINTS = {
     "before a task is stored": Point("intake", "before", ACCEPT),
     "after a task is stored": Point("intake", "after", ACCEPT),
     "before a task's ack": Point("intake", "before", ACK),
-    "after a claim": Point("worker", "before", "handrail.worker.run:Run.run"),
-    "after a reservation": Point("worker", "after", "handrail.store.gates:Gates.reserve"),
+    "after a claim": Point("worker", "before", RUN),
+    "after a reservation": Point("worker", "after", COMMIT, lambda _, commit: commit.passes),
     "before an intent": Point("worker", "before", COMMIT, _holds("CallStarted", "key")),
     "after an intent": Point("worker", "after", COMMIT, _holds("CallStarted", "key")),
     "as a write connects": Point(
@@ -97,6 +101,18 @@ def watch(point, order):
     patch(point.target, wrapper)
 
 
+def note_stays(file, replica):
+    """Who held which task, and when, which is how a handover is timed."""
+    notes = file.open("a", buffering=1)
+
+    async def stay(original, run):
+        print("takes", true_time(), replica, run.claim.ref, file=notes)
+        await original(run)
+        print("leaves", true_time(), replica, run.claim.ref, file=notes)
+
+    patch(RUN, stay)
+
+
 def skew_the_clock(order):
     true_ns, skew = time.time_ns, 0
 
@@ -116,9 +132,7 @@ def shorten_retention(order):
 
     def expired(original, upkeep, length, count):
         if order.exists():
-            length = round(
-                (time.clock_gettime(time.CLOCK_REALTIME) - float(order.read_text())) * 1000
-            )
+            length = round((true_time() - float(order.read_text())) * 1000)
         return original(upkeep, length, count)
 
     patch("handrail.store.upkeep:Upkeep.expired", expired)
@@ -176,6 +190,8 @@ def main():
     for name, point in POINTS.items():
         if replica.startswith(point.service):
             watch(point, orders / f"{replica}.{name}")
+    if replica.startswith("worker"):
+        note_stays(orders.parent / "stays.txt", replica)
     if replica.startswith("intervention"):
         shorten_retention(orders / "retention")
     if mutation := os.environ.get("CHAOS_MUTATION"):

@@ -3,7 +3,7 @@
 import re
 
 # These grow with the configuration or the fleet, and not with the work that was done.
-LASTING = r"seq|weights|max_running|running|unfinished|workers(:alive)?|(budget|flow):.*"
+LASTING = r"seq|seal|weights|max_running|running|unfinished|workers(:alive)?|(budget|flow):.*"
 # These may stay only because they expire.
 EXPIRING = r"(rate|breaker|troubled|talk|health|spend|leader):.*|headroom"
 
@@ -11,7 +11,7 @@ EXPIRING = r"(rate|breaker|troubled|talk|health|spend|leader):.*|headroom"
 async def leaks(redis, prefix):
     found = []
     async for key in redis.scan_iter(f"{prefix}*", 1000):
-        name = key.removeprefix(prefix)
+        name = key.decode().removeprefix(prefix)
         if re.fullmatch(EXPIRING, name):
             found += [f"{name} never expires"] * (await redis.pttl(key) == -1)
         elif not re.fullmatch(LASTING, name):
@@ -20,7 +20,9 @@ async def leaks(redis, prefix):
             found.append(f"{count} tasks that count as unfinished")
         elif name == "running":
             slots = await redis.hgetall(key)
-            found += [f"{n} slots of {tenant}" for tenant, n in slots.items() if int(n)]
+            found += [
+                f"{int(n)} slots of {tenant.decode()}" for tenant, n in slots.items() if int(n)
+            ]
         elif name.startswith("budget:") and int(held := await redis.hget(key, "reserved") or 0):
             found.append(f"{held} reserved of {name}")
     return sorted(found)

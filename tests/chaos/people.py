@@ -53,14 +53,12 @@ class People:
         aborting = asyncio.create_task(self._abort_in_time(record))
         try:
             for _ in range(1 + story.resends):
-                seen = set()
                 async for view in follow(story):
                     if view["status"] in FINAL_STATUSES:
                         record.results.append(view)
                         break
                     for request in view["requests"]:
-                        if request["request_id"] not in seen:
-                            seen.add(request["request_id"])
+                        if not any(say.applied and say.request == request for say in record.says):
                             await self._react(record, request)
             if self._time_to_abort[story.number].is_set():
                 await aborting

@@ -13,6 +13,8 @@ def report(run):
     amqp = sum(record.story.amqp for record in records)
     effects = Counter(v.role for record in records for v in record.visits if v.effect)
     says = Counter(say.message["intervention_type"] for record in records for say in record.says)
+    handovers = list(figures.handovers(run.directory / "stays.txt"))
+    calm = [seconds for seconds, in_peace in handovers if in_peace]
     rules = Counter(rule for rule, _ in run.violations)
     lines = [
         f"Seed {run.seed}, lease {run.lease} s, {minutes:.1f} minutes. Evidence: {run.directory}",
@@ -25,9 +27,9 @@ def report(run):
         *(f"  {rule}: {text}" for rule, text in run.violations[:SHOWN]),
         f"Leaks: {len(run.leaks)}",
         *(f"  {leak}" for leak in run.leaks[:SHOWN]),
-        f"Seconds until a killed worker's task went on (target: {run.lease + 2}):",
-        f"  with no other fault on workers, Redis or tools: {_spread(figures.calm_handovers, run)}",
-        f"  all: {_spread(figures.handovers, run)}",
+        f"Seconds until a killed worker's task was with another (target: {run.lease + 2}):",
+        f"  with no fault on Redis or another worker meanwhile: {_spread(calm, run)}",
+        f"  all: {_spread([seconds for seconds, _ in handovers], run)}",
         f"Unknown outcomes caused by SIGTERM (target: none): {figures.unknown['SIGTERM']}",
         f"Unknown outcomes by cause: {_counts(figures.unknown)}",
         f"Errors in the services' logs: {_counts(run.stack.errors())}",

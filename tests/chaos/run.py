@@ -8,12 +8,11 @@ import uuid
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import count
 
-import redis.asyncio as redis
-
 from chaos import judge
-from chaos.faults import FAULTS
+from chaos.faults import ALL
 from chaos.figures import Figures
 from chaos.leaks import leaks
 from chaos.ledger import Ledger, Record
@@ -21,6 +20,7 @@ from chaos.people import Lost, People
 from chaos.stack import Stack, give
 from chaos.stories import LOOKS_AT_ONCE, story
 from chaos.timeline import Timeline
+from support.servers import redis_client
 
 KEPT_FOR = 60  # Seconds beyond the oldest open task, for messages that are still on their way.
 MOST_FILES = 200
@@ -36,20 +36,20 @@ class Run:
         self.stack = Stack(directory, servers, self.timeline, replicas, env)
         self.figures = Figures(self.timeline, lease)
         self.faults, self.violations, self.leaks = Counter(), [], []
-        self.open, self.loaded = {}, False
+        self.open, self.loaded, self.began = {}, False, None
         self._numbers, self._busy = count(), defaultdict(asyncio.Lock)
 
     @asynccontextmanager
     async def started(self):
         self.stack.configure(self.ledger.url)
         self.people = People(self.stack, self.ledger, self.namespace)
-        self.redis = redis.from_url(self.servers.redis_url, decode_responses=True)
+        self.redis = redis_client(self.servers.redis_url)
         async with AsyncExitStack() as exits:
             for part in (self.redis, self.ledger, self.stack):
                 await exits.enter_async_context(part)
             group = await exits.enter_async_context(asyncio.TaskGroup())
             for chore in (
-                self.stack.supervise(self._on_death),
+                self.stack.supervise(partial(self.violate, "services_stay_up")),
                 self.people.amqp.run(),
                 self._tend(),
             ):
@@ -102,7 +102,7 @@ class Run:
                 strikes.create_task(later(number, kind, dice.uniform(0, seconds)))
 
     async def strike(self, kind, dice):
-        fault = FAULTS[kind]
+        fault = ALL[kind]
         victims = [
             replica
             for replica in self.stack.replicas
@@ -152,11 +152,6 @@ class Run:
     async def _journal_if_quick(self, record):
         with suppress(TimeoutError):
             return await asyncio.wait_for(self.people.look_up(record.story, "/events"), 5)
-
-    def _on_death(self, replica, surprise):
-        self.figures.note_death(self.open.values(), replica.name, time.time())
-        if surprise:
-            self.violate("services_stay_up", f"{replica.name} {surprise}")
 
     async def _tend(self):
         """Samples memory, and has tasks expire, so that erasing meets the faults too."""

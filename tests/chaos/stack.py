@@ -7,8 +7,9 @@ import random
 import signal
 import sys
 from collections import Counter
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import aiohttp
 import psutil
@@ -17,8 +18,16 @@ from chaos import poison
 from chaos.proxy import Proxy
 from chaos.stories import project
 from handrail.dev.processes import LOOPBACK, Process, free_port
+from support.sentinel import redis_group
 
 STEADY = "-steady"  # Ends the names of the replicas that are never restarted.
+
+
+@contextmanager
+def with_sentinel(servers, directory, waits_for):
+    """Their broker, and a primary with two replicas and three sentinels."""
+    with redis_group(directory) as group:
+        yield SimpleNamespace(**vars(group.beside(servers, f"replicas={waits_for}")), group=group)
 
 
 def give(order, text):
@@ -77,7 +86,9 @@ class Stack:
         self.directory, self.servers, self._timeline = directory, servers, timeline
         self._names, self._exits = names, AsyncExitStack()
         path = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]
+        self._urls = {"redis": servers.redis_url, "amqp": servers.amqp_url}
         self.env = env | {
+            "HANDRAIL_REDIS_URL": servers.redis_url,
             "CHAOS_ORDERS": str(directory / "orders"),
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
         }
@@ -92,11 +103,10 @@ class Stack:
         async with AsyncExitStack() as exits:
             connector = aiohttp.TCPConnector(limit=0)
             self.http = await exits.enter_async_context(aiohttp.ClientSession(connector=connector))
+            # Sentinels give out the primary's own address, so no proxy can stand before it.
+            urls = [(name, url) for name, url in self._urls.items() if "+sentinel" not in url]
             for name in self._names:
-                urls = {"redis": self.servers.redis_url, "amqp": self.servers.amqp_url}
-                wires = {
-                    n: await exits.enter_async_context(Proxy(u, name)) for n, u in urls.items()
-                }
+                wires = {n: await exits.enter_async_context(Proxy(url, name)) for n, url in urls}
                 self.replicas.append(replica := Replica(self, name, wires))
                 exits.callback(lambda replica=replica: replica.process.kill())
             for replica in self.replicas:
@@ -115,15 +125,13 @@ class Stack:
     def url_of(self, service):
         return random.choice(self.of(service)).url
 
-    async def supervise(self, on_death):
+    async def supervise(self, on_surprise):
         while True:
             await asyncio.sleep(0.02)
             for replica in (replica for replica in self.replicas if not replica.process.alive):
                 code = replica.process.kill()
-                meant = code in (-signal.SIGKILL, poison.EXIT_CODE)
-                on_death(
-                    replica, None if meant else f"exited with {code}: {replica.process.tail(8)}"
-                )
+                if code not in (-signal.SIGKILL, poison.EXIT_CODE):
+                    on_surprise(f"{replica.name} exited with {code}: {replica.process.tail(8)}")
                 with self._timeline.during("death", replica.name):
                     replica.launch()
 

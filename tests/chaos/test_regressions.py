@@ -1,0 +1,96 @@
+"""Faults that chaos runs have found, each brought about on purpose."""
+
+import asyncio
+
+import aiohttp
+import pytest
+
+from handrail.core import call
+from support.rig import ACME, Rig
+from support.sentinel import redis_group
+from support.waiting import until
+from support.world import calls, says
+
+pytestmark = pytest.mark.usefixtures("tidy")
+
+
+@pytest.mark.parametrize("method", ["POST", "DELETE"])
+async def test_a_write_whose_deadline_passes_as_it_connects_is_not_sent(
+    rig, world, monkeypatch, method
+):
+    connect, delays = aiohttp.BaseConnector.connect, [1.1]
+
+    async def connect_slowly_once(connector, request, *args, **kwargs):
+        connection = await connect(connector, request, *args, **kwargs)
+        if request.url.path == "/tools/pay" and delays:
+            await asyncio.sleep(delays.pop())
+        return connection
+
+    monkeypatch.setattr(aiohttp.BaseConnector, "connect", connect_slowly_once)
+    monkeypatch.setattr(call, "SEND_WINDOW", 1000)
+    world.script(calls("pay"), says("Done."))
+    await rig.start(rig.tool("pay", retries=0, http={"method": method}))
+    assert (await rig.submit()).status == "succeeded"
+    failures = {event["error"] for event in await rig.events("call_failed", "call_unknown")}
+    assert (failures, world.order) == ({"its deadline passed before it could be sent"}, ["pay"])
+    assert ("Content-Type" in world.requests[0].http.headers) == (method == "POST")
+
+
+async def test_a_worker_that_lost_its_lease_frees_no_slot_of_the_next_owner(rig, world):
+    world.script(calls("look"), says("Done."))
+    release, rig.lease = world.hold("look"), "1h"
+    tenants = {"acme": ACME | {"quotas": {"look": {"concurrency": 1}}}}
+    await rig.start(rig.tool("look", "read", timeout="1m"), tenants=tenants, workers=0)
+    former = await rig.run("worker", concurrency=1)
+    await rig.enqueue("t")
+    await until(lambda: world.requests)
+    await rig.run("worker")
+    await rig.redis.zadd(rig.key("due"), {"acme:t": 0})
+    await until(lambda: len(world.requests) == 2)
+
+    await former.stop()
+    await rig.enqueue("u")
+    await until(lambda: len(world.requests) > 2 or rig.tasks("waiting"))
+    assert [request.task_id for request in world.requests] == ["t", "t"]
+    release.set()
+    await rig.all_succeed(2)
+
+
+async def test_a_request_that_a_failover_lost_lends_its_approval_to_no_other(rig, world):
+    world.script(calls("pay", cents=10), says("Done."))
+    await rig.start(rig.tool("pay", "critical"))
+    (shown,) = (await rig.submit()).requests
+
+    async def it_asks_for_more():
+        return [r for r in (await rig.rest()).requests if r.arguments == {"cents": 900}]
+
+    world.script(calls("pay", cents=900), says("Done."))
+    await rig.redis.ltrim(rig.key("journal:acme:t"), 0, 0)  # As a replica that lagged has it.
+    await rig.redis.zadd(rig.key("due"), {"acme:t": 0})
+    await until(it_asks_for_more)
+    verdict = await rig.client().approve("t", request_id=shown.request_id)
+    assert (verdict.reason, world.order) == ("no_open_request", [])
+
+
+async def test_a_result_is_not_published_until_a_replica_has_it(servers, world, tmp_path):
+    def waits():
+        return group.primary.ask("INFO", "commandstats").get("cmdstat_wait", {}).get("calls", 0)
+
+    release = world.hold("look")
+    world.script(calls("look"), says("Done."))
+    with redis_group(tmp_path, 1, 1, down_after=60_000) as group:
+        async with Rig(group.beside(servers, "replicas=1"), world, tmp_path) as rig:
+            await rig.start(rig.tool("look", "read", timeout="1m"))
+            caller = await rig.amqp()
+            await caller.send("tasks", {"task_id": "t", "agent": "agent", "input": "Go."})
+            await until(lambda: world.requests)
+            await asyncio.to_thread(group.replicas[0].kill)
+            before = waits()
+            release.set()
+
+            async def it_waits_or_publishes():
+                return await caller.replies.get(no_ack=True, fail=False) or waits() > before
+
+            assert await until(it_waits_or_publishes) is True
+            await asyncio.to_thread(group.replicas[0].start)
+            assert (await caller.reply())["status"] == "succeeded"
