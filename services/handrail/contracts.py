@@ -116,7 +116,9 @@ def _openapi() -> JsonObject:
         "202": _content("The task is accepted.", m.TaskView),
         "503": _content("Redis is down or full. Send it again.", m.HttpProblem, _PROBLEM),
     }
-    refused = dict.fromkeys(("403", "404", "409", "410", "422"), _content("Refused.", m.Verdict))
+    refusal = _content("Refused.", m.Verdict)
+    refusal["content"] |= _content("", m.HttpProblem, _PROBLEM)["content"]
+    refused = dict.fromkeys(("403", "404", "409", "410", "422"), refusal)
     verdicts = {"200": _content("Applied.", m.Verdict)} | refused
     journal = {
         "description": "The events, each with its `seq`. A stream ends with `task_finished`.",

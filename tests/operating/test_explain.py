@@ -90,3 +90,8 @@ async def test_a_suspect_and_a_newer_format(rig):
     assert "lost 2 workers" in (await because(rig, "suspect", "no_worker")).detail
     await rig.redis.rpush(rig.key("journal:acme:n"), '{"format":9,"commit":"c","events":[]}')
     await because(rig, "newer_format", task_id="n")
+    await rig.enqueue("o")
+    await rig.redis.hset(rig.key("task:acme:o"), "unread", 1)
+    assert (
+        "earlier release" in (await because(rig, "newer_format", "no_worker", task_id="o")).detail
+    )

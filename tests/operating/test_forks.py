@@ -15,8 +15,10 @@ TRIP = """
     from handrail import End, State, Workflow
     class Trip(State):
         city: str = "Oslo"
+        seen: dict = {}
     flow = Workflow("flow", Trip, modifiable=["city"])
-    for name in ("look", "flight", "hotel", "car"):
+    flow.step("look", "look", into="seen")
+    for name in ("flight", "hotel", "car"):
         flow.step(name, name)
     flow.step("done", End("booked"))
 """

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 
-import msgspec
-
+from handrail.cli.journal import unnumbered
 from handrail.cli.screen import PERSON, Row, Screen
 from handrail.cli.text import json_or_text, spelled
 from handrail.cli.views import request_rows
-from handrail.core.events import AnyEvent
 from handrail.core.fold import replay
 from handrail.core.messages import Refusal
 from handrail.core.values import Json, JsonObject
@@ -58,7 +56,7 @@ class Target:
         return {name: _like(present.get(name), name, text) for name, text in texts.items()}
 
     def _present_values(self, step: str | None) -> JsonObject:
-        task = replay(msgspec.convert(self.client.events(self.task_id), list[AnyEvent]))
+        task = replay([unnumbered(entry) for entry in self.client.events(self.task_id)])
         aim = step or (task.request.call if task.request else None)
         calls = [task.calls[call] for turn in task.loop.turns for call in turn.calls]
         aimed_at = [call for call in calls if aim in (call.id, call.tool)]

@@ -104,7 +104,7 @@ class Explanation(Outgoing, frozen=True):
     task_id: str
     status: Status
     reasons: list[Reason]
-    """At least one, the most immediate first."""
+    """The most immediate first."""
 
 
 class Outcome(Verdict, frozen=True):

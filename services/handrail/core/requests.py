@@ -16,7 +16,7 @@ def for_approval(task: TaskState, call: Call, approval: Approval, now: Instant) 
     lines = [fill(approval.card, task, call.arguments)] if approval.card else []
     lines += repeats.warnings(task, call)
     request = ev.Request(
-        _next_id(task),
+        _next_id(task, call),
         "approval",
         decisions if tier + 1 < len(approval.tiers) else decisions[:2],
         call.id,
@@ -35,7 +35,9 @@ def for_approval(task: TaskState, call: Call, approval: Approval, now: Instant) 
 
 def for_answer(task: TaskState, call: Call, text: str, deadline: Instant) -> ev.RequestOpened:
     return ev.RequestOpened(
-        ev.Request(_next_id(task), "question", ("answer",), call.id, text=text, expires_at=deadline)
+        ev.Request(
+            _next_id(task, call), "question", ("answer",), call.id, text=text, expires_at=deadline
+        )
     )
 
 
@@ -43,7 +45,7 @@ def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOp
     approval = approvals.policy(flow, task, call)
     text = f"Did {call.name} happen? Its idempotency key was {task.key(call)}. ({call.error})"
     request = ev.Request(
-        _next_id(task),
+        _next_id(task, call),
         "unknown_outcome",
         ("happened", "retry"),
         call.id,
@@ -58,12 +60,14 @@ def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOp
 
 def for_failure(task: TaskState, text: str, call: Call | None) -> ev.RequestOpened:
     if call is None:
-        return ev.RequestOpened(ev.Request(_next_id(task), "failure", ("retry",), text=text))
+        return ev.RequestOpened(ev.Request(_next_id(task, None), "failure", ("retry",), text=text))
     decisions: tuple[ev.Decision, ...] = (
         ("retry", "happened") if call.role == "undo" else ("retry",)
     )
     return ev.RequestOpened(
-        ev.Request(_next_id(task), "failure", decisions, call.id, call.tool, call.arguments, text)
+        ev.Request(
+            _next_id(task, call), "failure", decisions, call.id, call.tool, call.arguments, text
+        )
     )
 
 
@@ -94,5 +98,6 @@ def expire(flow: Flow, task: TaskState, request: ev.Request) -> ev.RequestExpire
     return ev.RequestExpired(request.id, "abort" if at_last_tier else then)
 
 
-def _next_id(task: TaskState) -> str:
-    return digest(task.accepted.run_id, task.requests_opened)[:20]
+def _next_id(task: TaskState, call: Call | None) -> str:
+    """A failover can lose a request that was shown. Its answer must not fit another call."""
+    return digest(task.accepted.run_id, task.requests_opened, call and task.key(call))[:20]

@@ -9,6 +9,7 @@ from msgspec import Struct
 from handrail.core.messages import Status, TaskView
 from handrail.core.values import Instant, JsonObject, Millis, encode, parse
 from handrail.store.connection import Connection
+from handrail.store.formats import read_view
 
 Erasure: TypeAlias = Literal["erased", "changed", "delivering"]
 
@@ -27,6 +28,7 @@ class Place(Struct, frozen=True):
     status: Status
     lapses: int
     suspect: bool
+    unread: bool  # The last worker to take it could not read it.
     due: Instant | None = None  # When its timer or lease runs out.
     claimed: Instant | None = None  # Only while it is leased.
     ahead: int | None = None  # Of it, among its tenant's runnable tasks.
@@ -43,7 +45,7 @@ class Upkeep:
         """With the view as it was last committed."""
         if not (row := await self._redis.script("explain", ref)):
             return None
-        return msgspec.json.decode(row[0], type=Place), TaskView.model_validate_json(row[1])
+        return msgspec.json.decode(row[0], type=Place), read_view(row[1])
 
     async def note(self, tenant: str, command: JsonObject) -> None:
         await self._redis.script("note", tenant, encode(command))

@@ -75,6 +75,9 @@ def _unfinished(
     paused = [_paused(pause) for pause in pauses if pause.agent in (None, view.agent)]
     if place.claimed is not None:
         yield _leased(place, view, now)
+    elif place.unread:
+        detail = "The worker that took it is of an earlier release, and could not read it."
+        yield Reason(cause="newer_format", detail=detail, remedy=_UPGRADE)
     elif place.behind:
         first = place.behind.partition(":")[2]
         detail = f"It is behind {first}, of the same conversation or one_at_a_time key."
@@ -86,11 +89,8 @@ def _unfinished(
             yield _lined(place.line)
     elif view.requests:
         yield from (_person(view, request) for request in view.requests)
-    elif view.status == "waiting" and view.waiting_for:
+    elif view.waiting_for:
         yield _timed(view.waiting_for)
-    else:
-        detail = "The worker that took it is of an earlier release, and could not read it."
-        yield Reason(cause="newer_format", detail=detail, remedy=_UPGRADE)
     yield from paused
     if not workers:
         yield Reason(cause="no_worker", detail="No worker is alive.", remedy="handrail worker")

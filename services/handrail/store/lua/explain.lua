@@ -7,6 +7,7 @@ local ref, tenant = task.ref, tenant_of(task.ref)
 local place = {
   ref = ref,
   status = task.status,
+  unread = redis.call('HGET', task.key, 'unread') == '1',
   lapses = task.lapses,
   due = tonumber(redis.call('ZSCORE', P .. 'due', ref)),
   claimed = task.lease and tonumber(redis.call('HGET', task.key, 'claimed') or 0) or nil,
