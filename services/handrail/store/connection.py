@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, NoReturn, TypeVar
 
-from hiredis import pack_command
+import hiredis
 from redis.asyncio import Redis
 from redis.exceptions import (
     AuthenticationError,
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Argument = str | bytes | int
 Batch = list[tuple[bytes, asyncio.Future[Any]]]
+
+pack_command: Callable[[tuple[Argument, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
 
 ROUND_TRIP_TIMEOUT = 5.0
 REPLICA_TIMEOUT = 1000  # Milliseconds.

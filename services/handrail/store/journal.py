@@ -180,9 +180,11 @@ class Journal:
             return Refused(commit.passes[reply[1]], reply[2].decode(), reply[3] or None)
         return Fenced() if reply[0] == b"fenced" else decode(commit.ref, commit.version, reply[1])
 
-    async def read(self, ref: str, version: int = 0) -> Tail:
+    async def read(self, ref: str, version: int = 0, replicated: bool = False) -> Tail:
         """No events and version 0 if there is no such task."""
-        found, entries, draft = await self._redis.script("read", ref, version)
+        found, entries, draft = await self._redis.script(
+            "read", ref, version, replicated=replicated
+        )
         return decode(found.decode(), version, entries, draft.decode())
 
     async def draft(self, ref: str, lease: str, text: str) -> None:
