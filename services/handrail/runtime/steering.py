@@ -22,7 +22,8 @@ async def steer(node: Node, tenant: str, msg: Intervention, sender: Sender) -> V
         raise Refusal("invalid", "task_id: Field required")
     ref = ref_of(tenant, msg.task_id)
     async with _queues.setdefault(ref, asyncio.Lock()):
-        task = await OpenTask.read(node, ref)
+        # A resend finds its verdict in the journal, and must not be told before the replicas are.
+        task = await OpenTask.of(node, await node.store.journal.read(ref, replicated=True))
         while True:
             now = node.now()
             ruling = judge(task.flow, task.state, msg, sender, now)
