@@ -1,0 +1,144 @@
+"""Stores what a real fleet leaves in Redis when its worker is killed, with tasks in every state.
+
+Run it for each release, and keep the files of earlier ones:
+
+    cd tests && uv run python -m upgrades.make_samples upgrades/samples/VERSION.json
+"""
+
+import asyncio
+import json
+import sys
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from aiohttp import web
+
+from support.rig import Rig
+from support.servers import real_servers
+from support.waiting import until
+from support.world import World
+from upgrades import shop, snapshots
+from upgrades.shop import SAMPLES
+
+HANGS = {
+    ("reading", "single"),
+    ("writing", "ship"),
+    ("writing-idempotent", "upsert"),
+    ("undoing", "release"),
+}
+STATUSES = {
+    ("unknown-outcome", "quick"): 500,
+    ("settling", "ship"): 500,
+    ("retry", "ship"): 429,
+    ("failure", "release"): 400,
+    ("tripped", "flaky"): 503,
+    ("", "hook"): 503,
+}
+AN_HOUR = {"Retry-After": "3600"}
+
+
+def misbehave(world):
+    """Gives the list of writes that take effect, and the set of tasks that hang."""
+    effects, hanging = [], set()
+
+    async def hang(name):
+        hanging.add(name)
+        await asyncio.Event().wait()
+
+    async def model(body):
+        name, word, thinks = shop.next_word(body)
+        if thinks and name == "asking-model":
+            await hang(name)
+        if thinks or word == "refuse":
+            return web.Response(status=500, headers=AN_HOUR) if thinks else web.Response(status=400)
+        return shop.reply(word)
+
+    async def tool(request):
+        place = request.task_id or "", request.tool
+        status = STATUSES.get(place, 200)
+        if request.key and status in (200, 500):
+            effects.append([*place, request.key])
+        if place in HANGS:
+            await hang(request.task_id)
+        return web.json_response({}, status=status, headers=AN_HOUR if status == 429 else None)
+
+    world.model = model
+    names = (
+        "hold",
+        "release",
+        "ship",
+        "quick",
+        "rated",
+        "costly",
+        "upsert",
+        "single",
+        "flaky",
+        "hook",
+    )
+    world.tools = dict.fromkeys(names, tool)
+    return effects, hanging
+
+
+async def make(rig):
+    effects, hanging = misbehave(rig.world)
+    shop.configure(rig)
+    await rig.run("intake")
+    await rig.run("intervention")
+    client = rig.client()
+    options = {
+        "start": {"start_at": datetime.now(UTC) + timedelta(hours=1)},
+        "webhook": {"webhook": f"{rig.world.url}/tools/hook"},
+        "conversation": {"conversation_id": "c"},
+        "lane": {"conversation_id": "c"},
+        "queued": {"priority": 3, "labels": {"shop": "north"}, "context": {"crm": {"tier": 1}}},
+    }
+
+    async def submit(name):
+        sample = SAMPLES[name]
+        given = sample.input if isinstance(sample.input, dict) else f"{name} {sample.input}"
+        await client.submit(sample.agent, given, task_id=name, **options.get(name, {}))
+
+    async def is_ready(name):
+        view, sample = await client.get(name), SAMPLES[name]
+        in_flight = sample.status in ("running", "undoing")
+        return shop.is_as(sample, view) and (name in hanging or not in_flight)
+
+    await submit("code")
+    shop.configure(rig, without=["new"])
+    worker = await rig.spawn("worker")
+    await client.pause("paused")
+    for name in list(SAMPLES)[1:-2]:
+        await submit(name)
+        if name in ("aborted", "half-approved", "approved"):
+            await rig.rest(name)
+        if name == "approved":
+            await until(lambda: is_ready("code"))
+            worker.process.kill()
+        if name in ("aborted", "half-approved", "approved"):
+            assert await (client.abort if name == "aborted" else client.approve)(name)
+        await until(lambda name=name: is_ready(name))
+    await submit("queued")
+    await submit("letter")
+    for node in rig.nodes:
+        node.outbox.post = lambda letters: None  # As if the replica had died before sending.
+    assert await client.abort("letter")
+    return {
+        "world": rig.world.url,
+        "tasks": list(SAMPLES),
+        "effects": effects,
+    } | await snapshots.take(rig)
+
+
+async def main(servers, directory):
+    async with World() as world, Rig(servers, world, directory, lease="10m") as rig:
+        return await make(rig)
+
+
+if __name__ == "__main__":
+    (target,) = map(Path, sys.argv[1:])
+    if target.exists():
+        sys.exit(f"{target} exists, and a release's samples never change")
+    with TemporaryDirectory() as scratch, real_servers(Path(scratch) / "servers") as running:
+        snapshot = asyncio.run(main(running, Path(scratch)))
+    target.write_text(json.dumps(snapshot, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,0 +1,94 @@
+"""Tasks that earlier releases stored open and finish under this one."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from aiohttp import web
+
+from handrail.core.events import RequestKind
+from handrail.core.messages import STATUSES
+from handrail.runtime.commits import OpenTask
+from handrail.runtime.node import Node, Settings
+from support.waiting import until
+from upgrades import shop, snapshots
+from upgrades.shop import SAMPLES
+
+FILES = sorted(Path(__file__).with_name("samples").glob("*.json"))
+TWO_HOURS = 7_200_000  # Past every timer and lease, but not the approvals of 30 days.
+DECISIONS = {"approval": "approve", "unknown_outcome": "happened", "failure": "retry"}
+
+
+@pytest.fixture(params=FILES, ids=lambda file: file.stem)
+def snapshot(request):
+    return json.loads(request.param.read_text(encoding="utf-8"))
+
+
+def test_there_is_a_sample_of_every_status_and_request():
+    stored = {name for file in FILES for name in json.loads(file.read_bytes())["tasks"]}
+    assert stored == SAMPLES.keys()
+    assert {sample.status for sample in SAMPLES.values()} == set(STATUSES)
+    assert {sample.waits_for for sample in SAMPLES.values()} >= set(get_args(RequestKind))
+
+
+async def test_each_opens_as_it_was_left(rig, snapshot):
+    shop.configure(rig)
+    await snapshots.load(rig, snapshot, age=0)
+    node = Node(
+        rig.project, Settings(rig.servers.amqp_url, rig.servers.redis_url, rig.namespace, 10_000)
+    )
+    try:
+        await node.store.redis.open()
+        for name in snapshot["tasks"]:
+            view = await node.store.views.get(f"acme:{name}")
+            task = await OpenTask.read(node, f"acme:{name}")
+            assert shop.is_as(SAMPLES[name], view), view
+            assert bool(task.state.finished) == view.final
+    finally:
+        await node.store.redis.close()
+
+
+async def test_each_finishes_and_repeats_no_write(rig, world, snapshot, tidy):
+    def model(body):
+        _, word, _ = shop.next_word(body)
+        return web.Response(status=400) if word == "refuse" else shop.reply(word)
+
+    world.model = model
+    shop.configure(rig)
+    await rig.run("intake")
+    results = await (await rig.amqp()).subscribe("acme.agent.aborted")
+    await snapshots.load(rig, snapshot, age=TWO_HOURS)
+    await rig.run("intervention")
+    await rig.run("worker")
+    bob = rig.client("bob")
+    await bob.resume("paused")
+
+    async def all_have_ended():
+        views = await rig.tasks()
+        for view in (v for v in views if v.requests and v.task_id != "expiring"):
+            request = view.requests[0]
+            decision = DECISIONS.get(request.kind, "answer")
+            result = "That one." if decision == "answer" else None
+            assert await bob.confirm(
+                view.task_id, decision, result=result, request_id=request.request_id
+            )
+        return all(view.final for view in views) and views
+
+    views = await until(all_have_ended, timeout=60)
+    samples = {name: SAMPLES[name] for name in snapshot["tasks"]}
+    assert {v.task_id: v.status for v in views} == {name: s.ends for name, s in samples.items()}
+    sent = [(r.task_id, r.tool, r.key) for r in world.requests if r.key]
+    due = [(name, tool) for name, sample in samples.items() for tool in sample.then.split()]
+    assert Counter(write[:2] for write in sent) == Counter(due)
+    repeated = set(sent) & set(map(tuple, snapshot["effects"]))
+    assert [tool for _, tool, _ in repeated] == [shop.IDEMPOTENT]
+
+    await until(lambda: world.of("hook"))
+
+    async def the_letter_has_left():
+        message = await results.get(no_ack=True, fail=False)
+        return message and json.loads(message.body)["task_id"] == "letter"
+
+    await until(the_letter_has_left)
