@@ -3,6 +3,7 @@
 This is a stored format. New fields need defaults, and existing defaults never change.
 """
 
+from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
@@ -163,7 +164,7 @@ class IntentFound(Event, frozen=True):
     intent: Json = None
 
 
-class Condensed(Event, frozen=True):
+class Condensed(Event, frozen=True, dict=True):
     """The prompt had outgrown the model's context. Turns are counted from the first."""
 
     turn: str = ""
@@ -171,6 +172,11 @@ class Condensed(Event, frozen=True):
     dropped: int = 0  # and these are left out, or summarised.
     summary: str | None = None
     forgotten: int = 0  # Exchanges of the conversation that are left out.
+
+    @cached_property
+    def texts(self) -> dict[object, list[str]]:
+        """What prompts have made of it. This is not stored."""
+        return {}
 
 
 class RepeatNoticed(Event, frozen=True):

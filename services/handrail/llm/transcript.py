@@ -50,7 +50,7 @@ class Transcript(Struct, frozen=True):
 def of_task(flow: Flow, task: TaskState, agent: Agent) -> Transcript:
     numbers = range(task.loop.layout.briefed, len(task.loop.turns))
     rounds = [round_of(flow, task, agent, number) for number in numbers]
-    parts = [*_pinned(task, agent), *_condensed(flow, task, agent), agent.reminder]
+    parts = [*_pinned(task, agent), *_condensed_once(flow, task, agent), agent.reminder]
     if not rounds and task.loop.stopped:
         parts.append(_WRAP_UP)
     return Transcript("\n\n".join(filter(None, parts)), rounds)
@@ -101,6 +101,17 @@ def _pinned(task: TaskState, agent: Agent) -> Iterator[str]:
     yield request_of(task, agent)
     if task.loop.intent and task.loop.intent.intent is not None:
         yield f"The request, as understood: {defuse(as_text(task.loop.intent.intent))}"
+
+
+def _condensed_once(flow: Flow, task: TaskState, agent: Agent) -> Sequence[str]:
+    """Condensed turns are settled, so their text is kept with the layout, for as long as it is."""
+    loop = task.loop
+    if not loop.layout.briefed:
+        return ()
+    texts = loop.layout.texts
+    if (remarks := (loop.forgiven, loop.stopped_at, bool(loop.stopped))) not in texts:
+        texts[remarks] = list(_condensed(flow, task, agent))
+    return texts[remarks]
 
 
 def _condensed(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]:
