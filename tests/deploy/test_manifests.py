@@ -86,7 +86,8 @@ def test_kubernetes_objects_fit_their_schemas(objects):
             read = ScaledObject.model_validate(body).model_dump(by_alias=True, exclude_unset=True)
             assert read == body
         else:
-            kubernetes_validate.validate(body, "1.37", strict=True)
+            for version in ("1.30", "1.37"):
+                kubernetes_validate.validate(body, version, strict=True)
 
 
 @pytest.mark.parametrize("name", SERVICES)

@@ -81,6 +81,7 @@ async def test_a_replaced_primary_is_left_though_it_is_never_told(tmp_path):
             promoted = await asyncio.to_thread(group.fail_over)
 
             await until(lambda: len(gaps) == 2)
+            group.sentinels[0].kill()  # What it said last still holds.
             promoted.ask("PUBLISH", connection.prefix + "news", "moved")
             assert await until(lambda: heard) == [b"moved"]
             assert await port_of(connection) == promoted.port
@@ -124,6 +125,27 @@ async def test_a_write_is_not_sent_until_a_replica_has_its_intent(servers, group
             assert world.order == ["look"]
         assert (await rig.rest()).status == "succeeded"
         assert world.order == ["look", "pay"]
+
+
+async def test_nothing_is_promised_that_no_replica_has(servers, group, world, tmp_path):
+    world.script(calls("pay"), says("Done."))
+    task = {"task_id": "new", "agent": "agent", "input": "Go."}
+    abort = {"intervention_type": "abort", "intervention_id": "once"}
+    async with Rig(group.beside(servers), world, tmp_path) as rig:
+        await rig.start(rig.tool("pay", "critical"))
+        await rig.submit()
+
+        async def answers():
+            url = f"{rig.urls['intervention']}/v1/tasks/t/interventions"
+            responses = await asyncio.gather(
+                rig.request("POST", "/v1/tasks", json=task),
+                rig.http.post(url, json=abort, headers={"Authorization": "Bearer alice-key"}),
+            )
+            return [response.is_success or response.status_code for response in responses]
+
+        with frozen(group.replicas[0]):
+            assert [await answers(), await answers()] == [[503, 503]] * 2
+        assert await answers() == [True, True]
 
 
 async def test_a_repeat_on_a_new_connection_still_waits_for_replicas(group):
