@@ -111,6 +111,8 @@ def test_eval_that_cannot_run_is_not_a_failed_case(handrail, words, complaint):
         str.encode,
         lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("agent: desk\n", "").encode() + b"agent: desk",
+        lambda text: text.replace("\n  ", "\n\xa0\xa0").encode(),
         lambda text: f"---\n# Mine.\nreal:\n{text}    people:\n\n\n".encode(),
     ],
 )
@@ -190,7 +192,18 @@ def test_each_expectation_can_fail(expect, fault):
 
 @pytest.mark.parametrize(
     "text",
-    ["007", "3.10", "1_000", "null", "~", "2030-01-01", "${HOME}", " a\r\n\tb\x1b\u2028\x85 "],
+    [
+        "007",
+        "3.10",
+        "1_000",
+        "null",
+        "~",
+        "2030-01-01",
+        "${HOME}",
+        "a:\xa0b? \u202e",
+        "<<",
+        " a\r\n\tb\x1b\u2028\x85 ",
+    ],
 )
 def test_a_recording_keeps_text_as_it_was(text):
     configure()
@@ -229,15 +242,14 @@ async def test_record_adds_a_masked_case_that_passes(handrail, rig, world):
     await rig.submit(f"Charge {card}.")
     await rig.client().approve("t")
     await rig.reaches("succeeded")
-    await asyncio.to_thread(
-        FILE.write_text, "# Mine.\ncases:\n- {name: old, agent: agent, input: Hi.}\n"
-    )
+    mine = "# Mine.\ncases:\n- {name: old,  agent: agent, input: 1.50}\n"
+    await asyncio.to_thread(FILE.write_text, mine)
 
     words = ["record", "t", "cases.yaml", "--url", rig.urls["intake"], "--key", "app-key"]
     ran, again = [await asyncio.to_thread(handrail, *words) for _ in range(2)]
 
     text = await asyncio.to_thread(FILE.read_text)
-    assert (ran.exit_code, "masked" in ran.stderr, text.startswith("# Mine.")) == (0, True, True)
+    assert (ran.exit_code, "masked" in ran.stderr, text.startswith(mine)) == (0, True, True)
     assert (card in text, "97531" in text) == (False, False)
     assert (again.exit_code, "--name" in again.stderr) == (1, True)
     task = await asyncio.to_thread(read_cases("cases.yaml")[1].replay)
