@@ -18,6 +18,7 @@ from handrail.runtime.node import Node
 from handrail.runtime.outbox import CARDS, RESULTS
 from handrail.store import NewerFormat, StoreUnavailable
 from handrail.store.errands import Errand
+from handrail.telemetry import spans
 from handrail.transport import Transport
 
 log = logging.getLogger(__name__)
@@ -111,6 +112,7 @@ class Courier:
         node = self._node
         journal = await node.store.journal.read(errand.ref)
         task = await OpenTask.of(node, journal)
+        spans.work_for(task.state.accepted)
         if errand.queue.startswith(RESULTS):
             await results.post_result(node, self._transport, task, errand.failures)
         else:
