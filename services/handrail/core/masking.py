@@ -20,6 +20,7 @@ _STRUCTURE = {
     *("parent", "forked_from"),
 }
 _SHORTEST_IN_TEXT = 3
+_LONGEST_IN_URL = 8192  # Quoting is slow.
 
 
 class Mask:
@@ -52,7 +53,9 @@ class Mask:
                 self.learn(item, sensitive)
         elif sensitive and _is_plain(value) and len(text := str(value)) >= _SHORTEST_IN_TEXT:
             # Prompts quote it as JSON, and errors may quote a URL.
-            self._spellings |= {text, encode(text).decode()[1:-1], quote(text, safe="")}
+            self._spellings |= {text, encode(text).decode()[1:-1]}
+            if len(text) <= _LONGEST_IN_URL:
+                self._spellings.add(quote(text, safe=""))
 
     def hide(self, value: Json, payload: bool = False) -> Json:
         if not self:

@@ -21,6 +21,8 @@ _LOOKALIKES = {"<": "＜", "[": "［"}
 
 def defuse(text: str) -> str:
     """Swaps a marker's bracket for a lookalike. Removing markers could assemble new ones."""
+    if "<" not in text and "[" not in text:  # Far quicker than the pattern.
+        return text
     return _MARKER.sub(lambda match: _LOOKALIKES[match[0]], text)
 
 
