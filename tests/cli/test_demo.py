@@ -25,6 +25,7 @@ def test_the_whole_demo_runs_unattended(launch):
     rest = demo.output
     for line in [
         "scripted",
+        "/sign-in?ticket=",
         "SIGKILL",
         "takeover",
         "automatic approver approved",

@@ -1,10 +1,12 @@
 """init and dev, as a newcomer uses them."""
 
 import json
+import re
 import signal
 import stat
 from pathlib import Path
 
+import httpx
 import pytest
 
 from handrail.cli import models
@@ -40,6 +42,13 @@ def test_from_init_to_an_answer_across_a_restart(project, invoke, launch):
     assert stat.S_IMODE(NOTE.stat().st_mode) == 0o600
     assert Path(".handrail/.gitignore").read_text() == "*\n"
     key = json.loads(NOTE.read_text())["api_key"]
+    for printed in (dev.output, invoke("console").out):
+        link = re.search(r"http\S+ticket=\S+", printed)[0]
+        first, again = (httpx.Client(follow_redirects=True, trust_env=False) for _ in range(2))
+        with first, again:
+            pages = [browser.get(link) for browser in (first, again)]
+        assert ["developer · default" in page.text for page in pages] == [True, False]
+        assert (key.partition(".")[0] in printed, pages[0].url.query) == (False, b"")
     assert invoke("submit", "printer", "PRN-001 will not connect", "--id=a", "--wait").code == 3
 
     check, second = launch("check"), launch("dev", "--model", "scripted")

@@ -10,6 +10,9 @@ from support.rig import KEYS
 
 expect.set_options(timeout=30_000)
 
+# So that pages look for news more often.
+HURRY = "{ const wait = setTimeout; window.setTimeout = (then, ms) => wait(then, ms / 4); }"
+
 
 @pytest.fixture
 async def open_console(rig):
@@ -22,8 +25,9 @@ async def open_console(rig):
         if message.type == "error" and "Failed to load resource" not in message.text:
             faults.append(message.text)  # Among them, whatever the content policy blocks.
 
-    async def open_page(path="/", who="alice", url=None, **device):
-        context = await browser.new_context(base_url=url or rig.urls["intervention"], **device)
+    async def open_page(path="/", who="alice", **device):
+        context = await browser.new_context(base_url=rig.urls["intervention"], **device)
+        await context.add_init_script(HURRY)
         page = await context.new_page()
         page.on("console", note)
         page.on("pageerror", faults.append)

@@ -7,8 +7,10 @@ from datetime import timedelta, timezone
 from aiohttp import web
 
 from handrail.intervention.console import tasks
+from support.waiting import until
 from support.world import calls, says
 
+HAIR_TRIGGER = {"above": 0, "pause": "1h"}
 WORKFLOW = """
 from handrail import *
 
@@ -130,3 +132,35 @@ async def test_the_inbox_approves_nothing_that_it_has_cut_short(rig, world, visi
     pages = await visitor.text("/"), await visitor.text("/request", task="t", id=request.request_id)
     shown = [(arguments["note"] in page, 'value="approve"' in page) for page in pages]
     assert shown == [(False, False), (True, True)]
+
+
+async def test_an_ailing_fleet_says_what_holds_its_tasks(rig, world, visit):
+    world.script(calls("work"))
+    world.tools["work"] = lambda _: web.Response(status=503)
+    await rig.start(rig.tool("work", "read", retries=50, breaker=HAIR_TRIGGER))
+    await rig.enqueue(["t"])
+    visitor = await visit()
+
+    async def shows(path, *texts):
+        page = (await visitor.get(path)).text
+        return all(text in page for text in texts)
+
+    await until(lambda: shows("/task?task=t&lang=zh", "熔断中", "The breaker of work has opened"))
+    await until(lambda: shows("/fleet?lang=en", "Unhealthy", 'class="badge status open"'))
+    await rig.client().pause("agent", comment="<i>Repairs</i>")
+    assert await shows("/fleet", "alice has paused agent", "&lt;i&gt;Repairs")
+
+    assert (await visitor.post("/task", {"task": "t"}, undo="on")).is_success
+    await rig.reaches("aborted")
+    fork = await rig.client().fork("t")
+    assert await shows("/task?task=t", f"alice forked this into {fork.task_id}")
+    assert await shows(f"/task?task={fork.task_id}", "alice forked this from t")
+
+
+async def test_a_prompt_that_computes_with_a_secret_is_withheld(rig, world, visit):
+    agent = {"instructions": "Next is {{ context.crm.pin + 1 }}."}
+    await rig.start(rig.tool("find", "read", sensitive=["pin"]), agent=agent)
+    await rig.submit(context={"crm": {"pin": 4711}})
+    assert "4712" in world.prompts[0]["messages"][0]["content"]
+    page = await (await visit()).text("/event", task="t", n=1)
+    assert ("cannot be rebuilt" in page, "4712" in page) == (True, False)

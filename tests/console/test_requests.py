@@ -2,7 +2,9 @@
 
 import json
 
+import pytest
 from aiohttp import web
+from aiohttp.test_utils import TestServer
 from playwright.async_api import expect
 
 from support.pictures import keep_picture
@@ -23,6 +25,14 @@ PAYMENT = {
 
 def button(within, name):
     return within.get_by_role("button", name=name, exact=True)
+
+
+async def lose_an_answer(page):
+    async def lose(route):
+        await route.fetch()
+        await route.abort()
+
+    await page.route(lambda url: "/request?" in url and "live" not in url, lose, times=1)
 
 
 async def test_arguments_are_edited_around_masked_ones(rig, world, open_console):
@@ -58,9 +68,11 @@ async def test_arguments_are_edited_around_masked_ones(rig, world, open_console)
     for _ in range(2):  # The first may have been on its way already.
         await page.wait_for_event("requestfinished", lambda request: "live=1" in request.url)
     await keep_picture(page, "editor")
-    await button(page, "Save and approve").click()
+    await lose_an_answer(page)
+    for answer in ("No answer came", "Recorded: Changed and approved"):
+        await button(page, "Save and approve").click()
+        await expect(notice).to_contain_text(answer)
 
-    await expect(notice).to_have_text("Recorded: Changed and approved")
     assert (await rig.reaches("succeeded")).output == "Paid."
     changed = {"cents": 400, "speed": "fast", "lines": ["b\u202e", "c"]}
     assert [r.body for r in world.requests] == [
@@ -118,8 +130,11 @@ async def test_the_inbox_keeps_up_and_moves_nothing(rig, world, open_console):
     assert [await card.bounding_box() for card in await cards.all()] == places
     await keep_picture(page, "settled")
 
-    await button(cards.nth(2), "Reject").press("Enter")
-    await expect(cards.nth(2).locator("output")).to_be_focused()
+    await lose_an_answer(page)
+    for answer in ("No answer came", "Recorded: Rejected"):
+        await button(cards.nth(2), "Reject").press("Enter")
+        await expect(cards.nth(2).locator("output")).to_contain_text(answer)
+        await expect(cards.nth(2).locator("output")).to_be_focused()
     (decided,) = await rig.events("request_decided", task_id="a")
     assert (decided["decision"], decided["by"]) == ("reject", "alice")
     await page.reload()
@@ -128,12 +143,34 @@ async def test_the_inbox_keeps_up_and_moves_nothing(rig, world, open_console):
     assert [request.task_id for request in world.requests] == ["c"]
 
 
-async def test_a_timeline_follows_a_task_through_doubt_and_abort(rig, world, open_console):
+@pytest.fixture
+async def proxy(rig):
+    """The console's address behind a proxy that serves it under a path."""
+
+    async def forward(request):
+        url = rig.urls["intervention"] + request.path_qs.removeprefix("/hr")
+        body, headers = await request.read(), dict(request.headers)
+        reply = await rig.http.request(request.method, url, content=body, headers=headers)
+        rig.http.cookies.clear()
+        return web.Response(
+            status=reply.status_code, body=reply.content, headers=reply.headers.multi_items()
+        )
+
+    app = web.Application()
+    app.router.add_route("*", "/hr/{path:.*}", forward)
+    async with TestServer(app) as server:
+        yield str(server.make_url("/hr/"))
+
+
+async def test_a_timeline_follows_a_task_through_doubt_and_abort(rig, world, proxy, open_console):
     world.script(calls("hold"), calls("pay"), says("Paid."))
     world.tools["hold"] = lambda _: web.Response(status=500)
     await rig.start(rig.tool("hold", undo="release", timeout="0.3s") | rig.tool("pay", "critical"))
     await rig.submit()
-    page = await open_console("/task?task=t")
+    page = await open_console(f"{proxy}task?task=t")
+    assert [cookie["path"] for cookie in await page.context.cookies() if cookie["httpOnly"]] == [
+        "/hr"
+    ]
     await expect(page.locator("#standing")).to_contain_text("Unknown outcome: hold")
 
     async with page.context.expect_page() as opened:

@@ -42,3 +42,9 @@ async def test_an_admin_adds_a_tool_and_loosens_it_knowingly(rig, world, open_co
     await until(lambda: all("ping" in node.project.tools for node in rig.nodes))
     await until(lambda: all(node.project.tools["ping"].level == "read" for node in rig.nodes))
     assert ((await rig.submit()).status, world.order) == ("succeeded", ["ping"])
+
+    await page.get_by_role("link", name="ping").click()
+    await press("Remove", "read")
+    await confirmation.check()
+    await press("Remove", "read")
+    await expect(page.locator("a.id")).to_have_text(["pay"])

@@ -16,7 +16,7 @@ from support.pictures import keep_picture
 from support.waiting import until
 from support.world import says
 
-DESKTOP = {"viewport": {"width": 1280, "height": 860}}
+DESKTOP = {"viewport": {"width": 1280, "height": 980}}
 PHONE = {"viewport": {"width": 375, "height": 740}, "is_mobile": True, "has_touch": True}
 REASONS = {
     "A-1001": "The shoes are too small",

@@ -362,32 +362,16 @@ async def test_a_task_without_a_channel_leaves_no_errand(rig, world):
     assert await rig.redis.keys(rig.key("errand*")) == []
 
 
-async def test_the_page_shows_nothing_without_an_operators_key(rig, world, office):
-    note = "<img src=x>\u202e" + "长" * 5000
-    world.script(calls("pay", card="4111111111111111", order=2**63 - 1, note=note))
-    await office.open(tool={"sensitive": ["card"]}, buttons={"approve": "Pay it"})
+async def test_a_cards_link_names_its_request_and_holds_no_secret(rig, world, office):
+    world.script(calls("pay", card="4111111111111111"))
+    await office.open(tool={"sensitive": ["card"]})
     card = await office.ask()
     link = URL(next(text for text in strings(card.content) if "/request?" in text))
+    (request,) = (await rig.rest()).requests
+    assert (link.query["id"], set(link.query)) == (request.request_id, {"task", "id", "lang"})
     assert "4111111111111111" not in card.text
-
-    page, other = [await rig.http.get(str(url)) for url in (link, link.with_query(task="x"))]
-    assert (page.status_code, page.text) == (200, other.text)
-    assert "default-src 'none'" in page.headers["Content-Security-Policy"]
-
-    async def content(key):
-        url = link.with_path("/request.json").with_query(link.query)
-        return await rig.http.get(str(url), headers={"Authorization": f"Bearer {key}"})
-
-    assert [(await content(key)).status_code for key in ("wrong", KEYS["app"])] == [401, 403]
-    request = (await content(KEYS["alice"])).json()["request"]
-    assert {argument["name"]: argument["json"] for argument in request["arguments"]} == {
-        "card": '"****1111"',
-        "order": "9223372036854775807",
-        "note": f'"<img src=x>\\u202e{"长" * 5000}"',
-    }
-    assert request["id"] == link.query["id"]
-    assert request["decisions"] == {"approve": "Pay it", "reject": "Reject"}
-    assert await rig.events("intervened") == []
+    page = await rig.http.get(str(link))
+    assert ('action="sign-in"' in page.text, "****1111" in page.text) == (True, False)
 
 
 @pytest.fixture

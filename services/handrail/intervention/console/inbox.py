@@ -15,6 +15,8 @@ from handrail.runtime.commits import OpenTask
 from handrail.runtime.steering import steer
 from handrail.runtime.web import idempotency_key
 
+_WITH_RESULT = ("answer", "happened", "skip")
+
 
 async def inbox(browser: Browser) -> web.Response:
     page = await page_of(browser, TaskFilter(needs_person=True), 25)
@@ -44,34 +46,51 @@ async def decide(browser: Browser) -> web.Response:
     if not (named := browser.query.get("id")):
         raise Refusal("invalid", "id: the request must be named")
     asked, action = task.state.request, form.get("action", "")
-    is_open = asked is not None and asked.id == named
-    message: JsonObject = {"intervention_type": "confirm", "decision": action}
-    done = _.cards.closings.get(action, "")
+    editor = Editor(task.flow, task.state) if asked and asked.id == named else None
     if action in ("save", "save_and_approve"):
-        if not is_open:
-            return browser.answer(_.cards.refusals["no_open_request"], 409)
-        editor = Editor(task.flow, task.state)
-        if not (changes := editor.changes(form, _)):
-            return browser.answer(_("Nothing was changed."), 422)
-        decision = "approve" if action == "save_and_approve" else None
-        message = {"intervention_type": "modify", "decision": decision}
-        message |= {"target_step": editor.target, "new_params": changes}
-        done = _("Changed and approved") if decision else _("Changed")
-    elif action == "skip":
-        message, done = {"intervention_type": "override"}, _("Skipped")
-    elif action in ("approve", "retry") and is_open and _is_edited(browser, task, form):
+        return await _edit(browser, task, editor, form)
+    if action in ("approve", "retry") and editor and editor.changes(form, _):
         return browser.answer(_("You have changed the arguments. Save that, or undo it."), 422)
-    if action in ("answer", "happened", "skip"):
-        message["result"] = _json_or_text(form.get("result", ""))
-        if action == "answer" and message["result"] is None:
-            return browser.answer(_("The answer is empty."), 422)
-    return await _send(browser, task, message | {"request_id": named}, form, done)
+    result = _json_or_text(form.get("result", ""))
+    if action == "answer" and result is None:
+        return browser.answer(_("The answer is empty."), 422)
+    message = {"request_id": named, "result": result if action in _WITH_RESULT else None}
+    if action == "skip":
+        message |= {"intervention_type": "override"}
+        return await _send(browser, task, message, form, _("Skipped"))
+    message |= {"intervention_type": "confirm", "decision": action}
+    return await _send(browser, task, message, form, _.cards.closings.get(action, ""))
 
 
 async def abort(browser: Browser) -> web.Response:
     task, form, _ = await open_task(browser), await browser.form(), browser.words
     message = {"intervention_type": "abort", "undo": "undo" in form}
     return await _send(browser, task, message, form, _("Aborted"))
+
+
+async def _edit(
+    browser: Browser, task: OpenTask, editor: Editor | None, form: dict[str, str]
+) -> web.Response:
+    _, approves = browser.words, form["action"] == "save_and_approve"
+    done = _("Changed and approved") if approves else _("Changed")
+    if editor is None:
+        # The request's form is gone, so a resend cannot be made into the same message again.
+        sent = task.state.verdicts.get(
+            (browser.caller.name, idempotency_key(browser.request) or "")
+        )
+        if sent and sent.applied:
+            return browser.answer(_.cards.recorded.format(decision=done), done=True)
+        return browser.answer(_.cards.refusals["no_open_request"], 409)
+    if not (changes := editor.changes(form, _)):
+        return browser.answer(_("Nothing was changed."), 422)
+    message = {
+        "intervention_type": "modify",
+        "request_id": browser.query["id"],
+        "target_step": editor.target,
+        "new_params": changes,
+        "decision": "approve" if approves else None,
+    }
+    return await _send(browser, task, message, form, done)
 
 
 async def _send(
@@ -98,10 +117,6 @@ def _why_not(browser: Browser, task: OpenTask, message: JsonObject, verdict: Ver
     mask.learn(message)  # A schema's complaint quotes the value.
     why = cards.refusals.get(verdict.reason or "") or mask.hide(verdict.detail)
     return cards.refused.format(why=why)
-
-
-def _is_edited(browser: Browser, task: OpenTask, form: dict[str, str]) -> bool:
-    return bool(Editor(task.flow, task.state).changes(form, browser.words))
 
 
 def _json_or_text(typed: str) -> Json:

@@ -121,8 +121,11 @@ def _prompt(
     if not (seen := replay_prompt(task.flow, replay(events[:-1]), reply)):
         return None
     # A prompt may cut a secret short, and then no mask would know it. So it is masked first.
-    shown = replay_prompt(task.flow, replay(masked[:-1]), reply) if mask else seen
-    assert shown
+    try:
+        shown = replay_prompt(task.flow, replay(masked[:-1]), reply) if mask else seen
+    except ValueError:  # Its template computes with a value that is now stars.
+        shown = None
+    shown = shown or seen | {"messages": []}
     messages = [
         (message["role"], mask.hide("\n".join(_lines(message)))) for message in shown["messages"]
     ]

@@ -120,7 +120,8 @@ def _calls(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
             # State updates are told when the step ends, with their source.
             result = {} if event.next else _named(event.result)
             age = event.stale_for and _("cached, {age} old", age=duration(event.stale_for))
-            key = call.intent and call.intent.key and _("key {key}", key=call.intent.key[:8])
+            key = call.intent.key if call.intent else None
+            key = key and _("key {key}", key=key[:8])
             title = _("{tool} returned", tool=name)
             return Entry("tool", title, named=result, facts=[took, age or None, key])
         case ev.CallFailed():

@@ -111,7 +111,9 @@ function updateRequests(fresh) {
   const inbox = fresh.getElementById("inbox");
   for (const form of shown) {
     const isBeyondThePage = Number(form.dataset.created) <= Number(inbox?.dataset.reaches);
-    if (fresh.getElementById(form.id) || isBeyondThePage || form.matches(".sending, .closed")) continue;
+    // Whoever is still owed a verdict must be able to ask for it again.
+    if (attempts.has(form) || form.matches(".closed")) continue;
+    if (fresh.getElementById(form.id) || isBeyondThePage) continue;
     close(form, form.closest("[data-closed]").dataset.closed, "");
   }
   if (!inbox || open.every((form) => byId(form.id))) return;
