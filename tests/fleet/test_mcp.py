@@ -20,6 +20,7 @@ from support.world import calls, says
 
 COMMAND = [sys.executable, str(Path(__file__).parents[1] / "tools/desk_server.py")]
 TOKEN = "desk-token-1"
+TRACEPARENT = f"00-{'a' * 32}-{'b' * 16}-01"
 TICKET = {"parameters": {"properties": {"ticket": {"type": "string"}}}}
 
 
@@ -120,7 +121,9 @@ async def test_pulled_tools_go_through_guard_approval_and_undo(rig, world, desk,
     world.script(*(calls(tool, ticket=ticket) for tool, ticket in steps))
     await rig.start(**sections)
 
-    assert (await rig.submit()).requests[0].tool == "reopen"
+    task = {"task_id": "t", "agent": "agent", "input": "Go."}
+    await rig.request("POST", "/v1/tasks", json=task | {"traceparent": TRACEPARENT})
+    assert (await rig.rest()).requests[0].tool == "reopen"
     await change_configuration(rig, **sections, model={"temperature": 1})
     await rig.client().abort("t")
     await rig.reaches("aborted")
@@ -132,6 +135,7 @@ async def test_pulled_tools_go_through_guard_approval_and_undo(rig, world, desk,
     assert made == [("find", "1", TOKEN), ("close", "1", TOKEN), ("reopen", "close-1", TOKEN)]
     keys = [event["key"] for event in await rig.events("call_started") if event.get("key")]
     assert [call["key"] for call in desk.calls] == [None, *keys]
+    assert {call["traceparent"] for call in desk.calls} == {TRACEPARENT}
     (pid,) = {call["pid"] for call in desk.calls}
     await rig.workers[0].stop()
     assert TOKEN not in caplog.text

@@ -129,6 +129,7 @@ def refuses(status):
         ("refusal", "execute_tool look", "404", "HTTP 404"),
         ("timeout", "execute_tool look", "timeout", "no reply within 0.5 s"),
         ("crash", "execute_tool look", "KeyError", ".py, line 7"),
+        ("declines", "execute_tool look", "ToolError", ".py, line 7"),
         ("schema", "execute_tool look", "invalid_arguments", "do not fit its schema"),
         ("invented", "parse reply", "bad_answer", "there is no tool"),
         ("model", "chat default", "400", "HTTP 400"),
@@ -150,6 +151,9 @@ async def test_a_span_says_why_it_failed_and_no_more(
         world.model = refuses(400)
     elif fault == "crash":
         setup = {"python": CRASHES, "agent": {"tools": ["look"]}}
+    elif fault == "declines":
+        code = CRASHES.replace("return {}[note]", "raise handrail.ToolError(note)")
+        setup = {"python": code, "agent": {"tools": ["look"]}}
     await rig.start(**setup)
     await rig.submit("PRIVATE")
     await collector.first(ROOT)
@@ -180,6 +184,24 @@ async def test_content_that_is_asked_for_has_no_secret_or_sensitive_value(
         sent = json.loads(collector.named("chat default")[1].attributes["gen_ai.input.messages"])
         kinds = [message["parts"][0]["type"] for message in sent]
         assert kinds == ["text", "text", "tool_call", "tool_call_response"]
+
+
+async def test_the_next_worker_tells_of_a_call_whose_worker_was_killed(
+    rig, world, collector, trace
+):
+    trace()
+    world.script(calls("look"), says("Done."))
+    release, rig.lease = world.hold("look"), "1s"
+    await rig.start(rig.tool("look", "read", timeout="1m"), workers=0)
+    doomed = await rig.spawn("worker")
+    await rig.enqueue(["t"])
+    await until(lambda: world.requests)
+    await asyncio.to_thread(doomed.process.kill)
+    release.set()
+    await rig.run("worker")
+    root, attempts = await collector.first(ROOT), collector.named("execute_tool look")
+    assert {span.parent for span in attempts} == {root.id}
+    assert (attempts[0].failure, attempts[-1].failure) == ("its worker was lost", "")
 
 
 async def test_a_trace_is_sampled_whole_or_not_at_all(rig, world, collector, trace):

@@ -18,6 +18,7 @@ def note(ctx, tool, ticket):
     token = request.request.headers["Authorization"] if request.request else os.environ["TOKEN"]
     key = (request.meta or {}).get("handrail/idempotency-key")
     call = {"tool": tool, "ticket": ticket, "key": key, "pid": os.getpid(), "token": token}
+    call["traceparent"] = (request.meta or {}).get("traceparent")
     with Path("calls.jsonl").open("a") as calls:
         print(json.dumps(call), file=calls)
     print(f"{tool} with {token}", file=sys.stderr, flush=True)

@@ -5,6 +5,7 @@ A change is checked each time that it is laid on, because the file may have chan
 
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, fields, is_dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -114,7 +115,7 @@ def _changed(declared: Tool | None, change: Change) -> Tool:
         raise ConfigError(change.tool, faults)
     kept = {f.name: getattr(declared, f.name) for f in fields(Tool)} if declared else {}
     merged = {k: v for k, v in (kept | settings | {"name": change.tool}).items() if v is not None}
-    tool = validated(change.tool, Tool, merged)
+    tool = validated(Path(change.tool), Tool, merged)
     faults = list(_unsafe_endpoints(tool, settings))
     if declared:
         faults += (

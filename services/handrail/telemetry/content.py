@@ -41,12 +41,13 @@ _PATTERNS = {name: re.compile(f"{_SUBJECT}({words})") for name, words in _OWN_WO
 
 def fail(span: Span, task: TaskState, error: str, error_type: str, otherwise: str) -> None:
     """`error_type` and `otherwise` are for an error that does not begin in Handrail's words."""
+    known = f"{span.failure}: " if span.failure else ""
     for name, pattern in _PATTERNS.items():
         if found := pattern.match(error):
             span.fail(found.groupdict().get("status") or name, found[1])
     span.fail(error_type, otherwise)
     if shows_text(task):
-        span.failure = shorten(error, LONGEST) or span.failure
+        span.failure = shorten(known + error, LONGEST) or span.failure
 
 
 def shows_text(task: TaskState) -> bool:

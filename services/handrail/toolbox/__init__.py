@@ -27,7 +27,7 @@ from handrail.sdk import Context, Next, ToolError, TryAgain
 from handrail.sdk.routing import as_json
 from handrail.telemetry import spans
 from handrail.toolbox import http, isolation, python, secrets
-from handrail.toolbox.attempt import Attempt, Crash, StillRunning, TooLate, Unrecordable
+from handrail.toolbox.attempt import Attempt, Crash, StillRunning, TooLate, Unrecordable, place_of
 from handrail.toolbox.keeper import Keeper
 from handrail.toolbox.secrets import Redactor
 from handrail.transport import NoReply, NotSent, Transport
@@ -64,6 +64,8 @@ class Toolbox:
             late = "its deadline passed before it could be sent"
             return CallFailed(call.id, call.attempt, late, retryable=True, charged=False)
         except ToolError as error:
+            if place := place_of(error):
+                _note_raised("ToolError", place)
             return CallFailed(call.id, call.attempt, _message(attempt, error))
         except (TryAgain, NotSent) as error:
             after = min(max(0, error.after), _LONGEST_PAUSE) if isinstance(error, TryAgain) else 0
@@ -78,8 +80,7 @@ class Toolbox:
             )
         except Exception as error:
             value = Crash.of(error)
-        if span := spans.current():
-            span.fail(value.kind, f"it raised {value.kind} in {value.place}")
+        _note_raised(value.kind, value.place)
         extra = {"event": "tool_raised"}
         log.error("%s raised\n%s", call.tool, attempt.redactor.text(value.trace), extra=extra)
         detail = _message(attempt, value.summary, 200)
@@ -194,6 +195,11 @@ def _success(call: Call, attempt: Attempt, value: object) -> CallOutcome:
             return CallSucceeded(call.id, call.attempt, f"Done, but {problem}")
         return CallFailed(call.id, call.attempt, problem)
     return CallSucceeded(call.id, call.attempt, result, route)
+
+
+def _note_raised(kind: str, place: str | None) -> None:
+    if span := spans.current():
+        span.fail(kind, f"it raised {kind} in {place or 'a library'}")
 
 
 def _message(attempt: Attempt, error: object, limit: int = 500) -> str:

@@ -53,20 +53,20 @@ class Crash:
     trace: str
     is_bug: bool
     kind: str
-    place: str
+    place: str | None
 
     @classmethod
     def of(cls, error: BaseException) -> "Crash":
         trace = "".join(traceback.format_exception(error))
         kind = type(error).__name__
-        return cls(f"{kind}: {error}", trace, isinstance(error, _BUGS), kind, _place(error))
+        return cls(f"{kind}: {error}", trace, isinstance(error, _BUGS), kind, place_of(error))
 
 
-def _place(error: BaseException) -> str:
+def place_of(error: BaseException) -> str | None:
     """The last line of the user's own code, if the error passed through any."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
-    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}" if own else "its function"
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}" if own else None
 
 
 @dataclass(frozen=True)
