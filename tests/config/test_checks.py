@@ -51,7 +51,6 @@ FAULTS = {
     "step('a', look.otherwise(Next('gone')))": "there is no step 'gone'",
     "step('a', pay, approval=Approval(on_reject='gone'))": "there is no step 'gone'",
     "step('a', look, to='done'); step('b', pay)": "step b: nothing leads to it",
-    "step('a', look)": "step a: the result of look would be lost; give the step `into`",
     "step('a', look, to=[])": "step a: it leads nowhere",
     "step('a', End('a'), to='done')": "nothing can follow an End",
     "step('a', look); step('b', rule, to=['a', 'done'])": "the loop a -> b -> a needs max_visits",
@@ -123,6 +122,12 @@ def test_one_bad_edge_is_one_fault(define, edge):
     with pytest.raises(ConfigError) as error:
         define(f"step('a', pay, to={edge}); step('b', pay); step('c', pay)")
     assert len(error.value.faults) == 1
+
+
+@pytest.mark.parametrize(("into", "warnings"), [(None, 1), ("count", 0)])
+def test_a_read_whose_result_goes_nowhere_is_warned_of(define, caplog, into, warnings):
+    define(f"step('a', look, into={into!r})")
+    assert caplog.text.count("step a: the result of look is not kept") == warnings
 
 
 def test_a_bounded_loop_is_fine_and_new_tasks_get_the_highest_version(define):

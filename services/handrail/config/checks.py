@@ -1,5 +1,6 @@
 """Finds what is wrong with a flow before any task meets it."""
 
+import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
@@ -19,6 +20,8 @@ from handrail.core.flow import (
 from handrail.core.templates import PLACEHOLDER
 from handrail.core.values import suggest
 from handrail.sdk import Tool
+
+log = logging.getLogger(__name__)
 
 
 def faults(flow: Flow, models: Collection[str]) -> Iterator[str]:
@@ -44,12 +47,13 @@ def lane_faults(flow: Flow, key: str, inputs: Collection[str]) -> Iterator[str]:
         yield f"{field!r} is in one_at_a_time, so it cannot be modifiable"
 
 
-def lost_results(flow: Flow, tools: Mapping[str, Tool]) -> Iterator[str]:
-    """A rule would go on to decide by a field's default, as if that had been read."""
+def warn_of_lost_results(flow: Flow, tools: Mapping[str, Tool]) -> None:
+    """No fault, because a read may serve as a check that only has to succeed."""
     for name, step in flow.steps.items():
         for tool in (tools[use.tool] for use in graph.uses(step)):
             if tool.level == "read" and not (step.into or step.if_empty) and _is_plain(tool):
-                yield f"step {name}: the result of {tool.name} would be lost; give the step `into`"
+                text = "workflows.%s: step %s: the result of %s is not kept; give the step `into`"
+                log.warning(text, flow.name, name, tool.name, extra={"event": "result_unused"})
 
 
 def _is_plain(tool: Tool) -> bool:
