@@ -93,6 +93,7 @@ async def parked(bench):
         growth, figure = stage.megabytes() - memory, f"{count:,} parked"
         judged(f"{figure}: worker memory", f"{growth:+.1f} MB", "none (5 MB)", growth < 5)
         judged(f"{figure}: Redis, each", f"{size:.1f} KB", "under 8 KB", size < 8)
+        await bench.redis_at_rest()
         with stage.usage() as idle:
             await asyncio.sleep(10 * bench.scale**0.5)
         share = idle.cpu / idle.seconds

@@ -8,7 +8,7 @@ from harness import printer
 from harness.callers import HttpCaller, each, expect
 from harness.table import judged
 
-PAGE, LIMIT_MS = 50, 50
+LIMIT_MS = 50
 
 
 async def fill(stage, count):
@@ -37,18 +37,18 @@ async def browse(bench, stage, count):
         async def get(_):
             check(await caller.get(path))
 
-        usage = await stage.measure(range(times := bench.size(20)), get, width=1)
+        usage = await stage.measure(range(times := bench.size(50)), get, width=1)
         ms, cpu = 1000 * statistics.median(usage.times), 1000 * usage.cpu / times
         measured = f"{ms:.1f} ms ({cpu:.1f} ms of CPU)"
         judged(f"{count:,} tasks: {figure}", measured, f"under {LIMIT_MS} ms", ms < LIMIT_MS)
 
     def lists(wanted):
-        return lambda page: expect(len(page["tasks"]), min(wanted, PAGE))
+        return lambda page: expect(len(page["tasks"]), min(wanted, page_size))
 
     def shows(text):
         return lambda html: expect(text in html.decode(), True, f"The page lacks {text!r}.")
 
-    intake, browser = stage.caller(), await signed_in(stage)
+    intake, browser, page_size = stage.caller(), await signed_in(stage), min(count, 50)
     oldest = await intake.get("/v1/tasks/task0")
     just_after = datetime.fromisoformat(oldest["created_at"]) + timedelta(milliseconds=1)
     for figure, query, wanted in (
@@ -58,7 +58,7 @@ async def browse(bench, stage, count):
         ("two common labels that never meet", "label=parity=0&label=shift=day", 0),
         ("the oldest by its time", f"agent=careful&until={quote(just_after.isoformat())}", 1),
     ):
-        await timed(f"list {figure}", intake, f"/v1/tasks?{query}", lists(wanted))
+        await timed(f"list {figure}", intake, f"/v1/tasks?limit={page_size}&{query}", lists(wanted))
     request = f"/request?task=task0&id={oldest['requests'][0]['request_id']}"
     for figure, path, text in (
         ("inbox", "/", "replace_printer"),

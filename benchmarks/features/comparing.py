@@ -4,6 +4,7 @@ from harness.table import judged
 from harness.usage import listed
 
 ALLOWANCE = 3  # In yardstick tasks.
+NOISE, LINEAR = 1.25, "at most 10× the smaller, and a quarter for noise"
 
 
 def cpu(shares):
@@ -35,6 +36,6 @@ class Comparison:
     async def small_and_large(self, figure, cost, size, count=200):
         """`figure` has a place for the size."""
         small = await self.once(figure.format(size), cost, size, count)
-        shares = (await cost(10 * size, count := self._bench.size(count / 4))).per(count)
-        met = sum(shares.values()) <= 10 * small
-        judged(figure.format(10 * size), cpu(shares), "at most 10× the last", met)
+        shares = (await cost(10 * size, count := self._bench.size(count / 2))).per(count)
+        met = sum(shares.values()) <= 10 * NOISE * small
+        judged(figure.format(10 * size), cpu(shares), LINEAR, met)

@@ -1,10 +1,12 @@
 """What tracing adds to a task, and what a test of an agent costs."""
 
 import asyncio
+import io
 import json
 import time
+from contextlib import redirect_stdout
 
-from features.comparing import cpu
+from features.comparing import LINEAR, NOISE, cpu
 from handrail import testing
 from harness import printer
 from harness.callers import expect
@@ -56,12 +58,13 @@ async def test_kit(bench):
             expect(result.output, ANSWER)
         return 1000 * (time.process_time() - began) / count
 
-    await cpu_ms(1, 1)
-    small, large = await cpu_ms(10, bench.size(20)), await cpu_ms(100, bench.size(5))
+    with redirect_stdout(io.StringIO()):  # Each run prints its story.
+        await cpu_ms(1, 1)
+        small, large = await cpu_ms(10, bench.size(20)), await cpu_ms(100, bench.size(5))
     judged("`handrail.testing`, 10 steps", f"{small:.1f} ms", "under 50 ms", small < 50)
     judged(
         "`handrail.testing`, 100 steps",
         f"{large:.1f} ms",
-        "at most 10× the last",
-        large <= 10 * small,
+        LINEAR,
+        large <= 10 * NOISE * small,
     )

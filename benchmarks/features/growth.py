@@ -4,12 +4,11 @@ import asyncio
 from functools import partial
 
 from features import project
+from features.comparing import LINEAR, NOISE
 from harness import printer
 from harness.callers import approval, each, expect
 from harness.table import judged
 from harness.witness import order, release, report
-
-NOISE = 1.25
 
 
 async def compare(figure, cost, size):
@@ -19,7 +18,7 @@ async def compare(figure, cost, size):
         judged(
             f"{figure.format(f'{size:,}; {10 * size:,}')}: {name}",
             f"{small[name]:,.1f}; {large[name]:,.1f}",
-            "at most 10×, and a quarter for noise",
+            LINEAR,
             large[name] <= 10 * NOISE * small[name],
         )
 
@@ -38,6 +37,7 @@ async def held_at_the_end(bench, tasks, calls, size):
             release(held)
             views = await parking
         stored = await bench.redis_bytes() - stored
+        await bench.redis_at_rest()
 
         async def resume(view):
             await stage.caller("intervention").intervene(approval(view))
@@ -85,7 +85,7 @@ async def more_steps(bench):
 
 
 async def more_payload(bench):
-    cost = partial(held_at_the_end, bench, bench.size(50), 3)
+    cost = partial(held_at_the_end, bench, bench.size(30), 3)
     await compare("A task with 3 results of {} bytes", cost, bench.size(50_000))
 
 

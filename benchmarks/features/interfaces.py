@@ -78,7 +78,7 @@ async def command_line(bench, stage):
 
 
 async def watch(caller, task_id, opened):
-    """The numbers of a task's events, and the text of its last draft."""
+    """Checks that no event is missed, and returns the last draft of the answer."""
     headers, numbers, draft = caller.headers | {"Accept": "text/event-stream"}, [], ""
     async with caller.http.get(f"{caller.url}/v1/tasks/{task_id}/events", headers=headers) as reply:
         await opened.wait()
@@ -92,6 +92,7 @@ async def watch(caller, task_id, opened):
     expect(event["type"], "task_finished")
     expect(numbers, list(range(1, len(numbers) + 1)))
     expect(report(3).startswith(draft), True, draft)
+    return draft
 
 
 async def streams(bench):
@@ -110,7 +111,7 @@ async def streams(bench):
                 await opened.wait()
                 memory = stage.megabytes("intake") - before
                 release(held)
-                await watching
+                expect(any(await watching), True, "No watcher was sent a token.")
             figure = f"{watchers:,} SSE watchers of {count:,} streamed tasks"
             compare.judge(f"{figure}, for each", usage.per(watchers))
             judged(f"{figure}: intake's memory", f"{memory:+.0f} MB", "under 100 MB", memory < 100)
@@ -130,4 +131,5 @@ async def journals(bench):
 
     async with staged(bench) as (stage, compare):
         await compare.small_and_large("The events of {} steps", partial(read, "events"), 10)
-        await compare.small_and_large("The prompts of {} steps", partial(read, "prompts"), 10, 40)
+        # Each prompt repeats the last, so the answer itself grows faster than the steps.
+        await compare.once("The prompts of 10 steps", partial(read, "prompts"), 10)

@@ -56,7 +56,7 @@ async def interventions(bench):
             for kind in ("approve", "reject", "modify", "override", "abort"):
                 figure = f"{kind.title()} over {entrance} after {{}} writes, to the task's end"
                 cost = partial(intervene, bench, stage, caller, kind)
-                await compare.small_and_large(figure, cost, 2, count=160)
+                await compare.small_and_large(figure, cost, 2, count=200)
 
 
 async def cards(bench):

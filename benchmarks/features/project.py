@@ -25,7 +25,6 @@ def configuration(bench):
     tools = (
         witness.tool("look", timeout="5m")
         | witness.tool("cached", cache={"fresh": "1h"})
-        | witness.tool("masked", sensitive=["text"])
         | witness.tool("hold", "write", undo={"http": {"url": f"{hooks}/release"}})
         | witness.tool("pay", "critical", approval=patient)
         | witness.tool("carded", "critical", approval=patient | {"via": "bot"})
@@ -38,8 +37,9 @@ def configuration(bench):
     names = [*tools, *over_mcp, "awaited", "blocking", "isolated"]
     agent = {"model": "witness", "tools": names, "limits": {"steps": 1000}}
     config["models"] |= {"witness": witness.model(context_tokens=16_000)}
-    config["tools"] |= tools
-    config["agents"] |= {"agent": agent}
+    config["tools"] |= tools | witness.tool("masked", sensitive=["receipt"])
+    # Apart, because such a tool changes every task of its agent.
+    config["agents"] |= {"agent": agent, "discreet": agent | {"tools": ["masked"]}}
     config["tenants"] |= LIMITS
     config["tenants"]["default"] |= {
         "operators": {"alice": {"accounts": {"bot": "alice"}}},

@@ -28,7 +28,8 @@ LIMITS = {
 
 async def three_calls(stage, tool, tenant, size, count):
     async def run(_):
-        await stage.succeed(order(tool, 3, size or 400), report(3), tenant)
+        task = order(tool, 3, size or 400) | {"agent": "discreet" if tool == "masked" else "agent"}
+        await stage.succeed(task, report(3), tenant)
 
     return await stage.measure(range(count), run)
 

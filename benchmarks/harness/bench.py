@@ -57,10 +57,20 @@ class Bench:
                 self.witness.watch(lambda _: False)
 
     async def redis_bytes(self):
-        """Of its data alone, once it has finished rewriting its file."""
-        while (info := await self.store.info())["aof_rewrite_in_progress"]:  # noqa: ASYNC110
+        """Key by key, because `used_memory` also moves with buffers and Lua's garbage."""
+        total, cursor = 0, None
+        while cursor != 0:
+            cursor, keys = await self.store.scan(cursor or 0, count=2000)
+            pipeline = self.store.pipeline(transaction=False)
+            for key in keys:
+                pipeline.memory_usage(key, samples=0)
+            total += sum(filter(None, await pipeline.execute()))
+        return total
+
+    async def redis_at_rest(self):
+        """Its file is rewritten as it grows, which belongs to the work that came before."""
+        while (await self.store.info("persistence"))["aof_rewrite_in_progress"]:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
-        return info["used_memory"] - info["mem_clients_normal"] - info["mem_aof_buffer"]
 
 
 async def run(cases, directory, servers, address, scale):

@@ -105,7 +105,7 @@ class AmqpCaller:
         name = uuid.uuid4().hex
         self._waiting[name] = reply = asyncio.get_running_loop().create_future()
         message = aio_pika.Message(
-            orjson.dumps(body),
+            orjson.dumps({"tenant": "default"} | body),
             user_id=self._user,
             message_id=name,
             correlation_id=name,
