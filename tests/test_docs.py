@@ -86,7 +86,9 @@ def test_messages_are_valid(model):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(errors="replace")):
+    for path, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(errors="replace")
+    ):
         text = (page.parent / path if path else page).read_text(errors="replace")
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         anchors = [
@@ -118,7 +120,7 @@ async def test_the_client_example_runs_and_what_it_meets_fits_the_contracts(rig,
     assert (await run.communicate())[0] == b"restart {'printer_id': 'PRN-001'}\nIt is back.\n"
 
     def contract(name):
-        return json.loads((ROOT / f"contracts/schemas/{name}.json").read_text(errors="replace"))
+        return json.loads((ROOT / f"contracts/schemas/{name}.json").read_text())
 
     view = await rig.client().get("ticket-42")
     jsonschema.validate(view.model_dump(mode="json"), contract("task_view"))
