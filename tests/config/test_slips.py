@@ -11,15 +11,17 @@ from handrail.runtime.access import Access
 
 CARD = {"type": "object", "properties": {"card": {"type": "string"}}}
 HTTP = {"url": "http://127.0.0.1:1/pay"}
+SLACK = {"kind": "slack", "bot_token": "x", "signing_secret": "$SLACK_SECRET"}
 HOOKS = {"secret": "whsec_" + "A" * 32, "allow": ["http://127.0.0.1:1/hooks/*"]}
 
 
-def loaded(directory, tool=None, agent=None, tenant=None):
+def loaded(directory, tool=None, agent=None, tenant=None, channels=None):
     config = {
         "models": {"default": {"kind": "openai", "url": "http://127.0.0.1:1/v1"}},
         "tools": {"pay": {"http": HTTP, "parameters": CARD, **(tool or {})}},
         "agents": {"agent": {"tools": ["pay"], **(agent or {})}},
         "tenants": {"acme": tenant or {}},
+        "channels": channels or {},
     }
     (directory / "handrail.yaml").write_text(json.dumps(config))
     return load(directory / "handrail.yaml")
@@ -35,6 +37,8 @@ def loaded(directory, tool=None, agent=None, tenant=None):
         ({"tool": {"pin": {"card": "user"}}}, "must be tenant, requester"),
         ({"tool": {"http": HTTP | {"headers": {"X": "{{ secrets.key }}"}}}}, "single braces"),
         ({"agent": {"output": {"urgent": "boolean"}}}, "not a JSON Schema"),
+        ({"agent": {"output": True}}, "must be a JSON Schema"),
+        ({"channels": {"chat": SLACK}}, "signing_secret: this looks like an environment variable"),
         ({"tenant": {"secrets": {"key": "$SHOP_KEY"}}}, "environment variable"),
         ({"tenant": {"budgets": [{"cost": 5, "per": "day"}]}}, "no model has a price"),
         ({"tenant": {"budgets": [{"tokens": 5, "per": "month"}]}}, "such as 30d"),

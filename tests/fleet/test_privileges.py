@@ -98,7 +98,8 @@ async def test_pinned_arguments_come_from_the_task_whatever_anyone_says(rig, wor
     await rig.submit(**given)
     await rig.client().approve("t")
     await rig.reaches("succeeded")
-    assert offered(world.prompts[0])["pay"]["parameters"] == taking("cents")
+    only_cents = taking("cents") | {"additionalProperties": False}
+    assert offered(world.prompts[0])["pay"]["parameters"] == only_cents
 
     assert (await rig.submit(task_id="lacking", requester="dave")).requests == []
     await rig.submit(task_id="edited", **given)
@@ -208,7 +209,7 @@ async def test_each_scope_opens_its_own_doors(rig, world):
         "intervene": ["abort"],
         "admin": ["submit", "list", "show", "events", "prompts", "abort"],
     }
-    assert (await rig.client("read").confirm("read", "answer")).reason == "not_entitled"
+    assert (await rig.client("read").confirm("read", "answer", result=1)).reason == "not_entitled"
     assert await rig.events("intervened", task_id="read") == []
 
 

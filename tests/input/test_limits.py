@@ -178,7 +178,8 @@ LOOP = """
 
     flow = Workflow("flow", Job)
     flow.step("hold", "hold")
-    flow.step("grow", lambda s: Next("grow").set(page="x" * s.size), to=["grow", "end"], max_visits=10**9)
+    grow = lambda s: Next("grow").set(page="x" * s.size)
+    flow.step("grow", grow, to=["grow", "end"], max_visits=10**9)
     flow.step("end", End("done"))
 """
 

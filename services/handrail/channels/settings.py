@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import AfterValidator, PlainValidator, PositiveInt, TypeAdapter
 
 from handrail.core.values import JsonObject, suggest
-from handrail.sdk.fields import HttpUrl, definition, shaped
+from handrail.sdk.fields import HttpUrl, definition, require_filled, shaped
 
 Language: TypeAlias = Literal["en", "zh"]
 
@@ -31,7 +31,8 @@ def _without_login(url: str) -> str:
     return url
 
 
-Word = Annotated[str, shaped(r"[!-~]+", "ASCII with no spaces, and not empty")]
+Filled = Annotated[str, AfterValidator(require_filled)]
+Word = Annotated[Filled, shaped(r"[!-~]+", "ASCII with no spaces, and not empty")]
 AesKey = Annotated[str, shaped(r"[A-Za-z0-9+/]{43}", "the 43 characters of the EncodingAESKey")]
 SocketUrl = Annotated[str, shaped(r"wss?://[^/\s]+\S*", "a URL that starts with wss:// or ws://")]
 Url = Annotated[HttpUrl, AfterValidator(_without_login)]
@@ -138,7 +139,7 @@ class Feishu(Grouped):
     app_id: Word
     app_secret: Word = field(repr=False)
     verification_token: Word = field(repr=False)
-    encrypt_key: Annotated[str, shaped(r".+", "the app's Encrypt Key")] = field(repr=False)
+    encrypt_key: Annotated[Filled, shaped(r".+", "the app's Encrypt Key")] = field(repr=False)
     account_type: Literal["open_id", "user_id", "union_id"] = "open_id"
     base_url: Url = "https://open.feishu.cn/open-apis"
     language: Language = field(default="zh", kw_only=True)

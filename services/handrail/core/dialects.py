@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field
@@ -49,14 +50,21 @@ def require_nothing_lost(data: JsonObject, fields: Mapping[str, str]) -> None:
     for key, value in data.items():
         if key in fields or value is None or (word := squashed(key)) in fields:
             continue
-        for name, alias in _VITAL.items():
-            if name not in fields:
-                if name in _PROMISES and word == squashed(name) and _is_set(value):
-                    raise ValueError(f"{name}: this kind of message cannot honour it")
-            elif (alias and alias.match(word)) or (
-                is_slip(word, squashed(name)) and not word.startswith("x")  # As X-Request-Id.
-            ):
-                raise ValueError(f"{name}: {shorten(key, 40)!r} is unknown; did you mean this?")
+        if not (name := _vital_near(word)):
+            continue
+        if name in fields:
+            raise ValueError(f"{name}: {shorten(key, 40)!r} is unknown; did you mean this?")
+        if name in _PROMISES and word == squashed(name) and _is_set(value):
+            raise ValueError(f"{name}: this kind of message cannot honour it")
+
+
+@lru_cache(1024)
+def _vital_near(word: str) -> str | None:
+    is_extension = word.startswith("x")  # X-Request-Id is no slip.
+    for name, alias in _VITAL.items():
+        if (alias and alias.match(word)) or (is_slip(word, squashed(name)) and not is_extension):
+            return name
+    return None
 
 
 def _is_set(value: object) -> bool:

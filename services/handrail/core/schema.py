@@ -59,7 +59,8 @@ def require_schema(schema: JsonObject) -> JsonObject:
     try:
         if not isinstance(schema.get("$schema", ""), str):
             raise SchemaError("$schema must be a URI")
-        validator_for(schema, Draft202012Validator).check_schema(schema, _OWN_FORMATS)
+        dialect: Any = validator_for(schema, Draft202012Validator)
+        dialect.check_schema(schema, _OWN_FORMATS)
     except SchemaError as error:
         raise ValueError(f"not a JSON Schema: {error.json_path}: {error.message}") from None
     except RecursionError:

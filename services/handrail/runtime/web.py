@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from http import HTTPStatus
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel
 
@@ -45,6 +46,7 @@ _HEADERS = {
 
 
 def application(routes: Iterable[web.RouteDef]) -> web.Application:
+    logging.getLogger("aiohttp.server").addFilter(_without_the_request)
     app = web.Application(middlewares=[_problems], client_max_size=MAX_PAYLOAD_BYTES)
     app.add_routes(routes)
     return app
@@ -99,6 +101,14 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
     except Exception:
         log.exception("a request could not be handled", extra={"event": "internal_error"})
         return _problem(500, "internal_error", "see the service's log")
+
+
+def _without_the_request(record: logging.LogRecord) -> bool:
+    """aiohttp would log a malformed header as it came, and so a key that has a stray CR."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = "a request was not HTTP (%s)", (type(error).__name__,)
+        record.exc_info, record.levelno, record.levelname = None, logging.WARNING, "WARNING"
+    return True
 
 
 def _require_safety_in_the_body(request: web.Request) -> None:

@@ -1,6 +1,7 @@
 """An agent: a model with instructions and tools."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,7 @@ from pydantic import (
     PlainValidator,
     PositiveFloat,
     PositiveInt,
+    PydanticUserError,
     TypeAdapter,
 )
 
@@ -28,9 +30,10 @@ PlainData = Annotated[Json, AfterValidator(as_json)]
 def _schema(value: Any) -> JsonObject:
     if isinstance(value, dict):
         return require_schema(as_json(value))
-    if isinstance(value, str | list):
-        raise ValueError("must be a JSON Schema (in Python, or a type)")
-    return TypeAdapter(value).json_schema(schema_generator=WithoutTitles)
+    with suppress(PydanticUserError):
+        if not isinstance(value, str | list):
+            return TypeAdapter(value).json_schema(schema_generator=WithoutTitles)
+    raise ValueError("must be a JSON Schema (in Python, or a type that pydantic can describe)")
 
 
 Schema = Annotated[Any, PlainValidator(_schema)]

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _UNITS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
 _PART = re.compile(r"([0-9]++(?:\.[0-9]++)?) *(ms|s|m|h|d|w) *")
+_UNFILLED = re.compile(r"\$\{.*|\$[A-Z_]+|%[A-Z_]+%")
 _LONGEST = 3650 * _UNITS["d"]
 
 
@@ -54,6 +55,12 @@ def require_http_url(url: str) -> str:
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url
     raise ValueError("must be a URL such as http://host:8000/path or https://host/path")
+
+
+def require_filled(secret: str) -> str:
+    if _UNFILLED.fullmatch(secret):  # As a key, it would be easy to guess.
+        raise ValueError("this looks like an environment variable; write it as ${NAME}")
+    return secret
 
 
 def shaped(pattern: str, shape: str) -> AfterValidator:
