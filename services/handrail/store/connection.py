@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, NoReturn, TypeVar
@@ -132,7 +133,8 @@ class Connection:
         reply = asyncio.get_running_loop().create_future()
         lane.pending.append((_packed(words), reply))
         if lane.sender is None:
-            lane.sender = asyncio.create_task(self._send_pending(lane))
+            # Not in the caller's context, or what it logs would be put down to that one task.
+            lane.sender = asyncio.create_task(self._send_pending(lane), context=Context())
         return reply
 
     async def _send_pending(self, lane: _Lane) -> None:
