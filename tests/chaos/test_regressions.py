@@ -4,14 +4,16 @@ import asyncio
 
 import aiohttp
 import pytest
+import redis
 
 from handrail.core import call
+from handrail.dev.servers import RedisServer
+from handrail.store import StoreUnavailable
+from handrail.store.connection import Connection
 from support.rig import ACME, Rig
 from support.sentinel import redis_group
 from support.waiting import until
 from support.world import calls, says
-
-pytestmark = pytest.mark.usefixtures("tidy")
 
 
 @pytest.mark.parametrize("method", ["POST", "DELETE"])
@@ -94,3 +96,29 @@ async def test_a_result_is_not_published_until_a_replica_has_it(servers, world, 
             assert await until(it_waits_or_publishes) is True
             await asyncio.to_thread(group.replicas[0].start)
             assert (await caller.reply())["status"] == "succeeded"
+
+
+async def test_a_redis_that_is_still_loading_is_waited_for_and_not_refused(tmp_path):
+    server = RedisServer(tmp_path, "key-load-delay 200")
+    connection, complaints = Connection(server.url, "test"), set()
+
+    async def it_opens():
+        try:
+            await connection.open()
+        except StoreUnavailable as error:
+            complaints.add(str(error))
+            return False
+        return True
+
+    server.start()
+    with redis.Redis.from_url(server.url) as client:
+        client.eval("for n = 1, 5000 do redis.call('SET', n, n) end", 0)
+    server.kill()
+    starting = asyncio.create_task(asyncio.to_thread(server.start))
+    try:
+        await until(it_opens)
+    finally:
+        await starting
+        await connection.close()
+        server.kill()
+    assert any("loading" in complaint for complaint in complaints)

@@ -4,7 +4,7 @@ can slip another kind in."""
 from typing import Any
 
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import ReadOnlyError, RedisError, ResponseError
+from redis.exceptions import BusyLoadingError, ReadOnlyError, RedisError, ResponseError
 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
 _VOUCH = (
@@ -29,6 +29,8 @@ async def vet(trusted: bool, connection: AbstractConnection) -> None:
         raise UnsafeStore("this is a Sentinel, so its URL must start with redis+sentinel://")
     if int((version := info.get("redis_version", "7")).split(".")[0]) < 7:
         raise UnsafeStore(f"this is Redis {version}; use Redis 7.0 or later, or Valkey")
+    if info.get("loading") == "1":  # Until it has, it reports its append-only file as off.
+        raise BusyLoadingError("it is still loading its data")
     if info.get("role") == "slave":
         raise ReadOnlyError("it is a replica, not the primary")
     if (policy := info.get("maxmemory_policy")) != "noeviction":
