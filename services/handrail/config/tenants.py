@@ -11,12 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 from handrail.channels.settings import Webhooks
 from handrail.core.flow import REQUESTER
 from handrail.core.values import Millis, suggest
-from handrail.sdk.fields import Duration, Name, definition, millis, require_http_url
+from handrail.sdk.fields import Duration, Name, definition, millis, require_filled, require_http_url
 
 Scope: TypeAlias = Literal["submit", "read", "intervene", "admin"]
 
 HASHED = "sha256:"
-_UNFILLED = re.compile(r"\$\{.*|\$[A-Z_]+|%[A-Z_]+%")
 _PERIODS = {
     "second": "1s",
     "sec": "1s",
@@ -33,16 +32,10 @@ def _usable_key(key: str) -> str:
         raise ValueError("a key must be ASCII with no spaces, and not empty")
     # Taken for a plain key, a hash would itself let its reader in.
     if not re.match(r"(?i)sha-?256\W", key):
-        return _filled(key)
+        return require_filled(key)
     if not re.fullmatch(rf"{HASHED}[0-9a-f]{{64}}", key := key.lower()):
         raise ValueError(f"{HASHED} must be followed by 64 hexadecimal digits")
     return key
-
-
-def _filled(secret: str) -> str:
-    if _UNFILLED.fullmatch(secret):  # As a key, it would be easy to guess.
-        raise ValueError("this looks like an environment variable; write it as ${NAME}")
-    return secret
 
 
 def hashed(key: str) -> str:
@@ -155,7 +148,7 @@ class Tenant(Role):
     budgets: Sequence[Budget] = ()
     settings: Mapping[Name, str] = field(default_factory=dict)
     """This tenant's own addresses and the like, for tools."""
-    secrets: Mapping[Name, Annotated[str, AfterValidator(_filled)]] = field(
+    secrets: Mapping[Name, Annotated[str, AfterValidator(require_filled)]] = field(
         default_factory=dict, repr=False
     )
     webhooks: Webhooks | None = None
