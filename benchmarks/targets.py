@@ -1,10 +1,10 @@
 """Measures Handrail against its targets for latency, scale and start-up."""
 
 import asyncio
-import statistics
 import sys
 import time
 from pathlib import Path
+from statistics import median, quantiles
 
 from features.browsing import browse, fill
 from handrail.dev.processes import Process
@@ -32,7 +32,7 @@ async def approvals(bench):
         views = await asyncio.gather(
             *(stage.park(printer.task(n, "careful")) for n in range(count))
         )
-        alone = 1000 * statistics.median((await stage.yardstick(bench.size(200), width=1)).times)
+        alone = 1000 * median((await stage.yardstick(bench.size(200), width=1)).times)
         witness.watch(lambda _: True)
         load = asyncio.create_task(steady_load(stage, rate, done))
         for view in views:
@@ -46,10 +46,10 @@ async def approvals(bench):
         done.set()
         await load
     for since, times in waits.items():
-        p99 = statistics.quantiles(times, n=100, method="inclusive")[98]
+        p99 = quantiles(times, n=100, method="inclusive")[98]
         judged(
             f"Approval {since} to tool called, p99, beside {rate} tasks a second",
-            f"{p99:.1f} ms (median {statistics.median(times):.1f})",
+            f"{p99:.1f} ms (median {median(times):.1f})",
             f"at most 2× a lone task's {alone:.1f} ms",
             p99 <= 2 * alone,
         )
@@ -82,11 +82,13 @@ async def parked(bench):
     count, batch = bench.size(100_000), bench.size(1500)
     async with bench.stage(printer.with_approval(bench.world, bench.world)) as stage:
 
-        async def rate():
+        async def active():
+            """Seconds on the clock, and of CPU."""
             runs = [await stage.yardstick(batch) for _ in range(3)]
-            return batch / statistics.median(usage.seconds for usage in runs)
+            return median(u.seconds for u in runs), median(u.cpu for u in runs)
 
-        rate_before = await rate()
+        await stage.yardstick(batch)
+        before = await active()
         memory, stored = stage.megabytes(), await bench.redis_bytes()
         await fill(stage, count)
         size = (await bench.redis_bytes() - stored) / count / 1000
@@ -99,8 +101,9 @@ async def parked(bench):
         share = idle.cpu / idle.seconds
         measured = f"{share:.1%} of a core (ms a second: {listed(idle.per(idle.seconds))})"
         judged(f"{figure}: idle CPU", measured, "under 2%", share < 0.02)
-        kept = await rate() / rate_before
-        judged(f"{figure}: speed of active tasks", f"{kept:.0%}", "at least 90%", kept >= 0.9)
+        speed, thrift = (then / now for then, now in zip(before, await active(), strict=True))
+        measured = f"{speed:.0%} ({thrift:.0%} by CPU)"
+        judged(f"{figure}: speed of active tasks", measured, "at least 90%", speed >= 0.9)
         await browse(bench, stage, count)
 
 
@@ -165,7 +168,7 @@ async def start_up(bench):
             cpu.append(cpu_seconds(worker.pid))
             await stage.succeed(printer.task(0))
             worker.stop()
-    shown, ready, used = map(statistics.median, (helps, starts, cpu))
+    shown, ready, used = map(median, (helps, starts, cpu))
     judged("`handrail --help`", f"{shown:.2f} s", "under 0.2 s", shown < 0.2)
     judged("A worker ready", f"{ready:.2f} s ({used:.2f} s of CPU)", "under 1.5 s", ready < 1.5)
 
