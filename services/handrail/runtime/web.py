@@ -85,8 +85,8 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
     except StoreUnavailable:
         detail = "Redis is unavailable. The request may have taken effect; resend it under its id."
         return _problem(503, "unavailable", detail)
-    except web.HTTPRequestEntityTooLarge:
-        return _problem(413, "too_large", f"a message may have at most {MAX_PAYLOAD_BYTES} bytes")
+    except web.HTTPRequestEntityTooLarge as error:
+        return _problem(413, "too_large", error.text or "")  # It names this route's limit.
     except web.RequestPayloadError:
         return _problem(422, "invalid", "the body is not encoded as its headers say")
     except web.HTTPError as error:

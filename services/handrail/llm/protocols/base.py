@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import ClassVar
 
 import msgspec
@@ -19,6 +20,7 @@ from handrail.llm.wire import Completion, Constraints
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _LONGEST_MENDED = 4000
+_LEVELS = {"{": 1, "[": 1, "}": -1, "]": -1}
 _FENCE = re.compile(r"^```\w*\r?$", re.MULTILINE)
 _TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^\s,:{}\[\]"']+|[^\s,]""")
 
@@ -130,7 +132,13 @@ def recover(text: str) -> Json:
         return None
     with suppress(ValueError):
         return parse_unambiguous(fragment)
-    return _mended(fragment) if len(fragment) <= _LONGEST_MENDED else None
+    return _mended(fragment) if len(fragment) <= _LONGEST_MENDED and _is_whole(fragment) else None
+
+
+def _is_whole(fragment: str) -> bool:
+    """Its first bracket closes at its end. On anything else a repair can take seconds, in vain."""
+    *inner, last = accumulate(_LEVELS.get(token, 0) for token in _TOKEN.findall(fragment))
+    return last == 0 and all(inner)
 
 
 def _mended(fragment: str) -> Json:
