@@ -25,10 +25,20 @@ for i = 6, #ARGV do
   if redis.call('ZCARD', indexes[i - 5]) <= redis.call('ZCARD', smallest) then smallest = indexes[i - 5] end
 end
 
-local function matches(ref)
+local function in_all(refs)
   for _, index in ipairs(indexes) do
-    if index ~= smallest and not redis.call('ZSCORE', index, ref) then return false end
+    if index ~= smallest and #refs > 0 then
+      local kept = {}
+      for i, score in ipairs(redis.call('ZMSCORE', index, unpack(refs))) do
+        if score then kept[#kept + 1] = refs[i] end
+      end
+      refs = kept
+    end
   end
+  return refs
+end
+
+local function in_time(ref)
   local at = (since or before) and accepted_at(ref)
   return (not since or at >= since) and (not before or at < before)
 end
@@ -38,9 +48,9 @@ local above = since and last_seq_before(since - DISORDER) or 0
 local batch = (since or before or #indexes > 1) and LOOK_AT or count
 local refs = redis.call('ZREVRANGEBYSCORE', smallest, below - 1, above + 1, 'LIMIT', 0, batch)
 local rows = {}
-for _, ref in ipairs(refs) do
+for _, ref in ipairs(in_all(refs)) do
   if #rows == count then break end
-  if matches(ref) then
+  if in_time(ref) then
     rows[#rows + 1] = redis.call('HMGET', P .. 'task:' .. ref, 'seq', 'status', 'view', 'draft', 'unread')
   end
 end
