@@ -67,6 +67,12 @@ async def test_any_request_gets_an_answer_that_the_contract_describes(rig, world
     assert seen >= {200, 202, 404, 422}
 
 
+async def test_an_impossible_id_names_no_task(rig):
+    await rig.start(workers=0)
+    response = await rig.request("POST", "/v1/tasks/a%07/answers", json={"answer": 1})
+    assert (response.status_code, response.json()["reason"]) == (404, "unknown_task")
+
+
 async def test_a_malformed_header_stays_out_of_the_log(rig, caplog):
     await rig.start(workers=0)
     reader, writer = await asyncio.open_connection("127.0.0.1", rig.ports["intake"])

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import Annotated
 
-from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field
+from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, TypeAdapter
 
 from handrail.core.values import JsonObject, is_slip, shorten, squashed, to_datetime
 
@@ -138,6 +138,16 @@ Id = Annotated[
     BeforeValidator(_id_text, json_schema_input_type=str | int),
     AfterValidator(_usable_in_a_url),
 ]
+_ids = TypeAdapter(Id)
+
+
+def is_id(text: str) -> bool:
+    try:
+        return bool(_ids.validate_python(text))
+    except ValueError:
+        return False
+
+
 OptionalId = Annotated[
     Id | None,
     BeforeValidator(

@@ -9,6 +9,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel
 
+from handrail.core.dialects import is_id
 from handrail.core.messages import HttpProblem, Refusal, Verdict
 from handrail.core.values import MAX_PAYLOAD_BYTES, squashed
 from handrail.runtime.access import Caller
@@ -77,6 +78,8 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
     try:
         if request.method == "POST" and request.query_string:
             _require_safety_in_the_body(request)
+        if not is_id(request.match_info.get("task_id", "none")):
+            raise Refusal("unknown_task", "no task can have this id")
         return await handler(request)
     except Refusal as refusal:
         return _problem(_STATUSES.get(refusal.reason, 409), refusal.reason, refusal.detail)
