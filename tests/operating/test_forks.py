@@ -182,6 +182,23 @@ async def test_past_a_point_of_no_return_a_retry_goes_on_in_place(rig, world):
     assert ((await retry(rig)).status, world.order) == ("succeeded", ["car"])
 
 
+async def test_a_resent_retry_gets_its_verdict_though_the_task_has_ended_since(rig, world):
+    await trip(rig, world, hotel={"final": True})
+    url, order = f"{rig.urls['intervention']}/v1/bulk/retry", {"task_ids": ["t"], "order_id": "o"}
+
+    async def send():
+        headers = {"Authorization": "Bearer alice-key"}
+        reply = await rig.http.post(url, headers=headers, json=order | {"confirm": True})
+        return [(outcome["applied"], outcome["fork"]) for outcome in reply.json()["outcomes"]]
+
+    world.tools["car"] = sold_out
+    assert await send() == [(True, None)]
+    await rig.rest()
+    assert await rig.client("bob").abort("t", undo=False)
+    await rig.reaches("aborted")
+    assert (await send(), len(await rig.tasks())) == ([(True, None)], 1)
+
+
 async def test_an_agents_retry_keeps_its_turns_up_to_the_last_write(rig, world):
     turns = [calls("look"), both(calls("pay"), calls("mail")), calls("look", again=1)]
     world.script(*turns, web.Response(status=400))

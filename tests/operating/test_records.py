@@ -30,6 +30,20 @@ async def test_every_route_needs_an_operator(rig):
             assert (path, reply.status_code) == (path, status)
 
 
+async def test_a_key_that_may_not_read_learns_nothing_of_tasks(rig):
+    keys = [KEYS["app"], {"key": "blind", "scopes": ["intervene"]}]
+    await rig.start(tenants={"acme": ACME | {"api_keys": keys}})
+    await rig.submit()
+    blind, everything = rig.client("blind"), TaskFilter(agent="agent")
+    for command, tasks in (
+        (blind.fork, "t"),
+        (blind.retry, everything),
+        (blind.abort_all, everything),
+    ):
+        with pytest.raises(HandrailError, match="scope read"):
+            await command(tasks)
+
+
 @pytest.mark.parametrize(
     "order",
     [

@@ -21,9 +21,10 @@ class Caller:
     role: str | None = None
     admin: Admin | None = None
 
-    def require(self, scope: Scope) -> "Caller":
-        if scope not in self.scopes and "admin" not in self.scopes:
-            raise Refusal("not_entitled", f"this key lacks the scope {scope}")
+    def require(self, *scopes: Scope) -> "Caller":
+        for scope in scopes:
+            if scope not in self.scopes and "admin" not in self.scopes:
+                raise Refusal("not_entitled", f"this key lacks the scope {scope}")
         return self
 
     def require_tenant(self, claimed: str | None) -> None:

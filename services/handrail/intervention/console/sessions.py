@@ -68,7 +68,7 @@ async def _begin(
 def _operator(node: Node, key_hash: str) -> Caller | None:
     caller = node.access.by_hash(key_hash)
     try:
-        return caller and caller.require("read").require("intervene")
+        return caller and caller.require("read", "intervene")
     except Refusal:
         return None
 

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from aiohttp import web
 
+from handrail.config.tenants import Scope
 from handrail.core.fork import point_at
 from handrail.core.messages import Refusal
 from handrail.core.operating import (
@@ -63,7 +64,7 @@ class _Api:
         return respond(await explain(self._node, tenant, request.match_info["task_id"]))
 
     async def fork(self, request: web.Request) -> web.Response:
-        caller, order = await self._order(request, ForkOrder)
+        caller, order = await self._order(request, ForkOrder, "read")
         parent = await Parent.read(self._node, caller, request.match_info["task_id"])
         point = point_at(parent.task.state, order.step, order.turn)
         task_id = await parent.fork(point, order.dry_run, order.order_id, order.comment)
@@ -77,10 +78,10 @@ class _Api:
         return respond(await erasure.erase(self._node, caller, task_id, order))
 
     async def retry(self, request: web.Request) -> web.Response:
-        return respond(await bulk.retry(self._node, *await self._order(request, BulkOrder)))
+        return respond(await bulk.retry(self._node, *await self._order(request, BulkOrder, "read")))
 
     async def abort(self, request: web.Request) -> web.Response:
-        return respond(await bulk.abort(self._node, *await self._order(request, BulkAbort)))
+        return respond(await bulk.abort(self._node, *await self._order(request, BulkAbort, "read")))
 
     async def pauses(self, request: web.Request) -> web.Response:
         return await self._pauses_of(self._reader(request))
@@ -116,10 +117,13 @@ class _Api:
         return respond(await audit.export(self._node, caller, wanted, cursor))
 
     def _reader(self, request: web.Request) -> Caller:
-        return caller_of(self._node, request).require("intervene").require("read")
+        return caller_of(self._node, request).require("intervene", "read")
 
-    async def _order(self, request: web.Request, kind: type[OrderT]) -> tuple[Caller, OrderT]:
-        caller = caller_of(self._node, request).require("intervene")
+    async def _order(
+        self, request: web.Request, kind: type[OrderT], *more: Scope
+    ) -> tuple[Caller, OrderT]:
+        """An order whose answer tells of tasks needs `read` too."""
+        caller = caller_of(self._node, request).require("intervene", *more)
         order = kind.read(await request.read())
         caller = self._node.access.speaking_for(caller, order.approver_id)
         if caller.standing == "outsider":

@@ -49,6 +49,9 @@ async def _for_each(
 async def _retry(node: Node, caller: Caller, order: BulkOrder, task_id: str) -> Outcome:
     parent = await Parent.read(node, caller, task_id)
     state = parent.task.state
+    # First, because the task may have ended since, and would now be forked as well.
+    if first := state.verdicts.get((caller.name, order.order_id or "")):
+        return Outcome(id=task_id, applied=first.applied, reason=first.reason, detail=first.detail)
     if not state.finished:
         return await _retry_in_place(node, caller, order, task_id, parent.task)
     if state.finished.ending.status == "succeeded":
@@ -67,10 +70,7 @@ async def _retry(node: Node, caller: Caller, order: BulkOrder, task_id: str) -> 
 async def _retry_in_place(
     node: Node, caller: Caller, order: BulkOrder, task_id: str, task: OpenTask
 ) -> Outcome:
-    request, is_resend = task.state.request, (caller.name, order.order_id) in task.state.verdicts
-    if is_resend:
-        first = task.state.verdicts[caller.name, order.order_id or ""]
-        return Outcome(id=task_id, applied=first.applied, reason=first.reason, detail=first.detail)
+    request = task.state.request
     if request and request.kind == "unknown_outcome":
         detail = f"{request.tool} may have happened; look, and then settle this task by itself"
         raise Refusal("write_unsettled", detail)
