@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from handrail.bus import BrokerUnavailable
 from handrail.config import ConfigError
 from handrail.intervention.operations import retention
 from support.waiting import until
@@ -18,6 +19,10 @@ def often(monkeypatch):
 
 async def age(rig, task_id, days):
     await rig.redis.zincrby(rig.key("finished"), -days * DAY, f"acme:{task_id}")
+
+
+async def has_no_letters(rig):
+    return not await rig.redis.exists(rig.key("letters"))
 
 
 async def test_only_tasks_that_ended_long_ago_are_erased_and_wholly(rig, world):
@@ -72,3 +77,44 @@ async def test_nothing_is_erased_until_it_is_in_the_archive(rig, caplog):
 async def test_a_retention_that_was_meant_as_days_or_months_is_refused(rig, retention):
     with pytest.raises(ConfigError, match="retention: must be at least 1h"):
         rig.configure(retention=retention)
+
+
+async def test_a_task_is_kept_until_the_broker_has_its_result(rig):
+    """Until then the broker may also bring its message again, which would be a new task."""
+
+    async def unavailable(*_):
+        raise BrokerUnavailable
+
+    async def only_one_is_left():
+        return len(views := await rig.tasks()) < 2 and [view.task_id for view in views]
+
+    await rig.start()
+    await rig.submit(task_id="sent")
+    await until(lambda: has_no_letters(rig))
+    for node in rig.nodes:
+        node.publisher.announce = unavailable
+    await rig.submit(task_id="unsent")
+    for name in ("unsent", "sent"):
+        await age(rig, name, 31)
+    assert await until(only_one_is_left, 10) == ["unsent"]
+
+
+async def test_past_maxmemory_what_cannot_go_does_not_block_the_rest(rig, monkeypatch):
+    async def only_one_is_left():
+        return len(await rig.tasks()) == 1
+
+    monkeypatch.setattr(retention, "BATCH", 1)
+    await rig.start()
+    for name in ("newer", "old"):
+        await rig.submit(task_id=name)
+    await until(lambda: has_no_letters(rig))
+    await rig.intervention.stop()
+    await rig.redis.rpush(rig.key("journal:acme:newer"), '{"format":9,"commit":"c","events":[]}')
+    await age(rig, "newer", 32)
+    await age(rig, "old", 31)
+    await rig.redis.config_set("maxmemory", 1)
+    try:
+        await rig.run("intervention")
+        await until(only_one_is_left, 10)
+    finally:
+        await rig.redis.config_set("maxmemory", 0)

@@ -63,13 +63,16 @@ class Upkeep:
 
     async def spare(self, ref: str, as_of: Instant) -> None:
         """Have retention count as if the task had ended then."""
-        await self._redis.command("ZADD", f"{self._prefix}finished", "XX", as_of, ref)
+        await self._redis.script("spare", ref, as_of)
 
     async def erase(
         self, ref: str, version: int, reserve: Millis = 0, letters: Iterable[str] = ()
     ) -> Erasure:
         """Not while one of `letters` is unsent. Its ids stay taken for `reserve`."""
-        reply = await self._redis.script("erase", ref, version, reserve, *letters)
+        # Retention reserves nothing, and does again what a failover has lost.
+        reply = await self._redis.script(
+            "erase", ref, version, reserve, *letters, replicated=bool(reserve)
+        )
         erasure: Erasure = reply.decode()
         return erasure
 

@@ -10,8 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from handrail.core.fold import replay
 from handrail.core.values import Instant, encode, to_datetime
 from handrail.runtime.node import Node
+from handrail.runtime.outbox import letter_ids
 from handrail.store import NewerFormat, StoreUnavailable
 from handrail.store.journal import Tail
 from handrail.store.upkeep import Upkeep
@@ -66,10 +68,17 @@ async def _retire(node: Node, upkeep: Upkeep, refs: Sequence[str]) -> None:
     if project.archive and tails:
         await asyncio.to_thread(_archive, project.archive, tails, node.now())
     # Only the version that was archived is erased.
-    fates = await asyncio.gather(*(upkeep.erase(tail.ref, tail.version) for tail in tails))
+    fates = await asyncio.gather(
+        *(upkeep.erase(tail.ref, tail.version, letters=_letters(tail)) for tail in tails)
+    )
     spared += (tail.ref for tail, fate in zip(tails, fates, strict=True) if fate != "erased")
     later = node.now() - project.retention + SPARED_FOR
     await asyncio.gather(*(upkeep.spare(ref, later) for ref in spared))
+
+
+def _letters(tail: Tail) -> list[str]:
+    """While the broker lacks a task's result, it may also bring the task's message again."""
+    return letter_ids(replay(tail.events), tail.version) if tail.events else []
 
 
 def _archive(root: Path, tails: Sequence[Tail], now: Instant) -> None:
