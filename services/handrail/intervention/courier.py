@@ -110,7 +110,8 @@ class Courier:
 
     async def _perform(self, errand: Errand) -> None:
         node = self._node
-        journal = await node.store.journal.read(errand.ref)
+        # Nobody is told what a failover could still take back.
+        journal = await node.store.journal.read(errand.ref, replicated=True)
         task = await OpenTask.of(node, journal)
         spans.work_for(task.state.accepted)
         if errand.queue.startswith(RESULTS):

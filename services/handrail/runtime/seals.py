@@ -45,5 +45,5 @@ async def _signature(node: Node, claim: str, message: Delivery) -> str:
 
 async def _shared_secret(node: Node) -> bytes:
     redis, key = node.store.redis, f"{node.store.redis.prefix}seal"
-    await redis.script("put", key, secrets.token_hex(32), "NX")
+    await redis.script("put", key, secrets.token_hex(32), "NX", replicated=True)
     return bytes(await redis.command("GET", key))
