@@ -1,6 +1,8 @@
 """The commands that run one replica of a service."""
 
+import resource
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -102,11 +104,19 @@ def _serve(
         await serve_until_signalled(build(Node(project, fleet)), host, port)
 
     logs.configure()
+    _allow_many_sockets()
     try:
         with traces_exported(click.get_current_context().info_name or "service"):
             uvloop.run(run())
     except (UnsafeStore, CannotListen) as error:
         raise click.ClickException(str(error)) from None
+
+
+def _allow_many_sockets() -> None:
+    """Each call in flight and each watcher has one, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS refuses what it calls unlimited.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 COMMANDS = (intake, worker, intervention)
