@@ -84,3 +84,20 @@ async def test_a_bad_change_is_refused_and_a_later_good_one_is_taken(rig, all_th
     rig.configure(tenants={"acme": {"api_keys": ["new"]}})
     await all_three_say("config_reloaded")
     assert (await works(rig, "app"), await works(rig, "new")) == (False, True)
+
+
+async def test_a_read_that_is_made_critical_does_not_run_again_unapproved(rig, world):
+    world.script(calls("send"), says("Done."))
+    release = world.hold("send")
+    await rig.start(rig.tool("send", "read"))
+    await rig.enqueue("t")
+    await until(lambda: world.requests)
+    await rig.workers[0].stop()
+    release.set()
+    await rig.change(rig.tool("send", "critical"))
+    await rig.run("worker")
+
+    assert ([r.kind for r in (await rig.rest()).requests], world.order) == (["approval"], ["send"])
+    assert await rig.client().approve("t")
+    await rig.reaches("succeeded")
+    assert [bool(request.key) for request in world.requests] == [False, True]
