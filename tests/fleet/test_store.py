@@ -115,7 +115,8 @@ async def test_a_conflict_changes_nothing_and_returns_what_was_missed(store):
     assert await store.schedule.claim(10, HOUR, True) == []
 
     stale = Commit(REF, 1, lease, note("stale"), "finish", "succeeded")
-    assert await store.journal.commit(stale) == Tail(REF, 2, note("outsider"))
+    assert await store.journal.commit(stale) == await store.journal.read(REF, 1)
+    assert (await store.journal.read(REF, 1)).events == note("outsider")
     assert await store.journal.commit(Commit(REF, 2, lease, note("owner"), "stay")) == Committed(
         0, 0, []
     )

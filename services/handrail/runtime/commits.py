@@ -13,7 +13,7 @@ from handrail.runtime.node import Node
 from handrail.runtime.outbox import NEWS, errands_for, letters_for
 from handrail.store import Letter, Watch, patiently
 from handrail.store.gates import Pass, Refused
-from handrail.store.journal import Commit, Fenced, Move, Tail
+from handrail.store.journal import Commit, Fenced, Move, Tail, new_commit_id
 from handrail.telemetry import metrics, milestones
 
 # A view is stored again only by a commit that can have changed it.
@@ -34,7 +34,7 @@ class OpenTask:
     def __init__(self, node: Node, flow: Flow, tail: Tail, lease: str | None) -> None:
         self._node, self.lease = node, lease
         self._project = node.project
-        self.ref, self.version = tail.ref, tail.version
+        self.ref, self.version, self._last = tail.ref, tail.version, tail.last
         self.flow, self.state = flow, replay(tail.events)
         self.watch: int = Watch.NONE
         self.troubled: Collection[bytes] = ()
@@ -84,6 +84,7 @@ class OpenTask:
             shown = view(after, "waiting")
         due, line = (wait.until, wait.line) if wait else (None, None)
         asking, passes, self.passes = bool(after.asking), self.passes, []
+        commit_id = new_commit_id() if events else self._last
         reply = await self._node.store.journal.commit(
             Commit(
                 self.ref,
@@ -100,6 +101,8 @@ class OpenTask:
                 errands_for(self.state, after, events),
                 asking if asking != bool(self.state.asking) else None,
                 passes,
+                commit_id,
+                self._last if self.lease else "",
             )
         )
         if isinstance(reply, Refused):
@@ -113,12 +116,13 @@ class OpenTask:
             raise LeaseLost(self.ref)
         if isinstance(reply, Tail):
             self.state, self.version = apply_all(self.state, reply.events), reply.version
+            self._last = reply.last
             return False
         if after.finished and not self.state.finished:
             metrics.FINISHED.labels(status).inc()
         self._node.tally.committed(self.state, events)
         milestones.committed(self.flow, self.state, after, events)
-        self.state, self.version = after, self.version + bool(events)
+        self.state, self.version, self._last = after, self.version + bool(events), commit_id
         self.watch, self.troubled = reply.watch, reply.troubled
         self._node.publisher.offer_turns(reply.runnable)
         self._node.outbox.post(letters)

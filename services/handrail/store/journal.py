@@ -51,6 +51,7 @@ class Tail(Struct, frozen=True):
     version: int
     events: list[AnyEvent]
     draft: str = ""  # What has been shown of an answer that is still being written.
+    last: str = ""  # The id of the last commit among them.
 
 
 class Twins(Struct, frozen=True):
@@ -76,6 +77,8 @@ class Commit(Struct, frozen=True):
     errands: Collection[str] = ()  # Their queues.
     asking: bool | None = None  # Whether a request is open now, if that has changed.
     passes: Sequence[Pass] = ()
+    id: str = ""  # By default a new one.
+    follows: str = ""  # The id of the commit that made `version`, if that is to be checked.
 
 
 class Committed(Struct, frozen=True):
@@ -99,11 +102,16 @@ def decode(ref: str, version: int, stored: Sequence[bytes], draft: str = "") -> 
         raise NewerFormat(error) from error
     if any(entry.format > FORMAT for entry in entries):
         raise NewerFormat(f"this one reads up to format {FORMAT}")
-    return Tail(ref, version + len(stored), [event for e in entries for event in e.events], draft)
+    events = [event for entry in entries for event in entry.events]
+    return Tail(ref, version + len(stored), events, draft, entries[-1].commit if entries else "")
 
 
-def _new_entry(events: Sequence[AnyEvent]) -> bytes:
-    return encode(Entry(FORMAT, secrets.token_urlsafe(9), events)) if events else b""
+def new_commit_id() -> str:
+    return secrets.token_urlsafe(9)
+
+
+def _new_entry(events: Sequence[AnyEvent], commit_id: str = "") -> bytes:
+    return encode(Entry(FORMAT, commit_id or new_commit_id(), events)) if events else b""
 
 
 class Journal:
@@ -156,7 +164,7 @@ class Journal:
             commit.ref,
             commit.version,
             commit.lease or "",
-            _new_entry(commit.events),
+            _new_entry(commit.events, commit.id),
             commit.move,
             commit.status or "",
             commit.view.model_dump_json() if commit.view else "",
@@ -166,6 +174,7 @@ class Journal:
             int(any(isinstance(event, ModelReplied | ModelFailed) for event in commit.events)),
             "" if commit.asking is None else int(commit.asking),
             encode(commit.passes) if commit.passes else "",
+            commit.follows,
             *(part for letter in commit.letters for part in (letter.id, encode(letter))),
             *(part for queue in commit.errands for part in (queue, "")),
         )

@@ -4,7 +4,7 @@
 -- an errand's queue and ''.
 -- Replies: committed <tasks made runnable> <watch> <troubled gates> | fenced | conflict <entries missed>
 --          | refused <which pass> <why> <until>
-local ref, version, lease, entry, move, status, view, due, line, progress, answered, asking, passes = unpack(ARGV, 1, 13)
+local ref, version, lease, entry, move, status, view, due, line, progress, answered, asking, passes, follows = unpack(ARGV, 1, 14)
 local journal, task = P .. 'journal:' .. ref, open(ref)
 local RESEND_AFTER = 5000
 
@@ -16,6 +16,10 @@ if behind and entry ~= '' and redis.call('LINDEX', journal, version) == entry th
 end
 -- A journal is shorter than its writer knows only if a failover lost its end.
 if not task or ahead < 0 or (lease ~= '' and lease ~= task.lease) then return { 'fenced' } end
+-- Others may have made it as long again.
+if follows ~= '' and not string.find(redis.call('LINDEX', journal, version - 1), follows, 1, true) then
+  return { 'fenced' }
+end
 if behind then return { 'conflict', redis.call('LRANGE', journal, version, -1) } end
 for number, pass in ipairs(passes ~= '' and cjson.decode(passes) or {}) do
   local why, gives = reserve(task, pass.work, pass.gate, pass.deadline)
@@ -34,7 +38,7 @@ if asking == '1' then
 elseif asking == '0' then
   redis.call('ZREM', P .. 'index:' .. tenant_of(ref) .. ':asking', ref)
 end
-for i = 14, #ARGV, 2 do
+for i = 15, #ARGV, 2 do
   local name = ARGV[i]
   if ARGV[i + 1] ~= '' then
     redis.call('HSET', P .. 'letters', name, ARGV[i + 1])
