@@ -5,6 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from handrail.config.changes import Change
+from handrail.core.operating import Pause
+from handrail.core.values import to_datetime
 from handrail.intervention.courier import Courier
 from handrail.intervention.switchboard import Switchboard
 from handrail.runtime import seals
@@ -55,3 +58,14 @@ async def test_a_result_webhook_is_not_sent(rig, world, unconfirmed):
 async def test_no_rejected_message_is_sealed_under_a_secret_that_may_be_lost(unconfirmed):
     with pytest.raises(StoreUnavailable, match="0 of 1 replicas"):
         await seals._shared_secret(unconfirmed)
+
+
+async def test_a_pause_or_a_changed_tool_is_not_confirmed_and_no_letter_is_swept(unconfirmed):
+    store, since = unconfirmed.store, to_datetime(unconfirmed.now())
+    outcomes = await asyncio.gather(
+        store.gates.pause("acme", Pause(agent=None, by="alice", since=since, comment=None)),
+        unconfirmed.overlay.changes.add(Change("pay", "alice", 0, None), after=0),
+        store.letters.overdue(1, 1),
+        return_exceptions=True,
+    )
+    assert list(map(type, outcomes)) == [StoreUnavailable] * 3

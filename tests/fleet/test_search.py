@@ -2,7 +2,6 @@ from datetime import timedelta
 
 import pytest
 
-from handrail.core.search import TaskFilter
 from support.world import calls, says
 
 ODD = 'a=b "c" \\ %s *{北京}'
@@ -13,13 +12,12 @@ async def submit(rig, task_id, agent="agent", who="app", **labels):
     return (await rig.request("POST", "/v1/tasks?wait=30", who, json=body)).json()
 
 
-async def found(rig, limit=50, **conditions):
-    ids, cursor, query = [], "", TaskFilter(**conditions).to_query()
+async def found(rig, **conditions):
+    ids, cursor = [], ""
     while cursor is not None:
-        params = [*query, ("limit", limit), ("cursor", cursor)]
-        page = (await rig.request("GET", "/v1/tasks", params=params)).raise_for_status().json()
-        ids += [task["task_id"] for task in page["tasks"]]
-        cursor = page["next"]
+        page = await rig.client("app").tasks(cursor=cursor, **conditions)
+        ids += [task.task_id for task in page.tasks]
+        cursor = page.next
     return ids
 
 

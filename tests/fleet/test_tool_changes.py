@@ -226,6 +226,15 @@ async def test_the_file_goes_on_governing_beneath_a_change(desk):
     assert (await desk.entry("pay")).problem is None
 
 
+@pytest.mark.parametrize("beneath", [{"pay": {"timeout": "2m"}}, {"pay": {}, "bank": {}}])
+async def test_a_safeguard_that_is_set_aside_leaves_no_call_unapproved(desk, beneath):
+    await desk.declare(pay={})
+    assert (await desk.save("pay", {"level": "critical", "timeout": "1m"})).saved
+    await desk.declare(**beneath)
+    assert desk.node.project.tools["pay"].level == "critical"
+    assert "needs approval" in desk.node.overlay._layers.problems["pay"]
+
+
 async def test_who_may_change_what(rig, desk):
     for key in ("bob-key", "app-key"):
         with pytest.raises(Refusal, match="not_entitled"):

@@ -1,5 +1,7 @@
 """Who may give commands, what is recorded of them, and what erasing leaves."""
 
+import re
+
 import pytest
 
 from handrail import HandrailError
@@ -137,3 +139,21 @@ async def test_erasing_leaves_no_data_and_no_way_to_run_the_task_again(rig, worl
         assert await rig.redis.ttl(rig.key(f"alias:acme:{name}")) > 0
     erasure = (await trail(rig.client()))[0]
     assert (erasure["task_id"], erasure["event"]["by"]) == ("t", "alice")
+
+
+async def test_context_under_a_sensitive_name_is_masked_in_every_outlet(rig):
+    await rig.start(rig.tool("pay", sensitive=["card", "pin"]))
+    context = {"card": "4111111111111111", "pin": 987654}
+    await rig.submit(context=context)
+    facts = [{"source": source, "data": data} for source, data in context.items()]
+    await (await rig.amqp()).ask("tasks", {"agent": "gone", "input": "Go.", "context": facts})
+    client = rig.client()
+    outlets = {
+        "events": await rig.events(),
+        "prompts": await client.prompts("t"),
+        "audit": await trail(client),
+        "rejected": (await client.rejected()).messages,
+    }
+    secrets = re.compile(r"\b(4111111111111111|987654)\b")
+    assert [name for name, shown in outlets.items() if secrets.search(str(shown))] == []
+    assert all("****1111" in str(shown) for shown in outlets.values())

@@ -32,7 +32,7 @@ def _timestamp(data: bytes) -> tuple[int, datetime]:
 
 
 def _table(data: bytes) -> tuple[int, FieldTable]:
-    """Handrail reads no header of a message, so unreadable ones are skipped."""
+    """A sender's headers carry only its trace, so unreadable ones are skipped."""
     try:
         return decode.field_table(data)
     except (ValueError, OverflowError, OSError, RecursionError):

@@ -4,6 +4,7 @@ A change is checked each time that it is laid on, because the file may have chan
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from msgspec import Struct
 from handrail.config.documents import ConfigError, validated
 from handrail.config.file import VARIABLE
 from handrail.config.project import Project, link
-from handrail.config.strictness import loosened
+from handrail.config.strictness import bears_on_safety, loosened
 from handrail.config.tenant_values import may_use
 from handrail.core.values import Instant, Json, JsonObject, as_text, suggest
 from handrail.sdk import Tool
@@ -25,6 +26,7 @@ ENDPOINTS = {"tool": "http", "undo": "undo", "guard": "guard", "reconcile": "rec
 
 _RUNS_CODE = ("function", "mcp", "isolated", "needs", "clean")
 _UNSHOWN = (*ENDPOINTS.values(), *_RUNS_CODE)  # They can hold secrets.
+_HELD: JsonObject = {"level": "critical", "cache": None}
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
@@ -55,6 +57,10 @@ def lay_over(declared: Project, history: Sequence[Change]) -> tuple[Project, dic
             project = apply(project, change)
         except ConfigError as error:
             problems[name] = "; ".join(error.faults)
+            if _leaves_unguarded(declared.file.tools.get(name), change):
+                with suppress(ConfigError):
+                    project = apply(project, Change(name, change.by, change.at, _HELD))
+                    problems[name] += "; each call needs approval until it is saved or restored"
     return project, problems
 
 
@@ -84,6 +90,13 @@ def shown(tool: Tool | None) -> JsonObject:
     """The file's settings, as an admin sees them."""
     written = _written(tool) if tool else {}
     return {k: AS_IN_THE_FILE if k in _UNSHOWN else v for k, v in written.items() if k != "name"}
+
+
+def _leaves_unguarded(tool: Tool | None, lost: Change) -> bool:
+    """An admin relies on a safeguard that is gone, and no person would see the calls."""
+    if tool is None or tool.approval or tool.level == "critical":
+        return False
+    return any(bears_on_safety(tool, setting) for setting in lost.settings or ())
 
 
 def _written(value: Any) -> Json:

@@ -20,10 +20,14 @@ _NARROWING = {
 }
 
 
+def bears_on_safety(tool: Tool, setting: str) -> bool:
+    harmless = _HARMLESS | _HARMLESS_IN_A_READ if tool.level == "read" else _HARMLESS
+    return setting not in harmless
+
+
 def loosened(before: Tool, after: Tool) -> Iterator[str]:
     """The names of the settings."""
-    harmless = _HARMLESS | _HARMLESS_IN_A_READ if before.level == "read" else _HARMLESS
-    for name in (field.name for field in fields(Tool) if field.name not in harmless):
+    for name in (field.name for field in fields(Tool) if bears_on_safety(before, field.name)):
         old, new = getattr(before, name), getattr(after, name)
         if old != new and not (name in _NO_LOOSER and _NO_LOOSER[name](old, new)):
             yield name

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from urllib.parse import quote
 
 from handrail.core.state import TaskState
-from handrail.core.values import Json, encode
+from handrail.core.values import Json, JsonObject, encode
 
 # Under these keys of an event or a view, all is users' data.
 _PAYLOADS = {
@@ -47,7 +47,7 @@ class Mask:
             return
         if isinstance(value, dict):
             for key, item in value.items():
-                self.learn(item, sensitive or key in self._fields)
+                self.learn(item, sensitive or self._is_sensitive(value, key))
         elif isinstance(value, list | tuple):
             for item in value:
                 self.learn(item, sensitive)
@@ -61,7 +61,7 @@ class Mask:
         if not self:
             return value
         if isinstance(value, dict):
-            return {key: self._hide_field(key, item, payload) for key, item in value.items()}
+            return {key: self._hide_field(value, key, payload) for key in value}
         if isinstance(value, list | tuple):
             return [self.hide(item, payload) for item in value]
         if isinstance(value, str):
@@ -70,9 +70,16 @@ class Mask:
         is_echo = payload and str(value) in self._spellings and len(str(value)) >= 8
         return _starred(value) if is_echo else value
 
-    def _hide_field(self, key: str, value: Json, payload: bool) -> Json:
+    def _is_sensitive(self, holder: JsonObject, key: str) -> bool:
+        """A piece of context goes by the name of its source."""
+        return key in self._fields or (key == "data" and str(holder.get("source")) in self._fields)
+
+    def _hide_field(self, holder: JsonObject, key: str, payload: bool) -> Json:
+        value = holder[key]
+        if (payload or key == "data") and self._is_sensitive(holder, key):
+            return _starred(value)
         if payload:
-            return _starred(value) if key in self._fields else self.hide(value, payload)
+            return self.hide(value, payload)
         return value if key in _STRUCTURE else self.hide(value, key in _PAYLOADS)
 
     def _hide_in_text(self, text: str) -> str:

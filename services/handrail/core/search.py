@@ -40,11 +40,6 @@ class TaskFilter(BaseModel, frozen=True, extra="forbid", use_attribute_docstring
         except ValidationError as error:
             raise Refusal("invalid", "; ".join(explain(error))) from None
 
-    def to_query(self) -> list[tuple[str, str]]:
-        fields = self.model_dump(mode="json", exclude_defaults=True, exclude={"labels"})
-        labels = [("label", f"{key}={value}") for key, value in self.labels.items()]
-        return [(name, str(value)) for name, value in fields.items()] + labels
-
 
 def tags(agent: str | None, labels: Mapping[str, str]) -> list[str]:
     """The names under which a task is found, besides its status."""

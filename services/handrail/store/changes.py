@@ -21,4 +21,4 @@ class ToolChanges:
 
     async def add(self, change: Change, after: int) -> bool:
         """False unless there are exactly so many."""
-        return bool(await self._redis.script("change", after, encode(change)))
+        return bool(await self._redis.script("change", after, encode(change), replicated=True))

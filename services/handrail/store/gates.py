@@ -85,7 +85,8 @@ class Gates:
         return Settled(*await patiently(lambda: self._redis.script("settle", *arguments)))
 
     async def pause(self, tenant: str, pause: Pause) -> None:
-        await self._redis.script("pause", pause_gate(tenant, pause.agent), pause.model_dump_json())
+        gate, record = pause_gate(tenant, pause.agent), pause.model_dump_json()
+        await self._redis.script("pause", gate, record, replicated=True)
 
     async def resume(self, tenant: str, agent: str | None) -> None:
         await self._redis.script("pause", pause_gate(tenant, agent), "")

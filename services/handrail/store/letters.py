@@ -25,7 +25,9 @@ class Letters:
         self._redis = redis
 
     async def overdue(self, count: int, hold: Millis) -> list[Letter]:
-        return [_letter.decode(row) for row in await self._redis.script("overdue", count, hold)]
+        """Their writer may still be waiting for replicas to confirm them."""
+        rows = await self._redis.script("overdue", count, hold, replicated=True)
+        return list(map(_letter.decode, rows))
 
     async def sent(self, letter_ids: Sequence[str]) -> None:
         await self._redis.script("sent", *letter_ids)
