@@ -7,6 +7,7 @@ from datetime import timedelta, timezone
 from aiohttp import web
 
 from handrail.intervention.console import tasks
+from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says
 
@@ -155,6 +156,17 @@ async def test_an_ailing_fleet_says_what_holds_its_tasks(rig, world, visit):
     fork = await rig.client().fork("t")
     assert await shows("/task?task=t", f"alice forked this into {fork.task_id}")
     assert await shows(f"/task?task={fork.task_id}", "alice forked this from t")
+
+
+async def test_a_key_that_the_api_shows_no_prompt_gets_none_here(rig, visit):
+    keys = ["app-key", {"key": "bridge", "scopes": ["read", "intervene"]}]
+    tenants = {"acme": ACME | {"api_keys": keys}}
+    await rig.start(agent={"instructions": "Trade secret."}, tenants=tenants)
+    await rig.submit()
+    for who, may in (("alice", True), ("bridge", False)):
+        page = await (await visit(who)).text("/event", task="t", n=1)
+        answer = await rig.request("GET", "/v1/tasks/t/prompts", who)
+        assert ("Trade secret." in page, answer.is_success) == (may, may)
 
 
 async def test_a_prompt_that_computes_with_a_secret_is_withheld(rig, world, visit):

@@ -27,6 +27,11 @@ class Caller:
                 raise Refusal("not_entitled", f"this key lacks the scope {scope}")
         return self
 
+    @property
+    def sees_prompts(self) -> bool:
+        """They hold the agent's instructions, which are not every system's to see."""
+        return self.standing == "operator" or "admin" in self.scopes
+
     def require_tenant(self, claimed: str | None) -> None:
         if claimed not in (None, self.tenant):
             raise Refusal("wrong_tenant", f"this key is not for tenant {claimed!r}")

@@ -97,13 +97,16 @@ async def event(browser: Browser) -> web.Response:
     def render() -> web.Response:
         mask, masked = _masked(opened, events)
         told = timeline.tell(masked[: index + 1], index, _)
+        prompt = None
+        if browser.caller.sees_prompts:
+            prompt = _prompt(opened, mask, events[: index + 1], masked[: index + 1])
         return browser.page(
             "event",
             task_id=opened.state.accepted.task_id,
             index=index,
             entry=next((entry for *__, entry in told), None),
             event=msgspec.to_builtins(masked[index]),
-            prompt=_prompt(opened, mask, events[: index + 1], masked[: index + 1]),
+            prompt=prompt,
         )
 
     return await asyncio.to_thread(render)
