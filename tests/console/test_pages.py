@@ -86,7 +86,9 @@ async def test_a_prompt_is_shown_as_it_was_sent_less_its_secrets(rig, world, vis
     first, *later = [page for page in pages if "Matches the journal" in page]
     sent = [message["content"] for message in world.prompts[0]["messages"]]
     assert (found("</span><pre>(.*?)</pre>", first), len(later)) == (sent, 2)
-    for page in [*pages, await visitor.text("/task", task="t")]:
+    prompts = await rig.client().prompts("t")
+    assert [turn["exact"] for turn in prompts] == [True] * 3
+    for page in [*pages, await visitor.text("/task", task="t"), str(prompts)]:
         assert not re.search(r"sEcR|pin\W+73|<b>", html.unescape(page).replace("Help <b>", ""))
 
     monkeypatch.setattr(tasks, "EVENTS_AT_FIRST", 2)

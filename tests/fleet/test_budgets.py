@@ -118,3 +118,20 @@ async def test_a_task_has_a_budget_of_its_own(rig, world, limits):
     await rig.start(rig.tool("look", "read"), model={"price": price}, agent=agent)
     view = await rig.submit()
     assert (view.status, len(world.prompts)) == ("failed", 2)
+
+
+async def test_refreshing_a_stale_result_is_charged_however_long_it_takes(rig, world):
+    async def slowly(_):
+        await asyncio.sleep(0.5)  # A task that does not wait for it ends meanwhile.
+        return {}
+
+    async def both_are_charged():
+        return await used(rig) == 2_000_000
+
+    world.script(calls("price"), says("Done."))
+    cache = {"fresh": "1ms", "stale": "1h"}
+    await rig.start(rig.tool("price", "read", cost=1, cache=cache), tenants=budgeted(cost=10))
+    await rig.submit(task_id="first")
+    world.tools["price"] = slowly
+    await rig.submit()
+    await until(both_are_charged, 5)

@@ -4,6 +4,9 @@ import re
 from collections.abc import Collection
 from urllib.parse import quote
 
+import msgspec
+
+from handrail.core.events import AnyEvent
 from handrail.core.state import TaskState
 from handrail.core.values import Json, JsonObject, encode
 
@@ -89,6 +92,14 @@ class Mask:
             else:
                 text = re.sub(rf"(?a)(?<!\w){re.escape(known)}(?!\w)", _starred(known), text)
         return text
+
+
+def masked_journal(task: TaskState, events: list[AnyEvent]) -> tuple[Mask, list[AnyEvent]]:
+    """Still events, so that they can be folded."""
+    if not (mask := Mask.of(task)):
+        return mask, events
+    mask.learn(plain := msgspec.to_builtins(events))
+    return mask, msgspec.convert(mask.hide(plain), list[AnyEvent])
 
 
 def _is_plain(value: Json) -> bool:

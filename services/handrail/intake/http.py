@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Self
 
-import msgspec
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
 from handrail.config.tenants import Scope
-from handrail.core.masking import Mask
+from handrail.core.masking import masked_journal
 from handrail.core.messages import Answer, Intervention, Refusal, Status, TaskMessage, TaskView
 from handrail.core.search import TaskFilter
 from handrail.core.values import encode, explain
@@ -119,14 +118,12 @@ class Api:
         return web.json_response(body=b"[" + b",".join(numbered) + b"]")
 
     async def prompts(self, request: web.Request) -> web.Response:
-        # They hold the agent's instructions, which are not every submitter's to see.
-        if caller_of(self._node, request).standing != "operator":
+        if not caller_of(self._node, request).sees_prompts:
             self._caller(request, "admin")
         tail = await self._node.store.journal.read(self._ref(request))
         task = await OpenTask.of(self._node, tail)
-        turns = await asyncio.to_thread(list, replay_prompts(task.flow, tail.events))
-        mask = Mask(task.state.accepted.sensitive)
-        mask.learn(msgspec.to_builtins(tail.events))
+        mask, masked = await asyncio.to_thread(masked_journal, task.state, tail.events)
+        turns = await asyncio.to_thread(list, replay_prompts(task.flow, tail.events, masked))
         return web.json_response(body=encode(mask.hide(turns)))
 
     def _ref(self, request: web.Request) -> str:

@@ -62,19 +62,38 @@ def fingerprint(prompt: Prompt) -> str:
     ]
 
 
-def replay_prompts(flow: Flow, journal: Sequence[ev.AnyEvent]) -> Iterator[JsonObject]:
+def replay_prompts(
+    flow: Flow, journal: Sequence[ev.AnyEvent], masked: Sequence[ev.AnyEvent] | None = None
+) -> Iterator[JsonObject]:
     """What the model saw at each turn. `exact` is whether that has the hash in the journal."""
-    task = replay(journal[:1])
-    for event in journal[1:]:
-        if isinstance(event, ev.ModelReplied) and (seen := replay_prompt(flow, task, event)):
+    masked = masked or journal
+    task, shown = replay(journal[:1]), replay(masked[:1])
+    for event, hidden in zip(journal[1:], masked[1:], strict=True):
+        if isinstance(event, ev.ModelReplied) and (seen := replay_prompt(flow, task, shown, event)):
             yield seen
         task = apply(task, event)
+        shown = task if masked is journal else apply(shown, hidden)
 
 
-def replay_prompt(flow: Flow, task: TaskState, reply: ev.ModelReplied) -> JsonObject | None:
-    """What the model saw for a reply, from the state before it. None if a person overtook it."""
+def replay_prompt(
+    flow: Flow, task: TaskState, masked: TaskState, reply: ev.ModelReplied
+) -> JsonObject | None:
+    """What the model saw for a reply, from the state before it. None if a person overtook it.
+
+    A prompt may cut a secret short, and then no mask would know it. So it is masked first.
+    """
     if reply.turn != task.next_turn:
         return None
+    seen = _rebuilt(flow, task, reply)
+    if masked is task or not task.accepted.sensitive:
+        return seen
+    try:
+        return _rebuilt(flow, masked, reply) | {"exact": seen["exact"]}
+    except ValueError:  # Its template computes with a value that is now stars.
+        return seen | {"messages": []}
+
+
+def _rebuilt(flow: Flow, task: TaskState, reply: ev.ModelReplied) -> JsonObject:
     step = flow.steps[task.visit.step]
     assert isinstance(step, AgentStep)
     prompt = build(flow, task, step.agent, reply.style)[1]

@@ -34,7 +34,7 @@ class CachedRead:
         demand: Demand,
         admit: Callable[[Demand], Job | Wait | Denied],
         timeout: Millis,
-        takes_slot: bool,
+        reserves: bool,
     ) -> ev.CallSucceeded | Job | Wait | Denied:
         """The kept result if that will do, or else what `admit` says."""
         shelf = self._store.shelf
@@ -49,7 +49,7 @@ class CachedRead:
             return stale or last_resort or admitted
         if isinstance(admitted, Wait):
             return stale or admitted
-        if not stale or takes_slot:  # A slot is a task's, and would end with it.
+        if not stale or reserves:  # What is reserved is a task's, and would end with it.
             return partial(self._fetch, admitted, stale)
         return partial(self._refresh_behind, admitted, stale)
 

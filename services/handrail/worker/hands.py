@@ -116,7 +116,8 @@ class Hands:
         else:
             quota, timeout = tenant.quotas.get(call.tool), held.flow.tools[call.tool].timeout
             read = CachedRead(self._node.store, task.accepted, call, tool.cache)
-            found = await read.prepare(demand, admit, timeout, bool(quota and quota.concurrency))
+            reserves = bool((quota and quota.concurrency) or (tool.cost and tenant.budgets))
+            found = await read.prepare(demand, admit, timeout, reserves)
         if isinstance(found, Denied):
             return _refusal(call, found.why)
         return _gives(found) if isinstance(found, ev.CallSucceeded) else found

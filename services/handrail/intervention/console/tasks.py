@@ -10,7 +10,7 @@ from aiohttp import web
 
 from handrail.core import events as ev
 from handrail.core.fold import replay
-from handrail.core.masking import Mask
+from handrail.core.masking import Mask, masked_journal
 from handrail.core.messages import STATUSES, Refusal, TaskPage
 from handrail.core.search import TaskFilter
 from handrail.core.traces import trace_id
@@ -68,7 +68,7 @@ async def task(browser: Browser) -> web.Response:
     reasons = [] if view.final else (await explain(node, view.tenant, view.task_id)).reasons
 
     def render() -> web.Response:
-        masked = _masked(opened, events)[1]
+        masked = masked_journal(opened.state, events)[1]
         state = replay(masked)
         replies = [event for event in events if isinstance(event, ev.ModelReplied)]
         return browser.page(
@@ -95,7 +95,7 @@ async def event(browser: Browser) -> web.Response:
         raise Refusal("not_found", _("The task has no such event."))
 
     def render() -> web.Response:
-        mask, masked = _masked(opened, events)
+        mask, masked = masked_journal(opened.state, events)
         told = timeline.tell(masked[: index + 1], index, _)
         prompt = None
         if browser.caller.sees_prompts:
@@ -121,18 +121,12 @@ def _prompt(
     """What the model saw before the last event, if that is a reply that counted."""
     if not isinstance(reply := events[-1], ev.ModelReplied):
         return None
-    if not (seen := replay_prompt(task.flow, replay(events[:-1]), reply)):
+    if not (shown := replay_prompt(task.flow, replay(events[:-1]), replay(masked[:-1]), reply)):
         return None
-    # A prompt may cut a secret short, and then no mask would know it. So it is masked first.
-    try:
-        shown = replay_prompt(task.flow, replay(masked[:-1]), reply) if mask else seen
-    except ValueError:  # Its template computes with a value that is now stars.
-        shown = None
-    shown = shown or seen | {"messages": []}
     messages = [
         (message["role"], mask.hide("\n".join(_lines(message)))) for message in shown["messages"]
     ]
-    return shown | {"messages": messages, "exact": seen["exact"], "is_masked": bool(mask)}
+    return shown | {"messages": messages, "is_masked": bool(mask)}
 
 
 def _lines(message: JsonObject) -> list[str]:
@@ -144,13 +138,6 @@ def _lines(message: JsonObject) -> list[str]:
 async def _journal(browser: Browser) -> tuple[OpenTask, list[ev.AnyEvent]]:
     tail = await browser.node.store.journal.read(_ref(browser))
     return await OpenTask.of(browser.node, tail), tail.events
-
-
-def _masked(task: OpenTask, events: list[ev.AnyEvent]) -> tuple[Mask, list[ev.AnyEvent]]:
-    if not (mask := Mask.of(task.state)):
-        return mask, events
-    mask.learn(plain := msgspec.to_builtins(events))
-    return mask, msgspec.convert(mask.hide(plain), list[ev.AnyEvent])
 
 
 def _filter(browser: Browser) -> TaskFilter:
