@@ -16,7 +16,7 @@ async def leaks(redis, prefix):
             found += [f"{name} never expires"] * (await redis.pttl(key) == -1)
         elif not re.fullmatch(LASTING, name):
             found.append(f"the key {name}")
-        elif name == "unfinished" and int(count := await redis.get(key)):
+        elif name == "unfinished" and (count := int(await redis.get(key))):
             found.append(f"{count} tasks that count as unfinished")
         elif name == "running":
             slots = await redis.hgetall(key)

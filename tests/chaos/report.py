@@ -15,7 +15,9 @@ def report(run):
     says = Counter(say.message["intervention_type"] for record in records for say in record.says)
     handovers = list(figures.handovers(run.directory / "stays.txt"))
     calm = [seconds for seconds, in_peace in handovers if in_peace]
-    rules = Counter(rule for rule, _ in run.violations)
+    rules = Counter(
+        rule for rule, _ in {(rule, text.split(":")[0]) for rule, text in run.violations}
+    )
     lines = [
         f"Seed {run.seed}, lease {run.lease} s, {minutes:.1f} minutes. Evidence: {run.directory}",
         f"Tasks: {len(records):,} ({amqp:,} over AMQP); {_counts(figures.endings)}",
@@ -23,7 +25,7 @@ def report(run):
         f"Interventions: {says.total():,}; {_counts(says)}",
         f"Faults: {run.faults.total():,}",
         *(f"  {times:5} {kind}" for kind, times in sorted(run.faults.items())),
-        f"Violations: {len(run.violations)}; {_counts(rules)}",
+        f"Violations: {len(run.violations)}; tasks by rule: {_counts(rules)}",
         *(f"  {rule}: {text}" for rule, text in run.violations[:SHOWN]),
         f"Leaks: {len(run.leaks)}",
         *(f"  {leak}" for leak in run.leaks[:SHOWN]),

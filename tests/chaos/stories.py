@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 TENANTS = ("shop", "bank")
-LOOKS_AT_ONCE = 5
+LOOKS_AT_ONCE = 8
 
 # Each write has its own way out of an unknown outcome: the key, `reconcile`, or a person.
 TOOLS = {

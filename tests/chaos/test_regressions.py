@@ -7,9 +7,13 @@ import pytest
 import redis
 
 from handrail.core import call
+from handrail.core.events import ReplyAddress, ReplyRequested
+from handrail.core.values import encode
 from handrail.dev.servers import RedisServer
 from handrail.store import StoreUnavailable
 from handrail.store.connection import Connection
+from handrail.store.formats import FORMAT
+from handrail.store.journal import Entry
 from support.rig import ACME, Rig
 from support.sentinel import redis_group
 from support.waiting import until
@@ -122,3 +126,21 @@ async def test_a_redis_that_is_still_loading_is_waited_for_and_not_refused(tmp_p
         await connection.close()
         server.kill()
     assert any("loading" in complaint for complaint in complaints)
+
+
+@pytest.mark.parametrize("others", [1, 2])
+async def test_a_worker_adds_nothing_to_a_journal_whose_end_a_failover_replaced(rig, world, others):
+    world.script(calls("look"), calls("pay"), says("Done."))
+    release, rig.lease = world.hold("look"), "2s"
+    await rig.start(rig.tool("look", "read", timeout="1m") | rig.tool("pay"))
+    await rig.enqueue("t")
+    await until(lambda: world.requests)
+
+    # Its last commit is lost, and others' commits make the journal as long again, or longer.
+    journal, event = rig.key("journal:acme:t"), ReplyRequested(ReplyAddress("nobody"))
+    entries = (encode(Entry(FORMAT, f"other{n}", [event])) for n in range(others))
+    await rig.redis.pipeline().rpop(journal).rpush(journal, *entries).execute()
+    release.set()
+
+    assert (await rig.rest()).status == "succeeded"
+    assert (world.order, len(await rig.events("model_replied"))) == (["look", "look", "pay"], 3)
