@@ -17,6 +17,7 @@ import httpx
 from pamqp.commands import Basic
 
 import handrail
+from handrail.bus import Broker
 from handrail.config import load
 from handrail.core.messages import FINAL_STATUSES
 from handrail.dev.fleet import Fleet
@@ -72,6 +73,13 @@ class Rig:
 
     async def __aexit__(self, *_):
         await self._exits.aclose()
+        # RabbitMQ 3.10 sets file handles aside for each queue, and hangs once it has none left.
+        broker = Broker(self.servers.amqp_url, self.namespace)
+        with suppress(aio_pika.exceptions.AMQPError, OSError):  # A test may have stopped it.
+            async with asyncio.timeout(10), await broker.connect("tidying") as connection:
+                channel = await connection.channel()
+                for queue in ("tasks", "interventions", "rejected", "work"):
+                    await channel.queue_delete(broker.name(queue))
 
     def tool(self, name, level="write", **settings):
         """The definition of a tool that the world serves, and that takes any arguments."""
