@@ -23,6 +23,6 @@ async def leaks(redis, prefix):
             found += [
                 f"{int(n)} slots of {tenant.decode()}" for tenant, n in slots.items() if int(n)
             ]
-        elif name.startswith("budget:") and int(held := await redis.hget(key, "reserved") or 0):
+        elif name.startswith("budget:") and (held := int(await redis.hget(key, "reserved") or 0)):
             found.append(f"{held} reserved of {name}")
     return sorted(found)
