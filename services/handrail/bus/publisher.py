@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, cast
 
-from aio_pika import DeliveryMode, Message
-from aio_pika.abc import AbstractChannel, AbstractExchange
+import aiormq
+from aio_pika import DeliveryMode
+from aio_pika.abc import AbstractChannel
+from pamqp.commands import Basic
 
 from handrail.bus.inbox import Delivery
 from handrail.bus.link import QUEUES, TIMEOUT, Broker, BrokerUnavailable, Link
@@ -20,16 +22,15 @@ CONNECTING = 1.0  # A worker that has just started can finish a task before it i
 class Publisher(Link):
     def __init__(self, broker: Broker) -> None:
         super().__init__(broker, "publisher")
-        self._exchanges: dict[str, AbstractExchange] = {}
+        self._channel: aiormq.Channel
         self._turns = 0
         self._has_turns = asyncio.Event()
 
     async def prepare(self, channel: AbstractChannel) -> None:
-        events = await channel.get_exchange(self.broker.name("events"), ensure=False)
-        self._exchanges = {"events": events, "default": channel.default_exchange}
+        self._channel = cast(aiormq.Channel, await channel.get_underlay_channel())
 
     async def announce(self, topic: str, body: bytes, message_id: str) -> None:
-        await self._publish("events", topic, _json(body, message_id))
+        await self._publish(self.broker.name("events"), topic, body, _json(message_id))
 
     async def reply(
         self, queue: str, body: bytes, message_id: str | None, correlation_id: str | None
@@ -40,15 +41,15 @@ class Publisher(Link):
                 "reply_to names %s, so no reply is sent", queue, extra={"event": "no_reply"}
             )
             return
-        await self._publish("default", queue, _json(body, message_id, correlation_id))
+        await self._publish("", queue, body, _json(message_id, correlation_id))
 
     async def keep_rejected(
         self, delivery: Delivery, reason: str, detail: str, seal: str = ""
     ) -> None:
         # Under a new id, because aiormq tells returned messages apart by theirs.
-        message = _json(delivery.body, None, delivery.correlation_id)
-        message.reply_to, message.timestamp = delivery.reply_to, delivery.timestamp
-        message.headers = {
+        marks = _json(None, delivery.correlation_id)
+        marks.reply_to, marks.timestamp = delivery.reply_to, delivery.timestamp
+        marks.headers = {
             "x-handrail-reason": reason,
             "x-handrail-detail": shorten(detail, 1000),
             "x-handrail-exchange": delivery.exchange,
@@ -57,7 +58,9 @@ class Publisher(Link):
             "x-handrail-seal": seal,
         }
         try:
-            await self._publish("default", self.broker.name("rejected"), message, mandatory=True)
+            await self._publish(
+                "", self.broker.name("rejected"), delivery.body, marks, mandatory=True
+            )
         except BrokerUnavailable:
             self.restart()  # Declares the queue again, in case it was deleted.
             raise
@@ -79,27 +82,40 @@ class Publisher(Link):
         turns, self._turns = self._turns, 0
         if turns:
             with suppress(BrokerUnavailable):
-                await self._publish("default", self.broker.name("work"), Message(encode(turns)))
+                await self._publish("", self.broker.name("work"), encode(turns), Basic.Properties())
 
     async def _publish(
-        self, exchange: str, key: str, message: Message, mandatory: bool = False
+        self,
+        exchange: str,
+        key: str,
+        body: bytes,
+        properties: Basic.Properties,
+        mandatory: bool = False,
     ) -> None:
         try:
             if not self.up.is_set():
                 await asyncio.wait_for(self.up.wait(), CONNECTING)
             async with asyncio.timeout(TIMEOUT):
-                await self._exchanges[exchange].publish(message, key, mandatory=mandatory)
+                # The confirm is still awaited. aio-pika would also wait for the socket, under
+                # a lock, and so send one message in every few turns of a busy loop.
+                await self._channel.basic_publish(
+                    body,
+                    exchange=exchange,
+                    routing_key=key,
+                    properties=properties,
+                    mandatory=mandatory,
+                    wait=False,
+                )
         except (Exception, asyncio.CancelledError) as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise BrokerUnavailable(repr(error)) from error
 
 
-def _json(body: bytes, message_id: str | None, correlation_id: str | None = None) -> Message:
-    return Message(
-        body,
+def _json(message_id: str | None, correlation_id: str | None = None) -> Basic.Properties:
+    return Basic.Properties(
         content_type="application/json",
-        delivery_mode=DeliveryMode.PERSISTENT,
+        delivery_mode=DeliveryMode.PERSISTENT.value,
         message_id=message_id,
         correlation_id=correlation_id,
     )

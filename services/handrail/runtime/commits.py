@@ -8,6 +8,7 @@ from handrail.core.flow import Flow
 from handrail.core.fold import apply_all, replay
 from handrail.core.messages import Refusal, Status
 from handrail.core.state import TaskState
+from handrail.core.values import Millis
 from handrail.core.view import view
 from handrail.runtime.node import Node
 from handrail.runtime.outbox import NEWS, errands_for, letters_for
@@ -38,7 +39,8 @@ class OpenTask:
         self.flow, self.state = flow, replay(tail.events)
         self.watch: int = Watch.NONE
         self.troubled: Collection[bytes] = ()
-        self.passes: list[Pass] = []  # What the next commit must reserve.
+        self.passes: list[Pass] = []  # What the next commit must reserve,
+        self.ended: dict[str, Millis] = {}  # and give back.
         self.refusals: list[Refused] = []
 
     @classmethod
@@ -84,6 +86,7 @@ class OpenTask:
             shown = view(after, "waiting")
         due, line = (wait.until, wait.line) if wait else (None, None)
         asking, passes, self.passes = bool(after.asking), self.passes, []
+        ended, self.ended = self.ended, {}
         commit_id = new_commit_id() if events else self._last
         reply = await self._node.store.journal.commit(
             Commit(
@@ -101,6 +104,7 @@ class OpenTask:
                 errands_for(self.state, after, events),
                 asking if asking != bool(self.state.asking) else None,
                 passes,
+                ended,
                 commit_id,
                 self._last if self.lease else "",
             )

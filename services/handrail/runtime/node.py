@@ -56,6 +56,7 @@ class Node:
             self.publisher.run(),
             self.publisher.send_turns(),
             self.outbox.sweep(),
+            self.outbox.strike_off_regularly(),
             self.tally.save_regularly(),
             self._sweep(),
             self.overlay.follow(),

@@ -16,6 +16,7 @@ from handrail.store import Letter, Store, StoreUnavailable
 
 SWEEP_EVERY = 1.0
 SWEEP_BATCH = 200
+STRIKE_OFF_AFTER = 0.02  # Letters that are sent within it share one command.
 HOLD = 15_000  # Longer than a publish may take.
 
 NEWS = (ev.TaskFinished, ev.RequestOpened, ev.RequestReminded)
@@ -38,10 +39,8 @@ def errands_for(before: TaskState, after: TaskState, events: Sequence[ev.AnyEven
 def letters_for(task: TaskState, view: TaskView, version: int) -> list[Letter]:
     run_id, body = task.accepted.run_id, Raw(view.model_dump_json())
     topic = f"{view.tenant}.{view.agent}.{view.status}"
-    letters = [Letter(digest(run_id, version), body, topic=topic)]
-    if view.final:
-        letters += (result_letter(task, view, address) for address in task.reply_to)
-    return letters
+    replies = [result_letter(task, view, address) for address in task.reply_to if view.final]
+    return [*replies, Letter(digest(run_id, version), body, topic=topic)]
 
 
 def result_letter(task: TaskState, view: TaskView, to: ev.ReplyAddress) -> Letter:
@@ -58,6 +57,8 @@ class Outbox:
     def __init__(self, store: Store, publisher: Publisher) -> None:
         self._store, self._publisher = store, publisher
         self._sending: set[asyncio.Task[bool]] = set()
+        self._sent: list[str] = []
+        self._has_sent = asyncio.Event()
 
     def post(self, letters: Sequence[Letter]) -> None:
         for letter in letters:
@@ -68,6 +69,7 @@ class Outbox:
     async def drain(self) -> None:
         if self._sending:
             await asyncio.wait(self._sending, timeout=2)
+        await self._strike_off()
 
     async def sweep(self) -> NoReturn:
         while True:
@@ -78,6 +80,20 @@ class Outbox:
             sent = await asyncio.gather(*map(self._send, letters))
             await asyncio.sleep(0 if sum(sent) == SWEEP_BATCH else SWEEP_EVERY)
 
+    async def strike_off_regularly(self) -> NoReturn:
+        while True:
+            await self._has_sent.wait()
+            await asyncio.sleep(STRIKE_OFF_AFTER)
+            await self._strike_off()
+
+    async def _strike_off(self) -> None:
+        """A letter that stays in Redis is only sent again."""
+        sent, self._sent = self._sent, []
+        self._has_sent.clear()
+        with suppress(StoreUnavailable):
+            if sent:
+                await self._store.letters.sent(sent)
+
     async def _send(self, letter: Letter) -> bool:
         body = bytes(letter.body)
         try:
@@ -85,7 +101,8 @@ class Outbox:
                 await self._publisher.reply(letter.queue, body, letter.id, letter.correlation_id)
             elif letter.topic is not None:
                 await self._publisher.announce(letter.topic, body, letter.id)
-            await self._store.letters.sent([letter.id])
-        except (BrokerUnavailable, StoreUnavailable):
+        except BrokerUnavailable:
             return False
+        self._sent.append(letter.id)
+        self._has_sent.set()
         return True

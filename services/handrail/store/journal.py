@@ -1,7 +1,7 @@
 """Journals: how they begin, grow and are read."""
 
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Literal, TypeAlias
 
@@ -77,6 +77,7 @@ class Commit(Struct, frozen=True):
     errands: Collection[str] = ()  # Their queues.
     asking: bool | None = None  # Whether a request is open now, if that has changed.
     passes: Sequence[Pass] = ()
+    ended: Mapping[str, Millis] = {}  # Work that held a pass, and how long it took.
     id: str = ""  # By default a new one.
     follows: str = ""  # The id of the commit that made `version`, if that is to be checked.
 
@@ -175,6 +176,7 @@ class Journal:
             "" if commit.asking is None else int(commit.asking),
             encode(commit.passes) if commit.passes else "",
             commit.follows,
+            encode(commit.ended) if commit.ended else "",
             *(part for letter in commit.letters for part in (letter.id, encode(letter))),
             *(part for queue in commit.errands for part in (queue, "")),
         )

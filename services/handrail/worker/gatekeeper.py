@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal, TypeAlias
@@ -88,7 +88,9 @@ class Gatekeeper:
                 outcome = await job()
             except asyncio.CancelledError:
                 if gated:
-                    self._meanwhile(self._settle(task, work, name, demand, sent))
+                    settling = asyncio.create_task(self._settle(task, work, name, demand, sent))
+                    self._settling.add(settling)
+                    settling.add_done_callback(self._settling.discard)
                 raise
             served = outcome.model if isinstance(outcome, ev.ModelReplied) else demand.name
             self._node.tally.spent(
@@ -98,8 +100,8 @@ class Gatekeeper:
                 self._troubled.add(name)
             if troubled or tenant.budgets or name in self._troubled:
                 await self._settle(task, work, name, demand, sent, outcome)
-            elif gated:  # Nothing is lost if this comes late, so it shares the commit's round trip.
-                self._meanwhile(self._settle(task, work, name, demand, sent, outcome))
+            elif gated:  # With nothing to charge or count, the outcome's commit does the rest.
+                task.ended[work] = self._node.now() - sent
             return outcome
 
         return settled
@@ -119,10 +121,6 @@ class Gatekeeper:
             return ev.ModelFailed(task.state.next_turn, why, retryable=True, charged=False)
 
         return checked
-
-    def _meanwhile(self, settlement: Coroutine[None, None, None]) -> None:
-        self._settling.add(settling := asyncio.create_task(settlement))
-        settling.add_done_callback(self._settling.discard)
 
     async def _settle(
         self,

@@ -4,9 +4,16 @@
 -- an errand's queue and ''.
 -- Replies: committed <tasks made runnable> <watch> <troubled gates> | fenced | conflict <entries missed>
 --          | refused <which pass> <why> <until>
-local ref, version, lease, entry, move, status, view, due, line, progress, answered, asking, passes, follows = unpack(ARGV, 1, 14)
+local ref, version, lease, entry, move, status, view, due, line, progress, answered, asking, passes, follows, ended = unpack(ARGV, 1, 15)
 local journal, task = P .. 'journal:' .. ref, open(ref)
 local RESEND_AFTER = 5000
+
+-- Calls that have ended give their places back, whatever becomes of the commit.
+local runnable = 0
+for work, took in pairs(ended ~= '' and cjson.decode(ended) or {}) do
+  local hold = end_call(ref, work, lease, took)
+  if hold then runnable = runnable + call_next(hold.gate) end
+end
 
 local ahead = redis.call('LLEN', journal) - version
 local behind = ahead > 0
@@ -38,7 +45,7 @@ if asking == '1' then
 elseif asking == '0' then
   redis.call('ZREM', P .. 'index:' .. tenant_of(ref) .. ':asking', ref)
 end
-for i = 15, #ARGV, 2 do
+for i = 16, #ARGV, 2 do
   local name = ARGV[i]
   if ARGV[i + 1] ~= '' then
     redis.call('HSET', P .. 'letters', name, ARGV[i + 1])
@@ -52,11 +59,10 @@ for i = 15, #ARGV, 2 do
   end
 end
 
-local runnable = 0
 local owned_by_another = lease == '' and task.lease
 if owned_by_another then redis.call('PUBLISH', P .. 'nudges', ref) end
 if move == 'finish' then
-  runnable = unschedule(task)
+  runnable = runnable + unschedule(task)
   set_status(task, status)
   if redis.call('ZADD', P .. 'finished', 'NX', now(), ref) == 1 then redis.call('DECR', P .. 'unfinished') end
   if task.lane then
@@ -71,7 +77,7 @@ if move == 'finish' then
     end
   end
 elseif move == 'park' then
-  runnable = unschedule(task)
+  runnable = runnable + unschedule(task)
   set_status(task, status)
   if line ~= '' then
     runnable = runnable + join_line(task, line)
@@ -79,7 +85,7 @@ elseif move == 'park' then
     redis.call('ZADD', P .. 'due', due, ref)
   end
 elseif move == 'wake' and not owned_by_another and not task.blocked then
-  runnable = unschedule(task) + 1
+  runnable = runnable + unschedule(task) + 1
   enqueue(task, status)
 elseif status == 'undoing' or (status == 'running' and task.lease) then
   set_status(task, status)

@@ -168,6 +168,14 @@ local function release(ref, work, lease)
   return hold
 end
 
+-- Ends a call that took so long. The service counts it when it arrives: some time after it passed,
+-- and before its reply.
+local function end_call(ref, work, lease, took)
+  local hold = release(ref, work, lease)
+  if hold and hold.rate then log_call(hold, math.min(now(), now() - took + hold.transit)) end
+  return hold
+end
+
 -- Takes a task off every schedule, and frees all that it holds.
 -- Returns 1 if that made room for a task behind `max_running`.
 local function unschedule(task)

@@ -3,11 +3,8 @@
 -- Replies: { tasks made runnable, the breaker has just opened, it remembers a failure,
 --            units whose budget was just spent }
 local ref, lease, work, gate, took, tokens, cost, outcome, tolerated, last, first_pause = unpack(ARGV)
-local hold, time, opened, spent = release(ref, work, lease), now(), 0, {}
+local hold, time, opened, spent = end_call(ref, work, lease, took), now(), 0, {}
 local FORGET_AFTER = 600000
-
--- The service counts a call when it arrives: some time after it passed, and before its reply.
-if hold and hold.rate then log_call(hold, math.min(time, time - took + hold.transit)) end
 
 for _, budget in ipairs(hold and hold.budgets or {}) do
   local used, _, period = budget_of(budget, time)
@@ -19,10 +16,6 @@ end
 local key, troubled = P .. 'breaker:' .. gate, P .. 'troubled:' .. tenant_of(ref)
 local f = redis.call('HMGET', key, 'recent', 'allow', 'reopens', 'pause')
 local allow = tonumber(f[2])
-if outcome == '0' and not f[1] then
-  redis.call('SREM', troubled, gate)
-  return { call_next(gate), 0, 0, spent }
-end
 -- Once it is open, only the calls that it let through count.
 if outcome ~= '' and (not allow or (hold and time >= tonumber(f[3]))) then
   local recent = string.sub((f[1] or '') .. outcome, -last)
