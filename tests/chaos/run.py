@@ -116,7 +116,8 @@ class Run:
                 await victim.until_it_answers("/healthz")
             if self.loaded:
                 with self.timeline.during(kind, target):
-                    self.faults[kind] += await fault.strike(self, dice, victim) is not False
+                    struck = await fault.strike(self, dice, victim) is not False
+                self.faults[kind] += struck
 
     async def conclude(self):
         """Judge again, for what came after a task's end, then erase all and see what is left."""
