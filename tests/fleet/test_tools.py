@@ -276,7 +276,7 @@ async def test_cookies_are_not_kept(rig, world):
 async def test_a_key_is_the_same_on_every_attempt_and_for_no_other_call(rig, world):
     world.script(calls("pay", amount=5), calls("pay", amount=5), says("Done."))
     world.tools["pay"] = in_turn(drop, status(500), ok)
-    await rig.start(rig.tool("pay", idempotent=True))
+    await rig.start(rig.tool("pay", idempotent=True, repeatable=True))
     assert [(await rig.submit(task_id=name)).status for name in "ab"] == ["succeeded"] * 2
 
     keys = [request.key for request in world.requests]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable
 from functools import cached_property, partial
 from importlib import import_module
@@ -165,7 +166,7 @@ class Toolbox:
 
     @cached_property
     def _configured_secrets(self) -> set[str]:
-        return secrets.configured(self._project.tools.values())
+        return secrets.configured(self._project.tools.values()) | secrets.of_environment(os.environ)
 
     def _redactor(self, tenant: str) -> Redactor:
         if tenant not in self._redactors:
