@@ -171,6 +171,20 @@ async def test_a_key_that_the_api_shows_no_prompt_gets_none_here(rig, visit):
         assert ("Trade secret." in page, answer.is_success) == (may, may)
 
 
+async def test_an_unknown_outcome_is_asked_about_in_the_readers_words(rig, world, visit):
+    world.script(calls("pay"), says("Done."))
+    world.tools["pay"] = lambda _: web.Response(status=500)
+    await rig.start(rig.tool("pay", timeout="100ms"))
+    view, visitor = await rig.submit(), await visit()
+    query = {"task": "t", "id": view.requests[0].request_id}
+    assert 'value="retry" class="">Did not happen<' in await visitor.text("/request", **query)
+    page = await visitor.text("/request", **query, lang="zh")
+    assert ("pay 是否已发生" in page, "happen?" in page, "HTTP 500" in page) == (True, False, True)
+    world.tools.clear()
+    assert (await visitor.decide(view, "retry")).is_success
+    assert "alice said that it did not happen" in await visitor.text("/task", task="t", lang="en")
+
+
 async def test_a_prompt_that_computes_with_a_secret_is_withheld(rig, world, visit):
     agent = {"instructions": "Next is {{ context.crm.pin + 1 }}."}
     await rig.start(rig.tool("find", "read", sensitive=["pin"]), agent=agent)

@@ -10,6 +10,7 @@ from handrail.core.messages import Refusal
 from handrail.runtime import overlay
 from handrail.runtime.node import Node, Settings
 from handrail.runtime.tool_editing import ToolEdit, ToolEditor
+from handrail.store.upkeep import Upkeep
 from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says
@@ -130,6 +131,7 @@ async def test_what_is_refused(rig, desk):
         {"approval": {"approvers": ["alice"], "buttons": {"approve": "Reject"}}},
         {"parameters": {"type": "object", "properties": {"cents": {"type": "integer"}}}},
         {"parameters": AMOUNT | {"properties": AMOUNT["properties"] | {"force": {}}}},
+        {"parameters": AMOUNT | {"properties": {"cents": {"type": "integer", "maximum": 901}}}},
         {"allow": {"cents": ["*"]}},
         {"sensitive": None},
         {"guard": None},
@@ -199,6 +201,19 @@ async def test_loosening_a_change_is_never_quiet(rig, world, desk):
     assert (await desk.save("pay", None, confirm=True)).saved
     entry = await desk.entry("pay")
     assert (entry.origin, entry.history[0].warnings) == ("file", review.warnings)
+
+
+async def test_a_bound_is_lowered_on_record_and_an_approver_must_exist(desk):
+    cents = {"cents": {"type": "integer", "maximum": 500}}
+    assert (await desk.save("pay", {"parameters": AMOUNT | {"properties": cents}})).saved
+    review = await desk.save("look", {"level": "write", "approval": {"approvers": ["alise"]}})
+    assert "did you mean 'alice'" in review.faults[0]
+    (line,) = await Upkeep(desk.node.store.redis).commands("acme", 0, 10)
+    assert (line["command"], line["by"], line["changed"]) == (
+        "change_tool",
+        "alice",
+        ["parameters"],
+    )
 
 
 async def test_edits_that_cross_never_overwrite_each_other(desk):

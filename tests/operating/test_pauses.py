@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 
 from handrail import HandrailError
+from handrail.core.search import TaskFilter
 from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says
@@ -85,3 +86,12 @@ async def test_a_misspelt_agent_is_refused(rig):
     await rig.start(workers=0)
     with pytest.raises(HandrailError, match="did you mean 'agent'"):
         await rig.client().pause("agnet")
+
+
+async def test_a_command_that_finds_nothing_says_why(rig):
+    await rig.start(workers=0)
+    client = rig.client()
+    await client.pause()
+    assert [(await client.resume(agent)).lifted for agent in ("agent", None)] == [False, True]
+    with pytest.raises(HandrailError, match="did you mean 'agent'"):
+        await client.abort_all(TaskFilter(agent="agnet"))

@@ -29,6 +29,8 @@ async def test_after_another_write_a_person_is_asked(rig, world, decision, write
     world.script(*(calls("light", on=on) for on in (True, False, True)), says("Done."))
     await rig.start(rig.tool("light"))
     (request,) = (await rig.submit()).requests
-    assert (request.text, len(world.order)) == ("This task has already made exactly this call.", 2)
+    twin, other = request.text.splitlines()
+    assert (twin, len(world.order)) == ("This task has already made exactly this call.", 2)
+    assert other == 'In this task, light {"on":false} was done and was not undone.'
     assert await rig.client().confirm("t", decision)
     assert ((await rig.rest()).status, len(world.order)) == ("succeeded", writes)

@@ -54,10 +54,14 @@ def escalate(**options: Any) -> None:
 @click.command()
 @task_argument
 @click.argument("decision", type=click.Choice(["happened", "retry"]))
-@click.option("--result", help="With `happened`, what the write returned: JSON, or else text.")
+@click.option("--result", help="What the write returned, also for its undo: JSON, or else text.")
 @_options
 def settle(decision: "Decision", result: str | None, **options: Any) -> None:
-    """Settle an unknown outcome or a failure."""
+    """Settle an unknown outcome or a failure.
+
+    Of an unknown outcome, `retry` says that the write did not happen. It is then sent again, or
+    dropped with nothing to undo if the task is stopping.
+    """
     _confirm(decision, "Settled.", result, **options)
 
 

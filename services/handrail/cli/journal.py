@@ -185,7 +185,8 @@ def _people(event: ev.AnyEvent, task: TaskState) -> Iterator[Row]:
         case ev.RequestExpired():
             yield Row("expired", f"nobody answered in time, so: {event.then}", BAD)
         case ev.RequestDecided():
-            text = f"{event.by} {_DECIDED[event.decision]}{_giving(event.result)}"
+            said = "said that it did not happen" if task.is_denial(event) else None
+            text = f"{event.by} {said or _DECIDED[event.decision]}{_giving(event.result)}"
             colour = GOOD if event.decision == "approve" else PERSON
             yield Row("person", text + _because(event.comment), colour)
         case ev.Intervened(message=message):

@@ -221,7 +221,11 @@ def _switch(
         raise click.UsageError("name either an AGENT or --all")
     with connect(**where) as client:
         send = client.pause if verb == "pause" else client.resume
-        _print_pauses(send(agent, comment=comment, approver_id=person), as_json)
+        found = send(agent, comment=comment, approver_id=person)
+    if verb == "resume" and not found.lifted:
+        whose = printable(agent or "the whole tenant")
+        click.echo(f"Nothing was resumed: {whose} had no pause of its own.", err=True)
+    _print_pauses(found, as_json)
 
 
 def _print_pauses(found: "Pauses", as_json: bool) -> None:

@@ -45,7 +45,9 @@ def task_rows(view: TaskView) -> Iterator[Row]:
         )
     for request in view.requests:
         yield from request_rows(request)
-        commands = (_COMMANDS.get(d, d + " {}") for d in request.decisions)
+        commands = [_COMMANDS.get(d, d + " {}") for d in request.decisions]
+        if request.kind == "failure":
+            commands.append("override {}")
         lines = (f"handrail {command.format(shlex.quote(view.task_id))}" for command in commands)
         yield Row("next", "\n".join(lines), QUIET)
 

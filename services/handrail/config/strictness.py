@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Any, get_args
 
 from handrail.core.flow import REQUESTER, Level
-from handrail.core.values import JsonObject
+from handrail.core.values import Json, JsonObject, encode
 from handrail.sdk import Approval, Tool
 from handrail.sdk.fields import millis
 
@@ -14,10 +14,11 @@ _HARMLESS = {
     *("description", "retries", "deadline", "breaker", "cache", "group", "max_chars", "max_items")
 }
 _HARMLESS_IN_A_READ = {"http", "timeout"}
-_NARROWING = {
-    *("description", "enum", "const", "pattern", "format", "minimum", "maximum"),
+_BOUNDS = {
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
     *("minLength", "maxLength", "minItems", "maxItems"),
 }
+_NARROWING = {"description", "enum", "const", "pattern", "format", *_BOUNDS}
 
 
 def bears_on_safety(tool: Tool, setting: str) -> bool:
@@ -64,8 +65,18 @@ def _parameters(old: JsonObject, new: JsonObject) -> bool:
 def _narrows(old: JsonObject | bool, new: JsonObject | bool) -> bool:
     if isinstance(old, bool) or isinstance(new, bool):
         return old == new
-    kept = all(key in new and new[key] == old[key] for key in old.keys() - {"description"})
+    kept = all(
+        key in new and _as_tight(key, old[key], new[key]) for key in old.keys() - {"description"}
+    )
     return kept and new.keys() - old.keys() <= _NARROWING
+
+
+def _as_tight(keyword: str, old: Json, new: Json) -> bool:
+    if keyword == "enum" and isinstance(new, list):
+        return set(map(encode, new)) <= set(map(encode, old))
+    if keyword in _BOUNDS and {type(old), type(new)} <= {int, float}:
+        return bool(new <= old if "max" in keyword.lower() else new >= old)
+    return bool(new == old)
 
 
 _NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {

@@ -135,6 +135,8 @@ class Pauses(Outgoing, frozen=True):
     """All that is paused for the tenant."""
 
     pauses: list[Pause]
+    lifted: bool = False
+    """Whether this command was a resume that found its pause."""
 
 
 class RejectedMessage(Outgoing, frozen=True):

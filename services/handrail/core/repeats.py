@@ -1,13 +1,17 @@
 """Finds the writes that a call would repeat."""
 
 from handrail.core.flow import AgentStep, Flow
+from handrail.core.masking import Mask
 from handrail.core.state import Call, TaskState
 from handrail.core.values import as_text
+
+_MOST_LISTED = 5
 
 
 def inherited(task: TaskState, call: Call) -> list[Call]:
     """Any by the same tool, because a fork's model may word the same payment differently."""
-    return [write for name in task.inherited if (write := task.calls[name]).tool == call.tool]
+    writes = (task.calls[name] for name in (*task.inherited, *task.denied))
+    return [write for write in writes if write.tool == call.tool]
 
 
 def own(flow: Flow, task: TaskState, call: Call) -> list[Call]:
@@ -29,11 +33,20 @@ def just_made(task: TaskState, call: Call) -> Call | None:
 
 def warnings(task: TaskState, call: Call) -> list[str]:
     """What an approver must know."""
-    lines = []
-    for write in inherited(task, call):
-        fate = "was done" if write.phase == "done" else "may have been done"
-        made = f"{write.tool} {as_text(write.arguments)} {fate} and was not undone."
-        lines.append(f"Before this task was forked from {task.accepted.forked_from}, {made}")
-    if twins(task, call):
+    before = f"Before this task was forked from {task.accepted.forked_from}"
+    lines = [f"{before}, {_fate(task, write)}" for write in inherited(task, call)]
+    if same := twins(task, call):
         lines.append("This task has already made exactly this call.")
+    others = [e for e in task.standing if e.tool == call.tool and e not in same]
+    lines += (f"In this task, {_fate(task, write)}" for write in others[-_MOST_LISTED:])
+    if len(others) > _MOST_LISTED:
+        lines.append(f"So it is with {len(others) - _MOST_LISTED} earlier calls of {call.tool}.")
     return lines
+
+
+def _fate(task: TaskState, write: Call) -> str:
+    made = f"{write.tool} {as_text(Mask.of(task).hide(write.arguments, payload=True))}"
+    if write.id in task.denied and write.denial:
+        return f"{made} was sent with no known outcome. {write.denial.by} said it did not happen."
+    fate = "was done" if write.phase == "done" else "may have been done"
+    return f"{made} {fate} and was not undone."

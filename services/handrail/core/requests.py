@@ -43,7 +43,11 @@ def for_answer(task: TaskState, call: Call, text: str, deadline: Instant) -> ev.
 
 def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOpened:
     approval = approvals.policy(flow, task, call)
-    text = f"Did {call.name} happen? Its idempotency key was {task.key(call)}. ({call.error})"
+    then = "sent again" if call.role == "undo" else "sent again, or dropped if the task is stopping"
+    text = (
+        f"Did {call.name} happen? To retry is to say that it did not: it is {then}.\n"
+        f"Its idempotency key was {task.key(call)}. ({call.error})"
+    )
     request = ev.Request(
         _next_id(task, call),
         "unknown_outcome",

@@ -36,6 +36,7 @@ class Call(Struct, frozen=True):
     cause: ev.Cause | None = None
     note: str | None = None  # What the model must know besides the result.
     by: str | None = None  # The person who settled it.
+    denial: ev.RequestDecided | None = None  # A person said that an attempt did not happen.
     edit: ev.Modified | None = None  # How a person changed what the model asked for.
 
     @property
@@ -143,6 +144,7 @@ class TaskState(Struct, frozen=True):
 
     # Forks.
     inherited: tuple[str, ...] = ()  # What the tasks that this one was forked from left behind.
+    denied: tuple[str, ...] = ()  # Their writes that only a person says did not happen.
     fork: ev.ForkMade | None = None
 
     stop: ev.Stopping | None = None
@@ -178,6 +180,13 @@ class TaskState(Struct, frozen=True):
         return (*self.inherited, *(call.id for call in (*self.standing, *unknown)))
 
     @property
+    def denials(self) -> list[Call]:
+        """The writes, inherited ones too, that only a person says did not happen."""
+        left = self.left_behind
+        denied = (call for call in self.calls.values() if call.denial and call.role == "tool")
+        return [call for call in denied if call.phase != "done" and call.id not in left]
+
+    @property
     def visits(self) -> tuple[Visit, ...]:
         return (*self.past, self.visit)
 
@@ -191,6 +200,10 @@ class TaskState(Struct, frozen=True):
     @property
     def undoing(self) -> bool:
         return self.rewind is not None or bool(self.stop and self.stop.undo and self.last_write)
+
+    def is_denial(self, event: ev.RequestDecided) -> bool:
+        """Of an event that has just been applied."""
+        return event.decision == "retry" and any(c.denial == event for c in self.calls.values())
 
     def tier(self, call: Call) -> int:
         return self.tiers.get((self.visit.step, call.tool), 0)

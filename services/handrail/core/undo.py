@@ -25,13 +25,25 @@ def wind_down(at: Moment, stop: ev.Stopping) -> list[Command]:
     if write and write.phase == "running":
         return drive(at, write)
     if undoing and task.last_write:
-        # What to undo, and whether to, depends on whether the last write happened.
-        matters = write and any(flow.tools[c.tool].has_undo for c in [write, *task.standing])
+        matters = hinges_on_its_write(flow, task)
         if task.request and (matters or not write):
             return [requests.wait(task, task.request, at.now)]
         if commands := drive(at, write) if write and matters else unwind(at, task.effects):
             return commands
     return [finish(flow, task, stop)]
+
+
+def hinges_on_its_write(flow: Flow, task: TaskState) -> bool:
+    """What to undo, and whether to, depends on whether the last write happened."""
+    write = task.unsettled_write
+    return write is not None and any(flow.tools[c.tool].has_undo for c in [write, *task.standing])
+
+
+def takes_result(task: TaskState, call: Call) -> bool:
+    """A failed undo, of a write whose result is missing or was a person's word."""
+    if call.role != "undo" or call.phase != "failed" or not call.of:
+        return False
+    return bool((effect := task.calls[call.of]).by) or effect.value is None
 
 
 def unwind(at: Moment, effects: Sequence[str]) -> list[Command]:
@@ -44,6 +56,8 @@ def unwind(at: Moment, effects: Sequence[str]) -> list[Command]:
             return undo
         if undo.phase == "failed":
             text = f"{effect.tool} could not be undone: {undo.error}"
+            if takes_result(at.task, undo):
+                text += f"\nIf the undo needs what {effect.tool} returned, retry with that result."
             return [requests.for_failure(at.task, text, undo)]
     return []
 

@@ -60,14 +60,18 @@ def program_for(
     """As far as the role may use it; by default its highest version. Raises Refusal."""
     if (rules := project.tenants.get(tenant)) is None:
         raise Refusal("wrong_tenant", f"there is no tenant {tenant!r}")
-    if name not in project.programs or not rules.allows(role, "agents", name):
-        hint = suggest(
-            name, (known for known in project.programs if rules.allows(role, "agents", known))
-        )
-        raise Refusal("unknown_agent", f"there is no agent or workflow {name!r}; {hint}")
+    require_agent(project, tenant, role, name)
     program = project.programs[name] if version is None else project.versions.get((name, version))
     if program is None:
         raise Refusal("unknown_agent", f"version {version} of {name} is no longer configured")
     return program.without(
         frozenset(t for t in program.own_tools if not rules.allows(role, "tools", t))
     )
+
+
+def require_agent(project: Project, tenant: str, role: str | None, name: str) -> None:
+    rules = project.tenants[tenant]
+    if name not in project.programs or not rules.allows(role, "agents", name):
+        known = (other for other in project.programs if rules.allows(role, "agents", other))
+        detail = f"there is no agent or workflow {name!r}; {suggest(name, known)}"
+        raise Refusal("unknown_agent", detail)

@@ -16,11 +16,13 @@ from handrail.config import ConfigError, Project, changes
 from handrail.config.changes import Change, in_force, shown
 from handrail.config.documents import parse_yaml
 from handrail.config.strictness import loosened
+from handrail.core.flow import REQUESTER
 from handrail.core.messages import Refusal
-from handrail.core.values import JsonObject, digest, to_datetime
+from handrail.core.values import JsonObject, digest, suggest, to_datetime
 from handrail.runtime.access import Caller
 from handrail.runtime.node import Node
 from handrail.runtime.overlay import Layers
+from handrail.runtime.trail import record
 from handrail.sdk.fields import Name
 
 log = logging.getLogger(__name__)
@@ -106,6 +108,8 @@ class ToolEditor:
             review, change = await asyncio.to_thread(self._review, layers, edit)
             if change is None or (review.warnings and not edit.confirm):
                 return review
+            about = {"tool": change.tool, "changed": change.changed, "warnings": change.warnings}
+            await record(self._node, self._caller, "change_tool", None, **about)
             if await overlay.changes.add(change, after=len(layers.history)):
                 break
         extra = {"event": "tool_changed", "changed": change.changed, "warnings": change.warnings}
@@ -136,6 +140,8 @@ class ToolEditor:
             return Review(faults=list(error.faults)), None
         changed = _changed(in_force(layers.history).get(name), change)
         faults = list(self._beyond_grant(project, name, changed, change.settings or {}))
+        if "approval" in changed and edit.definition is not None:
+            faults += _strangers(project, name)
         if faults or not changed:
             return Review(faults=faults or ["nothing has changed"]), None
         warnings = list(_warnings(layers, project, name))
@@ -231,6 +237,16 @@ def _changed(old: Change | None, new: Change) -> list[str]:
         {**(c.settings or {}), "agents": c.agents} if c else {"agents": ()} for c in (old, new)
     )
     return [name for name in before | after if before.get(name, ...) != after.get(name, ...)]
+
+
+def _strangers(project: Project, name: str) -> Iterator[str]:
+    """Approvers whom none of the tool's tenants knows, so that nobody could decide."""
+    approval = project.tool_data[name].approval
+    tenants = [project.tenants[user] for user in changes.users(project, name)]
+    known = {who for tenant in tenants for who in (*tenant.operators, *tenant.groups)}
+    named = {who for tier in approval.tiers for who in tier} if approval and known else set()
+    for who in sorted(named - known - {REQUESTER}):
+        yield f"approval: there is no operator or group {who!r}; {suggest(who, known)}"
 
 
 def _warnings(layers: Layers, project: Project, name: str) -> Iterator[str]:

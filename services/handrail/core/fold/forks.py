@@ -13,6 +13,7 @@ def branch(parent: TaskState, event: ev.Forked) -> TaskState:
     task = replace(
         parent,
         inherited=parent.left_behind,
+        denied=tuple(call.id for call in parent.denials),
         effects=(),
         last_write=None,
         generation=parent.generation + 1,

@@ -61,6 +61,10 @@ def decided(task: TaskState, event: ev.RequestDecided) -> TaskState:
         case "retry" if call.phase == "done" and call.wrote:
             return closed  # The step failed after its write, which must not run twice.
         case "retry":
+            if call.phase == "unknown":
+                call = replace(call, denial=event)
+            elif call.role == "undo" and call.of and event.result not in (None, "", {}, []):
+                closed = closed.having(replace(task.calls[call.of], result=event.result))
             call = replace(
                 call, phase="planned", failures=0, began_at=0, retry_after=0, doubt=False
             )

@@ -8,6 +8,7 @@ from handrail.core.flow import Flow
 from handrail.core.judge.case import Case, Sender
 from handrail.core.judge.confirm import abort, confirm
 from handrail.core.judge.steer import modify, override
+from handrail.core.masking import Mask
 from handrail.core.messages import Intervention, Refusal, Verdict
 from handrail.core.state import TaskState
 from handrail.core.values import Instant, Millis, digest, to_datetime, to_instant
@@ -46,7 +47,7 @@ def judge(flow: Flow, task: TaskState, msg: Intervention, sender: Sender, now: I
             raise Refusal("id_reused", f"{intervention_id} was the id of a different intervention")
         changes = _rule(Case(flow, task, msg, sender, now))
     except Refusal as refusal:
-        reason, detail = refusal.reason, refusal.detail
+        reason, detail = refusal.reason, Mask.of(task).hide(refusal.detail)
     record = ev.Intervened(
         intervention_id, fingerprint, sender.name, sender.channel, asked, not reason, reason, detail
     )

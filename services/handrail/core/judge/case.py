@@ -55,6 +55,11 @@ class Case(Struct, frozen=True):
             raise Refusal("expired", f"the request expired at {when:%FT%TZ}")
         return request
 
+    def require_no_result(self, what: str) -> None:
+        """Some clients send an empty value for one that is absent."""
+        if self.msg.result not in (None, "", {}, []):
+            raise Refusal("invalid", f"result: {what} takes none, so it would be ignored")
+
     def require_entitled(self, request: Request) -> None:
         sender = self.sender
         names: tuple[str, ...] = ()

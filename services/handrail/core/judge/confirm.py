@@ -3,8 +3,9 @@
 from handrail.core import events as ev
 from handrail.core.flow import AskStep
 from handrail.core.judge.case import Case
+from handrail.core.judge.masked import require_unmasked
 from handrail.core.messages import Refusal
-from handrail.core.undo import point_of_no_return
+from handrail.core.undo import point_of_no_return, takes_result
 
 
 def confirm(case: Case) -> list[ev.AnyEvent]:
@@ -20,14 +21,27 @@ def confirm(case: Case) -> list[ev.AnyEvent]:
         )
     step = case.flow.steps[case.task.visit.step]
     into = step.into if isinstance(step, AskStep) else None
+    _check_result(case, request, into)
     answer = {into: msg.result} if into and msg.decision == "answer" else {}
     if fault := case.flow.state_schema.fault(answer):
         raise Refusal("invalid", fault)
     return [ev.RequestDecided(request.id, msg.decision, name, msg.result, msg.comment)]
 
 
+def _check_result(case: Case, request: ev.Request, into: str | None) -> None:
+    task, decision, result = case.task, case.msg.decision, case.msg.result
+    if decision == "answer":
+        if into:  # Otherwise only the model reads it, and may well have asked which card.
+            require_unmasked(task, into, result)
+    elif decision == "happened" or (request.call and takes_result(task, task.calls[request.call])):
+        require_unmasked(task, "result", result)
+    else:
+        case.require_no_result(f"{decision} of this {request.kind}")
+
+
 def abort(case: Case) -> list[ev.AnyEvent]:
     task, msg = case.task, case.msg
+    case.require_no_result("abort")
     if msg.request_id:
         case.request()
     if task.stop and (msg.undo or not task.stop.undo):

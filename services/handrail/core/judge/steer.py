@@ -7,6 +7,7 @@ from handrail.core import graph, undo
 from handrail.core.agent import pinned
 from handrail.core.flow import AgentStep, EndStep, Next
 from handrail.core.judge.case import Case
+from handrail.core.judge.masked import require_unmasked, restored
 from handrail.core.messages import Refusal
 from handrail.core.state import Call
 from handrail.core.values import JsonObject, suggest
@@ -14,6 +15,7 @@ from handrail.core.workflow import arguments
 
 
 def modify(case: Case) -> list[ev.AnyEvent]:
+    case.require_no_result("modify")
     _require_steerable(case)
     target = _target(case)
     edit = _edit_call(case, target) if isinstance(target, Call) else _edit_step(case, target)
@@ -27,12 +29,14 @@ def override(case: Case) -> list[ev.AnyEvent]:
         if msg.target_step not in (None, failed.tool, failed.id):
             raise Refusal("undoing", f"only the undo of {failed.tool} can be skipped now")
         case.request()
+        case.require_no_result("skipping an undo")
         return [ev.CallOverridden(by, failed.id)]
     _require_steerable(case)
     target = _target(case)
     if isinstance(target, Call):
         if target.settled:
             raise Refusal("already_done", f"{target.tool} has had its turn; modify runs it again")
+        require_unmasked(task, "result", msg.result)
         return [ev.CallOverridden(by, target.id, msg.result)]
     step = case.flow.steps[target]
     if isinstance(step, EndStep):
@@ -41,6 +45,7 @@ def override(case: Case) -> list[ev.AnyEvent]:
         raise Refusal("already_done", f"{target} is no longer ahead of this task")
     if msg.next_step and msg.next_step not in step.to:
         raise Refusal("invalid", f"next_step {msg.next_step!r}: {suggest(msg.next_step, step.to)}")
+    require_unmasked(task, step.into or "result", msg.result)
     updates: JsonObject = {}
     if step.into and msg.result is not None:
         updates = {step.into: msg.result}
@@ -87,7 +92,8 @@ def _agent_calls(case: Case) -> list[Call]:
 
 
 def _edit_call(case: Case, call: Call) -> ev.Modified:
-    task, params, tool = case.task, case.msg.new_params, case.flow.tools[call.tool]
+    task, tool = case.task, case.flow.tools[call.tool]
+    params = restored(task, case.msg.new_params, call.arguments)
     step = case.flow.steps[task.visit.step]
     assert isinstance(step, AgentStep)
     declared = {*tool.parameters.get("properties", ()), *call.arguments}
@@ -105,7 +111,8 @@ def _edit_call(case: Case, call: Call) -> ev.Modified:
 
 
 def _edit_step(case: Case, name: str) -> ev.Modified:
-    flow, task, params = case.flow, case.task, case.msg.new_params
+    flow, task = case.flow, case.task
+    params = restored(task, case.msg.new_params, task.values.data)
     _require_modifiable(params, flow.modifiable)
     _require_valid(flow.state_schema.fault(params))
     visits = task.visits

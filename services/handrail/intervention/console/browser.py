@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from handrail.core.messages import Refusal
 from handrail.core.values import digest, encode, parse, shorten, to_datetime
 from handrail.intervention.console.links import link
-from handrail.intervention.console.words import Words, as_json, duration, legible, number
+from handrail.intervention.console.words import Words, as_json, asked, duration, legible, number
 from handrail.runtime.access import Caller
 from handrail.runtime.node import Node
 
@@ -25,7 +25,7 @@ _TEMPLATES = Environment(
     # Whatever a template prints, no character of it can hide or reorder its neighbours.
     finalize=lambda value: legible(value) if type(value) is str else value,
 )
-_TEMPLATES.globals.update(link=link)
+_TEMPLATES.globals.update(link=link, asked=asked)
 _TEMPLATES.filters.update(
     json=as_json, duration=duration, number=number, shorten=shorten, moment=to_datetime
 )

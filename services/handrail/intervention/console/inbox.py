@@ -15,7 +15,7 @@ from handrail.runtime.commits import OpenTask
 from handrail.runtime.steering import steer
 from handrail.runtime.web import idempotency_key
 
-_WITH_RESULT = ("answer", "happened", "skip")
+_WITH_RESULT = ("answer", "happened", "retry", "skip")
 
 
 async def inbox(browser: Browser) -> web.Response:
@@ -59,7 +59,9 @@ async def decide(browser: Browser) -> web.Response:
         message |= {"intervention_type": "override"}
         return await _send(browser, task, message, form, _("Skipped"))
     message |= {"intervention_type": "confirm", "decision": action}
-    return await _send(browser, task, message, form, _.cards.closings.get(action, ""))
+    denies = action == "retry" and asked and asked.kind == "unknown_outcome"
+    done = _("Did not happen") if denies else _.cards.closings.get(action, "")
+    return await _send(browser, task, message, form, done)
 
 
 async def abort(browser: Browser) -> web.Response:

@@ -160,6 +160,9 @@ def _people(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
             return Entry("bad", title, event.problem)
         case ev.RequestExpired():
             return Entry("bad", _("Nobody answered in time"), facts=[event.then])
+        case ev.RequestDecided() if task.is_denial(event):
+            title = _("{who} said that it did not happen", who=event.by)
+            return Entry("person", title, event.comment)
         case ev.RequestDecided():
             title = _.cards.closed_by.format(how=_.cards.closings[event.decision], who=event.by)
             is_yes = event.decision == "approve"

@@ -1,6 +1,7 @@
 """Handrail's words in the reader's language, and users' values as text that hides nothing."""
 
 import json
+import re
 import tomllib
 from importlib.resources import files
 
@@ -9,9 +10,12 @@ import msgspec
 from handrail.channels.face import visible
 from handrail.channels.phrases import PHRASES
 from handrail.channels.settings import Language
+from handrail.core.messages import RequestView
 from handrail.core.values import Json, Millis, encode
 
 CHINESE: dict[str, str] = tomllib.loads(files(__package__).joinpath("zh.toml").read_text("utf-8"))
+
+_DID_IT = re.compile(r"Did (the undo of )?(\S+) happen\?.*?key was (\w+)\. (\(.*)", re.S)
 
 
 class Words:
@@ -23,6 +27,20 @@ class Words:
     def __call__(self, phrase: str, /, **values: object) -> str:
         text = CHINESE.get(phrase, phrase) if self.language == "zh" else phrase
         return text.format(**values) if values else text
+
+
+def asked(request: RequestView, _: Words) -> str:
+    """A request's text. Handrail's own question is stored in English."""
+    found = _DID_IT.fullmatch(request.text or "")
+    if request.kind != "unknown_outcome" or not found:
+        return request.text or ""
+    is_undo, tool, key, error = found.groups()
+    if is_undo:
+        question = _("Did the undo of {tool} happen? If not, it is sent again.", tool=tool)
+    else:
+        then = _("If not, it is sent again, or dropped if the task is stopping.")
+        question = _("Did {tool} happen?", tool=tool) + f" {then}"
+    return "\n".join([question, _("Its idempotency key was {key}.", key=key), error])
 
 
 def legible(text: str) -> str:

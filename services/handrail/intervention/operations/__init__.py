@@ -18,14 +18,16 @@ from handrail.core.operating import (
     RejectedOrder,
 )
 from handrail.core.search import TaskFilter
-from handrail.core.values import suggest, to_datetime
+from handrail.core.values import to_datetime
 from handrail.intervention.operations import audit, bulk, erasure, rejected, retention
 from handrail.intervention.operations.explain import explain
 from handrail.intervention.operations.forks import Parent
+from handrail.runtime.acceptance import require_agent
 from handrail.runtime.access import Caller
 from handrail.runtime.commits import unknown_task
 from handrail.runtime.node import Node
 from handrail.runtime.overview import overview
+from handrail.runtime.trail import record
 from handrail.runtime.web import TASK, caller_of, respond
 from handrail.store import ref_of
 
@@ -88,8 +90,9 @@ class _Api:
 
     async def pause(self, request: web.Request) -> web.Response:
         node, (caller, order) = self._node, await self._order(request, PauseOrder)
-        self._require_known(caller, order.agent, set())
-        await audit.record(node, caller, "pause", order, agent=order.agent)
+        if order.agent is not None:  # To pause a misspelt name would stop nothing.
+            require_agent(node.project, caller.tenant, None, order.agent)
+        await record(node, caller, "pause", order.comment, agent=order.agent)
         since = to_datetime(node.now())
         pause = Pause(agent=order.agent, by=caller.name, since=since, comment=order.comment)
         await node.store.gates.pause(caller.tenant, pause)
@@ -97,11 +100,12 @@ class _Api:
 
     async def resume(self, request: web.Request) -> web.Response:
         node, (caller, order) = self._node, await self._order(request, PauseOrder)
-        paused = await node.store.gates.pauses(caller.tenant)
-        self._require_known(caller, order.agent, {pause.agent for pause in paused if pause.agent})
-        await audit.record(node, caller, "resume", order, agent=order.agent)
+        paused = {pause.agent for pause in await node.store.gates.pauses(caller.tenant)}
+        if order.agent is not None and order.agent not in paused:
+            require_agent(node.project, caller.tenant, None, order.agent)
+        await record(node, caller, "resume", order.comment, agent=order.agent)
         await node.store.gates.resume(caller.tenant, order.agent)
-        return await self._pauses_of(caller)
+        return await self._pauses_of(caller, lifted=order.agent in paused)
 
     async def rejected(self, request: web.Request) -> web.Response:
         return respond(await rejected.look(self._node, self._reader(request).tenant))
@@ -130,14 +134,6 @@ class _Api:
             raise Refusal("not_entitled", f"{caller.name} is not an operator of this tenant")
         return caller, order
 
-    async def _pauses_of(self, caller: Caller) -> web.Response:
-        return respond(Pauses(pauses=await self._node.store.gates.pauses(caller.tenant)))
-
-    def _require_known(self, caller: Caller, agent: str | None, others: set[str]) -> None:
-        """To pause a misspelt name would seem to work, and stop nothing."""
-        project = self._node.project
-        rules = project.tenants[caller.tenant]
-        known = {name for name in project.programs if rules.allows(None, "agents", name)} | others
-        if agent is not None and agent not in known:
-            detail = f"there is no agent or workflow {agent!r}; {suggest(agent, known)}"
-            raise Refusal("unknown_agent", detail)
+    async def _pauses_of(self, caller: Caller, lifted: bool = False) -> web.Response:
+        pauses = await self._node.store.gates.pauses(caller.tenant)
+        return respond(Pauses(pauses=pauses, lifted=lifted))

@@ -7,23 +7,17 @@ import msgspec
 from handrail.core import events as ev
 from handrail.core.masking import Mask
 from handrail.core.messages import Refusal, TaskView
-from handrail.core.operating import AuditPage, Order
+from handrail.core.operating import AuditPage
 from handrail.core.search import TaskFilter
-from handrail.core.values import Json, JsonObject, to_datetime
+from handrail.core.values import JsonObject, to_datetime
 from handrail.runtime.access import Caller
 from handrail.runtime.node import Node
+from handrail.runtime.trail import record
 from handrail.store import NewerFormat, ref_of
 from handrail.store.upkeep import Upkeep
 
 TASKS_PER_PAGE = 50
 COMMANDS_PER_PAGE = 1000
-
-
-async def record(node: Node, caller: Caller, command: str, order: Order, **about: Json) -> None:
-    """Comes before the command takes effect, so that none goes unrecorded."""
-    line = {"type": "command", "command": command, "at": node.now(), "by": caller.name}
-    remark = {"comment": order.comment} if order.comment else {}
-    await Upkeep(node.store.redis).note(caller.tenant, line | about | remark)
 
 
 async def export(node: Node, caller: Caller, wanted: TaskFilter, cursor: str) -> AuditPage:
@@ -34,7 +28,7 @@ async def export(node: Node, caller: Caller, wanted: TaskFilter, cursor: str) ->
         return await _commands(node, caller.tenant, wanted, int(place[2]))
     if not cursor:
         asked = wanted.model_dump(mode="json", exclude_defaults=True)
-        await record(node, caller, "export", Order(), filter=asked)
+        await record(node, caller, "export", filter=asked)
     below = int(place[2]) if cursor else None
     page = await node.store.views.page(caller.tenant, wanted, below, TASKS_PER_PAGE)
     lines = [line for view in page.tasks for line in await _journal(node, view)]

@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
 from handrail.core import fork
+from handrail.core.flow import Flow
 from handrail.core.judge import judge
 from handrail.core.masking import Mask
 from handrail.core.messages import Intervention, Refusal
 from handrail.core.operating import BATCH, BulkAbort, BulkOrder, Outcome, Outcomes
 from handrail.core.state import TaskState
-from handrail.core.undo import can_undo
+from handrail.core.undo import can_undo, hinges_on_its_write
 from handrail.intervention.operations.forks import Parent
+from handrail.runtime.acceptance import require_agent
 from handrail.runtime.access import Caller
 from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node
@@ -35,6 +37,8 @@ async def _for_each(
     if order.filter:
         page = await node.store.views.page(caller.tenant, order.filter, order.cursor, BATCH)
         task_ids, following = [view.task_id for view in page.tasks], page.next
+        if not task_ids and order.filter.agent:
+            require_agent(node.project, caller.tenant, None, order.filter.agent)
 
     async def verdict(task_id: str) -> Outcome:
         try:
@@ -62,7 +66,7 @@ async def _retry(node: Node, caller: Caller, order: BulkOrder, task_id: str) -> 
     else:
         parent.check(point, False, order.order_id)
     detail = f"runs again from {fork.describe(state, point)}"
-    if tools := _tools(state, state.left_behind):
+    if tools := _tools(state, [*state.left_behind, *(call.id for call in state.denials)]):
         detail += f"; a person is asked before any new call of {tools}"
     return Outcome(id=task_id, applied=True, detail=detail, fork=made)
 
@@ -83,13 +87,21 @@ async def _retry_in_place(
 
 async def _abort(node: Node, caller: Caller, order: BulkAbort, task_id: str) -> Outcome:
     task = await OpenTask.read(node, ref_of(caller.tenant, task_id))
-    state = task.state
-    undone = [e.id for e in state.standing if order.undo and can_undo(task.flow, e)]
+    msg = Intervention(intervention_type="abort", undo=order.undo)
+    effect = _effect_of_abort(task.flow, task.state, order.undo)
+    return await _intervene(node, caller, order, task_id, task, msg, effect)
+
+
+def _effect_of_abort(flow: Flow, state: TaskState, undo: bool) -> str:
+    said, write = "stops", state.unsettled_write
+    undone = [effect.id for effect in state.standing if undo and can_undo(flow, effect)]
+    if write and (write.phase == "running" or (undo and hinges_on_its_write(flow, state))):
+        said += f" once it is known whether {write.name} happened"
+        if undo and write.role == "tool" and flow.tools[write.tool].has_undo:
+            undone.append(write.id)
     left = [name for name in state.left_behind if name not in undone]
     parts = {"undoes": _tools(state, undone), "leaves": _tools(state, left)}
-    detail = "; ".join(["stops", *(f"{verb} {tools}" for verb, tools in parts.items() if tools)])
-    msg = Intervention(intervention_type="abort", undo=order.undo)
-    return await _intervene(node, caller, order, task_id, task, msg, detail)
+    return "; ".join([said, *(f"{verb} {tools}" for verb, tools in parts.items() if tools)])
 
 
 async def _intervene(

@@ -4,11 +4,11 @@ from handrail.core.messages import Refusal
 from handrail.core.operating import Erased, Order
 from handrail.core.state import Call, TaskState, read_name
 from handrail.core.values import to_datetime
-from handrail.intervention.operations.audit import record
 from handrail.runtime.access import Caller
 from handrail.runtime.commits import OpenTask
 from handrail.runtime.node import Node
 from handrail.runtime.outbox import letter_ids
+from handrail.runtime.trail import record
 from handrail.store import ref_of
 from handrail.store.upkeep import Upkeep
 
@@ -19,11 +19,12 @@ async def erase(node: Node, caller: Caller, task_id: str, order: Order) -> Erase
     task = await OpenTask.read(node, ref_of(caller.tenant, task_id))
     state, accepted = task.state, task.state.accepted
     if not state.finished:
-        raise Refusal("unfinished", "the task has not ended; abort it first")
+        way_on = "it is stopping, and explain says what it waits for" if state.stop else None
+        raise Refusal("unfinished", f"the task has not ended; {way_on or 'abort it first'}")
     if write := _unsettled(state):
         detail = f"{write.name} is not settled, and this journal is the only record of it"
         raise Refusal("write_unsettled", detail)
-    await record(node, caller, "erase", order, task_id=accepted.task_id)
+    await record(node, caller, "erase", order.comment, task_id=accepted.task_id)
     await upkeep.uncache([read_name(accepted, c) for c in state.calls.values() if not c.wrote])
     # The id stays taken, because a redelivered message would otherwise repeat the task's writes.
     match await upkeep.erase(task.ref, task.version, reserve, letter_ids(state, task.version)):

@@ -141,9 +141,8 @@ def _person(view: TaskView, request: RequestView) -> Reason:
     detail = f"It waits for {who}. {request.kind.replace('_', ' ').capitalize()}: {about}"
     if request.undelivered:
         detail += f"\nIts card has not reached everyone: {request.undelivered}"
-    remedy = (
-        f"Decide it ({', '.join(request.decisions)}): handrail show {shlex.quote(view.task_id)}"
-    )
+    choices = ", ".join([*request.decisions, *["override"] * (request.kind == "failure")])
+    remedy = f"Decide it ({choices}): handrail show {shlex.quote(view.task_id)}"
     return Reason(cause="person", detail=detail, remedy=remedy, until=request.expires_at)
 
 

@@ -34,11 +34,11 @@ from handrail.core.values import (
     to_datetime,
 )
 from handrail.intervention.amqp import InterventionEntrance
-from handrail.intervention.operations.audit import record
 from handrail.runtime import seals
 from handrail.runtime.access import Caller
 from handrail.runtime.node import Node
 from handrail.runtime.task_entrance import TaskEntrance
+from handrail.runtime.trail import record
 from handrail.store.upkeep import Upkeep
 
 DEPTH = 20_000  # Of the queue, for all tenants together.
@@ -69,7 +69,7 @@ async def settle(node: Node, caller: Caller, order: RejectedOrder, resend: bool)
         name: Outcome(id=name, applied=False, reason="unknown_message", detail=detail)
         for name in order.ids
     }
-    await record(node, caller, "resend" if resend else "discard", order, ids=order.ids)
+    await record(node, caller, "resend" if resend else "discard", order.comment, ids=order.ids)
     async with _held(node, caller.tenant) as (kept, _):
         for one in (one for one in kept if one.id in outcomes):
             try:
