@@ -2,6 +2,7 @@ from datetime import timedelta
 
 import pytest
 
+from handrail import HandrailError
 from support.world import calls, says
 
 ODD = 'a=b "c" \\ %s *{北京}'
@@ -76,3 +77,10 @@ async def test_a_condition_that_cannot_be_read_is_refused_by_name(rig, query, fi
     await rig.run("intake")
     answer = await rig.request("GET", f"/v1/tasks?{query}")
     assert (answer.status_code, answer.json()["detail"].split(":")[0]) == (422, field)
+
+
+async def test_a_misspelt_agent_is_told_from_one_with_no_tasks(rig):
+    await rig.start(workers=0)
+    assert await found(rig, agent="agent") == []
+    with pytest.raises(HandrailError, match="did you mean 'agent'"):
+        await found(rig, agent="agnet")

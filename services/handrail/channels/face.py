@@ -65,9 +65,10 @@ def render(card: Card, settings: Settings, room: Room) -> Face:
         facts.append((phrases.progress_label, f"{len(request.approved_by)}/{request.required}"))
     if shown != (title, "\n".join(lines), text):
         facts.append((phrases.note_label, phrases.cut))
+    denial = {"retry": phrases.denial} if request.kind == "unknown_outcome" else {}
     buttons: dict[str, str] = {
         decision: clip(visible(card.buttons.get(decision) or label), room.button, size)
-        for decision, label in phrases.buttons.items()
+        for decision, label in {**phrases.buttons, **denial}.items()
         if decision in request.decisions
     }
     subtitle = clip(visible(f"{heading} · {card.task_id} · {card.agent}"), room.subtitle, size)

@@ -12,6 +12,7 @@ class Phrases(Struct, frozen=True):
     buttons: Mapping[str, str]  # By decision.
     closings: Mapping[str, str]  # By how a request ended.
     refusals: Mapping[str, str]  # By a verdict's reason.
+    denial: str  # The button `retry`, where that says that a write did not happen.
     closed_by: str
     recorded: str
     refused: str
@@ -62,6 +63,7 @@ PHRASES: Mapping[Language, Phrases] = {
             "pending": "Received. The result will follow.",
             "unconfirmed": "Your click could not be confirmed. Please click again.",
         },
+        denial="It did not",
         closed_by="{how} by {who}",
         recorded="Recorded: {decision}",
         refused="Not applied: {why}",
@@ -109,6 +111,7 @@ PHRASES: Mapping[Language, Phrases] = {
             "pending": "已收到，稍后告知结果。",
             "unconfirmed": "未能确认你的操作，请再点一次。",
         },
+        denial="未发生",
         closed_by="{who} {how}",
         recorded="已记录：{decision}",
         refused="未生效：{why}",

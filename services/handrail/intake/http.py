@@ -17,6 +17,7 @@ from handrail.core.values import encode, explain
 from handrail.intake.journal import LOOK_EVERY, Telling, stream
 from handrail.intake.watchers import Watcher, Watchers
 from handrail.llm import replay_prompts
+from handrail.runtime.acceptance import require_agent
 from handrail.runtime.access import Caller
 from handrail.runtime.admission import admit, task_id_for
 from handrail.runtime.commits import OpenTask, unknown_task
@@ -82,9 +83,15 @@ class Api:
         return respond(await self._view(self._ref(request), Query.read(request.query).wait))
 
     async def page(self, request: web.Request) -> web.Response:
-        tenant, query = self._caller(request, "read").tenant, Query.read(request.query)
+        caller, query = self._caller(request, "read"), Query.read(request.query)
         views, wanted = self._node.store.views, TaskFilter.from_query(request.query.items())
-        return respond(await views.page(tenant, wanted, query.cursor, query.limit))
+        page = await views.page(caller.tenant, wanted, query.cursor, query.limit)
+        if wanted.agent and not page.tasks and query.cursor is None:
+            # An agent that has left the configuration is still known by its tasks.
+            ever = await views.page(caller.tenant, TaskFilter(agent=wanted.agent), None, 1)
+            if not ever.tasks:
+                require_agent(self._node.project, caller.tenant, caller.role, wanted.agent)
+        return respond(page)
 
     async def answer(self, request: web.Request) -> web.Response:
         node, caller = self._node, self._caller(request, "submit")
