@@ -173,6 +173,7 @@ def test_an_unsupported_platform_is_told_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setattr(programs, "CHANNEL", channel.as_uri())
     monkeypatch.setenv("HANDRAIL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("HANDRAIL_RABBITMQ_SERVER", raising=False)
 
     with pytest.raises(StackError) as refusal:
         programs.find_rabbitmq()

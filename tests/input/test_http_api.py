@@ -60,11 +60,9 @@ async def test_any_request_gets_an_answer_that_the_contract_describes(rig, world
         check()
 
     for number, operation in enumerate(result.ok() for result in api.get_all_operations()):
-        await rig.request(
-            "POST", "/v1/tasks", json={"task_id": f"t{number}", "agent": "agent", "input": "Go."}
-        )
+        await rig.enqueue([f"t{number}"])
         await asyncio.to_thread(fuzz, operation, f"t{number}")
-    assert seen >= {200, 202, 404, 422}
+    assert seen >= {200, 404, 422}
 
 
 async def test_an_impossible_id_names_no_task(rig):

@@ -1,6 +1,7 @@
 """What is known about a task. Never stored: it is the fold of the journal."""
 
-from typing import Literal, TypeAlias
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -64,7 +65,7 @@ class Call(Struct, frozen=True):
         return f"{self.id}#undo"
 
 
-class Turn(Struct, frozen=True):
+class Turn(Struct, frozen=True, dict=True):
     text: str
     calls: tuple[str, ...]
     problem: str | None
@@ -73,6 +74,11 @@ class Turn(Struct, frozen=True):
     cost: float = 0
     repeat: bool = False
     advice: str | None = None  # From the person who let a stopped agent go on.
+
+    @cached_property
+    def wording(self) -> list[Any]:
+        """What the last prompt made of it, kept for the next. No decision rests on this."""
+        return []
 
 
 class Loop(Struct, frozen=True):

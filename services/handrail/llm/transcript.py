@@ -12,7 +12,7 @@ from handrail.core import builtins
 from handrail.core.agent import pinned
 from handrail.core.flow import Agent, Example, Flow
 from handrail.core.prompts import defuse
-from handrail.core.state import Call, TaskState
+from handrail.core.state import Call, TaskState, Turn
 from handrail.core.templates import fill
 from handrail.core.values import JsonObject, as_text, shorten
 from handrail.llm.results import tell
@@ -75,12 +75,23 @@ def round_of(flow: Flow, task: TaskState, agent: Agent, number: int) -> Round:
         loop.stopped and number + 1 == loop.stopped_at and _WRAP_UP,
     )
     # On the last result, because some chat templates take no user message after one.
-    ending = "".join(f"\n\n{remark}" for remark in remarks if remark)
-    if not turn.calls:
+    ending = "".join([f"\n\n{remark}" for remark in remarks if remark])
+    calls = [task.calls[name] for name in turn.calls]
+    # A turn is in every later prompt, and reads the same there unless one of these has changed.
+    if turn.wording[:-1] != (sources := [flow, number, ending, calls]):
+        turn.wording[:] = [*sources, _worded(flow, agent, turn, number, calls, ending)]
+    round_: Round = turn.wording[-1]
+    return round_
+
+
+def _worded(
+    flow: Flow, agent: Agent, turn: Turn, number: int, calls: Sequence[Call], ending: str
+) -> Round:
+    if not calls:
         complaint = f"Your reply could not be used: {turn.problem}. Reply again.{ending}"
         return Round(defuse(shorten(turn.text, 2000)), (), complaint)
     outcomes = []
-    for index, call in enumerate((task.calls[name] for name in turn.calls), 1):
+    for index, call in enumerate(calls, 1):
         text, cut = tell(call, flow.tools.get(call.tool), f"{number + 1}.{index}")
         text += ending if index == len(turn.calls) else ""
         # The model may have made the name up, and servers refuse a history with an odd one.
@@ -135,7 +146,8 @@ def _condensed(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]:
 
 def _dropped_writes(flow: Flow, task: TaskState, agent: Agent) -> list[str]:
     """A model that has forgotten a payment makes it again."""
-    turns = task.loop.turns[: task.loop.layout.dropped]
+    has_written = task.last_write or task.accepted.forked_from
+    turns = task.loop.turns[: task.loop.layout.dropped] if has_written else ()
     return [
         f"\n- {call.tool} {shorten(as_text(_shown_arguments(flow, agent, call)), 100)}"
         for call in (task.calls[name] for turn in turns for name in turn.calls)

@@ -12,7 +12,7 @@ from handrail.core.values import Millis
 from handrail.core.view import view
 from handrail.runtime.node import Node
 from handrail.runtime.outbox import NEWS, errands_for, letters_for
-from handrail.store import Letter, Watch, patiently
+from handrail.store import Letter, StoreUnavailable, Watch, patiently
 from handrail.store.gates import Pass, Refused
 from handrail.store.journal import Commit, Fenced, Move, Tail, new_commit_id
 from handrail.telemetry import metrics, milestones
@@ -73,7 +73,7 @@ class OpenTask:
     ) -> bool:
         """False if others' events came first, or a pass was refused. Then decide again.
 
-        Raises LeaseLost.
+        Raises LeaseLost for an owner, and StoreUnavailable for anyone else.
         """
         after = after or apply_all(self.state, events)
         move = "finish" if after.finished else move
@@ -117,7 +117,9 @@ class OpenTask:
                 after.accepted.tenant, drifted=isinstance(reply, Fenced | Tail)
             )
         if isinstance(reply, Fenced):
-            raise LeaseLost(self.ref)
+            if self.lease:
+                raise LeaseLost(self.ref)
+            raise StoreUnavailable("the task was erased or rewound meanwhile; read it again")
         if isinstance(reply, Tail):
             self.state, self.version = apply_all(self.state, reply.events), reply.version
             self._last = reply.last

@@ -108,7 +108,7 @@ def decode(ref: str, version: int, stored: Sequence[bytes], draft: str = "") -> 
 
 
 def new_commit_id() -> str:
-    return secrets.token_urlsafe(9)
+    return secrets.token_hex(6)
 
 
 def _new_entry(events: Sequence[AnyEvent], commit_id: str = "") -> bytes:
