@@ -107,6 +107,7 @@ async def test_text_stays_text(start, kind):
         (APPROVED, "Approved by Alice"),
         (Closing(how="expired"), "Expired"),
         (Closing(how="withdrawn"), "Withdrawn"),
+        (Closing(how="not_happened"), "Marked as not done"),
     ],
 )
 async def test_every_copy_learns_the_ending_once(start, kind, closing, status):

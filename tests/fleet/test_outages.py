@@ -79,6 +79,13 @@ async def test_a_task_and_an_approval_outlast_the_consumer_timeout(rig, world):
     assert await caller.consumers(f"{rig.namespace}.work") == 1
 
 
+def is_on_disk(rabbit, queue):
+    """RabbitMQ 3 confirms a declaration some seconds before Mnesia has saved it."""
+    stores = getattr(rabbit, "directory", None) and list(rabbit.directory.glob("data/*/LATEST.LOG"))
+    files = [file for log in stores or () for file in (log, *log.parent.glob("*.DC[DL]"))]
+    return not files or any(queue.encode() in file.read_bytes() for file in files)
+
+
 async def test_consumers_and_due_results_come_back_after_each_of_three_broker_kills(rig, world):
     world.script(calls("work"), says("Done."))
     await rig.start(rig.tool("work", timeout="1m"))
@@ -86,6 +93,7 @@ async def test_consumers_and_due_results_come_back_after_each_of_three_broker_ki
     for name in "abc":
         caller, release = await rig.amqp(), world.hold("work")
         queue = await caller.channel.declare_queue(results, durable=True)
+        await until(lambda: is_on_disk(rig.servers.rabbit, results))
         await caller.send("tasks", TASK | {"task_id": name}, reply_to=results)
         await until(lambda: world.requests and world.requests[-1].task_id == name)  # noqa: B023
 

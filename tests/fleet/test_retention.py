@@ -21,10 +21,6 @@ async def age(rig, task_id, days):
     await rig.redis.zincrby(rig.key("finished"), -days * DAY, f"acme:{task_id}")
 
 
-async def has_no_letters(rig):
-    return not await rig.redis.exists(rig.key("letters"))
-
-
 async def test_only_tasks_that_ended_long_ago_are_erased_and_wholly(rig, world):
     world.model = lambda body: calls("pay") if "Pay" in str(body["messages"]) else says("Done.")
     await rig.start(rig.tool("pay", "critical"), agent={"merge_within": "1h"})
@@ -35,6 +31,7 @@ async def test_only_tasks_that_ended_long_ago_are_erased_and_wholly(rig, world):
         "open": "Pay.",
     }.items():
         await rig.submit(text, task_id=task_id)
+    await until(rig.has_sent_all)
     await age(rig, "old", 31)
     await age(rig, "recent", 29)
 
@@ -54,6 +51,7 @@ async def test_nothing_is_erased_until_it_is_in_the_archive(rig, caplog):
         await rig.submit(name, task_id=name)
         journals[name] = await rig.events(task_id=name)
     await rig.redis.rpush(rig.key("journal:acme:newer"), '{"format":9,"commit":"c","events":[]}')
+    await until(rig.has_sent_all)
     for name in journals:
         await age(rig, name, 31)
     await until(lambda: "the archive failed" in caplog.text)
@@ -90,7 +88,7 @@ async def test_a_task_is_kept_until_the_broker_has_its_result(rig):
 
     await rig.start()
     await rig.submit(task_id="sent")
-    await until(lambda: has_no_letters(rig))
+    await until(rig.has_sent_all)
     for node in rig.nodes:
         node.publisher.announce = unavailable
     await rig.submit(task_id="unsent")
@@ -107,7 +105,7 @@ async def test_past_maxmemory_what_cannot_go_does_not_block_the_rest(rig, monkey
     await rig.start()
     for name in ("newer", "old"):
         await rig.submit(task_id=name)
-    await until(lambda: has_no_letters(rig))
+    await until(rig.has_sent_all)
     await rig.intervention.stop()
     await rig.redis.rpush(rig.key("journal:acme:newer"), '{"format":9,"commit":"c","events":[]}')
     await age(rig, "newer", 32)

@@ -212,6 +212,9 @@ class Rig:
     def key(self, name):
         return f"{self.namespace}:{{{self.namespace}}}:{name}"
 
+    async def has_sent_all(self):
+        return not await self.redis.exists(self.key("outbox"))
+
     async def leftovers(self):
         """What Redis should no longer hold: letters, and finished tasks' places in schedules."""
         keys = [key.decode() for key in await self.redis.keys(self.key("*"))]

@@ -187,6 +187,7 @@ async def test_retention_spares_it_and_moves_on(rig):
     for name, change in NEWER.items():
         await rewrite(rig, name, *change)
     before = {name: await stored(rig, name) for name in NEWER}
+    await until(rig.has_sent_all)
     await rig.redis.zadd(rig.key("finished"), {f"acme:{n}": 1 for n in (*NEWER, "ordinary")})
 
     async def nothing_is_due():

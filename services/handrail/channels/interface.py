@@ -65,7 +65,7 @@ class Receipt(Outgoing, frozen=True):
 class Closing(Outgoing, frozen=True):
     """How a request ended."""
 
-    how: Literal[Decision, "expired", "withdrawn"]
+    how: Literal[Decision, "not_happened", "expired", "withdrawn"]
     by: list[str] = Field(default_factory=list)
 
 

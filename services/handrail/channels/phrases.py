@@ -47,6 +47,7 @@ PHRASES: Mapping[Language, Phrases] = {
             "reject": "Rejected",
             "escalate": "Escalated",
             "happened": "Marked as done",
+            "not_happened": "Marked as not done",
             "retry": "Retried",
             "answer": "Answered",
             "expired": "Expired",
@@ -98,6 +99,7 @@ PHRASES: Mapping[Language, Phrases] = {
             "retry": "已重试",
             "answer": "已回答",
             "expired": "已过期",
+            "not_happened": "已标记为未发生",
             "withdrawn": "已撤回",
         },
         refusals={

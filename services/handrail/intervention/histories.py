@@ -45,6 +45,8 @@ def _closing(event: ev.AnyEvent, history: History) -> Closing:
     match event:
         case ev.RequestDecided(decision="approve"):
             return Closing(how="approve", by=[*history.approved_by, event.by])
+        case ev.RequestDecided(decision="retry") if history.request.kind == "unknown_outcome":
+            return Closing(how="not_happened", by=[event.by])
         case ev.RequestDecided():
             return Closing(how=event.decision, by=[event.by])
         case ev.RequestExpired():

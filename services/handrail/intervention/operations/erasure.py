@@ -1,5 +1,7 @@
 """Erases one task because a person asks, ahead of retention."""
 
+from tenacity import retry, retry_if_result, stop_after_delay, wait_fixed
+
 from handrail.core.messages import Refusal
 from handrail.core.operating import Erased, Order
 from handrail.core.state import Call, TaskState, read_name
@@ -11,6 +13,14 @@ from handrail.runtime.outbox import letter_ids
 from handrail.runtime.trail import record
 from handrail.store import ref_of
 from handrail.store.upkeep import Upkeep
+
+# A task that has just ended has its result in the outbox for a moment more.
+_outwaiting_delivery = retry(
+    retry=retry_if_result(lambda fate: fate == "delivering"),
+    wait=wait_fixed(0.05),
+    stop=stop_after_delay(1),
+    retry_error_callback=lambda _: "delivering",
+)
 
 
 async def erase(node: Node, caller: Caller, task_id: str, order: Order) -> Erased:
@@ -27,7 +37,8 @@ async def erase(node: Node, caller: Caller, task_id: str, order: Order) -> Erase
     await record(node, caller, "erase", order.comment, task_id=accepted.task_id)
     await upkeep.uncache([read_name(accepted, c) for c in state.calls.values() if not c.wrote])
     # The id stays taken, because a redelivered message would otherwise repeat the task's writes.
-    match await upkeep.erase(task.ref, task.version, reserve, letter_ids(state, task.version)):
+    letters = letter_ids(state, task.version)
+    match await _outwaiting_delivery(upkeep.erase)(task.ref, task.version, reserve, letters):
         case "changed":
             raise Refusal("changed", "the task changed just now; look at it, and try again")
         case "delivering":
