@@ -78,8 +78,8 @@ async def test_a_submitter_submits_and_only_an_approver_approves(rig, world, fle
             subprocess.run, command, env=env, capture_output=True, text=True, timeout=100
         )
 
-    def reply(result, schema):
-        assert result.returncode == 0, result.stderr
+    def reply(result, schema, code=0):
+        assert result.returncode == code, result.stderr
         contract = json.loads((ROOT / f"contracts/schemas/{schema}.json").read_text())
         jsonschema.validate(body := json.loads(result.stdout), contract)
         return body
@@ -99,7 +99,7 @@ async def test_a_submitter_submits_and_only_an_approver_approves(rig, world, fle
     assert reply(await submitting, "task_view")["output"] == "退款已完成。"
     assert world.order == ["pay"]
     rejected = await publish("submitter", "tasks", {"agent": "nobody", "input": "Go."})
-    assert "nobody" in json.dumps(reply(rejected, "rejected_task"))
+    assert "nobody" in json.dumps(reply(rejected, "rejected_task", 1))
 
 
 async def publish_to(channel, exchange, key=""):

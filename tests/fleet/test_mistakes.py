@@ -1,5 +1,7 @@
 """What a hurried operator types pays nothing wrong, and nothing twice without a warning."""
 
+from datetime import UTC, datetime, timedelta
+
 import pytest
 from aiohttp import web
 
@@ -9,6 +11,7 @@ from support.world import calls, says
 
 pytestmark = pytest.mark.usefixtures("tidy")
 
+APPROVE = {"intervention_type": "confirm", "decision": "approve"}
 CARD = "4111111111111111"
 PAYMENT = {"cents": 900, "card": CARD, "to": [{"pin": 12}, {"pin": 34}], "memo": f"From {CARD}"}
 SHOWN = {"card": "****1111", "to": [{"pin": "****"}] * 2, "memo": "From ****1111"}
@@ -134,3 +137,41 @@ async def test_a_key_from_the_environment_reaches_nobody(rig, world, monkeypatch
     await rig.submit()
     assert str(world.prompts[-1]).count("[secret] postgres /etc/id_1") == 2
     assert "8f3a91" not in str(await rig.events())
+
+
+@pytest.mark.parametrize("clock_ahead", [None, 0, 3])
+async def test_an_approval_published_twice_does_not_approve_the_next_call(rig, world, clock_ahead):
+    world.script(calls("pay", cents=1), calls("pay", cents=99999), says("Done."))
+    await rig.start(rig.tool("pay", "critical"))
+    await rig.submit()
+    bot = await rig.amqp()
+    body = {"task_id": "t", "approver_id": "alice", **APPROVE}
+    stamp = None if clock_ahead is None else datetime.now(UTC) + timedelta(seconds=clock_ahead)
+    assert await bot.ask("interventions", body, timestamp=stamp) == {"applied": True}
+    await until(lambda: world.requests)
+    second = await asks(rig, "approval")
+
+    assert (await bot.ask("interventions", body, timestamp=stamp))["reason"] == "ambiguous_request"
+
+    assert len(world.requests) == 1
+    assert (await bot.ask("interventions", body | {"request_id": second.request_id}))["applied"]
+    await rig.reaches("succeeded")
+
+
+@pytest.mark.parametrize(
+    ("extra", "applied"),
+    [
+        ({"target_step": "pay"}, True),
+        ({"target_step": "hold"}, False),
+        ({"newParameters": {"cents": 1}}, False),
+        ({"arguments": {"cents": 1}}, False),
+        ({"source": {"bot": "wecom"}}, True),
+    ],
+)
+async def test_an_approval_of_something_else_approves_nothing(rig, world, extra, applied):
+    world.script(calls("pay", cents=100), says("Done."))
+    await rig.start(rig.tool("pay", "critical"))
+    await rig.submit()
+    body = {"task_id": "t", "approver_id": "alice", **APPROVE, **extra}
+    assert (await (await rig.amqp()).ask("interventions", body))["applied"] == applied
+    assert (await rig.rest()).status == ("succeeded" if applied else "waiting")

@@ -1,5 +1,6 @@
 """A fleet that outgrows one Redis is split by namespace, and keeps its broker."""
 
+import asyncio
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
@@ -56,3 +57,17 @@ async def test_two_namespaces_work_on_their_own_redis_through_one_broker(shards,
     await refund(west)
     assert world.order == ["refund", "refund"]
     assert len({request.key for request in world.requests}) == 2
+
+
+async def test_a_namespace_is_not_consumed_from_two_redis_servers_at_once(shards, caplog):
+    east, west = shards
+    await west.intake.stop()
+    west.namespace = east.namespace
+    starting = asyncio.create_task(west.run("intake"))
+    await until(lambda: "give each Redis a HANDRAIL_NAMESPACE" in caplog.text)
+    assert await (await east.amqp()).consumers(f"{east.namespace}.tasks") == 1
+
+    await east.intake.stop()
+    await east.intervention.stop()
+
+    await starting

@@ -235,7 +235,8 @@ async def test_each_language_takes_a_task_to_its_end_by_either_way(rig, world):
         for decision in ("answer", "approve"):
             named = {"request_id": (await rig.rest(str(task_id))).requests[0].request_id}
             fields = named | {"task_id": task_id, "approver_id": "alice", "decision": decision}
-            fields |= {"intervention_type": "confirm", "result": "Mine."}
+            fields |= {"intervention_type": "confirm"}
+            fields |= {"result": "Mine."} if decision == "answer" else {}
             if not over_http:
                 verdict = await broker.ask("interventions", write(Intervention, fields))
                 assert verdict == {"applied": True}

@@ -42,6 +42,8 @@ try {
     channel.consume(queue, take, { noAck: true });
   });
   console.log(reply.content.toString());
+  const { status, applied } = JSON.parse(reply.content);
+  process.exitCode = status === "rejected" || applied === false ? 1 : 0;
   await connection.off("close", fail).close();
 } catch (error) {
   fail(error);

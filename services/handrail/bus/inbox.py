@@ -5,10 +5,16 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeAlias
 
-from aio_pika.abc import AbstractChannel, AbstractIncomingMessage
-from aio_pika.exceptions import AMQPError, ChannelInvalidStateError
+from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage
+from aio_pika.exceptions import (
+    AMQPError,
+    ChannelInvalidStateError,
+    ChannelNotFoundEntity,
+    ChannelPreconditionFailed,
+)
+from pamqp.common import FieldTable
 
-from handrail.bus.link import Broker, Link
+from handrail.bus.link import Broker, BrokerUnavailable, Link
 
 Delivery: TypeAlias = AbstractIncomingMessage
 
@@ -17,12 +23,42 @@ PREFETCH = 256
 
 class Inbox(Link):
     def __init__(
-        self, broker: Broker, entrance: str, handle: Callable[[Delivery], Awaitable[None]]
+        self,
+        broker: Broker,
+        entrance: str,
+        handle: Callable[[Delivery], Awaitable[None]],
+        mark_of_store: Callable[[], Awaitable[int]],
     ) -> None:
         super().__init__(broker, entrance)
         self._queue, self._handle = broker.name(entrance), handle
+        self._mark_of_store = mark_of_store
         self._handlers: set[asyncio.Task[None]] = set()
         self._draining = False
+
+    async def greet(self, connection: AbstractConnection) -> None:
+        """Two fleets on one queue, each with its own Redis, would both run a task that came twice.
+
+        The broker refuses to declare a queue again with other arguments, and removes this one
+        when its last consumer goes.
+        """
+        marked: FieldTable = {
+            "x-queue-type": "classic",
+            "x-expires": 10_000,
+            "x-max-length": await self._mark_of_store(),
+        }
+        channel = await connection.channel()
+        try:
+            queue = await channel.declare_queue(
+                self.broker.name("store"), durable=True, auto_delete=True, arguments=marked
+            )
+        except ChannelNotFoundEntity:
+            return  # Its node of a cluster is down, which must not shut the entrance.
+        except ChannelPreconditionFailed:
+            raise BrokerUnavailable(
+                f"services with another Redis use the namespace {self.broker.namespace!r} on it; "
+                "give each Redis a HANDRAIL_NAMESPACE of its own"
+            ) from None
+        await queue.consume(_ignore, no_ack=True)
 
     async def prepare(self, channel: AbstractChannel) -> None:
         channel.close_callbacks.add(self._abandon)
@@ -53,3 +89,7 @@ class Inbox(Link):
         # If the channel has gone, the message comes again, and handlers expect that.
         with suppress(AMQPError, ChannelInvalidStateError, OSError):
             await delivery.ack()
+
+
+async def _ignore(_: Delivery) -> None:
+    pass

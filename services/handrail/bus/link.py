@@ -21,12 +21,10 @@ tolerate_odd_fields()
 TIMEOUT = 10.0
 HEARTBEAT = 10  # A silent broker is left after three. The client's own choice is a minute.
 ENTRANCES = ("tasks", "interventions")
-QUEUES = (*ENTRANCES, "rejected", "work")
+QUEUES = (*ENTRANCES, "rejected", "work", "store")
 
 # Past a delivery limit, 20 by default, a quorum queue drops the message.
 _KEPT: FieldTable = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
-# Turns are hints. They need no replicas, and the oldest may be dropped.
-_HINTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1000}
 
 
 class BrokerUnavailable(Exception):
@@ -48,10 +46,9 @@ class Broker:
         return await aio_pika.connect(url, timeout=TIMEOUT, client_properties=properties)
 
     async def declare(self, channel: AbstractChannel) -> None:
-        """Every service declares everything, so that they can start in any order."""
+        """Every service declares all that keeps messages, so that they can start in any order."""
         await channel.declare_exchange(self.name("events"), "topic", durable=True)
         await channel.declare_queue(self.name("rejected"), durable=True, arguments=_KEPT)
-        await channel.declare_queue(self.name("work"), durable=True, arguments=_HINTS)
         for entrance in map(self.name, ENTRANCES):
             queue = await channel.declare_queue(entrance, durable=True, arguments=_KEPT)
             await queue.bind(await channel.declare_exchange(entrance, "topic", durable=True), "#")
@@ -70,6 +67,9 @@ class Link:
         self._purpose = purpose
         self._lost = asyncio.Event()
         self._complaint = ""
+
+    async def greet(self, connection: AbstractConnection) -> None:
+        """Take up a fresh connection, before its channel is opened."""
 
     async def prepare(self, channel: AbstractChannel) -> None:
         """Take up a fresh channel."""
@@ -113,6 +113,7 @@ class Link:
         connection = await self.broker.connect(self._purpose)
         try:
             async with asyncio.timeout(3 * TIMEOUT):
+                await self.greet(connection)
                 channel = await connection.channel(on_return_raises=True)
                 lost = self._lost = asyncio.Event()
                 channel.close_callbacks.add(lambda *_: lost.set())

@@ -5,8 +5,13 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from aio_pika.abc import AbstractChannel, AbstractIncomingMessage, AbstractQueue
+from pamqp.common import FieldTable
 
 from handrail.bus.link import TIMEOUT, Broker, Link
+
+# Turns are hints. They need no replicas, and the oldest may be dropped. Only workers declare their
+# queue, because in a cluster that fails while the queue's node is down.
+_HINTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1000}
 
 
 class TurnListener(Link):
@@ -21,7 +26,9 @@ class TurnListener(Link):
         self._changed = asyncio.Event()
 
     async def prepare(self, channel: AbstractChannel) -> None:
-        self._queue = await channel.get_queue(self.broker.name("work"), ensure=False)
+        self._queue = await channel.declare_queue(
+            self.broker.name("work"), durable=True, arguments=_HINTS
+        )
         self._consumer = None
         await self._match_wish()
         self._changed.set()

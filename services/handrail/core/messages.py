@@ -84,6 +84,7 @@ class Refusal(Exception):
         return Verdict(applied=False, reason=self.reason, detail=self.detail)
 
 
+_CHANGES = re.compile("(new)?(param|arg)")
 _TRACEPARENT = re.compile(
     r"(?!ff)(?:00(?=.{53}$)|(?!00)[0-9a-f]{2})"
     r"-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(?:-[!-~]{0,200})?"
@@ -250,11 +251,14 @@ class Intervention(Addressed, frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _has_its_params(cls, data: Any) -> Any:
-        """A modify whose changes went by another name would run the step again without them."""
+        """With changes under another name, the step would be run or approved without them."""
         given = {squashed(k): v for k, v in data.items()} if isinstance(data, dict) else {}
         bare = str(given.get("interventiontype")).lower() == "modify" and not given.get("newparams")
         if bare and any(isinstance(value, dict) and value for value in given.values()):
             raise ValueError("new_params: the changes of a modify must go by this name")
+        is_confirm = str(given.get("interventiontype")).lower() == "confirm"
+        if is_confirm and any(value and _CHANGES.match(key) for key, value in given.items()):
+            raise ValueError("new_params: only a modify changes anything, and this is confirm")
         return data
 
     @model_validator(mode="after")

@@ -21,7 +21,8 @@ class InterventionEntrance(Entrance):
         # AMQP counts whole seconds, and some clients send zero for no timestamp.
         stamped = (to_instant(delivery.timestamp) or None) if delivery.timestamp else None
         sent_by = min(stamped + 999, received) if stamped else received
-        sender = node.access.sender(caller, "amqp", delivery.message_id, sent_by, stamped)
+        sent_after = received - 999 if stamped and stamped > received else stamped  # A fast clock.
+        sender = node.access.sender(caller, "amqp", delivery.message_id, sent_by, sent_after)
         verdict = await patiently(lambda: steer(node, caller.tenant, msg, sender))
         if verdict.reason:
             raise Refusal(verdict.reason, verdict.detail or "")

@@ -1,8 +1,10 @@
 """Validates, deduplicates and stores a task, whichever way it came."""
 
+import logging
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from handrail.config.program import Program
 from handrail.core import events as ev
@@ -15,6 +17,10 @@ from handrail.runtime.node import Node
 from handrail.store import StoreFull, Watch, ref_of
 from handrail.store.journal import Admission, Twins
 from handrail.telemetry import metrics, milestones
+
+log = logging.getLogger(__name__)
+
+_SHORT_OF_MEMORY = "Redis is short of memory, and takes no new task for now"
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +119,8 @@ async def enter(
     )
     metrics.SUBMISSIONS.labels(result).inc()
     if result == "no_memory":
-        raise StoreFull("Redis is short of memory, and takes no new task for now")
+        _warn_of_memory(node.now() // 60_000)
+        raise StoreFull(_SHORT_OF_MEMORY)
     if result == "conflict":
         raise Refusal("conflict", f"task {task_id!r} exists with other content, or was erased")
     if result == "full":
@@ -125,3 +132,8 @@ async def enter(
         return Admitted(result, ref, None)
     node.publisher.offer_turns(1)
     return Admitted(result, ref, queued)
+
+
+@lru_cache(1)
+def _warn_of_memory(minute: int) -> None:
+    log.warning(_SHORT_OF_MEMORY, extra={"event": "store_full"})

@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from functools import partial
 
 from pydantic import BaseModel
 from tenacity import retry, retry_if_exception_type, wait_random_exponential
@@ -21,7 +22,7 @@ _until_confirmed = retry(
 class Entrance(ABC):
     def __init__(self, node: Node, name: str) -> None:
         self.node, self.name = node, name
-        self.inbox = Inbox(node.broker, name, self._handle)
+        self.inbox = Inbox(node.broker, name, self._handle, partial(seals.mark_of_store, node))
 
     @abstractmethod
     async def take(self, delivery: Delivery) -> BaseModel | None:

@@ -34,13 +34,22 @@ async def unseal(node: Node, kept: IncomingMessage) -> tuple[str, Instant] | Non
     return entrance, int(received)
 
 
-async def _signature(node: Node, claim: str, message: Delivery) -> str:
+async def mark_of_store(node: Node) -> int:
+    """The same for the replicas that share a Redis, and so a secret, and for no others."""
+    return int.from_bytes(hmac.digest(await _secret(node), b"store", "sha256")[:3])
+
+
+async def _secret(node: Node) -> bytes:
     if node not in _secrets:
         _secrets[node] = await patiently(lambda: _shared_secret(node))
+    return _secrets[node]
+
+
+async def _signature(node: Node, claim: str, message: Delivery) -> str:
     stamped = message.timestamp and int(message.timestamp.timestamp())
     envelope = (message.user_id, message.message_id, message.reply_to, stamped)
     signed = encode([claim, *(part or None for part in envelope)]) + message.body
-    return hmac.digest(_secrets[node], signed, "sha256").hex()
+    return hmac.digest(await _secret(node), signed, "sha256").hex()
 
 
 async def _shared_secret(node: Node) -> bytes:

@@ -45,7 +45,10 @@ def judge(flow: Flow, task: TaskState, msg: Intervention, sender: Sender, now: I
             raise Refusal("id_reused", detail)
         if earlier:
             raise Refusal("id_reused", f"{intervention_id} was the id of a different intervention")
-        changes = _rule(Case(flow, task, msg, sender, now))
+        # AMQP clients make up a message id for each publish, so another one proves nothing.
+        is_unmarked = sender.channel == "amqp" and not msg.intervention_id
+        may_be_a_copy = is_unmarked and _said_lately(task, sender, fingerprint, now)
+        changes = _rule(Case(flow, task, msg, sender, now, may_be_a_copy))
     except Refusal as refusal:
         reason, detail = refusal.reason, Mask.of(task).hide(refusal.detail)
     record = ev.Intervened(
@@ -71,6 +74,14 @@ def _rule(case: Case) -> list[ev.AnyEvent]:
             raise Refusal("expired", error.detail)
         raise Refusal("finished", f"the task has already ended as {finished.ending.status}")
     return _RULES[msg.intervention_type](case)
+
+
+def _said_lately(task: TaskState, sender: Sender, fingerprint: str, now: Instant) -> bool:
+    return any(
+        (said.by, said.fingerprint, said.applied) == (sender.name, fingerprint, True)
+        and now - DEFAULT_LIFETIME < said.at <= task.request_closed_at
+        for said in task.verdicts.values()
+    )
 
 
 def _overtaken(task: TaskState, earlier: ev.Intervened) -> bool:

@@ -37,6 +37,7 @@ class Case(Struct, frozen=True):
     msg: Intervention
     sender: Sender
     now: Instant
+    may_be_a_copy: bool = False  # Of a message that settled an earlier request.
 
     def request(self) -> Request:
         """The open request, if the sender can have meant no other."""
@@ -49,6 +50,9 @@ class Case(Struct, frozen=True):
         overlapped = sender.sent_after and self.task.request_closed_at >= sender.sent_after
         if not named and (asking.at > sender.sent_by + CLOCK_ERROR or overlapped):
             detail = "the open request may be newer than this message; name it with request_id"
+            raise Refusal("ambiguous_request", detail)
+        if not named and self.may_be_a_copy:
+            detail = "the same words have just settled an earlier request; give request_id"
             raise Refusal("ambiguous_request", detail)
         if requests.has_expired(request := asking.request, self.now):
             when = to_datetime(request.expires_at or 0)

@@ -13,6 +13,9 @@ def confirm(case: Case) -> list[ev.AnyEvent]:
     if msg.decision is None or msg.decision not in request.decisions:
         choices = ", ".join(request.decisions)
         raise Refusal("wrong_decision", f"this {request.kind} takes {choices}; not {msg.decision}")
+    if msg.target_step not in (None, request.tool, request.call, case.task.visit.step):
+        what = request.tool or case.task.visit.step
+        raise Refusal("no_open_request", f"target_step: the open request is about {what}")
     case.require_entitled(request)
     approved_by = case.task.calls[request.call].approved_by if request.call else ()
     if msg.decision == "approve" and name in approved_by:

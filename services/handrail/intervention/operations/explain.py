@@ -66,6 +66,7 @@ def _finished(view: TaskView, fork: str | None) -> Reason:
         remedy = f"handrail retry {shlex.quote(view.task_id)}"
     detail = f"It has {view.status}" if view.status != "aborted" else "It was aborted"
     detail += f": {view.error.detail}" if view.error else "."
+    detail += "".join(f" {left.tool} was not undone: {left.why}." for left in view.not_undone[:5])
     return Reason(cause="finished", detail=detail, remedy=remedy, since=view.finished_at)
 
 
