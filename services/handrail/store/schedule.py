@@ -1,8 +1,10 @@
 """Who runs what, and when: leases, timers, and the clock that they are measured on."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from msgspec import Struct
 
@@ -58,13 +60,11 @@ class Schedule:
 
     async def renew(self, leases: Sequence[tuple[str, str]], length: Millis) -> list[int]:
         """For each ref and lease, the task's version, or -1 if the lease is lost."""
-        versions: list[int] = []
-        for start in range(0, len(leases), _RENEWALS_PER_SCRIPT):
-            pairs = leases[start : start + _RENEWALS_PER_SCRIPT]
-            versions += await self._redis.script(
-                "renew", length, *(p for pair in pairs for p in pair)
-            )
-        return versions
+        # All in one round trip, since on a saturated worker each can take a second.
+        starts = range(0, len(leases), _RENEWALS_PER_SCRIPT)
+        parts = (chain(*leases[start : start + _RENEWALS_PER_SCRIPT]) for start in starts)
+        replies = await asyncio.gather(*(self._redis.script("renew", length, *p) for p in parts))
+        return list(chain(*replies))
 
     async def tenants(self) -> list[str]:
         """Every tenant that any configuration has had."""
