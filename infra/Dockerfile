@@ -1,10 +1,10 @@
-FROM python:3.11-slim AS build
+FROM python:3.13-slim AS build
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/handrail \
     && /opt/handrail/bin/pip install --no-cache-dir --constraint constraints.txt .
 
-FROM python:3.11-slim
+FROM python:3.13-slim
 # tini reaps the processes that tools leave behind. A new volume takes its owner from /archive.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends tini \
