@@ -94,7 +94,7 @@ async def test_a_bad_message_is_answered_and_kept(rig, caller):
     for body, task_id, reason, hint in [
         (b"", None, "invalid", "not JSON"),
         (b"\xff\xfe", None, "invalid", "not JSON"),
-        (b"[" * 5000, None, "invalid", "100 levels"),
+        (b"[" * 5000 + b"]" * 5000, None, "invalid", "100 levels"),
         ({"task_id": 7, "agent": "agent"}, "7", "invalid", "input"),
         (TASK | {"input": "x" * MAX_PAYLOAD_BYTES}, None, "too_large", "at most"),
         (TASK | {"agent": "代理"}, "t", "unknown_agent", "代理"),
