@@ -143,25 +143,28 @@ async def test_a_refresh_of_the_cache_keeps_its_slot(rig, world, start):
 
 
 async def test_kills_and_aborts_at_random_moments_leak_nothing(rig, world):
-    async def work(_):
+    async def work(request):
         await asyncio.sleep(dice.random() / 10)
+        if request.task_id == "last":  # However slow the aborts are, a kill still meets a call.
+            await all_killed.wait()
 
-    dice, rig.lease = random.Random(1), "1s"
+    dice, rig.lease, all_killed = random.Random(1), "1s", asyncio.Event()
     world.script(calls("work"), says("Done."))
     world.tools["work"] = work
     limits = {"quotas": {"work": {"concurrency": 2}}, "budgets": [{"cost": 999, "per": "week"}]}
     tenants = {"acme": ACME | limits | {"max_running": 6}}
     await rig.start(rig.tool("work", "read", cost=1), tenants=tenants, workers=0)
     doomed = await asyncio.gather(rig.spawn("worker"), rig.spawn("worker"))
-    await rig.enqueue(range(60))
+    await rig.enqueue([*range(60), "last"])
     for worker in doomed:
         for name in dice.sample(range(60), 12):
             await asyncio.sleep(dice.random() / 50)
             await rig.client().abort(str(name))
         await until(lambda: rig.redis.keys(rig.key("holders:*:work")))
         worker.process.kill()
+    all_killed.set()
     await rig.run("worker")
-    for name in range(60):
+    for name in (*range(60), "last"):
         assert (await rig.rest(str(name))).status in ("succeeded", "aborted")
     assert await rig.redis.keys(rig.key("hold*")) == []
 
