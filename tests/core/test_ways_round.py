@@ -190,10 +190,11 @@ def test_the_source_of_an_approved_value_is_covered(play):
     assert play(flow, modify({"cents": 9000}, step="pay", by="intern"), approve(by="cfo")) == ASKED
 
 
-def test_lowering_a_computed_amount_does_not_get_its_source_paid(play):
+@pytest.mark.parametrize("who", ["intern", "cfo"])
+def test_lowering_a_computed_amount_does_not_get_its_source_paid(play, who):
     gate = "authorize", authorize, {"approval": CFO, "args": {"cents": "payout"}}
     flow = workflow(("convert", convert, {"into": "payout"}), gate, ("pay", pay))
-    assert play(flow, modify({"payout": 5}, by="intern"), approve(by="cfo")) == ASKED
+    assert play(flow, modify({"payout": 5}, by=who), approve(by="cfo")) == ASKED
 
 
 def test_a_rule_does_not_vet_an_answer_that_replaces_an_approved_value(play):
@@ -261,6 +262,19 @@ def hold(cents: int) -> Next:
 
 
 @tool
+def hold_untyped(cents: int):
+    return Next()
+
+
+Verdict = Next | None
+
+
+@tool
+def hold_aliased(cents: int) -> "Verdict":
+    return Next()
+
+
+@tool
 def wire(cents: int, account: str, tries: int) -> None:
     pass
 
@@ -270,7 +284,7 @@ def sign(cents: int) -> None:
     pass
 
 
-@pytest.mark.parametrize("check", [screen, hold])
+@pytest.mark.parametrize("check", [screen, hold, hold_untyped, hold_aliased])
 def test_skipping_a_tool_that_sets_state_is_a_change(play, check):
     route = (
         "route",
@@ -409,14 +423,35 @@ def test_a_yes_after_the_approval_asks_nobody(play, who):
     assert play(flow, approve(by="cfo"), answer(True, by=who)) == ([500], None)
 
 
-def test_the_notice_of_a_rejection_needs_no_approval(play):
-    review = Approval(approvers=["cfo"], on_reject="notify")
+@tool(notice=True)
+def tell(cents: int) -> None:
+    pass
+
+
+@tool
+def close(note: str) -> None:
+    pass
+
+
+@pytest.mark.parametrize(
+    ("then", "left"), [(tell, None), (close, None), (authorize, ("authorize", ["cfo"]))]
+)
+def test_a_rejected_answer_goes_on_only_to_a_notice_or_a_write_of_no_amount(play, then, left):
+    review = Approval(approvers=["cfo"], on_reject="then", card="{note}")
     flow = workflow(
+        ("why", Ask("Why?"), {"into": "note"}),
         ("ask", Ask("How much?"), {"into": "cents"}),
         ("pay", pay, {"approval": review, "to": "done"}),
-        ("notify", authorize),
+        ("then", then),
     )
-    assert play(flow, answer(700), reject(by="cfo")) == ([], None)
+    people = answer("Late."), answer(700), reject(by="cfo")
+    assert play(flow, *people, tools={then.name: None}) == ([], left)
+
+
+def test_a_notice_of_a_changed_amount_asks_nobody(play):
+    flow = workflow(("pay", pay, {"approval": CFO}), ("tell", tell))
+    people = modify({"cents": 9000}, step="tell", by="intern"), approve(by="cfo")
+    assert play(flow, *people, tools={"tell": None}) == ([500], None)
 
 
 def test_a_long_answer_before_the_approval_asks_only_once(play):

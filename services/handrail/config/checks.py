@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
+from types import NoneType
 
 from handrail.core import graph
 from handrail.core.flow import (
@@ -58,8 +59,7 @@ def warn_of_lost_results(flow: Flow, tools: Mapping[str, Tool]) -> None:
 
 def _is_plain(tool: Tool) -> bool:
     """It is known to return a value, and no `Next`."""
-    is_declared = tool.function is None or tool.returns not in ("None", "Any", "typing.Any")
-    return is_declared and not tool.steers
+    return not (tool.untyped or tool.steers or tool.returns is NoneType)
 
 
 def approvals(flow: Flow) -> list[Approval]:

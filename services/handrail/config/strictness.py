@@ -91,7 +91,7 @@ _NO_LOOSER: dict[str, Callable[[Any, Any], bool]] = {
     "on_unknown": lambda _, new: new == "ask",
     "modifiable": lambda old, new: new is not None and (old is None or set(new) <= set(old)),
     "pin": lambda old, new: old.items() <= new.items(),
-    **dict.fromkeys(("idempotent", "repeatable"), lambda _, new: not new),
+    **dict.fromkeys(("idempotent", "repeatable", "notice"), lambda _, new: not new),
     **dict.fromkeys(("final", "needs_requester"), lambda _, new: new),
     **dict.fromkeys(("blocked_words", "sensitive"), lambda old, new: set(old) <= set(new)),
 }

@@ -70,6 +70,8 @@ class Tool(Data, frozen=True):
     settles_within: Millis | None = None
     undo_takes_result: bool = False
     steers: bool = False  # Its reply sets state or chooses the next step.
+    untyped: bool = False  # Its function does not declare what it returns, so it may steer.
+    notice: bool = False
     also_allow: dict[str, tuple[str, ...]] = {}  # Today's patterns, beside those that were pinned.
 
     @cached_property

@@ -30,6 +30,7 @@ class _Trace:
     is_diverted: bool = False  # That change was an intervention, and no answer.
     stands: bool = False  # The step was approved, and no approved field has been set since.
     is_excused: bool = False  # An answer has chosen the way while the approval stood.
+    is_declined: bool = False  # The step was rejected, and the task is on a branch of its own.
     visited: frozenset[str] = frozenset()
     compared: frozenset[str] = frozenset()  # The fields that a choice weighed with an approved one.
     explained: frozenset[str] = frozenset()  # The fields behind a `{why[step]}` on the card.
@@ -49,7 +50,7 @@ class Influence:
         step: GatedStep,
         approval: Approval,
         *,
-        rules_vet_input: bool,
+        rules_vet_input: bool = True,
     ) -> None:
         self._flow, self._task, self._step, self._approval = flow, task, step, approval
         self._rules_vet_input = rules_vet_input
@@ -103,10 +104,13 @@ class Influence:
         """Say whether a change has altered any of these fields that the approval covers."""
         if any(cause.kind in _MEDDLING for cause in self._causes.of(fields & self._trace.compared)):
             return True
-        covered = self.covered() if self.reaches(fields) else set()
+        beside = {cause.kind for cause in self._causes.of(fields)}
+        covered = self.covered() if beside else set()
         if not (used := fields & covered):
             return False
-        causes, beside = self._causes.of(used), {cause.kind for cause in self._causes.of(fields)}
+        if self._trace.is_declined and beside == {"input"}:
+            return bool(self._numbers(used))
+        causes = self._causes.of(used)
         return (
             any(c.kind != "input" or c.was_approved_value or c.field in covered for c in causes)
             or self.reaches(self._new_amounts(used))
@@ -139,9 +143,9 @@ class Influence:
         for edit in (change for change in visit.changes if change.kind == "state"):
             replaced = {name for name, value in edit.after.items() if value != edit.before[name]}
             self._causes.outdate(self._causes.computed_from(replaced))
-            if self.by_others([edit]):  # A lowered `payout` must not vouch for its `cents`.
-                sources = self._causes.related(replaced & self._approved) - replaced
-                self._causes.outdate(n for n in sources if is_number(visit.entered_with.get(n)))
+            # A lowered `payout` must not vouch for the `cents` that it was computed from.
+            sources = self._causes.related(replaced & self._approved) - replaced
+            self._causes.outdate(n for n in sources if is_number(visit.entered_with.get(n)))
             for name in edit.after:
                 self._set([name], {self._cause(c, name) for c in self.by_others([edit])})
 
@@ -174,8 +178,8 @@ class Influence:
             trace.is_steered = trace.is_excused = False
             trace.stands, read = is_decided, read | self._approved
             made = calls_in(self._flow, self._task, visit)
-            if any(call.cause == "rejected" for call in made) and self._rejection_ends_apart():
-                self._causes.forget_input(self._flow.fields)
+            is_rejected = any(call.cause == "rejected" for call in made)
+            trace.is_declined = is_rejected and self._rejection_ends_apart()
         if is_decided:
             trace.is_steered = trace.is_excused = trace.chose = trace.is_diverted = False
             trace.changes_seen = visit.changes_by_end
@@ -224,7 +228,8 @@ class Influence:
         step = self._flow.steps[visit.step]
         tools = (self._flow.tools[use.tool] for use in graph.uses(step) if visit.skip)
         return isinstance(step, RuleStep) or any(
-            tool.steers or (tool.level == "read" and not step.into) for tool in tools
+            tool.steers or tool.untyped or (tool.level == "read" and not step.into)
+            for tool in tools
         )
 
     def _left_behind(self, visit: Visit, read: set[str], written: set[str]) -> set[str]:

@@ -34,6 +34,8 @@ def _tool(pinned: Tool, present: Tool) -> Tool:
         settles_within=present.settles_within,
         undo_takes_result=pinned.undo_takes_result or present.undo_takes_result,
         steers=pinned.steers or present.steers,
+        untyped=pinned.untyped or present.untyped,
+        notice=pinned.notice and present.notice,
         modifiable=_both(pinned.modifiable, present.modifiable),
         blocked_words=tuple({*pinned.blocked_words, *present.blocked_words}),
         final=pinned.final or present.final,

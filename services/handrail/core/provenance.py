@@ -19,7 +19,7 @@ from handrail.core.values import Json, is_number, leaves
 
 def owed(flow: Flow, task: TaskState, call: Call) -> Iterator[tuple[GatedStep, Approval]]:
     """Yield the other steps whose approvers must see this write of the present step."""
-    if task.changes or task.inherited or task.denied:
+    if not flow.tools[call.tool].notice and (task.changes or task.inherited or task.denied):
         for step, approval in gated.within(flow, flow.steps).items():
             if step != (task.visit.step, call.tool) and _is_owed(flow, task, call, step, approval):
                 yield step, approval
@@ -29,13 +29,15 @@ def relied_on(flow: Flow, task: TaskState, call: Call) -> tuple[GatedStep, Appro
     """Return the approval, if any, that a write of the present step carries out."""
     read = fields_read(flow, flow.steps[task.visit.step])
     values = {value for _, value in leaves(call.effective) if value and value is not True}
+    standing = task.standing
     for step, approval in reversed(gated.within(flow, [*task.visits_to, task.visit.step]).items()):
-        made = [write for write in task.standing if (write.step, write.tool) == step]
+        made = [write for write in standing if (write.step, write.tool) == step]
         if any(value in values for write in made for _, value in leaves(write.effective)):
             return step, approval
-        is_passed = made or isinstance(flow.steps[step[0]], ToolStep)
-        influence = Influence(flow, task, step, approval, rules_vet_input=True)
-        if is_passed and step[0] in task.visits_to and read & influence.covered():
+        is_passed = step[0] in task.visits_to and (
+            made or isinstance(flow.steps[step[0]], ToolStep)
+        )
+        if is_passed and read & Influence(flow, task, step, approval).covered():
             return step, approval
     return None
 
@@ -58,7 +60,7 @@ def _is_owed(flow: Flow, task: TaskState, call: Call, step: GatedStep, approval:
     follows = here in gated.following(flow, name)
     if here != name and not follows and name in graph.normally_after(flow, here):
         return False  # The approval is still to come.
-    influence = Influence(flow, task, step, approval, rules_vet_input=True)
+    influence = Influence(flow, task, step, approval)
     newest_first = chain([task.visit], reversed(task.past))
     was_there = here == name or name in task.visits_to
     visits = [next(v for v in newest_first if v.step == name)] if was_there else []
@@ -78,11 +80,12 @@ def _is_owed(flow: Flow, task: TaskState, call: Call, step: GatedStep, approval:
         visit.inherited or (visit.skip and visit.skip.event.at < task.accepted.at)
         for visit in visits
     )
+    amounts = influence.amounts(read) if influence.chose else set()
     return (
         influence.has_altered(read)
         or (stands_in and influence.is_steered_to(read))
-        or (influence.is_diverted and bool(influence.amounts(read)))
-        or (follows and influence.chose and _were_spent(task, step, influence.amounts(read)))
+        or (influence.is_diverted and bool(amounts))
+        or (follows and _were_spent(task, step, amounts))
         or (follows and influence.has_unseen_changes and _repeats(task, call))
         or (follows and is_inherited and bool(repeats.inherited(flow, task, call)))
     )

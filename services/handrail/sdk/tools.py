@@ -125,6 +125,8 @@ class Tool(Action):
     """The service honours the idempotency key, for the undo too, so that repeating is safe."""
     repeatable: bool = False
     """An agent may make the very same write more than once in a task, with nobody asked."""
+    notice: bool = False
+    """It only informs someone, so it never waits for the approvers of another step."""
     timeout: Duration = "10s"
     settles_within: Duration | None = None
     """An HTTP service's promise that it finishes or drops a request this soon after it was sent."""
@@ -166,6 +168,8 @@ class Tool(Action):
         for setting in ("approval", "undo", "reconcile", "final", "settles_within"):
             if self.level == "read" and getattr(self, setting):
                 raise ValueError(f"{setting} is for writes, and this tool's level is read")
+        if self.notice and (self.level != "write" or self.final):
+            raise ValueError("notice is for tools of level write that are not final")
         if self.cache and self.level != "read":
             raise ValueError("only a tool of level read can be cached")
         if self.final and self.undo:
@@ -293,17 +297,24 @@ class Tool(Action):
             settles_within=millis(self.settles_within) if self.settles_within else None,
             undo_takes_result=self._undo_takes_result,
             steers=self.steers,
+            untyped=self.untyped,
+            notice=self.notice,
         )
 
     @property
-    def returns(self) -> str:
-        """The return annotation of its function, as text."""
-        return str(getattr(self.function, "__annotations__", {}).get("return"))
+    def returns(self) -> object:
+        """The return type of its function, with aliases resolved. It is `Any` if there is none."""
+        hint = self.python.hints.get("return", Any) if self.python else Any
+        return getattr(hint, "__value__", hint)
+
+    @property
+    def untyped(self) -> bool:
+        return bool(self.python) and self.returns in (Any, object)
 
     @property
     def steers(self) -> bool:
         """It declares that its reply can set state or choose the next step."""
-        return bool(self.http and self.http.envelope) or "Next" in self.returns
+        return bool(self.http and self.http.envelope) or "Next" in str(self.returns)
 
 
 class Options(TypedDict, total=False):
@@ -312,6 +323,7 @@ class Options(TypedDict, total=False):
     level: flow.Level
     idempotent: bool
     repeatable: bool
+    notice: bool
     timeout: Duration
     settles_within: Duration
     retries: int
