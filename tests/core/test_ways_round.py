@@ -521,3 +521,15 @@ def test_an_answer_beside_an_unchanged_amount_asks_nobody(play):
     copy = "copy", lambda s: Next().set(payout=s.cents, account=s.note)
     flow = workflow(GATE, ("ask", Ask("How?"), {"into": "note"}), copy, PAYOUT)
     assert play(flow, approve(by="cfo"), answer("By card.")) == ([500], None)
+
+
+@pytest.mark.parametrize("amount", ["9000", "$9,000.00", "9000 EUR", "CNY 9000", "9000元"])
+def test_a_rejected_amount_is_known_in_any_common_spelling(play, amount):
+    review = Approval(approvers=["cfo"], on_reject="close", card="{note}")
+    flow = workflow(
+        ("ask", Ask("How much?"), {"into": "note"}),
+        ("pay", pay, {"approval": review, "to": "done"}),
+        ("close", close),
+    )
+    left = play(flow, answer(amount), reject(by="cfo"), tools={"close": None})
+    assert left == ([], ("close", ["cfo"]))

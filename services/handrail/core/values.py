@@ -21,6 +21,7 @@ MAX_PAYLOAD_BYTES = 1 << 20
 CLOCK_ERROR: Millis = 250  # How far two replicas' readings of that clock can differ.
 
 DEEPEST = 100
+_AMOUNT = re.compile(r"(?:\W{0,2}|[A-Z]{3} )[0-9][0-9.,]*(?: ?(?:[A-Z]{3}|[元€]))?")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _canonical = msgspec.json.Encoder(order="sorted")
 
@@ -148,5 +149,5 @@ def leaves(value: Json, name: str = "") -> Iterator[tuple[str, Json]]:
 
 
 def is_number(value: Json) -> bool:
-    """An amount may also be text, such as "$5.00"."""
-    return bool(re.fullmatch(r"\W?[0-9][0-9.,]*", str(value)))
+    """Say whether a value can be an amount, which may be text such as "$5.00" or "5 EUR"."""
+    return type(value) is float or bool(_AMOUNT.fullmatch(str(value)))
