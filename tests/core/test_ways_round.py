@@ -533,3 +533,87 @@ def test_a_rejected_amount_is_known_in_any_common_spelling(play, amount):
     )
     left = play(flow, answer(amount), reject(by="cfo"), tools={"close": None})
     assert left == ([], ("close", ["cfo"]))
+
+
+@tool(level="critical", approval=CFO)
+def refund(cents: int) -> None:
+    pass
+
+
+def test_an_answer_cannot_have_a_critical_payment_made_again_by_another_tool(play):
+    flow = workflow(
+        ("refund", refund),
+        ("ask", Ask("Has it arrived?"), {"into": "small"}),
+        ("route", lambda s: Next("done" if s.small else "pay"), {"to": ["done", "pay"]}),
+        ("pay", pay),
+    )
+    assert play(flow, approve(by="cfo"), answer(False), tools={"refund": None}) == ASKED
+
+
+def test_a_rejected_answer_is_not_paid_because_a_rule_read_it(play):
+    review = Approval(approvers=["cfo"], on_reject="pay")
+    flow = workflow(
+        ("ask", Ask("How much?"), {"into": "cents"}),
+        (
+            "valid",
+            lambda s: Next("authorize" if s.cents else "done"),
+            {"to": ["authorize", "done"]},
+        ),
+        ("authorize", authorize, {"approval": review, "to": "done"}),
+        ("pay", pay),
+    )
+    assert play(flow, answer(9000), reject(by="cfo")) == ASKED
+
+
+def test_a_rejected_payee_gets_no_other_amount(play):
+    review = Approval(approvers=["cfo"], on_reject="wire", card="{account}")
+    flow = workflow(
+        ("ask", Ask("Which account?"), {"into": "account"}),
+        ("authorize", authorize, {"approval": review, "to": "done"}),
+        ("wire", wire, {"args": {"cents": "tries"}}),
+    )
+    left = play(flow, answer("mine"), reject(by="cfo"), tools={"wire": None})
+    assert left == ([], ("wire", ["cfo"]))
+
+
+def test_a_notice_neither_spends_an_amount_nor_joins_two_branches(play):
+    review = Approval(approvers=["cfo"], on_reject="close", card="{note}")
+    flow = workflow(
+        ("why", Ask("Why?"), {"into": "note"}),
+        ("authorize", authorize, {"approval": review}),
+        ("first", tell),
+        ("ask", Ask("Go ahead?"), {"into": "small"}),
+        ("route", lambda s: Next("pay" if s.small else "last"), {"to": ["pay", "last"]}),
+        ("pay", pay, {"to": "last"}),
+        ("close", close),
+        ("last", tell),
+    )
+    tools = {"tell": None, "close": None}
+    assert play(flow, answer("Late."), approve(by="cfo"), answer(True), tools=tools) == (
+        [500],
+        None,
+    )
+    assert play(flow, answer("Late."), reject(by="cfo"), tools=tools) == ([], None)
+
+
+class Order(State):
+    cents: int
+    order_id: int = 1234
+    lines: list[int] = [200, 300]  # noqa: RUF012
+    payout: int = 0
+
+
+@tool
+def settle(what: int | list[int]) -> None:
+    pass
+
+
+@pytest.mark.parametrize(("field", "left"), [("order_id", None), ("lines", ("settle", ["cfo"]))])
+def test_lowering_a_total_holds_back_its_lines_but_not_its_order_id(play, field, left):
+    flow = Workflow("claim", Order, modifiable=["payout"])
+    flow.step("total", lambda s: Next().set(payout=s.order_id and sum(s.lines)))
+    flow.step("authorize", authorize, approval=CFO, args={"cents": "payout"})
+    flow.step("settle", settle, args={"what": field})
+    flow.step("done", End("paid"))
+    lowered = modify({"payout": 5}, by="cfo", approve=True)
+    assert play(flow, lowered, tools={"settle": None}) == ([], left)

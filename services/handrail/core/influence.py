@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from handrail.core import changes, gated, graph, rights
+from handrail.core.amounts import amounts_in
 from handrail.core.causes import Cause, Causes, Kind
 from handrail.core.events import GatedStep
 from handrail.core.flow import AgentStep, AnyStep, Approval, Flow, RuleStep
 from handrail.core.state import Call, Change, TaskState, Visit
 from handrail.core.templates import fields_in, steps_in
-from handrail.core.values import Json, is_number, leaves
+from handrail.core.values import Json
 
 _MEDDLING = ("intervention", "made_up")
 
@@ -78,6 +79,10 @@ class Influence:
         return self._trace.is_diverted
 
     @property
+    def is_declined(self) -> bool:
+        return self._trace.is_declined
+
+    @property
     def was_ever_steered(self) -> bool:
         return self._trace.was_ever_steered
 
@@ -109,7 +114,7 @@ class Influence:
         if not (used := fields & covered):
             return False
         if self._trace.is_declined and beside == {"input"}:
-            return bool(self._numbers(used))
+            return bool(self._numbers(fields))
         causes = self._causes.of(used)
         return (
             any(c.kind != "input" or c.was_approved_value or c.field in covered for c in causes)
@@ -144,8 +149,9 @@ class Influence:
             replaced = {name for name, value in edit.after.items() if value != edit.before[name]}
             self._causes.outdate(self._causes.computed_from(replaced))
             # A lowered `payout` must not vouch for the `cents` that it was computed from.
-            sources = self._causes.related(replaced & self._approved) - replaced
-            self._causes.outdate(n for n in sources if is_number(visit.entered_with.get(n)))
+            lowered = {n for n in replaced & self._approved if amounts_in({n: edit.before[n]})}
+            sources = self._causes.related(lowered) - replaced
+            self._causes.outdate(n for n in sources if amounts_in({n: visit.entered_with.get(n)}))
             for name in edit.after:
                 self._set([name], {self._cause(c, name) for c in self.by_others([edit])})
 
@@ -187,11 +193,12 @@ class Influence:
         return is_decided
 
     def _rejection_ends_apart(self) -> bool:
-        """Say whether a rejection leads to none of the calls that follow an approval."""
+        """Say whether a rejection leads to none of the writes that follow an approval."""
         flow, name, target = self._flow, self._step[0], self._approval.on_reject
         after = graph.reachable(flow, target, avoiding=[name]) if target else set()
         shared = after & gated.following(flow, name)
-        return bool(target) and not any(graph.tools(flow.steps[step]) for step in shared)
+        tools = (flow.tools[tool] for step in shared for tool in graph.tools(flow.steps[step]))
+        return bool(target) and all(tool.notice or tool.level == "read" for tool in tools)
 
     def _note_choice(self, visit: Visit, read: set[str], typed: set[Cause], is_rule: bool) -> None:
         trace, gate = self._trace, self._step[0]
@@ -228,7 +235,9 @@ class Influence:
         step = self._flow.steps[visit.step]
         tools = (self._flow.tools[use.tool] for use in graph.uses(step) if visit.skip)
         return isinstance(step, RuleStep) or any(
-            tool.steers or tool.untyped or (tool.level == "read" and not step.into)
+            tool.steers
+            or (tool.untyped and not tool.notice)
+            or (tool.level == "read" and not step.into)
             for tool in tools
         )
 
@@ -248,8 +257,7 @@ class Influence:
             self._trace.stands &= name not in self._approved
 
     def _numbers(self, fields: set[str]) -> set[Json]:
-        values = [self._task.values.data.get(name) for name in fields]
-        return {value for _, value in leaves(values) if is_number(value)}
+        return amounts_in({name: self._task.values.data.get(name) for name in fields})
 
     def _new_amounts(self, fields: set[str]) -> set[str]:
         """Return the fields that hold a number which is in no approved field."""

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from itertools import chain
 
 from handrail.core import gated, graph, repeats
+from handrail.core.amounts import is_amount
 from handrail.core.events import GatedStep
 from handrail.core.flow import AgentStep, Approval, Flow, ToolStep
 from handrail.core.influence import Influence, calls_in, fields_read
 from handrail.core.state import Call, Change, TaskState
-from handrail.core.values import Json, is_number, leaves
+from handrail.core.values import Json, leaves
 
 
 def owed(flow: Flow, task: TaskState, call: Call) -> Iterator[tuple[GatedStep, Approval]]:
@@ -61,6 +62,8 @@ def _is_owed(flow: Flow, task: TaskState, call: Call, step: GatedStep, approval:
     if here != name and not follows and name in graph.normally_after(flow, here):
         return False  # The approval is still to come.
     influence = Influence(flow, task, step, approval)
+    if influence.is_declined:  # The approvers have refused whatever a rule let through.
+        influence = Influence(flow, task, step, approval, rules_vet_input=False)
     newest_first = chain([task.visit], reversed(task.past))
     was_there = here == name or name in task.visits_to
     visits = [next(v for v in newest_first if v.step == name)] if was_there else []
@@ -85,15 +88,21 @@ def _is_owed(flow: Flow, task: TaskState, call: Call, step: GatedStep, approval:
         influence.has_altered(read)
         or (stands_in and influence.is_steered_to(read))
         or (influence.is_diverted and bool(amounts))
-        or (follows and _were_spent(task, step, amounts))
+        or (follows and _were_spent(flow, task, step, amounts))
         or (follows and influence.has_unseen_changes and _repeats(task, call))
         or (follows and is_inherited and bool(repeats.inherited(flow, task, call)))
     )
 
 
-def _were_spent(task: TaskState, step: GatedStep, amounts: set[Json]) -> bool:
+def _were_spent(flow: Flow, task: TaskState, step: GatedStep, amounts: set[Json]) -> bool:
     """A second payment of an amount may use another tool, or differ in a note or a counter."""
-    writes = (w for w in task.standing if (w.step, w.tool) != step) if amounts else ()
+
+    def spends(write: Call) -> bool:
+        tool = flow.tools[write.tool]
+        only_authorises = (write.step, write.tool) == step and tool.level != "critical"
+        return tool.final or not (tool.notice or only_authorises)
+
+    writes = filter(spends, task.standing if amounts else ())
     return any(value in amounts for write in writes for _, value in leaves(write.effective))
 
 
@@ -119,4 +128,4 @@ def _alters(edit: Change, call: Call, approved_calls: list[Call]) -> bool:
     new = Counter(leaves({name: call.effective.get(name) for name in edit.before}))
     # The same amount may go by another name and in another unit, such as "5.00" for 500 cents.
     changed = (old - new) + (new - old) if approved else ()
-    return any(n in names or v in values or is_number(v) for n, v in changed)
+    return any(n in names or v in values or is_amount(n, v) for n, v in changed)

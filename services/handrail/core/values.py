@@ -3,7 +3,6 @@
 import codecs
 import hashlib
 import json
-import re
 from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
@@ -21,7 +20,6 @@ MAX_PAYLOAD_BYTES = 1 << 20
 CLOCK_ERROR: Millis = 250  # How far two replicas' readings of that clock can differ.
 
 DEEPEST = 100
-_AMOUNT = re.compile(r"(?:\W{0,2}|[A-Z]{3} )[0-9][0-9.,]*(?: ?(?:[A-Z]{3}|[元€]))?")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _canonical = msgspec.json.Encoder(order="sorted")
 
@@ -146,8 +144,3 @@ def leaves(value: Json, name: str = "") -> Iterator[tuple[str, Json]]:
             yield from leaves(item, key)
     else:
         yield name, value
-
-
-def is_number(value: Json) -> bool:
-    """Say whether a value can be an amount, which may be text such as "$5.00" or "5 EUR"."""
-    return type(value) is float or bool(_AMOUNT.fullmatch(str(value)))
