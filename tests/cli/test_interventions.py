@@ -133,6 +133,13 @@ async def test_settle_an_unknown_outcome(rig, world, cli, decision, attempts):
     assert ((await rig.rest()).status, len(world.order)) == ("succeeded", attempts)
 
 
+async def test_an_answer_takes_a_comment_and_names_only_whom_its_key_may(rig, cli, asking):
+    assert (await cli("answer", "t", "3", "--as", "bob", who="alice")).code == 1
+    assert (await cli("answer", "t", "3", "--comment", "By phone.", who="alice")).code == 0
+    assert (await rig.rest()).output["size"] == 3
+    assert "By phone." in (await cli("show", "t")).out
+
+
 async def test_an_answer_and_what_follows_are_told_with_their_sources(rig, cli, asking):
     assert "invalid" in (await cli("answer", "t", "3", "--text", who="app")).err
     ran = await cli("answer", "t", "3", who="app")

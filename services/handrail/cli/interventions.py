@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from handrail.cli.connection import client_options, connect, task_argument
+from handrail.cli.connection import connect, task_argument
 from handrail.cli.operating import signed_options, yes_option
 from handrail.cli.options import together
 from handrail.cli.search import is_given, search_options
@@ -69,13 +69,18 @@ def settle(decision: "Decision", result: str | None, **options: Any) -> None:
 @task_argument
 @click.argument("value")
 @click.option("--text", is_flag=True, help="VALUE is text, whatever its field takes.")
-@_request_option
-@client_options
+@_options
 def answer(value: str, text: bool, **options: Any) -> None:
     """Answer a task's question. VALUE is read as the type of the field that it goes into."""
 
     def send(to: "Target") -> "Verdict":
-        reply = partial(to.client.answer, to.task_id, request_id=to.require_request())
+        request_id = to.require_request()
+
+        def reply(result: object) -> "Verdict":
+            if options["person"] or options["comment"]:  # Only an intervention can carry these.
+                return to.client.confirm(to.task_id, "answer", result=result, **to.envelope)
+            return to.client.answer(to.task_id, result, request_id=request_id)
+
         return reply(value) if text else _with_result(to, reply, value)
 
     _intervene(send, "Answered.", **options)

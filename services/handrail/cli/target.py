@@ -68,6 +68,6 @@ def _like(present: Json, name: str, text: str) -> Json:
     if present is None or isinstance(present, str):
         return text
     if isinstance(value := json_or_text(text), str):
-        detail = f"{name} is {spelled(present)} now, and {text!r} is not a value of that kind"
+        detail = f"{name} takes a value like its present one, {spelled(present)}, and not {text!r}"
         raise Refusal("invalid", detail)
     return value
