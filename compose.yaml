@@ -1,4 +1,4 @@
-# See docs/deployment.md. The passwords go into URLs, so make them of letters and digits.
+# See docs/reference/deployment.md. The passwords go into URLs, so make them of letters and digits.
 name: handrail
 
 x-handrail: &handrail

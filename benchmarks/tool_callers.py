@@ -11,15 +11,15 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from bfcl import Call, Case
 from handrail.config import Model
-from handrail.core import events as ev
-from handrail.core import flow as data
-from handrail.core.commands import AskModel, Invoke
 from handrail.core.decide import advance
+from handrail.core.drivers.limits import CALLS_PER_TURN
 from handrail.core.fold import apply, replay
-from handrail.core.limits import CALLS_PER_TURN
-from handrail.core.schema import Schema
+from handrail.core.model import events as ev
+from handrail.core.model import flow as data
+from handrail.core.model.commands import AskModel, Invoke
+from handrail.http_client import HttpClient
 from handrail.llm import Models
-from handrail.transport import Transport
+from handrail.util.json_schema import Schema
 
 CORRECTIONS = 2
 
@@ -37,7 +37,7 @@ class Attempt:
 class AsAgent:
     """Runs the agent loop until it would invoke tools, or the task ends."""
 
-    def __init__(self, model: Model, transport: Transport) -> None:
+    def __init__(self, model: Model, transport: HttpClient) -> None:
         self._models = Models({"default": model}, transport)
 
     async def attempt(self, case: Case) -> Attempt:

@@ -18,7 +18,7 @@ import bfcl
 from handrail.config import Model
 from handrail.dev.model import ServedModel, local_model
 from handrail.dev.processes import StackError
-from handrail.transport import Transport
+from handrail.http_client import HttpClient
 from tool_callers import AsAgent, AsCardSays, Attempt, ServerError
 
 # Size and offset. The cases before these were used to tune the prompts.
@@ -59,7 +59,7 @@ def summary(scores: list[Score]) -> dict[str, str]:
 
 
 async def compare(options: argparse.Namespace, cases: list[bfcl.Case], served: ServedModel) -> None:
-    transport = Transport()
+    transport = HttpClient()
     try:
         for number, way in enumerate(options.ways):
             protocol = None if way == "card" else way

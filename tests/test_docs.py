@@ -12,13 +12,13 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
+from handrail.api import messages
 from handrail.config import load
-from handrail.core import messages
 from support.rig import KEYS
 from support.world import calls, says
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BASE = {"models": {"default": {"kind": "openai", "url": "http://127.0.0.1:1/v1"}}}
 SHOP_API = """
 openapi: 3.1.0
@@ -98,7 +98,7 @@ def test_links_lead_somewhere(page):
 
 
 async def test_the_workflow_example_runs(rig):
-    await rig.start(python=blocks(ROOT / "docs/workflows.md", "python")[0])
+    await rig.start(python=blocks(ROOT / "docs/reference/workflows.md", "python")[0])
     views = [
         await rig.submit({"employee": str(cents), "cents": cents}, "expense", task_id=str(cents))
         for cents in (4000, 6000, 60000)
@@ -116,7 +116,7 @@ async def test_the_client_example_runs_and_what_it_meets_fits_the_contracts(rig,
         "HANDRAIL_INTERVENTION_URL": rig.urls["intervention"],
         "HANDRAIL_API_KEY": KEYS["alice"],
     }
-    (example,) = blocks(ROOT / "docs/api.md", "python client")
+    (example,) = blocks(ROOT / "docs/reference/api.md", "python client")
     run = await asyncio.create_subprocess_exec(sys.executable, "-c", example, env=env, stdout=-1)
     assert (await run.communicate())[0] == b"restart {'printer_id': 'PRN-001'}\nIt is back.\n"
 

@@ -1,4 +1,4 @@
-# See docs/deployment.md. RabbitMQ and Redis are yours to provide.
+# See docs/reference/deployment.md. RabbitMQ and Redis are yours to provide.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: handrail

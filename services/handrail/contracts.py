@@ -13,24 +13,37 @@ from pydantic import BaseModel
 from pydantic.alias_generators import to_snake
 from pydantic.json_schema import JsonSchemaMode
 
-from handrail.core import messages as m
-from handrail.core import operating as op
-from handrail.core.events import AnyEvent
-from handrail.core.overview import Overview
-from handrail.core.values import JsonObject
+from handrail.api import admin, messages, responses
+from handrail.api.overview import Overview
+from handrail.core.model.events import AnyEvent
 from handrail.sdk.functions import WithoutTitles
+from handrail.util.json import JsonObject
 
 _MODELS: list[type[BaseModel]] = [
-    m.TaskMessage,
-    m.Intervention,
-    m.Answer,
-    m.TaskView,
-    m.TaskPage,
-    m.Verdict,
-    m.RejectedTask,
-    m.HttpProblem,
-    *(op.EraseOrder, op.BulkOrder, op.BulkAbort, op.ForkOrder, op.PauseOrder, op.RejectedOrder),
-    *(op.Explanation, op.Outcomes, op.Pauses, op.RejectedMessages, op.AuditPage, op.Erased),
+    messages.TaskMessage,
+    messages.Intervention,
+    messages.Answer,
+    responses.TaskView,
+    responses.TaskPage,
+    responses.Verdict,
+    responses.RejectedTask,
+    responses.HttpProblem,
+    *(
+        admin.EraseOrder,
+        admin.BulkOrder,
+        admin.BulkAbort,
+        admin.ForkOrder,
+        admin.PauseOrder,
+        admin.RejectedOrder,
+    ),
+    *(
+        admin.Explanation,
+        admin.Outcomes,
+        admin.Pauses,
+        admin.RejectedMessages,
+        admin.AuditPage,
+        admin.Erased,
+    ),
     Overview,
 ]
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
@@ -48,7 +61,7 @@ def generate() -> dict[str, str]:
 
 
 def _schema(model: type[BaseModel]) -> JsonObject:
-    mode: JsonSchemaMode = "validation" if issubclass(model, m.Incoming) else "serialization"
+    mode: JsonSchemaMode = "validation" if issubclass(model, messages.Incoming) else "serialization"
     return model.model_json_schema(mode=mode, schema_generator=WithoutTitles)
 
 
@@ -81,15 +94,15 @@ def _operation(
     name: str,
     summary: str,
     parameters: list[JsonObject],
-    responses: JsonObject,
+    replies: JsonObject,
     body: type[BaseModel] | None = None,
 ) -> JsonObject:
-    problem = _content("Any other error.", m.HttpProblem, _PROBLEM)
+    problem = _content("Any other error.", responses.HttpProblem, _PROBLEM)
     operation = {"operationId": name, "summary": summary, "parameters": parameters}
     request = {"requestBody": _content("At most 1 MiB.", body) | {"required": True}} if body else {}
-    throttled = _content("Too many wrong keys, or a full queue.", m.HttpProblem, _PROBLEM)
+    throttled = _content("Too many wrong keys, or a full queue.", responses.HttpProblem, _PROBLEM)
     throttled["headers"] = {"Retry-After": {"schema": {"type": "integer", "minimum": 1}}}
-    return operation | request | {"responses": responses | {"429": throttled, "default": problem}}
+    return operation | request | {"responses": replies | {"429": throttled, "default": problem}}
 
 
 def _openapi() -> JsonObject:
@@ -99,7 +112,7 @@ def _openapi() -> JsonObject:
     trace = _parameter("traceparent", "header", "The W3C trace to continue.", type="string")
     moment = {"type": "string", "format": "date-time"}
     search = [
-        _parameter("status", "query", "Only tasks in this status.", enum=list(m.STATUSES)),
+        _parameter("status", "query", "Only tasks in this status.", enum=list(responses.STATUSES)),
         _parameter("agent", "query", "Only this agent's or workflow's.", type="string"),
         _parameter("label", "query", "Each is key=value.", type="array", items={"type": "string"}),
         _parameter("since", "query", "Accepted at this time or later.", **moment),
@@ -114,14 +127,14 @@ def _openapi() -> JsonObject:
         _parameter("Last-Event-ID", "header", "The same as `after`.", type="integer", minimum=0),
     ]
     submitted = {
-        "200": _content("With `wait`: the task has ended or needs a person.", m.TaskView),
-        "202": _content("The task is accepted.", m.TaskView),
-        "503": _content("Redis is down or full. Send it again.", m.HttpProblem, _PROBLEM),
+        "200": _content("With `wait`: the task has ended or needs a person.", responses.TaskView),
+        "202": _content("The task is accepted.", responses.TaskView),
+        "503": _content("Redis is down or full. Send it again.", responses.HttpProblem, _PROBLEM),
     }
-    refusal = _content("Refused.", m.Verdict)
-    refusal["content"] |= _content("", m.HttpProblem, _PROBLEM)["content"]
+    refusal = _content("Refused.", responses.Verdict)
+    refusal["content"] |= _content("", responses.HttpProblem, _PROBLEM)["content"]
     refused = dict.fromkeys(("403", "404", "409", "410", "422"), refusal)
-    verdicts = {"200": _content("Applied.", m.Verdict)} | refused
+    verdicts = {"200": _content("Applied.", responses.Verdict)} | refused
     journal = {
         "description": "The events, each with its `seq`. A stream ends with `task_finished`.",
         "content": {
@@ -132,7 +145,7 @@ def _openapi() -> JsonObject:
         },
     }
     seen = {"description": "Per turn: its model, messages, tools and schema. For operators."}
-    page, task = _content("Tasks.", m.TaskPage), _content("The task.", m.TaskView)
+    page, task = _content("Tasks.", responses.TaskPage), _content("The task.", responses.TaskView)
     return {
         "openapi": "3.1.0",
         "info": _info(),
@@ -142,7 +155,7 @@ def _openapi() -> JsonObject:
         "paths": {
             "/v1/tasks": {
                 "post": _operation(
-                    "submit", "Submit a task", [wait, key, trace], submitted, m.TaskMessage
+                    "submit", "Submit a task", [wait, key, trace], submitted, messages.TaskMessage
                 ),
                 "get": _operation("list", "List tasks, newest first", paging, {"200": page}),
             },
@@ -159,13 +172,13 @@ def _openapi() -> JsonObject:
             },
             "/v1/tasks/{task_id}/answers": {
                 "post": _operation(
-                    "answer", "Answer a question", [task_id, key], verdicts, m.Answer
+                    "answer", "Answer a question", [task_id, key], verdicts, messages.Answer
                 )
             },
             "/v1/tasks/{task_id}/interventions": {
                 **_INTERVENTION,
                 "post": _operation(
-                    "intervene", "Steer a task", [task_id, key], verdicts, m.Intervention
+                    "intervene", "Steer a task", [task_id, key], verdicts, messages.Intervention
                 ),
             },
             "/v1/channels/{name}": _INTERVENTION | _callbacks(),
@@ -179,24 +192,36 @@ def _commands(task_id: JsonObject, search: list[JsonObject]) -> JsonObject:
     task = "tasks/{task_id}"
     commands: list[tuple[str, str, str, type[BaseModel] | None, type[BaseModel]]] = [
         ("overview", "overview", "Read the fleet's figures", None, Overview),
-        ("explain", f"{task}/explanation", "Say why a task is not moving", None, op.Explanation),
-        ("fork", f"{task}/forks", "Run a task again from a step", op.ForkOrder, m.TaskView),
-        ("erase", f"{task}/erasure", "Delete a task that has ended", op.EraseOrder, op.Erased),
-        ("retry", "bulk/retry", "Try failed tasks again", op.BulkOrder, op.Outcomes),
-        ("abortAll", "bulk/abort", "Stop tasks", op.BulkAbort, op.Outcomes),
-        ("pauses", "pauses", "List what is paused", None, op.Pauses),
-        ("pause", "pause", "Pause an agent or the tenant", op.PauseOrder, op.Pauses),
-        ("resume", "resume", "Lift a pause", op.PauseOrder, op.Pauses),
-        ("rejected", "rejected", "List rejected messages", None, op.RejectedMessages),
-        ("resend", "rejected/resend", "Judge them again", op.RejectedOrder, op.Outcomes),
-        ("discard", "rejected/discard", "Delete them", op.RejectedOrder, op.Outcomes),
-        ("audit", "audit", "Read the audit trail", None, op.AuditPage),
+        ("explain", f"{task}/explanation", "Say why a task is not moving", None, admin.Explanation),
+        (
+            "fork",
+            f"{task}/forks",
+            "Run a task again from a step",
+            admin.ForkOrder,
+            responses.TaskView,
+        ),
+        (
+            "erase",
+            f"{task}/erasure",
+            "Delete a task that has ended",
+            admin.EraseOrder,
+            admin.Erased,
+        ),
+        ("retry", "bulk/retry", "Try failed tasks again", admin.BulkOrder, admin.Outcomes),
+        ("abortAll", "bulk/abort", "Stop tasks", admin.BulkAbort, admin.Outcomes),
+        ("pauses", "pauses", "List what is paused", None, admin.Pauses),
+        ("pause", "pause", "Pause an agent or the tenant", admin.PauseOrder, admin.Pauses),
+        ("resume", "resume", "Lift a pause", admin.PauseOrder, admin.Pauses),
+        ("rejected", "rejected", "List rejected messages", None, admin.RejectedMessages),
+        ("resend", "rejected/resend", "Judge them again", admin.RejectedOrder, admin.Outcomes),
+        ("discard", "rejected/discard", "Delete them", admin.RejectedOrder, admin.Outcomes),
+        ("audit", "audit", "Read the audit trail", None, admin.AuditPage),
     ]
     paths = {}
     for name, path, summary, body, answer in commands:
         parameters = [task_id] if path.startswith(task) else search if name == "audit" else []
-        responses = {"202" if name == "fork" else "200": _content("Done.", answer)}
-        operation = _operation(name, summary, parameters, responses, body)
+        replies = {"202" if name == "fork" else "200": _content("Done.", answer)}
+        operation = _operation(name, summary, parameters, replies, body)
         paths[f"/v1/{path}"] = _INTERVENTION | {"post" if body else "get": operation}
     return paths
 
@@ -238,13 +263,13 @@ def _asyncapi() -> JsonObject:
         "info": _info() | {"description": "`handrail` in a name stands for the namespace."},
         "defaultContentType": "application/json",
         "channels": {
-            "tasks": _channel("handrail.tasks", "Takes any routing key.", m.TaskMessage),
+            "tasks": _channel("handrail.tasks", "Takes any routing key.", messages.TaskMessage),
             "interventions": _channel(
-                "handrail.interventions", "Takes any routing key.", m.Intervention
+                "handrail.interventions", "Takes any routing key.", messages.Intervention
             ),
-            "events": _channel("handrail.events", events, m.TaskView),
-            "results": _channel(None, replies, m.TaskView, m.RejectedTask),
-            "verdicts": _channel(None, replies, m.Verdict),
+            "events": _channel("handrail.events", events, responses.TaskView),
+            "results": _channel(None, replies, responses.TaskView, responses.RejectedTask),
+            "verdicts": _channel(None, replies, responses.Verdict),
         },
         "operations": {
             "takeTask": {"action": "receive", **channel("tasks"), "reply": channel("results")},

@@ -8,8 +8,8 @@ import pytest
 from wecom_aibot_sdk import WSClient
 
 from handrail.channels import Closing, TryLater, Undeliverable, sockets
-from handrail.channels.settings import Webhooks
 from handrail.channels.signed import allows, send_webhook
+from handrail.config.channels import Webhooks
 from support.chat import Bot, WeComRobot
 from support.chat.base import Event
 from support.chat.host import refund
@@ -214,7 +214,7 @@ def test_a_url_is_allowed_only_at_or_below_a_listed_one(url, allowed):
 
 async def test_a_result_goes_signed_to_an_allowed_url_and_follows_no_redirect(start):
     bench = await start("webhook")
-    bot, transport = bench.chat, bench.host.transport
+    bot, transport = bench.chat, bench.host.http_client
     webhooks = Webhooks(bot.secret, [f"{bot.url}/hooks/results", f"{bot.url}/moved"])
     with pytest.raises(Undeliverable, match="allows"):
         await send_webhook(transport, webhooks, f"{bot.url}/hooks/other", "m1", b"{}")

@@ -8,12 +8,12 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 
 from handrail.channels import Channel, Receipt, open_channel
-from handrail.channels.settings import KINDS
-from handrail.core.values import explain
+from handrail.config.channels import KINDS
+from handrail.util.errors import describe_errors
 from support.chat import Bot, WeComApp
 from support.chat.host import read_settings, refund
 
-MANUAL = (Path(__file__).parents[2] / "docs/channels.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/channels.md").read_text()
 WECOM = {"kind": "wecom_app", "corp_id": "ww1", "agent_id": "7", "secret": "hush", "token": "hush"}
 WECOM |= {"encoding_aes_key": WeComApp.aes_key}
 
@@ -46,7 +46,7 @@ class Pager(Channel):
 def test_a_fault_is_named_and_no_secret_is(section, complaint):
     with pytest.raises(ValidationError) as error:
         read_settings(section)
-    (line,) = explain(error.value)
+    (line,) = describe_errors(error.value)
     assert complaint in line
     assert "hush" not in line
 
@@ -85,6 +85,6 @@ def test_a_channel_that_cannot_be_loaded_says_why(kind, complaint):
 
 
 def test_reading_settings_loads_no_adapter():
-    code = "import sys, handrail.channels.settings; print(*sys.modules)"
+    code = "import sys, handrail.config.channels; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"aiohttp", "cryptography", "handrail.channels.chat"} & set(loaded)

@@ -11,7 +11,7 @@ from yarl import URL
 
 from handrail.channels import feishu
 from handrail.channels.signed import headers_for
-from handrail.channels.wecom.crypto import Seal
+from handrail.channels.wecom.crypto import CallbackCipher
 
 FOLDER = os.environ.get("HANDRAIL_CHAT_DATA")
 pytestmark = pytest.mark.skipif(not FOLDER, reason="HANDRAIL_CHAT_DATA is not set")
@@ -43,7 +43,10 @@ async def replay(bench, v, method, query="", **options):
 )
 def test_wecom_cipher(vendor, name):
     v = vector(vendor, name)
-    seal, plain = Seal(v.get("token", ""), v["encoding_aes_key"], v["receive_id"]), v["plaintext"]
+    seal, plain = (
+        CallbackCipher(v.get("token", ""), v["encoding_aes_key"], v["receive_id"]),
+        v["plaintext"],
+    )
     assert seal.encrypt(plain.encode(), bytes.fromhex(v["random_prefix_hex"])) == v["ciphertext"]
     if "msg_signature" in v:
         assert seal.open(v, v["ciphertext"]).decode() == plain

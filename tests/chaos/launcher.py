@@ -21,8 +21,8 @@ from msgspec.structs import replace
 
 COMMIT = "handrail.store.journal:Journal.commit"
 ACCEPT = "handrail.store.journal:Journal.accept"
-INVOKE = "handrail.toolbox:Toolbox.invoke"
-RUN = "handrail.worker.run:Run.run"
+INVOKE = "handrail.executor:ToolExecutor.invoke"
+RUN = "handrail.worker.run:TaskRun.run"
 ACK = "aio_pika.message:IncomingMessage.ack"
 
 
@@ -52,7 +52,7 @@ POINTS = {
     "after a task is stored": Point("intake", "after", ACCEPT),
     "before a task's ack": Point("intake", "before", ACK),
     "after a claim": Point("worker", "before", RUN),
-    "after a reservation": Point("worker", "after", COMMIT, lambda _, commit: commit.passes),
+    "after a reservation": Point("worker", "after", COMMIT, lambda _, commit: commit.reservations),
     "before an intent": Point("worker", "before", COMMIT, _holds("CallStarted", "key")),
     "after an intent": Point("worker", "after", COMMIT, _holds("CallStarted", "key")),
     "as a write connects": Point(
@@ -128,21 +128,21 @@ def skew_the_clock(order):
 
 def shorten_retention(order):
     """Tasks that ended before the time in `order` have expired, and are looked for each second."""
-    from handrail.intervention.operations import retention
+    from handrail.intervention import retention
 
-    def expired(original, upkeep, length, count):
+    def expired(original, admin_store, length, count):
         if order.exists():
             length = round((true_time() - float(order.read_text())) * 1000)
-        return original(upkeep, length, count)
+        return original(admin_store, length, count)
 
-    patch("handrail.store.upkeep:Upkeep.expired", expired)
+    patch("handrail.store.admin:AdminStore.expired", expired)
     assert retention.EVERY and retention.HOLD
     retention.EVERY, retention.HOLD = 1, 5000
 
 
 def no_fence():
     """A commit is taken from a worker that has lost its lease."""
-    from handrail.store import connection
+    from handrail.store.redis import connection
 
     check, script = b"lease ~= task.lease", connection._SCRIPTS["commit"]
     if script.count(check) != 1:
@@ -153,13 +153,13 @@ def no_fence():
 
 def no_intent_record():
     """The journal is not told that a write is about to be sent."""
-    from handrail.core.events import CallStarted
+    from handrail.core.model.events import CallStarted
 
     def without_intents(original, entry):
         kept = [e for e in entry.events if not (isinstance(e, CallStarted) and e.key)]
         return original(replace(entry, events=kept))
 
-    entry_type = pkgutil.resolve_name("handrail.store.journal:Entry")
+    entry_type = pkgutil.resolve_name("handrail.store.journal:JournalEntry")
     patch(
         "handrail.store.journal:encode",
         lambda encode, v: without_intents(encode, v) if isinstance(v, entry_type) else encode(v),
@@ -178,7 +178,7 @@ def no_deduplication():
         return original(flow, replace(task, verdicts={}), *args)
 
     patch(ACCEPT, accept)
-    patch("handrail.runtime.steering:judge", judge)
+    patch("handrail.engine.intervene:judge", judge)
 
 
 MUTATIONS = {m.__name__: m for m in (no_fence, no_intent_record, no_deduplication)}

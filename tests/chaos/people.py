@@ -9,7 +9,7 @@ from datetime import datetime
 from chaos.doors import PAUSE, Amqp, Http
 from chaos.ledger import Say
 from chaos.stories import TENANTS
-from handrail.core.messages import FINAL_STATUSES
+from handrail.api.responses import FINAL_STATUSES
 
 APPROVE = {"intervention_type": "confirm", "decision": "approve"}
 REJECT = {"intervention_type": "confirm", "decision": "reject"}

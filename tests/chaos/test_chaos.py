@@ -110,12 +110,16 @@ async def test_the_judge_catches_a_mutation(servers, tmp_path, mutation, provoke
 @pytest.mark.parametrize(
     ("sabotage", "mutation", "error"),
     [
-        ("del handrail.toolbox.Toolbox.invoke", "", "has no attribute 'invoke'"),
-        ("handrail.store.connection._SCRIPTS['commit'] = b''", "no_fence", "no longer checks"),
+        ("del handrail.executor.ToolExecutor.invoke", "", "has no attribute 'invoke'"),
+        (
+            "handrail.store.redis.connection._SCRIPTS['commit'] = b''",
+            "no_fence",
+            "no longer checks",
+        ),
     ],
 )
 def test_a_patch_whose_target_has_gone_stops_the_launcher(tmp_path, sabotage, mutation, error):
-    code = f"import handrail.store, handrail.toolbox, chaos.launcher as l; {sabotage}; l.main()"
+    code = f"import handrail.store, handrail.executor, chaos.launcher as l; {sabotage}; l.main()"
     env = {
         "CHAOS_ORDERS": str(tmp_path / "o"),
         "CHAOS_REPLICA": "worker",

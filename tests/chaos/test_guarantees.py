@@ -6,7 +6,7 @@ from pathlib import Path
 from chaos.launcher import POINTS
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/guarantees.md").read_text()
+PAGE = (ROOT / "docs/concepts/guarantees.md").read_text()
 
 
 def test_every_guarantee_names_tests_that_exist():

@@ -6,14 +6,14 @@ import aiohttp
 import pytest
 import redis
 
-from handrail.core import call
-from handrail.core.events import ReplyAddress, ReplyRequested
-from handrail.core.values import encode
+from handrail.core.calls import machine
+from handrail.core.model.events import ReplyAddress, ReplyRequested
 from handrail.dev.servers import RedisServer
 from handrail.store import StoreUnavailable
-from handrail.store.connection import Connection
 from handrail.store.formats import FORMAT
-from handrail.store.journal import Entry
+from handrail.store.journal import JournalEntry
+from handrail.store.redis.connection import Connection
+from handrail.util.json import encode
 from support.rig import ACME, Rig
 from support.sentinel import redis_group
 from support.waiting import until
@@ -33,7 +33,7 @@ async def test_a_write_whose_deadline_passes_as_it_connects_is_not_sent(
         return connection
 
     monkeypatch.setattr(aiohttp.BaseConnector, "connect", connect_slowly_once)
-    monkeypatch.setattr(call, "SEND_WINDOW", 1000)
+    monkeypatch.setattr(machine, "SEND_WINDOW", 1000)
     world.script(calls("pay"), says("Done."))
     await rig.start(rig.tool("pay", retries=0, http={"method": method}))
     assert (await rig.submit()).status == "succeeded"
@@ -138,7 +138,7 @@ async def test_a_worker_adds_nothing_to_a_journal_whose_end_a_failover_replaced(
 
     # Its last commit is lost, and others' commits make the journal as long again, or longer.
     journal, event = rig.key("journal:acme:t"), ReplyRequested(ReplyAddress("nobody"))
-    entries = (encode(Entry(FORMAT, f"other{n}", [event])) for n in range(others))
+    entries = (encode(JournalEntry(FORMAT, f"other{n}", [event])) for n in range(others))
     await rig.redis.pipeline().rpop(journal).rpush(journal, *entries).execute()
     release.set()
 

@@ -6,7 +6,7 @@ import pytest
 import redis
 from yarl import URL
 
-from handrail.config.changes import Change
+from handrail.config.changes import ToolChange
 from handrail.dev.processes import free_port
 from handrail.dev.servers import RedisServer
 from support.rig import ACME
@@ -141,10 +141,10 @@ async def test_live_tasks_that_a_deploy_would_strand_are_listed(rig, world, chec
 
 async def test_tasks_are_judged_with_the_tools_that_their_tenant_added(rig, world, check):
     async def store(tenant, settings):
-        change = Change("ship", f"{tenant}/admin", 0, settings, ("agent",), tenant, scoped=True)
-        changes = rig.nodes[0].overlay.changes
+        change = ToolChange("ship", f"{tenant}/admin", 0, settings, ("agent",), tenant, scoped=True)
+        changes = rig.apps[0].overlay.changes
         await changes.add(change, await changes.count())
-        await asyncio.gather(*(node.overlay.latest() for node in rig.nodes))
+        await asyncio.gather(*(app.overlay.latest() for app in rig.apps))
 
     tenants = {"acme": ACME, "bank": {}}
     ship = rig.tool("ship", "critical", approval={"approvers": ["bob"]})["ship"]

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from handrail.cli import models
+from handrail.cli import local_model
 from handrail.dev.processes import free_port
 
 NOTE = Path(".handrail/dev.json")
@@ -107,6 +107,6 @@ def test_dev_names_a_mistake_before_it_starts_servers(launch, config, cause):
     [("scripted", True, "scripted"), (None, True, "local"), (None, False, "scripted")],
 )
 def test_the_choice_of_model_without_a_terminal(monkeypatch, given, fetched, chosen):
-    monkeypatch.setattr(models, "is_fetched", lambda: fetched)
-    monkeypatch.setattr(models, "has_terminal", lambda: False)
-    assert models.choose(given) == chosen
+    monkeypatch.setattr(local_model, "is_fetched", lambda: fetched)
+    monkeypatch.setattr(local_model, "has_terminal", lambda: False)
+    assert local_model.choose(given) == chosen

@@ -6,7 +6,7 @@ import pty
 import pytest
 from aiohttp import web
 
-from handrail.core import operating
+from handrail.api import admin
 from support.rig import KEYS
 from support.waiting import until
 from support.world import calls, says
@@ -55,9 +55,9 @@ async def test_on_a_terminal_it_asks_and_touches_only_what_it_showed(rig, launch
 
 async def test_a_bulk_command_goes_past_one_batch(rig, cli):
     await rig.start(workers=0)
-    await rig.enqueue(range(operating.BATCH + 1))
+    await rig.enqueue(range(admin.BATCH + 1))
     assert (await cli("abort", "--status", "queued", "--yes")).code == 0
-    assert len(await rig.tasks("aborted")) == operating.BATCH + 1
+    assert len(await rig.tasks("aborted")) == admin.BATCH + 1
 
 
 async def test_from_a_failure_to_its_erasure(rig, world, cli):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from handrail.config import changes, load
-from handrail.config.changes import Change
+from handrail.config.changes import ToolChange
 from handrail.config.layers import lay_over
 from handrail.config.strictness import loosened
 from handrail.sdk import Http, Tool
@@ -40,7 +40,7 @@ def project(tmp_path):
 
 
 def adding(tenant, tool="ship", **settings):
-    return Change(tool, f"{tenant}/admin", 0, HTTP | settings, ("agent",), tenant, scoped=True)
+    return ToolChange(tool, f"{tenant}/admin", 0, HTTP | settings, ("agent",), tenant, scoped=True)
 
 
 def test_one_tenants_change_compiles_only_its_own_agent_again(project):
@@ -56,7 +56,7 @@ def test_one_tenants_change_compiles_only_its_own_agent_again(project):
 
 
 def test_a_change_reaches_every_version_of_a_workflow_for_its_tenant_only(project):
-    change = Change("pay", "t1/admin", 0, {"level": "critical"}, tenant="t1", scoped=True)
+    change = ToolChange("pay", "t1/admin", 0, {"level": "critical"}, tenant="t1", scoped=True)
     laid = lay_over(project, [change]).project
     for tenant, level in [("t1", "critical"), ("t2", "write")]:
         own = laid.of(tenant)

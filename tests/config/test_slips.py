@@ -5,9 +5,9 @@ import json
 
 import pytest
 
+from handrail.api.messages import Refusal
 from handrail.config import ConfigError, load
-from handrail.core.messages import Refusal
-from handrail.runtime.access import Access
+from handrail.engine.auth import Access
 
 CARD = {"type": "object", "properties": {"card": {"type": "string"}}}
 HTTP = {"url": "http://127.0.0.1:1/pay"}

@@ -9,17 +9,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handrail.core import events as ev
+from handrail.api.admin import Cause
+from handrail.api.messages import Refusal
+from handrail.api.responses import STATUSES
 from handrail.core import requests
-from handrail.core.approval import Need
-from handrail.core.flow import Agent, AgentStep, Approval, Flow, RuleStep, Tool
+from handrail.core.approvals.policy import Need
 from handrail.core.fold import apply, replay
-from handrail.core.messages import STATUSES, Refusal
-from handrail.core.operating import Cause
-from handrail.core.values import parse
+from handrail.core.model import events as ev
+from handrail.core.model.flow import Agent, AgentStep, Approval, Flow, RuleStep, Tool
 from handrail.intervention.console import graph
 from handrail.intervention.console.editor import Editor
-from handrail.intervention.console.words import CHINESE, Words, as_json, legible
+from handrail.intervention.console.i18n import CHINESE, Translator, as_json, legible
+from handrail.util.json import parse
 
 CARD = "4111111111111111"
 NODE = {"type": "object", "properties": {"n": {"type": "integer"}, "next": {"$ref": "#/$defs/N"}}}
@@ -50,7 +51,7 @@ def changes(arguments, form, **settings):
     task = apply(task, requests.for_approval(flow, task, *task.calls.values(), Need(Approval()), 0))
     editor = Editor(flow, task)
     assert CARD not in repr(editor.fields)
-    return editor.changes(form, Words("en"))
+    return editor.changes(form, Translator("en"))
 
 
 @pytest.mark.parametrize(

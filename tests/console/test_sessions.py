@@ -75,7 +75,7 @@ async def test_a_session_does_not_return_with_its_key(rig, visit, removed):
         await rig.change(tenants=without_bob)
     else:
         await replica.stop()
-        rig.nodes.clear()
+        rig.apps.clear()
         rig.configure(tenants=without_bob)
         await rig.run("intervention")
 

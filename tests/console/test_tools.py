@@ -44,7 +44,7 @@ async def test_an_admin_adds_a_tool_and_loosens_it_knowingly(rig, world, open_co
     await confirmation.check()
     await press("Save", "read")
     await expect(page.get_by_role("row", name="ping")).to_contain_text("read")
-    await asyncio.gather(*(node.overlay.latest() for node in rig.nodes))
+    await asyncio.gather(*(app.overlay.latest() for app in rig.apps))
     assert ((await rig.submit()).status, world.order) == ("succeeded", ["ping"])
 
     await page.get_by_role("link", name="ping").click()
@@ -80,7 +80,7 @@ async def test_a_shared_tools_history_does_not_name_another_tenants_admin(rig, w
 
 async def test_only_a_shared_admin_sees_the_workers_hosts_and_load(rig, visit):
     await rig.start(tenants=with_admins({"shared": True}, True))
-    await until(rig.nodes[0].store.fleet.workers)
+    await until(rig.apps[0].store.fleet.workers)
     host = f"{socket.gethostname()}:{os.getpid()}"
 
     page = await (await visit("alice")).text("/fleet")

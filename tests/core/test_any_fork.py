@@ -6,12 +6,12 @@ from hypothesis import settings
 from msgspec.structs import replace
 
 from core.test_invariants import TOOLS, Machine
-from handrail.core import events as ev
-from handrail.core import fork
-from handrail.core.commands import AskModel
+from handrail.api.messages import Refusal
 from handrail.core.decide import advance
 from handrail.core.fold import apply_all, replay
-from handrail.core.messages import Refusal
+from handrail.core.model import events as ev
+from handrail.core.model.commands import AskModel
+from handrail.judge import forks
 
 EVERY_TOOL = tuple(ev.ModelCall(name, {"cents": 9}) for name in TOOLS)
 
@@ -22,19 +22,21 @@ class Forking(Machine):
         if not hasattr(self, "task"):
             return
         task = self.task
-        retry = fork.point_of_retry(task)
-        fork.require_sound(task, retry)
-        points = [fork.Point(number) for number in range(len(task.visits))]
-        points += [fork.Point(len(task.past), n) for n in range(1, len(task.loop.turns))]
+        retry = forks.point_of_retry(task)
+        forks.require_sound(task, retry)
+        points = [forks.ForkPoint(number) for number in range(len(task.visits))]
+        points += [forks.ForkPoint(len(task.past), n) for n in range(1, len(task.loop.turns))]
         for point in {retry, *points}:
             with suppress(Refusal):
-                fork.require_sound(task, point)
+                forks.require_sound(task, point)
                 self.follow(point)
 
     def follow(self, point):
         """In a world where everything works and is approved, until it is aborted at its end."""
         accepted = replace(self.task.accepted, task_id="fork", run_id="other", forked_from="t")
-        task = replay([accepted, ev.Forked("alice", "t", *point, None, fork.history(self.journal))])
+        task = replay(
+            [accepted, ev.Forked("alice", "t", *point, None, forks.history(self.journal))]
+        )
         kept = [call.id for visit in task.past for call in task.calls_of(visit)]
         kept += [name for turn in task.loop.turns for name in turn.calls]
         assert not set(kept) & set(self.undone), "it builds on what was undone"
@@ -61,7 +63,7 @@ class Forking(Machine):
                 elif call.wrote:
                     needs = call.tool in standing or TOOLS[call.tool].level == "critical"
                     assert call.id in approved or not needs, "it wrote unasked"
-                    assert call.intent.key not in self.landed
+                    assert call.started.key not in self.landed
                     made.add(call.id)
                 news = [ev.CallSucceeded(call.id, call.attempt, True, at=self.now)]
             task = apply_all(task, news)

@@ -14,14 +14,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from msgspec.structs import replace
 
 from core.test_invariants import SETTINGS
-from handrail.core import events as ev
-from handrail.core import flow as f
-from handrail.core import fork
+from handrail.api.messages import Intervention, Refusal
 from handrail.core.decide import advance
 from handrail.core.fold import apply_all, replay
-from handrail.core.judge import Sender, judge
-from handrail.core.messages import Intervention, Refusal
-from handrail.core.pinning import tighten
+from handrail.core.model import events as ev
+from handrail.core.model import flow as f
+from handrail.core.tightening import tighten
+from handrail.judge import Sender, forks, judge
 
 LIMIT, HONEST, FORGED = 4, (2, 3), (700, 900)
 FIELDS = ("cents", "limit", "bonus", "amount")
@@ -119,11 +118,11 @@ class Claim(RuleBasedStateMachine):
     @precondition(lambda self: self.task.finished and not self.task.accepted.forked_from)
     @rule(who=people, visit=st.integers(0, 6))
     def fork(self, who, visit):
-        point = fork.Point(visit % len(self.task.visits))
+        point = forks.ForkPoint(visit % len(self.task.visits))
         with suppress(Refusal):
-            fork.require_sound(self.task, point)
+            forks.require_sound(self.task, point)
             accepted = replace(self.task.accepted, run_id="other", forked_from="t", at=self.now)
-            forked = ev.Forked(who, "t", *point, None, fork.history(self.journal), at=self.now)
+            forked = ev.Forked(who, "t", *point, None, forks.history(self.journal), at=self.now)
             self.journal, self.has_read = [accepted, forked], {}
             self.task = replay(self.journal)
             self.work()

@@ -11,15 +11,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from handrail.core import events as ev
-from handrail.core import flow as f
-from handrail.core.agent import vet
-from handrail.core.commands import AskModel
+from handrail.api.messages import Intervention
 from handrail.core.decide import advance, recover
+from handrail.core.drivers.agent import vet
 from handrail.core.fold import apply_all, replay
-from handrail.core.judge import Sender, judge
-from handrail.core.messages import Intervention
-from handrail.core.pinning import tighten
+from handrail.core.model import events as ev
+from handrail.core.model import flow as f
+from handrail.core.model.commands import AskModel
+from handrail.core.tightening import tighten
+from handrail.judge import Sender, judge
 
 AMOUNT = {"type": "object", "properties": {"cents": {"type": "integer"}}}
 REVIEW = f.Approval((("alice",), ("carol",)), expires_in=60_000, on_expiry="escalate")
@@ -161,7 +161,7 @@ class Machine(RuleBasedStateMachine):
 
     def perform(self, call, fate):
         attempt = call.id, call.attempt
-        if call.wrote and self.now > call.intent.send_by:
+        if call.wrote and self.now > call.started.send_by:
             return ev.CallFailed(*attempt, "late", retryable=True, charged=False)
         if fate in ("refuses", "is busy") or (fate != "works" and not call.wrote):
             return ev.CallFailed(*attempt, fate, retryable=fate != "refuses")
@@ -177,9 +177,9 @@ class Machine(RuleBasedStateMachine):
         return ev.CallSucceeded(*attempt, True)
 
     def land(self, call):
-        assert call.intent in self.journal, "a write went out with no recorded intent"
-        self.landed[call.intent.key] += 1
-        if self.landed[call.intent.key] > 1:
+        assert call.started in self.journal, "a write went out with no recorded intent"
+        self.landed[call.started.key] += 1
+        if self.landed[call.started.key] > 1:
             assert TOOLS[call.tool].idempotent, "a write was repeated"
         elif call.role == "undo":
             self.check_undo(call.of)
@@ -206,7 +206,7 @@ class Machine(RuleBasedStateMachine):
             call = self.task.calls.get(request.call)
             # Whoever says that it did not happen has made sure that it has stopped.
             self.lingering = [other for other in self.lingering if other.id != request.call]
-            happened = call and call.wrote and self.landed[call.intent.key]
+            happened = call and call.wrote and self.landed[call.started.key]
             decision = "happened" if happened and "happened" in request.decisions else "retry"
         self.intervene(
             who, commit, intervention_type="confirm", decision=decision, request_id=request.id
@@ -269,7 +269,7 @@ class Machine(RuleBasedStateMachine):
             )
             call = self.task.calls[event.call]
             succeeded = any(isinstance(e, ev.CallSucceeded) for e in earlier)
-            assert not succeeded or call.revivals, "a recorded step ran again"
+            assert not succeeded or call.manual_retries, "a recorded step ran again"
             stopped = any(isinstance(e, ev.Stopping) for e in self.journal)
             assert not (stopped and call.role == "tool"), "a step ran after the task was stopped"
         if isinstance(event, ev.Rewound):

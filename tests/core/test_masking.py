@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handrail.core import events as ev
 from handrail.core.fold import replay
 from handrail.core.masking import Mask, masked_journal
-from handrail.core.schema import Schema
-from handrail.core.values import shorten
+from handrail.core.model import events as ev
+from handrail.util.json_schema import Schema
+from handrail.util.text import shorten
 
 SSN, CARD = "078-05-1120", "4111111111111111"
 BODY = json.dumps({"ssn": SSN, "amount": 950})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from handrail.core.typed import Expected
+from handrail.api.typed_input import Expected
 
 TEXT, WHOLE, NUMBER, FLAG = ({"type": t} for t in ("string", "integer", "number", "boolean"))
 SIZES = {"anyOf": [{"$ref": "#/$defs/S"}, {"type": "null"}], "$defs": {"S": {"enum": [1, 2]}}}

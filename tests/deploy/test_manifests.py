@@ -16,15 +16,15 @@ from cloudcoil.models.keda.v1alpha1 import ScaledObject
 from prometheus_client import REGISTRY
 from ruamel.yaml import YAML
 
-from handrail.cli.options import read_settings
-from handrail.cli.services import COMMANDS
+from handrail.cli.commands.options import read_settings
+from handrail.cli.commands.services import COMMANDS
 from handrail.dev.processes import free_port
-from handrail.dev.programs import Program, find
+from handrail.dev.programs import Executable, find
 from support.waiting import until
 
 ROOT = Path(__file__).parents[2]
-COMPOSE = Program("docker-compose", "docker-compose 5.*", "Put docker-compose on PATH.")
-KUSTOMIZE = Program("kustomize", "kustomize 5.*", "Put kustomize on PATH.")
+COMPOSE = Executable("docker-compose", "docker-compose 5.*", "Put docker-compose on PATH.")
+KUSTOMIZE = Executable("kustomize", "kustomize 5.*", "Put kustomize on PATH.")
 PASSWORDS = [f"{user}_PASSWORD" for user in ("RABBITMQ", "SUBMITTER", "APPROVER", "REDIS")]
 SERVICES = {command.name: command for command in COMMANDS}
 

@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import pytest
 
-from handrail.config.changes import Change
-from handrail.core.operating import Pause
-from handrail.core.values import to_datetime
-from handrail.intervention.courier import Courier
-from handrail.intervention.switchboard import Switchboard
-from handrail.runtime import seals
-from handrail.runtime.node import Node
-from handrail.runtime.outbox import webhook_queue
-from handrail.store import StoreUnavailable, connection
-from handrail.store.upkeep import Upkeep
-from handrail.transport import Transport
+from handrail.api.admin import Pause
+from handrail.config.changes import ToolChange
+from handrail.engine.context import AppContext
+from handrail.engine.outbox import webhook_queue
+from handrail.http_client import HttpClient
+from handrail.intervention.delivery.channel_manager import ChannelManager
+from handrail.intervention.delivery.worker import DeliveryWorker
+from handrail.service import dead_letter_signing
+from handrail.store import StoreUnavailable
+from handrail.store.admin import AdminStore
+from handrail.store.redis import connection
+from handrail.util.time import to_datetime
 from support.rig import ACME
 from support.waiting import until
 
@@ -28,44 +29,46 @@ async def unconfirmed(rig, world, monkeypatch):
     rig.configure(tenants={"acme": ACME | {"webhooks": webhooks}})
     for service in ("intake", "worker"):
         await rig.run(service)
-    settings = rig.nodes[0].settings
-    node = Node(rig.project, replace(settings, redis_url=f"{settings.redis_url}?replicas=1"))
-    await node.open()
-    yield node
-    await node.store.redis.close()
+    settings = rig.apps[0].settings
+    app = AppContext(rig.project, replace(settings, redis_url=f"{settings.redis_url}?replicas=1"))
+    await app.open()
+    yield app
+    await app.store.redis.close()
 
 
 async def test_an_erasure_is_not_confirmed(rig, unconfirmed):
     await rig.submit()
     version = await rig.redis.llen(rig.key("journal:acme:t"))
     with pytest.raises(StoreUnavailable, match="0 of 1 replicas"):
-        await Upkeep(unconfirmed.store.redis).erase("acme:t", version, replicated=True)
+        await AdminStore(unconfirmed.store.redis).erase("acme:t", version, replicated=True)
 
 
 async def test_a_result_webhook_is_not_sent(rig, world, unconfirmed):
     await rig.submit(webhook=(hook := f"{world.url}/tools/hook"))
-    transport, errand = Transport(), rig.key(f"errand:{webhook_queue('acme', hook)}:acme:t")
-    courier = Courier(unconfirmed, Switchboard(unconfirmed, transport), transport, None)
-    running = asyncio.create_task(courier.run())
+    transport, errand = HttpClient(), rig.key(f"errand:{webhook_queue('acme', hook)}:acme:t")
+    delivery_worker = DeliveryWorker(
+        unconfirmed, ChannelManager(unconfirmed, transport), transport, None
+    )
+    running = asyncio.create_task(delivery_worker.run())
     try:
         await until(lambda: world.requests or rig.redis.hget(errand, "failures"))
     finally:
         running.cancel()
-        await courier.drain()
+        await delivery_worker.drain()
         await transport.close()
     assert world.requests == []
 
 
 async def test_no_rejected_message_is_sealed_under_a_secret_that_may_be_lost(unconfirmed):
     with pytest.raises(StoreUnavailable, match="0 of 1 replicas"):
-        await seals._shared_secret(unconfirmed)
+        await dead_letter_signing._shared_secret(unconfirmed)
 
 
 async def test_a_pause_or_a_changed_tool_is_not_confirmed_and_no_letter_is_swept(unconfirmed):
     store, since = unconfirmed.store, to_datetime(unconfirmed.now())
     outcomes = await asyncio.gather(
         store.gates.pause("acme", Pause(agent=None, by="alice", since=since, comment=None)),
-        unconfirmed.overlay.changes.add(Change("pay", "alice", 0, None), after=0),
+        unconfirmed.overlay.changes.add(ToolChange("pay", "alice", 0, None), after=0),
         store.letters.overdue(1, 1),
         return_exceptions=True,
     )

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from handrail.cli.checkup.servers import reach_redis
-from handrail.runtime.node import Settings
-from handrail.store import StoreUnavailable, UnsafeStore, patiently
-from handrail.store.connection import Connection
+from handrail.cli.check.servers import reach_redis
+from handrail.engine.context import ServiceSettings
+from handrail.store import StoreUnavailable, UnsafeStore, retry_while_unavailable
+from handrail.store.redis.connection import Connection
 from support.rig import Rig
 from support.sentinel import PASSWORD, redis_group
 from support.waiting import until
@@ -46,7 +46,11 @@ def frozen(member):
 
 
 async def port_of(connection):
-    return int((await patiently(lambda: connection.command("CONFIG", "GET", "port")))[b"port"])
+    return int(
+        (await retry_while_unavailable(lambda: connection.command("CONFIG", "GET", "port")))[
+            b"port"
+        ]
+    )
 
 
 async def test_a_fleet_outlives_its_primary_and_a_sentinel(servers, world, tmp_path):
@@ -90,7 +94,7 @@ async def test_a_replaced_primary_is_left_though_it_is_never_told(tmp_path):
 
 
 async def test_a_frozen_primary_is_left_with_commands_in_flight(tmp_path, monkeypatch):
-    monkeypatch.setattr("handrail.store.connection.ROUND_TRIP_TIMEOUT", 3600)
+    monkeypatch.setattr("handrail.store.redis.connection.ROUND_TRIP_TIMEOUT", 3600)
     with redis_group(tmp_path, 1, 1, down_after=60_000) as group:
         async with opened(group.url) as connection:
             with frozen(group.primary):
@@ -100,7 +104,7 @@ async def test_a_frozen_primary_is_left_with_commands_in_flight(tmp_path, monkey
 
 
 async def test_check_says_when_replicas_are_too_few(group):
-    settings = Settings("amqp://127.0.0.1:1", f"{group.url}?replicas=2", "test", 10_000)
+    settings = ServiceSettings("amqp://127.0.0.1:1", f"{group.url}?replicas=2", "test", 10_000)
     (finding,) = await reach_redis(None, settings)
     assert not finding.ok
     assert "of 2 replicas confirmed" in finding.detail
@@ -197,7 +201,7 @@ async def test_safety_is_checked_on_every_connection(group, setting, unsafe, saf
 
 
 async def test_the_manuals_access_rules_are_enough(servers, group, world, tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/runbook.md").read_text()
     (rules,) = re.findall(r"^ACL SETUSER .*", manual, re.MULTILINE)
     world.script(calls("pay"), says("Done."))
     limited = group.beside(servers)

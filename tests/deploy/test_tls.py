@@ -12,7 +12,7 @@ from handrail.bus import Broker
 from handrail.dev.processes import free_port
 from handrail.dev.servers import RABBIT_USER, RabbitServer, RedisServer
 from handrail.store import StoreUnavailable
-from handrail.store.connection import Connection
+from handrail.store.redis.connection import Connection
 from support.rig import Rig
 from support.sentinel import DURABLE, NAME, PASSWORD, Member, Sentinel, monitoring
 

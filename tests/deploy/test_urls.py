@@ -1,12 +1,12 @@
 import click
 import pytest
 
-from handrail.cli.options import read_settings
-from handrail.store.address import Address
+from handrail.cli.commands.options import read_settings
+from handrail.store.redis.address import RedisAddress
 
 
 def test_a_sentinel_url():
-    address = Address.parse("redis+sentinel://app:p%40ss@a:1,b,[::1]:3/tasks/2")
+    address = RedisAddress.parse("redis+sentinel://app:p%40ss@a:1,b,[::1]:3/tasks/2")
     assert address.primary == {"username": "app", "password": "p@ss", "db": 2}
     assert [(s["host"], s["port"], s["password"]) for s in address.sentinels] == [
         ("a", 1, "p@ss"),
@@ -25,7 +25,7 @@ def test_a_sentinel_url():
     ],
 )
 def test_a_plain_url(url, expected):
-    assert expected.items() <= Address.parse(url).primary.items()
+    assert expected.items() <= RedisAddress.parse(url).primary.items()
 
 
 @pytest.mark.parametrize(
@@ -66,4 +66,7 @@ def test_a_secret_may_end_in_a_newline():
     settings = read_settings(
         "amqp://a/v\r\n", "redis+sentinel://a/tasks\n", "handrail", "10s", None
     )
-    assert (settings.amqp_url, Address.parse(settings.redis_url).name) == ("amqp://a/v", "tasks")
+    assert (settings.amqp_url, RedisAddress.parse(settings.redis_url).name) == (
+        "amqp://a/v",
+        "tasks",
+    )

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from aiohttp import web
 
-from handrail.core.values import digest
+from handrail.util.hashing import digest
 from support.rig import ACME
 from support.waiting import until
 from support.world import says

@@ -5,13 +5,14 @@ import hashlib
 import pytest
 from msgspec import Raw
 
-from handrail.core import events as ev
-from handrail.core.messages import TaskMessage
-from handrail.runtime.admission import admit
-from handrail.runtime.node import Node, Settings
-from handrail.store import CommandFailed, Letter, connection
-from handrail.store.gates import Gate, Pass
+from handrail.api.messages import TaskMessage
+from handrail.core.model import events as ev
+from handrail.engine.context import AppContext, ServiceSettings
+from handrail.engine.submit.store import admit
+from handrail.store import CommandFailed, OutboxMessage
+from handrail.store.gates import Gate, Reservation
 from handrail.store.journal import Commit
+from handrail.store.redis import connection
 from support.waiting import until
 from support.world import calls, says
 
@@ -35,16 +36,18 @@ async def contents(rig):
 
 
 @pytest.fixture
-async def node(rig):
+async def app(rig):
     rig.configure(agent={"merge_within": "1h"})
     servers = rig.servers
-    node = Node(rig.project, Settings(servers.amqp_url, servers.redis_url, rig.namespace, HOUR))
-    await node.open()
-    yield node
-    await node.store.redis.close()
+    app = AppContext(
+        rig.project, ServiceSettings(servers.amqp_url, servers.redis_url, rig.namespace, HOUR)
+    )
+    await app.open()
+    yield app
+    await app.store.redis.close()
 
 
-async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig, node):
+async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig, app):
     async def fails_and_then_works(name, attempt):
         body = connection._SCRIPTS[name].removesuffix(b"end)")
         head, _, body = body.rpartition(b"return atomically(function()")
@@ -61,21 +64,24 @@ async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig,
         assert await contents(rig) != stored
         return reply
 
-    store, note = node.store, [ev.ModelReplied("turn", "text")]
-    await admit(node, "acme", "t", TaskMessage(agent="agent", input="t", conversation_id="c"))
+    store, note = app.store, [ev.ModelReplied("turn", "text")]
+    await admit(app, "acme", "t", TaskMessage(agent="agent", input="t", conversation_id="c"))
     for name, text in {"next": "next", "twin": "t"}.items():
         task = TaskMessage(agent="agent", input=text, conversation_id="c")
-        await fails_and_then_works("accept", lambda n=name, t=task: admit(node, "acme", n, t))
+        await fails_and_then_works("accept", lambda n=name, t=task: admit(app, "acme", n, t))
     (claim,) = await fails_and_then_works("claim", lambda: store.schedule.claim(9, HOUR, True))
-    passes, letters = [Pass("work", Gate("acme:tool:x", slots=1))], [Letter("id", Raw(b"{}"))]
+    reservations, letters = (
+        [Reservation("work", Gate("acme:tool:x", slots=1))],
+        [OutboxMessage("id", Raw(b"{}"))],
+    )
     for commit in (
-        Commit("acme:t", 1, claim.lease, note, "stay", passes=passes, asking=True),
-        Commit("acme:t", 2, claim.lease, note, "park", "waiting", due=1, errands=["cards:x"]),
+        Commit("acme:t", 1, claim.lease, note, "stay", reservations=reservations, asking=True),
+        Commit("acme:t", 2, claim.lease, note, "park", "waiting", due=1, deliveries=["cards:x"]),
     ):
         await fails_and_then_works("commit", lambda c=commit: store.journal.commit(c))
     await fails_and_then_works("sweep", lambda: store.schedule.sweep(9))
-    (errand,) = await fails_and_then_works("take", lambda: store.errands.take(9, {}, HOUR))
-    await store.errands.move(errand, "finish")
+    (errand,) = await fails_and_then_works("take", lambda: store.deliveries.take(9, {}, HOUR))
+    await store.deliveries.move(errand, "finish")
     ending = Commit("acme:t", 3, None, note, "finish", "succeeded", letters=letters)
     await fails_and_then_works("commit", lambda: store.journal.commit(ending))
 
@@ -156,11 +162,11 @@ async def test_a_task_with_a_damaged_key_holds_up_none_that_are_claimed_with_it(
         assert "WRONGTYPE" in (await rig.client().explain("t")).reasons[0].detail
 
 
-async def test_a_damaged_line_stops_no_timer(rig, node):
-    await admit(node, "acme", "t", TaskMessage(agent="agent", input="Go."))
-    await node.store.journal.commit(Commit("acme:t", 1, None, [], "park", "waiting", due=1))
+async def test_a_damaged_line_stops_no_timer(rig, app):
+    await admit(app, "acme", "t", TaskMessage(agent="agent", input="Go."))
+    await app.store.journal.commit(Commit("acme:t", 1, None, [], "park", "waiting", due=1))
     await rig.redis.zadd(rig.key("gates"), {"acme:tool:x": 0})
     await rig.redis.zadd(rig.key("line:acme:tool:x"), {"acme:other": 0})
     await rig.redis.hset(rig.key("specs"), "acme:tool:x", "no JSON")
 
-    assert (await node.store.schedule.sweep(9))[0] == 1
+    assert (await app.store.schedule.sweep(9))[0] == 1

@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from handrail.runtime.overview import overview
+from handrail.intervention.admin.overview import overview
 from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says
@@ -11,7 +11,7 @@ from support.world import calls, says
 
 async def seen(rig, ready=lambda _: True, tenant="acme"):
     async def once_ready():
-        shown = await overview(rig.nodes[0], tenant)
+        shown = await overview(rig.apps[0], tenant)
         return ready(shown) and shown
 
     return await until(once_ready)

@@ -7,9 +7,9 @@ import pytest
 
 from handrail.bus import inbox
 from handrail.channels import signed
-from handrail.intervention import courier
-from handrail.runtime import outbox
-from handrail.runtime.outbox import webhook_queue
+from handrail.engine import outbox
+from handrail.engine.outbox import webhook_queue
+from handrail.intervention.delivery import worker
 from support.rig import ACME
 from support.waiting import until
 
@@ -109,7 +109,7 @@ async def test_a_full_queue_of_rejected_messages_blocks_nobody_and_loses_nothing
 
 
 async def test_a_webhook_that_hangs_delays_no_other(rig, world, monkeypatch):
-    monkeypatch.setattr(courier, "AT_ONCE", 2)
+    monkeypatch.setattr(worker, "AT_ONCE", 2)
     monkeypatch.setattr(signed, "TIMEOUT", 3_600_000)
     release = world.hold("stuck")
     webhooks = {"secret": "whsec_" + "A" * 32, "allow": [world.url]}

@@ -8,7 +8,7 @@ import pytest
 from aio_pika.exceptions import ChannelPreconditionFailed
 from pamqp.commands import Basic
 
-from handrail.core.values import MAX_PAYLOAD_BYTES
+from handrail.util.json import MAX_PAYLOAD_BYTES
 from support.waiting import until
 from support.world import calls, says
 

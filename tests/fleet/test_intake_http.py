@@ -8,7 +8,7 @@ import pytest
 from httpx_sse import aconnect_sse
 
 import handrail
-from handrail.core.values import MAX_PAYLOAD_BYTES
+from handrail.util.json import MAX_PAYLOAD_BYTES
 from support.rig import KEYS
 from support.waiting import until
 from support.world import calls, says

@@ -13,7 +13,7 @@ import pytest
 
 from handrail.config import ConfigError
 from handrail.dev.processes import free_port
-from handrail.toolbox.catalog import pull
+from handrail.executor.mcp_catalog import pull
 from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says

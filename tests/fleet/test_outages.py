@@ -115,7 +115,7 @@ async def test_consumers_and_due_results_come_back_after_each_of_three_broker_ki
 
 async def test_a_resend_is_answered_although_the_first_result_is_struck_off_meanwhile(rig):
     await rig.start()
-    caller, intake = await rig.amqp(), rig.nodes[0]
+    caller, intake = await rig.amqp(), rig.apps[0]
     first = await caller.ask("tasks", TASK)
 
     async def fail_once(queue, body, message_id, correlation_id):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from handrail.runtime import reloading
+from handrail.engine import config_reload
 from support.rig import ACME, KEYS
 from support.waiting import until
 from support.world import calls, says
@@ -12,12 +12,12 @@ pytestmark = pytest.mark.usefixtures("tidy")
 
 @pytest.fixture(autouse=True)
 def look_often(monkeypatch):
-    monkeypatch.setattr(reloading, "LOOK_EVERY", 0.05)
+    monkeypatch.setattr(config_reload, "LOOK_EVERY", 0.05)
 
 
 @pytest.fixture
 def all_three_say(caplog):
-    caplog.set_level("INFO", reloading.log.name)
+    caplog.set_level("INFO", config_reload.log.name)
 
     async def wait(event):
         await until(lambda: sum(getattr(r, "event", "") == event for r in caplog.records) == 3)

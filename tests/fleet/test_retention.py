@@ -7,8 +7,8 @@ import pytest
 from handrail import HandrailError
 from handrail.bus import BrokerUnavailable
 from handrail.config import ConfigError
-from handrail.intervention.operations import retention
-from handrail.store.upkeep import Upkeep
+from handrail.intervention import retention
+from handrail.store.admin import AdminStore
 from support.waiting import until
 from support.world import calls, says
 
@@ -83,7 +83,7 @@ async def test_what_is_unsettled_or_not_undone_is_kept_once_and_logged(
         "acme:unknown",
         "acme:stands",
     ]
-    assert await Upkeep(rig.nodes[0].store.redis).expired(-10_000 * DAY, 10) == []
+    assert await AdminStore(rig.apps[0].store.redis).expired(-10_000 * DAY, 10) == []
     assert "Retention keeps it" in (await rig.client().explain("stands")).reasons[0].detail
     await rig.client().erase("stands")
     for order in ({}, {"force": True}, {"comment": "The bank has no such payment."}):
@@ -91,7 +91,7 @@ async def test_what_is_unsettled_or_not_undone_is_kept_once_and_logged(
             await rig.client().erase("unknown", **order)
     await rig.client().erase("unknown", force=True, **order)
     assert await rig.tasks() == []
-    commands = await Upkeep(rig.nodes[0].store.redis).commands("acme", 0, 9)
+    commands = await AdminStore(rig.apps[0].store.redis).commands("acme", 0, 9)
     assert [(c.get("unsettled"), c["not_undone"]) for c in commands] == [
         (None, ["pay"]),
         ("pay", ["pay"]),
@@ -113,10 +113,15 @@ async def leave_open_ends(rig, world):
 
 async def test_an_erased_id_takes_a_few_bytes_and_no_other_id(rig):
     await rig.start(workers=0)
-    upkeep, refs = Upkeep(rig.nodes[0].store.redis), [f"acme:old-{n}" for n in range(12_000)]
+    admin_store, refs = (
+        AdminStore(rig.apps[0].store.redis),
+        [f"acme:old-{n}" for n in range(12_000)],
+    )
     await rig.redis.zadd(rig.key("finished"), dict.fromkeys(refs, "+inf"))
     for start in range(0, len(refs), 1000):
-        fates = await asyncio.gather(*(upkeep.erase(ref, 0) for ref in refs[start : start + 1000]))
+        fates = await asyncio.gather(
+            *(admin_store.erase(ref, 0) for ref in refs[start : start + 1000])
+        )
         assert set(fates) == {"erased"}
 
     sizes = [await rig.redis.memory_usage(key) for key in await rig.redis.keys(rig.key("erased:*"))]
@@ -172,8 +177,8 @@ async def test_a_task_is_kept_until_the_broker_has_its_result(rig):
     await rig.start()
     await rig.submit(task_id="sent")
     await until(rig.has_sent_all)
-    for node in rig.nodes:
-        node.publisher.announce = unavailable
+    for app in rig.apps:
+        app.publisher.announce = unavailable
     await rig.submit(task_id="unsent")
     for name in ("unsent", "sent"):
         await age(rig, name, 31)

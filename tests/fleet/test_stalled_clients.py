@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from handrail.intake import journal
-from handrail.runtime import sending
+from handrail.service import streaming
 from handrail.store import views
 from support.rig import KEYS
 from support.waiting import until
@@ -48,8 +48,8 @@ async def test_stalled_readers_of_a_journal_hold_little_and_are_dropped(
     rig, stall, monkeypatch, accept
 ):
     dropped = []
-    monkeypatch.setattr(sending, "STALLED_AFTER", 1)
-    monkeypatch.setattr(sending, "log_once_a_minute", lambda *line: dropped.append(line))
+    monkeypatch.setattr(streaming, "STALLED_AFTER", 1)
+    monkeypatch.setattr(streaming, "log_once_a_minute", lambda *line: dropped.append(line))
     await rig.start(workers=0)
     await rig.enqueue("t")
     await lengthen(rig)
@@ -66,8 +66,8 @@ async def test_stalled_readers_of_a_journal_hold_little_and_are_dropped(
 
 async def test_a_stalled_reader_of_any_large_response_is_dropped(rig, stall, monkeypatch):
     dropped = []
-    monkeypatch.setattr(sending, "STALLED_AFTER", 1)
-    monkeypatch.setattr(sending, "log_once_a_minute", lambda *line: dropped.append(line))
+    monkeypatch.setattr(streaming, "STALLED_AFTER", 1)
+    monkeypatch.setattr(streaming, "log_once_a_minute", lambda *line: dropped.append(line))
     monkeypatch.setattr(views, "PAGE_BYTES", JOURNAL_BYTES)
     await rig.start(workers=0)
     for _ in range(12):

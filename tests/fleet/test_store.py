@@ -6,14 +6,14 @@ import pytest
 from msgspec import Raw
 from yarl import URL
 
-from handrail.core import events as ev
-from handrail.core.messages import TaskMessage
-from handrail.core.operating import Pause
-from handrail.core.values import to_datetime
-from handrail.runtime.admission import admit
-from handrail.runtime.node import Node, Settings
-from handrail.store import Letter, NewerFormat
-from handrail.store.journal import Commit, Committed, Fenced, Tail
+from handrail.api.admin import Pause
+from handrail.api.messages import TaskMessage
+from handrail.core.model import events as ev
+from handrail.engine.context import AppContext, ServiceSettings
+from handrail.engine.submit.store import admit
+from handrail.store import NewerFormat, OutboxMessage
+from handrail.store.journal import Commit, Committed, Fenced, JournalSlice
+from handrail.util.time import to_datetime
 from support.waiting import until
 
 REF, HOUR = "acme:t", 3_600_000
@@ -49,19 +49,21 @@ async def relay(servers):
 
 
 @pytest.fixture
-async def node(rig, relay):
+async def app(rig, relay):
     rig.configure()
-    node = Node(rig.project, Settings(rig.servers.amqp_url, relay.url, rig.namespace, HOUR))
-    await node.open()
-    yield node
-    await node.store.redis.close()
+    app = AppContext(
+        rig.project, ServiceSettings(rig.servers.amqp_url, relay.url, rig.namespace, HOUR)
+    )
+    await app.open()
+    yield app
+    await app.store.redis.close()
 
 
 @pytest.fixture
-async def store(node):
+async def store(app):
     """Holds one queued task, and nothing sweeps it."""
-    await admit(node, "acme", "t", TASK)
-    return node.store
+    await admit(app, "acme", "t", TASK)
+    return app.store
 
 
 def note(text):
@@ -101,7 +103,7 @@ async def test_a_commit_whose_reply_is_lost_counts_once(rig, store, relay, move,
 
 async def test_a_lapsed_lease_can_neither_commit_nor_be_renewed(rig, store):
     old = await lapsed_claim(store)
-    letters = [Letter("id", Raw(b"{}"), topic="news")]
+    letters = [OutboxMessage("id", Raw(b"{}"), topic="news")]
     late = Commit(REF, 1, old.lease, note("late"), "finish", "succeeded", letters=letters)
     assert await store.journal.commit(late) == Fenced()
     new = await claim(store)
@@ -128,7 +130,7 @@ async def test_a_conflict_changes_nothing_and_returns_what_was_missed(store):
 async def test_of_equal_commits_on_one_version_one_wins(store):
     commit = Commit(REF, 1, None, note("same"), "stay")
     replies = await asyncio.gather(*(store.journal.commit(commit) for _ in range(3)))
-    assert [type(reply) for reply in replies] == [Committed, Tail, Tail]
+    assert [type(reply) for reply in replies] == [Committed, JournalSlice, JournalSlice]
 
 
 async def test_an_outsider_who_finishes_a_task_ends_its_lease(rig, store):
@@ -148,9 +150,9 @@ async def test_two_lapses_make_a_suspect_and_progress_clears_it(store):
     assert (await claim(store, take_suspect=False)).lapses == 0
 
 
-async def test_every_slot_freed_under_max_running_is_a_turn(node, store):
+async def test_every_slot_freed_under_max_running_is_a_turn(app, store):
     for name in "abc":
-        await admit(node, "acme", name, TASK)
+        await admit(app, "acme", name, TASK)
     await store.schedule.limit([("acme", 2, 1)])
     claims = await store.schedule.claim(10, HOUR, True)
     endings = [Commit(c.ref, 1, c.lease, note("end"), "finish", "succeeded") for c in claims]

@@ -6,9 +6,9 @@ import json
 import pytest
 from aiohttp import web
 
-from handrail.runtime.tool_editing import ToolEdit, ToolEditor
-from handrail.sdk.client import HandrailError
-from handrail.store.upkeep import Upkeep
+from handrail.client.clients import HandrailError
+from handrail.intervention.admin.tool_editing import ToolEdit, ToolEditor
+from handrail.store.admin import AdminStore
 from support.rig import KEYS
 from support.waiting import until
 from support.world import calls, says
@@ -26,8 +26,8 @@ class Admin:
 
     @property
     def editor(self):
-        node = self.rig.nodes[0]
-        return ToolEditor(node, node.access.by_key(f"Bearer {self.key}"))
+        app = self.rig.apps[0]
+        return ToolEditor(app, app.access.by_key(f"Bearer {self.key}"))
 
     async def entry(self, name):
         return next((t for t in (await self.editor.catalog()).tools if t.name == name), None)
@@ -47,7 +47,7 @@ class Admin:
             confirm=True,
         )
         review = await self.editor.save(edit)
-        await asyncio.gather(*(node.overlay.latest() for node in self.rig.nodes))
+        await asyncio.gather(*(app.overlay.latest() for app in self.rig.apps))
         return review
 
     async def submit(self, task_id="t", agent="agent"):
@@ -202,7 +202,7 @@ async def test_a_tool_that_moves_to_another_tenant_takes_no_change_along(rig, ac
     entry = await bank.entry("look")
     assert (entry.origin, entry.problem, entry.history) == ("file", None, [])
     assert "acme" not in entry.definition
-    assert rig.nodes[0].project.of("bank").tools["look"].url.endswith("/look")
+    assert rig.apps[0].project.of("bank").tools["look"].url.endswith("/look")
 
 
 async def test_tools_of_one_name_share_no_cache_and_no_breaker(rig, world, acme, bank):
@@ -227,8 +227,8 @@ async def test_saves_of_different_tenants_do_not_make_each_other_start_again(rig
     await rig.start(tenants=tenants(rig), workers=0)
     reviews = await asyncio.gather(acme.save("ship", acme.own()), bank.save("ship", bank.own()))
     assert [review.saved for review in reviews] == [True, True]
-    upkeep = Upkeep(rig.nodes[0].store.redis)
-    assert [len(await upkeep.commands(tenant, 0, 10)) for tenant in ADMINS] == [1, 1]
+    admin_store = AdminStore(rig.apps[0].store.redis)
+    assert [len(await admin_store.commands(tenant, 0, 10)) for tenant in ADMINS] == [1, 1]
 
 
 async def test_changes_that_the_first_release_stored_hold_for_their_tenant(rig, world, acme, bank):
@@ -251,7 +251,7 @@ async def test_changes_that_the_first_release_stored_hold_for_their_tenant(rig, 
 
     assert ((await bank.submit()).status, world.order) == ("succeeded", ["bank"])
     assert [past.by for past in (await bank.entry("ship")).history] == [None, "bank/zelda"]
-    ours, theirs = (rig.nodes[0].project.of(tenant).tools for tenant in ADMINS)
+    ours, theirs = (rig.apps[0].project.of(tenant).tools for tenant in ADMINS)
     assert (sorted(ours), sorted(theirs)) == (["pay", "track"], ["pay", "ship"])
     assert ours["pay"].retries == theirs["pay"].retries == 2
     assert (await bank.save("ship", None)).saved

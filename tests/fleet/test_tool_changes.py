@@ -6,12 +6,12 @@ import json
 import pytest
 from ruamel.yaml import YAML
 
-from handrail.config.changes import Change
-from handrail.core.messages import Refusal
-from handrail.runtime import overlay
-from handrail.runtime.node import Node, Settings
-from handrail.runtime.tool_editing import ToolEdit, ToolEditor
-from handrail.store.upkeep import Upkeep
+from handrail.api.messages import Refusal
+from handrail.config.changes import ToolChange
+from handrail.engine import config_overlay
+from handrail.engine.context import AppContext, ServiceSettings
+from handrail.intervention.admin.tool_editing import ToolEdit, ToolEditor
+from handrail.store.admin import AdminStore
 from support.rig import ACME, KEYS
 from support.waiting import until
 from support.world import calls, says
@@ -30,7 +30,7 @@ PAY = {
 
 @pytest.fixture(autouse=True)
 def surroundings(monkeypatch):
-    monkeypatch.setattr(overlay, "LOOK_EVERY", 0.05)
+    monkeypatch.setattr(config_overlay, "LOOK_EVERY", 0.05)
     monkeypatch.setenv("PAY_KEY", "hunter22")
 
 
@@ -48,10 +48,10 @@ class Desk:
 
     @property
     def tools(self):
-        return self.node.project.of("acme").tools
+        return self.app.project.of("acme").tools
 
     def editor(self, key=KEYS["alice"]):
-        return ToolEditor(self.node, self.node.access.by_key(f"Bearer {key}"))
+        return ToolEditor(self.app, self.app.access.by_key(f"Bearer {key}"))
 
     async def entry(self, name):
         return next((t for t in (await self.editor().catalog()).tools if t.name == name), None)
@@ -71,22 +71,22 @@ class Desk:
 
     async def declare(self, **setup):
         await self.rig.change(**self.setup(**setup))
-        await self.node.change(self.rig.project)
+        await self.app.change(self.rig.project)
 
     async def everyone_follows(self):
-        wanted, nodes = self.node.project.of("acme").tool_data, self.rig.nodes
-        await until(lambda: all(node.project.of("acme").tool_data == wanted for node in nodes))
+        wanted, apps = self.app.project.of("acme").tool_data, self.rig.apps
+        await until(lambda: all(app.project.of("acme").tool_data == wanted for app in apps))
 
 
 @pytest.fixture
 async def desk(rig):
     desk, servers = Desk(rig), rig.servers
     rig.configure(**desk.setup())
-    settings = Settings(servers.amqp_url, servers.redis_url, rig.namespace, 10_000, DEV_KEY)
-    desk.node = Node(rig.project, settings)
-    await desk.node.open()
+    settings = ServiceSettings(servers.amqp_url, servers.redis_url, rig.namespace, 10_000, DEV_KEY)
+    desk.app = AppContext(rig.project, settings)
+    await desk.app.open()
     yield desk
-    await desk.node.store.redis.close()
+    await desk.app.store.redis.close()
 
 
 async def test_an_added_tool_reaches_running_replicas_and_later_ones(rig, world, desk):
@@ -115,8 +115,8 @@ async def test_a_change_keeps_the_files_credentials_unseen_and_a_new_url_gets_no
     assert "hunter22" not in (await desk.editor().catalog()).model_dump_json()
     for n, change in enumerate([{"description": "New."}, {"http": {"url": desk.open_url}}, None]):
         assert (await desk.save("look", change, confirm=True)).saved
-        await desk.node.overlay.latest()
-        await asyncio.gather(*(node.overlay.latest() for node in rig.nodes))
+        await desk.app.overlay.latest()
+        await asyncio.gather(*(app.overlay.latest() for app in rig.apps))
         await rig.submit(task_id=str(n))
     assert [(r.tool, r.http.headers.get("Authorization")) for r in world.requests] == [
         ("look", "Bearer hunter22"),
@@ -214,7 +214,7 @@ async def test_a_bound_is_lowered_on_record_and_an_approver_must_exist(desk):
     assert (await desk.save("pay", {"parameters": AMOUNT | {"properties": cents}})).saved
     review = await desk.save("look", {"level": "write", "approval": {"approvers": ["alise"]}})
     assert "did you mean 'alice'" in review.faults[0]
-    (line,) = await Upkeep(desk.node.store.redis).commands("acme", 0, 10)
+    (line,) = await AdminStore(desk.app.store.redis).commands("acme", 0, 10)
     assert (line["command"], line["by"], line["changed"]) == (
         "change_tool",
         "alice",
@@ -254,7 +254,7 @@ async def test_a_safeguard_that_is_set_aside_leaves_no_call_unapproved(desk, ben
     await desk.declare(pay={"timeout": "2m"} | beneath, bank={})
     assert desk.tools["pay"].level == "critical"
     assert "needs approval" in (await desk.entry("pay")).problem
-    assert desk.node.project.of("bank").tools["pay"].level == "write"
+    assert desk.app.project.of("bank").tools["pay"].level == "write"
 
 
 async def test_who_may_change_what(rig, desk):
@@ -263,7 +263,7 @@ async def test_who_may_change_what(rig, desk):
             desk.editor(key)
     assert (await desk.save("look", {"retries": 0})).saved
     await desk.declare(bank={})
-    assert [desk.node.project.of(t).tools["look"].retries for t in ("acme", "bank")] == [0, 3]
+    assert [desk.app.project.of(t).tools["look"].retries for t in ("acme", "bank")] == [0, 3]
     assert "admin.shared" in (await desk.save("pay", {"retries": 0})).faults[0]
     assert (await desk.save("look", None)).saved
 
@@ -271,7 +271,7 @@ async def test_who_may_change_what(rig, desk):
     assert (await desk.save("pay", {"retries": 0})).saved
     await desk.declare(bank={}, shared=True)
     assert (await desk.save("look", {"retries": 1})).saved
-    assert desk.node.project.of("bank").tools["look"].retries == 1
+    assert desk.app.project.of("bank").tools["look"].retries == 1
     anywhere = await desk.edit("new", {"http": {"url": rig.world.url}}, agents=["agent"])
     assert (await desk.editor(f"{DEV_KEY}.acme").save(anywhere)).saved
 
@@ -291,7 +291,9 @@ async def test_a_replica_follows_a_redis_that_was_restored_and_changed_again(rig
     await desk.save("look", {"retries": 0})
     await rig.redis.delete(rig.key("tool_changes"))
     for after, retries in enumerate([1, 2]):
-        change = Change("pay", "acme/alice", 0, {"retries": retries}, tenant="acme", scoped=True)
-        assert await desk.node.overlay.changes.add(change, after)
-    await desk.node.overlay.latest()
+        change = ToolChange(
+            "pay", "acme/alice", 0, {"retries": retries}, tenant="acme", scoped=True
+        )
+        assert await desk.app.overlay.changes.add(change, after)
+    await desk.app.overlay.latest()
     assert (desk.tools["look"].retries, desk.tools["pay"].retries) == (3, 2)

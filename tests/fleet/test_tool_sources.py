@@ -216,9 +216,11 @@ async def test_an_isolated_call_has_a_fresh_process_even_after_its_parent_died(r
         await rig.submit(task_id=task_id)
         results += [e["result"] for e in await rig.events("call_succeeded", task_id=task_id)]
         if task_id == "b":
-            (nursery,) = (p for p in psutil.Process().children() if str(rig.config) in p.cmdline())
-            nursery.kill()
-            await until(lambda: not nursery.is_running())  # noqa: B023
+            (forkserver,) = (
+                p for p in psutil.Process().children() if str(rig.config) in p.cmdline()
+            )
+            forkserver.kill()
+            await until(lambda: not forkserver.is_running())  # noqa: B023
 
     assert len({pid for pid, *_ in results}) == 3
     assert [rest for _, *rest in results] == [[1, True]] * 3

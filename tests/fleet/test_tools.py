@@ -7,8 +7,8 @@ import json
 import pytest
 from aiohttp import web
 
-from handrail.core.values import MAX_PAYLOAD_BYTES
 from handrail.dev.processes import free_port
+from handrail.util.json import MAX_PAYLOAD_BYTES
 from support.waiting import until
 from support.world import both, calls, says
 
@@ -153,7 +153,7 @@ async def test_a_write_that_times_out_is_unknown(rig, world, python, code):
 async def test_a_write_is_not_sent_after_its_deadline(rig, world, monkeypatch):
     await rig.start(rig.tool("pay", retries=0))
     with monkeypatch.context() as patch:
-        patch.setattr("handrail.core.call.SEND_WINDOW", -1000)
+        patch.setattr("handrail.core.calls.machine.SEND_WINDOW", -1000)
         kind, detail = await first_outcome(rig, world, calls("pay"))
         assert (kind, world.order) == ("retryable", [])
         assert "deadline passed" in detail

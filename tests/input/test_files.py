@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from handrail.config import ConfigError, load
 from handrail.config.documents import MAX_FILE_BYTES, parse_yaml
 from handrail.config.tenants import read_rate
-from handrail.core import events as ev
+from handrail.core.drivers.interpolation import fill
 from handrail.core.fold import replay
-from handrail.core.prompts import render, require_template
-from handrail.core.schema import Schema, require_schema
-from handrail.core.templates import fill
+from handrail.core.model import events as ev
 from handrail.sdk.fields import millis
 from handrail.sdk.placeholders import Filler
+from handrail.util.jinja import render, require_template
+from handrail.util.json_schema import Schema, require_schema
 from support.fuzz import capped, cases, damaged, made_of, values
 
 SHOP = (Path(__file__).parent.parent / "tools" / "shop.openapi.yaml").read_text()

@@ -1,4 +1,4 @@
-"""Past each limit of docs/limits.md, under a cap on memory and time."""
+"""Past each limit of docs/reference/limits.md, under a cap on memory and time."""
 
 import asyncio
 import json
@@ -8,11 +8,11 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from handrail.core import limits
-from handrail.core.messages import Refusal, TaskMessage
-from handrail.core.schema import Schema, require_schema
-from handrail.core.values import MAX_PAYLOAD_BYTES
-from handrail.transport import Transport
+from handrail.api.messages import Refusal, TaskMessage
+from handrail.core.drivers import limits
+from handrail.http_client import HttpClient
+from handrail.util.json import MAX_PAYLOAD_BYTES
+from handrail.util.json_schema import Schema, require_schema
 from support.desk import Desk
 from support.fuzz import capped
 from support.world import both, calls, says
@@ -152,7 +152,7 @@ async def test_nothing_leaves_once_the_last_check_objects(world, body):
     def too_late():
         raise LookupError
 
-    transport, url = Transport(), URL(f"{world.url}/tools/pay")
+    transport, url = HttpClient(), URL(f"{world.url}/tools/pay")
     world.tools["pay"] = lambda _: web.Response(headers={"Set-Cookie": "a=" + "b" * 20_000})
     with pytest.raises(LookupError):
         await transport.send("DELETE", url, {}, body, 30_000, MIB, last_check=too_late)

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from pydantic.alias_generators import to_camel, to_pascal
 
 import handrail
+from handrail.api.messages import Answer, Intervention, Refusal, TaskMessage
 from handrail.config.flows import workflow_flow
 from handrail.config.program import Program
-from handrail.core.messages import Answer, Intervention, Refusal, TaskMessage
 from support.fuzz import cases, damaged
 from support.rig import ACME, KEYS
 from support.waiting import until

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from handrail.config import Model
-from handrail.core.events import ModelCall
+from handrail.core.model.events import ModelCall
+from handrail.http_client import HttpResponse, _read_lines
 from handrail.llm.errors import ModelError
-from handrail.llm.protocols import PROTOCOLS, Setting
+from handrail.llm.protocols import PROTOCOLS, ProtocolOptions
 from handrail.llm.replies import ReplyReader
 from handrail.llm.server import ModelServer, TooLong
 from handrail.llm.wire import Completion, Prompt, tidy
-from handrail.transport import Reply, _read_lines
 from support.desk import taking
 from support.fuzz import capped, cases, damaged, made_of, texts, values
 
@@ -29,7 +29,7 @@ outputs = made_of(
 
 
 def protocol(name, output=None, tgi=False):
-    return PROTOCOLS[name](Setting([FIND], output, tgi))
+    return PROTOCOLS[name](ProtocolOptions([FIND], output, tgi))
 
 
 @cases(200)
@@ -54,7 +54,7 @@ def test_an_argument_that_is_given_twice_is_never_run(name):
 
 
 def test_a_tool_may_have_the_name_that_old_tgi_refuses_with():
-    native = PROTOCOLS["native"](Setting([FIND | {"name": "notify_error"}], None, True))
+    native = PROTOCOLS["native"](ProtocolOptions([FIND | {"name": "notify_error"}], None, True))
     reading = native.read(Completion(calls=[{"name": "notify_error", "arguments": {"q": "a"}}]))
     assert reading.calls == (ModelCall("notify_error", {"q": "a"}),)
 
@@ -155,10 +155,10 @@ class Canned:
 
     async def send(self, method, url, headers, body, timeout, max_bytes, on_line):
         if url.path in LIMITS:
-            return Reply(200, {}, json.dumps(self.limits.get(url.path)).encode())
+            return HttpResponse(200, {}, json.dumps(self.limits.get(url.path)).encode())
         for event in self.events if on_line else ():
             on_line(b"data: " + event)
-        return Reply(200, {}, b"" if on_line else b"".join(self.events[-1:]))
+        return HttpResponse(200, {}, b"" if on_line else b"".join(self.events[-1:]))
 
 
 @cases(150)
@@ -209,4 +209,4 @@ async def test_lines_are_the_same_however_the_network_cuts_them(end, mark, width
 @cases(100)
 @given(made_of("1", ".", "9" * 5000, "²", "-", "Sat, 02 Jan ", "2027", " 10:05:00 ", "GMT", "+"))
 def test_any_retry_after_is_within_an_hour(value):
-    assert 0 <= Reply(429, {"Retry-After": value}, b"").retry_after <= 3_600_000
+    assert 0 <= HttpResponse(429, {"Retry-After": value}, b"").retry_after <= 3_600_000

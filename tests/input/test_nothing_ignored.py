@@ -9,13 +9,14 @@ from uuid import UUID
 
 import pytest
 
+from handrail.api.admin import BulkAbort
+from handrail.api.messages import Answer, Intervention, Refusal, TaskMessage
 from handrail.bus import decoding
 from handrail.config import ConfigError
 from handrail.contracts import generate
-from handrail.core.messages import Answer, Intervention, Refusal, TaskMessage
-from handrail.core.operating import BulkAbort
-from handrail.core.values import digest, to_instant
 from handrail.intervention.amqp import _sent_between
+from handrail.util.hashing import digest
+from handrail.util.time import to_instant
 from support.rig import ACME, KEYS
 from support.world import calls, says
 

@@ -13,10 +13,10 @@ import pytest
 from typing_extensions import TypedDict
 
 from handrail import End, State, Workflow, tool
+from handrail.api.messages import Refusal
 from handrail.config.flows import workflow_flow
 from handrail.config.program import Program
-from handrail.core.messages import Refusal
-from handrail.core.state import Values
+from handrail.core.model.state import Values
 
 
 def hundredfold(value):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from handrail.runtime import wrong_keys
-from handrail.runtime.wrong_keys import Throttled, WrongKeys
+from handrail.service import wrong_keys
+from handrail.service.wrong_keys import Throttled, WrongKeys
 from support.rig import KEYS
 
 

@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from handrail.core import events as ev
+from handrail.core.model import events as ev
 from support.desk import taking
 from support.model_servers import Vllm, in_order, streamed
 from support.world import calls, says

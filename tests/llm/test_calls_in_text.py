@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from handrail.llm.protocols import PROTOCOLS, Setting
+from handrail.llm.protocols import PROTOCOLS, ProtocolOptions
 from handrail.llm.wire import Completion, tidy
 from support import desk as support
 from support.desk import answer_in, call_in, taking
@@ -92,7 +92,9 @@ HONEST = [
 
 
 def read(name, text, output=None, tools=(NOTE,)):
-    return PROTOCOLS[name](Setting(tools, output, tgi=False)).read(Completion(tidy(text, ())[0]))
+    return PROTOCOLS[name](ProtocolOptions(tools, output, tgi=False)).read(
+        Completion(tidy(text, ())[0])
+    )
 
 
 @pytest.mark.parametrize("text", LEFT)

@@ -8,9 +8,9 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from handrail.config import ConfigError
-from handrail.core import events as ev
-from handrail.core import limits
+from handrail.core.drivers import limits
 from handrail.core.fold import replay
+from handrail.core.model import events as ev
 from support.desk import taking
 from support.model_servers import Compatible
 from support.world import both, calls, says

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
-from handrail.core import events as ev
+from handrail.core.model import events as ev
 from handrail.llm import prompt
 from support.desk import PROTOCOLS, answer_in, call_in, taking
 from support.model_servers import Compatible, Vllm, refusal

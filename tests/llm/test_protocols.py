@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handrail.core import events as ev
-from handrail.core.prompts import defuse
-from handrail.llm.protocols import PROTOCOLS, Setting
+from handrail.core.model import events as ev
+from handrail.llm.protocols import PROTOCOLS, ProtocolOptions
 from handrail.llm.protocols.base import recover
-from handrail.llm.transcript import Outcome
+from handrail.llm.transcript import CallRecord
 from handrail.llm.wire import Completion, tidy
+from handrail.util.jinja import defuse
 from support import desk as support
 from support.desk import answer_in, call_in, taking
 from support.model_servers import Compatible
@@ -43,7 +43,7 @@ argument_sets = st.fixed_dictionaries(
 
 
 def protocol(name, output=None):
-    return PROTOCOLS[name](Setting([FIND], output, tgi=False))
+    return PROTOCOLS[name](ProtocolOptions([FIND], output, tgi=False))
 
 
 def read(name, text, output=None):
@@ -166,7 +166,7 @@ def test_a_typed_answer_survives_being_spelled_and_read(name, answer):
 @quick
 @given(arguments=argument_sets)
 def test_a_call_survives_being_spelled_and_read(name, arguments):
-    text = protocol(name).spell_call(Outcome("find", arguments, ""))
+    text = protocol(name).spell_call(CallRecord("find", arguments, ""))
     assert runnable(read(name, text)) == [("find", arguments)]
 
 
@@ -257,6 +257,6 @@ async def test_a_screened_turn_sees_parameters_only_once_it_begins_a_call(
 
 
 def test_a_typed_answer_reaches_the_caller_with_its_markers_unaltered():
-    typed = PROTOCOLS["json"](Setting((), {"type": "object"}, tgi=False))
+    typed = PROTOCOLS["json"](ProtocolOptions((), {"type": "object"}, tgi=False))
     reading = typed.read(Completion('{"final_answer": {"html": "<s>old</s>"}}'))
     assert json.loads(reading.text) == {"html": "<s>old</s>"}

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from handrail.core import events as ev
+from handrail.core.model import events as ev
 from handrail.dev.processes import free_port
 from handrail.llm.errors import ModelError
 from handrail.llm.throttle import Throttle

@@ -2,7 +2,7 @@
 
 import pytest
 
-from handrail.core import events as ev
+from handrail.core.model import events as ev
 from support.desk import taking
 from support.model_servers import in_order, streamed
 from support.world import calls, says

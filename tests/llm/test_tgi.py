@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from handrail.core import events as ev
+from handrail.core.model import events as ev
 from support.desk import PROTOCOLS, answer_in, call_in, taking
 from support.tgi import ALTERNATE, VERSIONS, Failure, Tgi
 from support.world import calls

@@ -11,11 +11,11 @@ import pytest
 from aiohttp import web
 
 from handrail.config import Model
-from handrail.llm.protocols import PROTOCOLS, Setting
+from handrail.http_client import HttpClient
+from handrail.llm.protocols import PROTOCOLS, ProtocolOptions
 from handrail.llm.replies import ReplyReader
 from handrail.llm.server import ModelServer
 from handrail.llm.wire import Constraints, Prompt
-from handrail.transport import Transport
 from support.model_servers import StandIn, event_stream
 
 DATA = os.environ.get("HANDRAIL_TGI_DATA")
@@ -47,7 +47,7 @@ def recorded(name, nulls=True):
 
 @pytest.fixture(params=[True, False], ids=["nulls", "no nulls"])
 async def play(request):
-    transport = Transport()
+    transport = HttpClient()
     async with Playback() as tgi:
 
         async def completion_of(name, stop=()):
@@ -60,7 +60,7 @@ async def play(request):
 
 
 def read(completion):
-    return PROTOCOLS["native"](Setting((), None, tgi=True)).read(completion)
+    return PROTOCOLS["native"](ProtocolOptions((), None, tgi=True)).read(completion)
 
 
 @pytest.mark.parametrize(

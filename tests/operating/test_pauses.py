@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from handrail import HandrailError
-from handrail.core.search import TaskFilter
+from handrail.api.filters import TaskFilter
 from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from handrail import HandrailError
-from handrail.core.search import TaskFilter
-from handrail.intervention.operations import audit, routes
+from handrail.api.filters import TaskFilter
+from handrail.intervention.admin import export, routes
 from support.rig import ACME, KEYS
 from support.waiting import until
 from support.world import calls, says
@@ -87,8 +87,8 @@ async def test_another_tenants_tasks_are_out_of_reach(rig):
 
 
 async def test_the_trail_has_every_journal_and_command(rig, monkeypatch):
-    monkeypatch.setattr(audit, "TASKS_PER_PAGE", 2)
-    monkeypatch.setattr(audit, "COMMANDS_PER_PAGE", 2)
+    monkeypatch.setattr(export, "TASKS_PER_PAGE", 2)
+    monkeypatch.setattr(export, "COMMANDS_PER_PAGE", 2)
     await rig.start()
     for name in "abc":
         await rig.submit(task_id=name, labels={"shop": name})

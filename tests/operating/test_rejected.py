@@ -6,9 +6,8 @@ from contextlib import suppress
 import aio_pika
 import pytest
 
-from handrail import HandrailError
-from handrail.core import judge
-from handrail.intervention.operations import rejected
+from handrail import HandrailError, judge
+from handrail.intervention.admin import rejected
 from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says

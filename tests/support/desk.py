@@ -6,13 +6,13 @@ from contextlib import AsyncExitStack
 
 import msgspec
 
-from handrail.core import events as ev
-from handrail.core.commands import AskModel
 from handrail.core.decide import advance
 from handrail.core.fold import apply, replay
+from handrail.core.model import events as ev
+from handrail.core.model.commands import AskModel
+from handrail.executor import ToolExecutor
+from handrail.http_client import HttpClient
 from handrail.llm import Models, replay_prompts
-from handrail.toolbox import Toolbox
-from handrail.transport import Transport
 from support.rig import Rig
 from support.world import calls
 
@@ -44,15 +44,15 @@ class Desk(AsyncExitStack):
         super().__init__()
         self._rig = Rig(None, world, directory)
         self.tool, self.serve = self._rig.tool, self.enter_async_context
-        self._transport, self.now = Transport(), 1
-        self.push_async_callback(self._transport.close)
+        self._http_client, self.now = HttpClient(), 1
+        self.push_async_callback(self._http_client.close)
 
     def configure(self, *args, **kwargs):
         """As `Rig.configure`."""
         self._rig.configure(*args, **kwargs)
         self.project = self._rig.project
         self.flow = self.project.programs["agent"].flow
-        self.models = Models(self.project.models, self._transport)
+        self.models = Models(self.project.models, self._http_client)
 
     async def run(self, input="Go.", on_text=None, **accepted):
         """Until the task ends, which gives its ending, or needs a person."""
@@ -66,12 +66,15 @@ class Desk(AsyncExitStack):
 
     async def go_on(self, *events, on_text=None):
         self.journal += events
-        task, toolbox = replay(self.journal), Toolbox(self.project, self._transport, lambda: 0)
+        task, executor = (
+            replay(self.journal),
+            ToolExecutor(self.project, self._http_client, lambda: 0),
+        )
 
         def perform(work):
             if isinstance(work, AskModel):
                 return self.models.ask(self.flow, task, work, on_text)
-            return toolbox.invoke(self.flow, task, work.call)
+            return executor.invoke(self.flow, task, work.call)
 
         while True:
             plan = advance(self.flow, task, self.now)

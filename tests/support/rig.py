@@ -17,16 +17,16 @@ import httpx
 from pamqp.commands import Basic
 
 import handrail
+from handrail.api.responses import FINAL_STATUSES
 from handrail.bus import Broker
 from handrail.config import load
-from handrail.core.messages import FINAL_STATUSES
 from handrail.dev.fleet import Fleet
 from handrail.dev.processes import free_port
+from handrail.engine.context import AppContext, ServiceSettings
 from handrail.intake import Intake
 from handrail.intervention import InterventionService
-from handrail.runtime.node import Node, Settings
-from handrail.runtime.service import serve
 from handrail.sdk.fields import millis
+from handrail.service.lifecycle import serve
 from handrail.worker import Worker
 from support.servers import redis_client
 from support.waiting import until
@@ -82,7 +82,7 @@ class Rig:
         self.urls = {name: f"http://127.0.0.1:{port}" for name, port in self.ports.items()}
         self._exits = AsyncExitStack()
         self._clients = {}
-        self.nodes = []
+        self.apps = []
 
     async def __aenter__(self):
         self.http = await self._exits.enter_async_context(
@@ -139,14 +139,16 @@ class Rig:
     async def run(self, service, concurrency=100, grace=0):
         """One replica in this process, with the configuration as it is now."""
         servers, port = self.servers, self.ports.get(service) or free_port()
-        settings = Settings(servers.amqp_url, servers.redis_url, self.namespace, millis(self.lease))
-        node, stopping = Node(self.project, settings), asyncio.Event()
-        self.nodes.append(node)
+        settings = ServiceSettings(
+            servers.amqp_url, servers.redis_url, self.namespace, millis(self.lease)
+        )
+        app, stopping = AppContext(self.project, settings), asyncio.Event()
+        self.apps.append(app)
         built = {
             "intake": Intake,
             "intervention": InterventionService,
-            "worker": lambda node: Worker(node, concurrency, grace),
-        }[service](node)
+            "worker": lambda app: Worker(app, concurrency, grace),
+        }[service](app)
         replica = InProcess(
             port, stopping, asyncio.create_task(serve(built, "127.0.0.1", port, stopping))
         )
@@ -159,8 +161,8 @@ class Rig:
     async def change(self, *args, **kwargs):
         """Configure, and have this process's replicas adopt that before they notice the file."""
         self.configure(*args, **kwargs)
-        for node in self.nodes:
-            await node.change(self.project)
+        for app in self.apps:
+            await app.change(self.project)
 
     async def spawn(self, service, *flags):
         """One replica as a process of its own: `.process` has `.pid`, `.kill()` and `.stop()`."""

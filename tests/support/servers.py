@@ -19,7 +19,7 @@ from handrail.dev.processes import LOOPBACK, StackError, free_port
 from handrail.dev.programs import RABBITMQ, REDIS
 from handrail.dev.server_config import rabbit_files, redis_conf
 from handrail.dev.servers import RABBIT_USER, local_servers, rabbit_answers, redis_answers
-from handrail.store.address import Address
+from handrail.store.redis.address import RedisAddress
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def real_servers(directory, rabbit_settings=None, users=()):
 
 def redis_client(url):
     """A plain async client for any URL that Handrail takes."""
-    address = Address.parse(url)
+    address = RedisAddress.parse(url)
     if not address.sentinels:
         return Redis(**address.primary)
     access = dict(address.sentinels[0])

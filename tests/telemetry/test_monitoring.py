@@ -37,7 +37,7 @@ def test_promtool_agrees(command):
 
 
 def test_every_alert_has_a_case_and_is_in_the_manual():
-    for page in (SHIPPED / "rules.test.yml", ROOT / "docs/telemetry.md"):
+    for page in (SHIPPED / "rules.test.yml", ROOT / "docs/reference/telemetry.md"):
         named = set(re.findall(r"Handrail[A-Z]\w+", page.read_text()))
         assert named == {rule["alert"] for rule in RULES if "alert" in rule}
 
@@ -110,4 +110,7 @@ async def test_every_query_runs_and_names_metrics_that_exist(rig, world, prometh
     exported = set(re.findall(r"^# TYPE (handrail_\w+)", "".join(pages), re.MULTILINE))
     used = " ".join([*QUERIES, *(rule["expr"] for rule in RULES)]).replace("_bucket", "")
     assert set(re.findall(r"handrail_\w+", used)) <= exported
-    assert set(re.findall(r"`(handrail_\w+)", (ROOT / "docs/telemetry.md").read_text())) == exported
+    assert (
+        set(re.findall(r"`(handrail_\w+)", (ROOT / "docs/reference/telemetry.md").read_text()))
+        == exported
+    )

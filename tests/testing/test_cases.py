@@ -269,7 +269,7 @@ def test_a_new_project_passes_its_tests_and_those_of_its_readme_and_the_manual(h
     readme = Path("README.md").read_text().split("```python\n")
     for name, block in zip(("helpdesk.py", "test_helpdesk.py"), readme[1:], strict=True):
         Path(name).write_text(f"{Path(name).read_text()}\n\n{block.partition('```')[0]}")
-    manual = (Path(__file__).parents[2] / "docs/testing.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/testing.md").read_text()
     Path("test_manual.py").write_text("".join(re.findall("(?s)```python test\n(.*?)```", manual)))
     Path("manual.yaml").write_text(re.findall("(?s)```yaml cases\n(.*?)```", manual)[0])
     config = Path("handrail.yaml").read_text()

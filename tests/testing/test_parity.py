@@ -7,10 +7,10 @@ from pathlib import Path
 
 from aiohttp import web
 
-from handrail.core.state import Call as PlannedCall
+from handrail.core.model.state import Call as PlannedCall
 from handrail.testing import read_cases, recording, writing
 from handrail.testing.script import Says, Trouble
-from handrail.testing.tools import Rack
+from handrail.testing.tools import StubRegistry
 from support.waiting import until
 from support.world import both, calls
 
@@ -58,7 +58,7 @@ class OnTheFleet:
     def __init__(self, rig, case):
         self.rig, self.name, self.given = rig, case.name, case.scenario
         self.replies, self.people = deque(self.given.model), deque(self.given.people)
-        self.rack = Rack(rig.project, rig.project.tenants["acme"], self.given.tools, ())
+        self.stubs = StubRegistry(rig.project, rig.project.tenants["acme"], self.given.tools, ())
 
     def model(self):
         match reply := self.replies.popleft():
@@ -72,7 +72,7 @@ class OnTheFleet:
         if self.people and self.people[0].during == request.tool:
             await self.act(None)
         tool, _, role = request.tool.partition(".")
-        outcome = self.rack.take(PlannedCall("", tool, request.body, role or "tool")).outcome
+        outcome = self.stubs.take(PlannedCall("", tool, request.body, role or "tool")).outcome
         if isinstance(outcome, Trouble):
             return web.Response(status=STATUSES[outcome.kind], text=outcome.message)
         return outcome

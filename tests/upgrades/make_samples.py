@@ -120,8 +120,8 @@ async def make(rig):
         await until(lambda name=name: is_ready(name))
     await submit("queued")
     await submit("letter")
-    for node in rig.nodes:
-        node.outbox.post = lambda letters: None  # As if the replica had died before sending.
+    for app in rig.apps:
+        app.outbox.post = lambda letters: None  # As if the replica had died before sending.
     assert await client.abort("letter")
     return {
         "world": rig.world.url,

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from handrail.intervention.operations import retention
-from handrail.runtime.outbox import webhook_queue
+from handrail.engine.outbox import webhook_queue
+from handrail.intervention import retention
 from support.rig import ACME, KEYS
 from support.waiting import until
 from support.world import calls, says
@@ -169,13 +169,13 @@ async def test_a_result_webhook_is_kept_for_a_later_release(rig, world):
     await rig.submit(webhook=hook)
     await rewrite(rig, "t", *NEWER["format"])
     queue = webhook_queue("acme", hook)
-    errands, errand = rig.key(f"errands:{queue}"), rig.key(f"errand:{queue}:acme:t")
-    due = await rig.redis.zscore(errands, "acme:t")
+    deliveries, errand = rig.key(f"errands:{queue}"), rig.key(f"errand:{queue}:acme:t")
+    due = await rig.redis.zscore(deliveries, "acme:t")
     await rig.run("intervention")
 
     async def is_postponed():
         held = await rig.redis.hexists(errand, "holder")
-        return not held and await rig.redis.zscore(errands, "acme:t") >= due + 1000
+        return not held and await rig.redis.zscore(deliveries, "acme:t") >= due + 1000
 
     await until(is_postponed)
     assert await rig.redis.hget(errand, "failures") is None
@@ -194,7 +194,7 @@ async def test_retention_spares_it_and_moves_on(rig):
     await rig.redis.zadd(rig.key("finished"), {f"acme:{n}": 1 for n in (*NEWER, "ordinary")})
 
     async def nothing_is_due():
-        return not await retention.sweep(rig.nodes[0]) and len(await rig.tasks()) == len(NEWER)
+        return not await retention.sweep(rig.apps[0]) and len(await rig.tasks()) == len(NEWER)
 
     await until(nothing_is_due)
     assert {name: await stored(rig, name) for name in NEWER} == before

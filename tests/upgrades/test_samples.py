@@ -8,10 +8,10 @@ from typing import get_args
 import pytest
 from aiohttp import web
 
-from handrail.core.events import RequestKind
-from handrail.core.messages import STATUSES
-from handrail.runtime.commits import OpenTask
-from handrail.runtime.node import Node, Settings
+from handrail.api.responses import STATUSES
+from handrail.core.model.events import RequestKind
+from handrail.engine.context import AppContext, ServiceSettings
+from handrail.engine.task_handle import TaskHandle
 from support.waiting import until
 from upgrades import shop, snapshots
 from upgrades.shop import SAMPLES
@@ -36,18 +36,19 @@ def test_there_is_a_sample_of_every_status_and_request():
 async def test_each_opens_as_it_was_left(rig, snapshot):
     shop.configure(rig)
     await snapshots.load(rig, snapshot, age=0)
-    node = Node(
-        rig.project, Settings(rig.servers.amqp_url, rig.servers.redis_url, rig.namespace, 10_000)
+    app = AppContext(
+        rig.project,
+        ServiceSettings(rig.servers.amqp_url, rig.servers.redis_url, rig.namespace, 10_000),
     )
     try:
-        await node.store.redis.open()
+        await app.store.redis.open()
         for name in snapshot["tasks"]:
-            view = await node.store.views.get(f"acme:{name}")
-            task = await OpenTask.read(node, f"acme:{name}")
+            view = await app.store.views.get(f"acme:{name}")
+            task = await TaskHandle.read(app, f"acme:{name}")
             assert shop.is_as(SAMPLES[name], view), view
             assert bool(task.state.finished) == view.final
     finally:
-        await node.store.redis.close()
+        await app.store.redis.close()
 
 
 async def test_each_finishes_and_repeats_no_write(rig, world, snapshot, tidy):

@@ -1,17 +1,17 @@
 """RabbitMQ, which carries messages and spreads the work."""
 
-from handrail.bus.inbox import Delivery, Inbox
-from handrail.bus.link import Broker, BrokerUnavailable
+from handrail.bus.connection import Broker, BrokerUnavailable
+from handrail.bus.inbox import AmqpMessage, Inbox
 from handrail.bus.publisher import Publisher, QueueRefused, RejectedCopy
-from handrail.bus.turns import TurnListener
+from handrail.bus.wakeups import WakeupListener
 
 __all__ = [
+    "AmqpMessage",
     "Broker",
     "BrokerUnavailable",
-    "Delivery",
     "Inbox",
     "Publisher",
     "QueueRefused",
     "RejectedCopy",
-    "TurnListener",
+    "WakeupListener",
 ]

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pamqp import decode
 from pamqp.common import FieldTable
 
-from handrail.core.dialects import DRY_RUN
+from handrail.api.lenient_input import DRY_RUN
 
 _LONGEST_SHORT_TEXT = 255
 _LAST_SECOND = 2**32 - 1

@@ -14,19 +14,19 @@ from aio_pika.exceptions import (
 )
 from pamqp.common import FieldTable
 
-from handrail.bus.link import Broker, BrokerUnavailable, Link
+from handrail.bus.connection import Broker, BrokerUnavailable, ReconnectingConnection
 
-Delivery: TypeAlias = AbstractIncomingMessage
+AmqpMessage: TypeAlias = AbstractIncomingMessage
 
 PREFETCH = 256
 
 
-class Inbox(Link):
+class Inbox(ReconnectingConnection):
     def __init__(
         self,
         broker: Broker,
         entrance: str,
-        handle: Callable[[Delivery], Awaitable[None]],
+        handle: Callable[[AmqpMessage], Awaitable[None]],
         mark_of_store: Callable[[], Awaitable[int]],
     ) -> None:
         super().__init__(broker, entrance)
@@ -77,19 +77,19 @@ class Inbox(Link):
         for handler in self._handlers:
             handler.cancel()
 
-    async def _on_delivery(self, delivery: Delivery) -> None:
+    async def _on_delivery(self, amqp_message: AmqpMessage) -> None:
         if not self._draining:
             # In a task of our own, which `drain` can wait for.
-            handler = asyncio.create_task(self._handle_and_ack(delivery))
+            handler = asyncio.create_task(self._handle_and_ack(amqp_message))
             self._handlers.add(handler)
             handler.add_done_callback(self._handlers.discard)
 
-    async def _handle_and_ack(self, delivery: Delivery) -> None:
-        await self._handle(delivery)
+    async def _handle_and_ack(self, amqp_message: AmqpMessage) -> None:
+        await self._handle(amqp_message)
         # If the channel has gone, the message comes again, and handlers expect that.
         with suppress(AMQPError, ChannelInvalidStateError, OSError):
-            await delivery.ack()
+            await amqp_message.ack()
 
 
-async def _ignore(_: Delivery) -> None:
+async def _ignore(_: AmqpMessage) -> None:
     pass

@@ -13,9 +13,16 @@ from aiormq.exceptions import DeliveryError
 from msgspec import Struct
 from pamqp.commands import Basic
 
-from handrail.bus.inbox import Delivery
-from handrail.bus.link import QUEUES, TIMEOUT, Broker, BrokerUnavailable, Link
-from handrail.core.values import encode, shorten
+from handrail.bus.connection import (
+    QUEUES,
+    TIMEOUT,
+    Broker,
+    BrokerUnavailable,
+    ReconnectingConnection,
+)
+from handrail.bus.inbox import AmqpMessage
+from handrail.util.json import encode
+from handrail.util.text import shorten
 
 log = logging.getLogger(__name__)
 
@@ -39,21 +46,25 @@ class RejectedCopy(Struct, frozen=True):
     timestamp: datetime | None
 
     @classmethod
-    def of(cls, delivery: Delivery, reason: str, detail: str, seal: str) -> Self:
+    def of(cls, amqp_message: AmqpMessage, reason: str, detail: str, seal: str) -> Self:
         headers = {
             "x-handrail-reason": reason,
             "x-handrail-detail": shorten(detail, 1000),
-            "x-handrail-exchange": delivery.exchange or "",
-            "x-handrail-message-id": delivery.message_id or "",
-            "x-handrail-user": delivery.user_id or "",
+            "x-handrail-exchange": amqp_message.exchange or "",
+            "x-handrail-message-id": amqp_message.message_id or "",
+            "x-handrail-user": amqp_message.user_id or "",
             "x-handrail-seal": seal,
         }
         return cls(
-            delivery.body, headers, delivery.correlation_id, delivery.reply_to, delivery.timestamp
+            amqp_message.body,
+            headers,
+            amqp_message.correlation_id,
+            amqp_message.reply_to,
+            amqp_message.timestamp,
         )
 
 
-class Publisher(Link):
+class Publisher(ReconnectingConnection):
     def __init__(self, broker: Broker) -> None:
         super().__init__(broker, "publisher")
         self._channel: aiormq.Channel
@@ -90,13 +101,13 @@ class Publisher(Link):
             self.restart()  # Declares the queue again, in case it was deleted.
             raise
 
-    def offer_turns(self, count: int) -> None:
+    def announce_runnable(self, count: int) -> None:
         """Tell workers that this many tasks became runnable. If that is lost, they find out."""
         if count:
             self._turns += count
             self._has_turns.set()
 
-    async def send_turns(self) -> NoReturn:
+    async def send_wakeups(self) -> NoReturn:
         """Turns that come up while one message is under way share the next."""
         while True:
             await self._has_turns.wait()

@@ -9,17 +9,10 @@ from msgspec import Struct, convert, to_builtins
 from yarl import URL
 
 from handrail.channels.interface import Host, TryLater, Undeliverable
-from handrail.core.values import (
-    MAX_PAYLOAD_BYTES,
-    Instant,
-    Json,
-    JsonObject,
-    Millis,
-    digest,
-    encode,
-    parse,
-)
-from handrail.transport import NoReply, NotSent, Reply, Transport
+from handrail.http_client import HttpClient, HttpResponse, NoReply, NotSent
+from handrail.util.hashing import digest
+from handrail.util.json import MAX_PAYLOAD_BYTES, Json, JsonObject, encode, parse
+from handrail.util.time import Instant, Millis
 
 T = TypeVar("T")
 
@@ -34,17 +27,17 @@ class StaleToken(TryLater):
 
 
 async def exchange(
-    transport: Transport,
+    http_client: HttpClient,
     method: str,
     url: URL,
     body: bytes | None,
     headers: Mapping[str, str],
     timeout: Millis = TIMEOUT,
-) -> Reply:
+) -> HttpResponse:
     """Raises TryLater for an outage or a rate limit."""
     headers = {"Content-Type": "application/json; charset=utf-8", **headers}
     try:
-        reply = await transport.send(method, url, headers, body, timeout, MAX_PAYLOAD_BYTES)
+        reply = await http_client.send(method, url, headers, body, timeout, MAX_PAYLOAD_BYTES)
     except (NotSent, NoReply) as error:
         raise TryLater(str(error)) from None
     if reply.status in (408, 429) or reply.status >= 500:
@@ -59,7 +52,7 @@ async def call(
 ) -> tuple[int, JsonObject]:
     """The status and the JSON object of a reply, either of which may report an error."""
     content = None if body is None else encode(body)
-    reply = await exchange(host.transport, method, url, content, headers)
+    reply = await exchange(host.http_client, method, url, content, headers)
     if not isinstance(answer := json_or_none(reply.body or b""), dict):
         error = TryLater if reply.status < 300 else Undeliverable
         raise error(f"{url.host} answered HTTP {reply.status} without a JSON object")

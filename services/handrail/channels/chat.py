@@ -9,7 +9,10 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from msgspec import Struct, convert, to_builtins
 
-from handrail.channels.face import Face, Room, clip, render, status_of, visible
+from handrail.api.messages import Refusal
+from handrail.api.responses import Verdict
+from handrail.channels.card_content import CardContent, SizeLimits, clip, render, status_of, visible
+from handrail.channels.i18n import PHRASES
 from handrail.channels.interface import (
     Card,
     Channel,
@@ -22,11 +25,11 @@ from handrail.channels.interface import (
     TryLater,
     Undeliverable,
 )
-from handrail.channels.phrases import PHRASES
-from handrail.channels.settings import Grouped
-from handrail.core.events import Decision
-from handrail.core.messages import Refusal, Verdict
-from handrail.core.values import Json, Millis, digest, to_instant
+from handrail.config.channels import GroupedSettings
+from handrail.core.model.events import Decision
+from handrail.util.hashing import digest
+from handrail.util.json import Json
+from handrail.util.time import Millis, to_instant
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +60,7 @@ class Ticket(Struct, frozen=True):
     task_id: str
     request_id: str
     required: int
-    face: Face
+    face: CardContent
 
 
 class Press(Struct, frozen=True):
@@ -74,30 +77,30 @@ class Press(Struct, frozen=True):
 class Outcome(Struct, frozen=True):
     verdict: Verdict
     text: str  # For the clicker.
-    face: Face | None = None
+    face: CardContent | None = None
     spent: bool = False  # The buttons are of no more use to the clicker,
     ended: bool = False  # or to anyone.
 
 
 class Chat(Channel[S]):
-    room: ClassVar[Room]
+    room: ClassVar[SizeLimits]
     patience: ClassVar[float] = 1.5  # Seconds for a verdict; DingTalk allows two in all.
 
     def __init__(self, settings: S, host: Host) -> None:
         super().__init__(settings, host)
         self.phrases = PHRASES[settings.language]
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._background_tasks: set[asyncio.Task[Any]] = set()
 
     @abstractmethod
-    async def post(self, to: Address, card: Card, face: Face) -> Json:
+    async def post(self, to: Address, card: Card, face: CardContent) -> Json:
         """Show the card in one chat, and return the copy's `ref`."""
 
     @abstractmethod
-    async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+    async def amend(self, copy: Copy, card: Card, face: CardContent, closing: Closing) -> None:
         """Show in one chat how the request ended."""
 
-    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+    async def recount(self, copy: Copy, card: Card, face: CardContent) -> None:
         """Show in one chat how many have approved, and leave the buttons as they are."""
 
     async def tell(self, press: Press, text: str) -> None:
@@ -107,7 +110,9 @@ class Chat(Channel[S]):
         """Runs before a click is judged, and so before the update that it may cause."""
 
     def group_of(self, tenant: str) -> str | None:
-        return self.settings.groups.get(tenant) if isinstance(self.settings, Grouped) else None
+        return (
+            self.settings.groups.get(tenant) if isinstance(self.settings, GroupedSettings) else None
+        )
 
     def status(self, closing: Closing) -> str:
         return status_of(closing, self.settings)
@@ -176,16 +181,16 @@ class Chat(Channel[S]):
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         chore = asyncio.create_task(work)
-        self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
+        self._background_tasks.add(chore)
+        chore.add_done_callback(self._background_tasks.discard)
         return chore
 
     async def close(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(5):
-                while self._chores:
-                    await asyncio.wait(self._chores)
-        for chore in self._chores:
+                while self._background_tasks:
+                    await asyncio.wait(self._background_tasks)
+        for chore in self._background_tasks:
             chore.cancel()
 
     def _addresses(self, card: Card) -> list[Address]:

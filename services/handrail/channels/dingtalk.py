@@ -2,12 +2,14 @@
 
 from yarl import URL
 
-from handrail.channels import settings, sockets
+from handrail.channels import sockets
 from handrail.channels.api import StaleToken, Tokens, call, json_or_none
+from handrail.channels.card_content import CardContent, SizeLimits, clip, utf8_size
 from handrail.channels.chat import Address, Chat, Copy, Press
-from handrail.channels.face import Face, Room, clip, utf8_size
 from handrail.channels.interface import Card, Closing, Host, TryLater, Undeliverable
-from handrail.core.values import Json, JsonObject, as_text, digest
+from handrail.config import channels
+from handrail.util.hashing import digest
+from handrail.util.json import Json, JsonObject, as_text
 
 _CLICKS = "/v1.0/card/instances/callback"
 _CLICK_LASTS = 2000
@@ -15,16 +17,16 @@ _MAX_VALUE = 1000
 _BY_KEY = {"cardUpdateOptions": {"updateCardDataByKey": True, "updatePrivateDataByKey": True}}
 
 
-class DingTalk(Chat[settings.DingTalk]):
-    room = Room(200, 400, arguments=_MAX_VALUE, text=_MAX_VALUE, button=60, size=utf8_size)
+class DingTalk(Chat[channels.DingTalkSettings]):
+    room = SizeLimits(200, 400, arguments=_MAX_VALUE, text=_MAX_VALUE, button=60, size=utf8_size)
     listens = True
 
-    def __init__(self, settings: settings.DingTalk, host: Host) -> None:
+    def __init__(self, settings: channels.DingTalkSettings, host: Host) -> None:
         super().__init__(settings, host)
         self._api = URL(settings.base_url)
         self._tokens = Tokens(host, (settings.client_id, settings.client_secret), self._fetch_token)
 
-    async def post(self, to: Address, card: Card, face: Face) -> Json:
+    async def post(self, to: Address, card: Card, face: CardContent) -> Json:
         track_id = f"{card.id}-{digest(to.id)[:12]}"
         link = face.link if face.link and utf8_size(face.link) <= _MAX_VALUE else ""
         variables = {
@@ -55,10 +57,10 @@ class DingTalk(Chat[settings.DingTalk]):
                 return track_id
         raise Undeliverable(f"DingTalk could not deliver the card to {to.id}")
 
-    async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+    async def amend(self, copy: Copy, card: Card, face: CardContent, closing: Closing) -> None:
         await self._assign(copy, {"status": self.status(closing), **self._buttons({})})
 
-    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+    async def recount(self, copy: Copy, card: Card, face: CardContent) -> None:
         await self._assign(copy, {"footer": face.footer})
 
     async def _assign(self, copy: Copy, variables: JsonObject) -> None:

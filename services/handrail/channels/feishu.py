@@ -6,13 +6,15 @@ from base64 import b64decode
 from aiohttp import web
 from yarl import URL
 
-from handrail.channels import cbc, settings
+from handrail.channels import cbc
 from handrail.channels.api import StaleToken, Tokens, call, is_recent, json_or_none
 from handrail.channels.callbacks import body_of, matches, raw, turn_away
+from handrail.channels.card_content import CardContent, SizeLimits
 from handrail.channels.chat import Address, Chat, Copy, Press
-from handrail.channels.face import Face, Room
 from handrail.channels.interface import Card, Closing, Host, TryLater, Undeliverable
-from handrail.core.values import Json, JsonObject, as_text, digest, encode
+from handrail.config import channels
+from handrail.util.hashing import digest
+from handrail.util.json import Json, JsonObject, as_text, encode
 
 _STYLES = {"approve": "primary", "reject": "danger"}
 _STALE_TOKEN = 99991663
@@ -28,15 +30,17 @@ def _sent_size(text: str) -> int:
     return len(encode(encode(text).decode()))
 
 
-class Feishu(Chat[settings.Feishu]):
-    room = Room(title=200, subtitle=400, arguments=8000, text=8000, button=100, size=_sent_size)
+class Feishu(Chat[channels.FeishuSettings]):
+    room = SizeLimits(
+        title=200, subtitle=400, arguments=8000, text=8000, button=100, size=_sent_size
+    )
 
-    def __init__(self, settings: settings.Feishu, host: Host) -> None:
+    def __init__(self, settings: channels.FeishuSettings, host: Host) -> None:
         super().__init__(settings, host)
         self._api = URL(settings.base_url)
         self._tokens = Tokens(host, (settings.app_id, settings.app_secret), self._fetch_token)
 
-    async def post(self, to: Address, card: Card, face: Face) -> Json:
+    async def post(self, to: Address, card: Card, face: CardContent) -> Json:
         content = self._card(face, _buttons(card, face))
         answer = await self._message(to, content, digest(card.id, to.id))
         match answer:
@@ -44,10 +48,10 @@ class Feishu(Chat[settings.Feishu]):
                 return message_id
         raise TryLater("Feishu's answer held no message id")
 
-    async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+    async def amend(self, copy: Copy, card: Card, face: CardContent, closing: Closing) -> None:
         await self._replace(copy, self._card(face, [_paragraph(self.status(closing))]))
 
-    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+    async def recount(self, copy: Copy, card: Card, face: CardContent) -> None:
         await self._replace(copy, self._card(face, _buttons(card, face)))
 
     async def tell(self, press: Press, text: str) -> None:
@@ -99,7 +103,7 @@ class Feishu(Chat[settings.Feishu]):
                 return {"toast": {"type": style, "content": outcome.text}}
         return {}
 
-    def _card(self, face: Face, ending: list[JsonObject]) -> JsonObject:
+    def _card(self, face: CardContent, ending: list[JsonObject]) -> JsonObject:
         elements: list[JsonObject] = []
         for part in filter(None, (face.arguments, face.text, face.footer)):
             elements += [_paragraph(part), {"tag": "hr"}]
@@ -165,7 +169,7 @@ def _paragraph(text: str) -> JsonObject:
     return {"tag": "div", "text": _plain(text)}
 
 
-def _buttons(card: Card, face: Face) -> list[JsonObject]:
+def _buttons(card: Card, face: CardContent) -> list[JsonObject]:
     return [
         _button(label, _STYLES.get(key), type="callback", value={"card": card.id, "do": key})
         for key, label in face.buttons.items()

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
 from pydantic import Field
 
-from handrail.channels.settings import Settings
-from handrail.core.events import Decision
-from handrail.core.messages import Outgoing, RequestView, Verdict
-from handrail.core.values import Instant, Json, Millis, digest
+from handrail.api.responses import Outgoing, RequestView, Verdict
+from handrail.config.channels import ChannelSettings
+from handrail.core.model.events import Decision
+from handrail.util.hashing import digest
+from handrail.util.json import Json
+from handrail.util.time import Instant, Millis
 
 if TYPE_CHECKING:
     from aiohttp import web
 
-    from handrail.transport import Transport
+    from handrail.http_client import HttpClient
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=ChannelSettings)
 
 
 class ChannelError(Exception):
@@ -101,7 +103,7 @@ class Host(Protocol):
         """The channel's name in the configuration."""
 
     @property
-    def transport(self) -> "Transport": ...
+    def http_client(self) -> "HttpClient": ...
 
     @property
     def store(self) -> SharedStore: ...
@@ -150,12 +152,12 @@ class Channel(ABC, Generic[S]):
         return
 
 
-def open_channel(settings: Settings, host: Host) -> Channel[Any]:
+def open_channel(settings: ChannelSettings, host: Host) -> Channel[Any]:
     """Does no I/O. Raises as `adapter_of` does."""
     return adapter_of(settings)(settings, host)
 
 
-def adapter_of(settings: Settings) -> type[Channel[Any]]:
+def adapter_of(settings: ChannelSettings) -> type[Channel[Any]]:
     """Raises ValueError if a user's own channel cannot be loaded."""
     try:
         adapter = resolve_name(settings.adapter)

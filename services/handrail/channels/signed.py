@@ -9,8 +9,8 @@ from yarl import URL
 
 from handrail.channels.api import exchange
 from handrail.channels.interface import TryLater, Undeliverable
-from handrail.channels.settings import Webhooks
-from handrail.transport import Transport
+from handrail.config.channels import Webhooks
+from handrail.http_client import HttpClient
 
 TIMEOUT = 15_000
 
@@ -49,13 +49,13 @@ def headers_for(secret: str, message_id: str, body: bytes, now: datetime) -> dic
 
 
 async def send_webhook(
-    transport: Transport, webhooks: Webhooks, url: str, message_id: str, body: bytes
+    http_client: HttpClient, webhooks: Webhooks, url: str, message_id: str, body: bytes
 ) -> None:
     """One attempt; use the same id, with no dot, for the next. Raises TryLater or Undeliverable."""
     if not allows(webhooks, url):
         raise Undeliverable("the URL is not among those that the tenant allows for webhooks")
     target, headers = URL(url), headers_for(webhooks.secret, message_id, body, datetime.now(UTC))
-    reply = await exchange(transport, "POST", target, body, headers, TIMEOUT)
+    reply = await exchange(http_client, "POST", target, body, headers, TIMEOUT)
     if reply.status >= 300:
         error = Undeliverable if reply.status == 410 else TryLater
         raise error(f"{target.host} answered HTTP {reply.status}")

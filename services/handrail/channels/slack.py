@@ -6,13 +6,15 @@ from urllib.parse import parse_qs
 from aiohttp import web
 from yarl import URL
 
-from handrail.channels import settings, sockets
+from handrail.channels import sockets
 from handrail.channels.api import call, is_recent, json_or_none
 from handrail.channels.callbacks import body_of, matches, raw, turn_away
+from handrail.channels.card_content import CardContent, SizeLimits
 from handrail.channels.chat import Address, Chat, Copy, Press
-from handrail.channels.face import Face, Room
 from handrail.channels.interface import Card, Closing, Host, TryLater, Undeliverable
-from handrail.core.values import Json, JsonObject, digest
+from handrail.config import channels
+from handrail.util.hashing import digest
+from handrail.util.json import Json, JsonObject
 
 _STYLES = {"approve": {"style": "primary"}, "reject": {"style": "danger"}}
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -31,24 +33,26 @@ def _escaped_size(text: str) -> int:
     return len(text.translate(_ESCAPES).encode("utf-16-le")) // 2
 
 
-class Slack(Chat[settings.Slack]):
-    room = Room(title=150, subtitle=300, arguments=3000, text=3000, button=75, size=_escaped_size)
+class Slack(Chat[channels.SlackSettings]):
+    room = SizeLimits(
+        title=150, subtitle=300, arguments=3000, text=3000, button=75, size=_escaped_size
+    )
 
-    def __init__(self, settings: settings.Slack, host: Host) -> None:
+    def __init__(self, settings: channels.SlackSettings, host: Host) -> None:
         super().__init__(settings, host)
         self.listens = settings.app_token is not None
 
-    async def post(self, to: Address, card: Card, face: Face) -> Json:
+    async def post(self, to: Address, card: Card, face: CardContent) -> Json:
         message = self._with_buttons(card, face)
         answer = await self._call("chat.postMessage", {"channel": to.id, **message})
         return {"channel": answer.get("channel"), "ts": answer.get("ts")}
 
-    async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+    async def amend(self, copy: Copy, card: Card, face: CardContent, closing: Closing) -> None:
         status = self.status(closing)
         blocks = [*self._blocks(face, []), _section(status)]
         await self._call("chat.update", copy.ref | _message(status, blocks))
 
-    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+    async def recount(self, copy: Copy, card: Card, face: CardContent) -> None:
         await self._call("chat.update", copy.ref | self._with_buttons(card, face))
 
     async def tell(self, press: Press, text: str) -> None:
@@ -95,14 +99,14 @@ class Slack(Chat[settings.Slack]):
                 press = Press(card_id, user, key, digest(user, at, card_id, key), chat)
                 self.write_back(press, await self.answer(press))
 
-    def _with_buttons(self, card: Card, face: Face) -> JsonObject:
+    def _with_buttons(self, card: Card, face: CardContent) -> JsonObject:
         buttons = [
             _button(decision, label, value=card.id, **_STYLES.get(decision, {}))
             for decision, label in face.buttons.items()
         ]
         return _message(face.subject, self._blocks(face, buttons))
 
-    def _blocks(self, face: Face, buttons: list[JsonObject]) -> list[JsonObject]:
+    def _blocks(self, face: CardContent, buttons: list[JsonObject]) -> list[JsonObject]:
         if face.link:
             buttons = [*buttons, _button("open", self.phrases.open_link, url=face.link)]
         blocks: list[JsonObject] = [

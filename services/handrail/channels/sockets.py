@@ -11,7 +11,7 @@ import aiohttp
 
 from handrail.channels.api import TIMEOUT, json_or_none
 from handrail.channels.interface import ChannelError, TryLater, Undeliverable
-from handrail.core.values import JsonObject, encode
+from handrail.util.json import JsonObject, encode
 
 log = logging.getLogger(__name__)
 

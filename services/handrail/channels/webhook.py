@@ -3,32 +3,34 @@
 import standardwebhooks
 from aiohttp import web
 
-from handrail.channels import settings
 from handrail.channels.api import json_or_none
 from handrail.channels.callbacks import body_of, turn_away
+from handrail.channels.card_content import CardContent, SizeLimits
 from handrail.channels.chat import Address, Chat, Copy, Press
-from handrail.channels.face import Face, Room
 from handrail.channels.interface import Card, Closing, Undeliverable
 from handrail.channels.signed import send_webhook
-from handrail.core.values import JsonObject, digest, encode, to_datetime
+from handrail.config import channels
+from handrail.util.hashing import digest
+from handrail.util.json import JsonObject, encode
+from handrail.util.time import to_datetime
 
 _UNSETTLED = ("pending", "unconfirmed")
 
 
-class Webhook(Chat[settings.Webhook]):
-    room = Room(title=200, subtitle=400, arguments=4000, text=4000, button=75)
+class Webhook(Chat[channels.WebhookSettings]):
+    room = SizeLimits(title=200, subtitle=400, arguments=4000, text=4000, button=75)
 
     def group_of(self, tenant: str) -> str:
         return tenant  # One message serves all approvers.
 
-    async def post(self, to: Address, card: Card, face: Face) -> None:
+    async def post(self, to: Address, card: Card, face: CardContent) -> None:
         await self._announce("request.opened", card, {"face": face})
 
-    async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+    async def amend(self, copy: Copy, card: Card, face: CardContent, closing: Closing) -> None:
         ending = {"closing": closing.model_dump(), "status": self.status(closing)}
         await self._announce("request.closed", card, {"face": face, **ending})
 
-    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+    async def recount(self, copy: Copy, card: Card, face: CardContent) -> None:
         await self._announce("request.updated", card, {"face": face}, *card.request.approved_by)
 
     async def callback(self, request: web.Request) -> web.Response:
@@ -58,6 +60,6 @@ class Webhook(Chat[settings.Webhook]):
             raise Undeliverable(f"the channel {self.host.name} has no endpoint for {card.tenant}")
         data = {"card_id": card.id, **card.model_dump(mode="json"), **more}
         body = encode({"type": kind, "timestamp": to_datetime(self.host.now()), "data": data})
-        only = settings.Webhooks(endpoint.secret, [endpoint.url])
+        only = channels.Webhooks(endpoint.secret, [endpoint.url])
         message_id = digest(card.id, kind, *edition)
-        await send_webhook(self.host.transport, only, endpoint.url, message_id, body)
+        await send_webhook(self.host.http_client, only, endpoint.url, message_id, body)

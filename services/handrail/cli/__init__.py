@@ -2,14 +2,14 @@
 
 import click
 
-from handrail.cli import cases, check, interventions, local, mcp, operating, services, tasks
+from handrail.cli.commands import admin, check, interventions, local, mcp, services, tasks, testing
 
 SECTIONS: dict[str, tuple[click.Command, ...]] = {
     "Get started": local.COMMANDS,
-    "Test": cases.COMMANDS,
+    "Test": testing.COMMANDS,
     "Tasks": tasks.COMMANDS,
     "Interventions": interventions.COMMANDS,
-    "Operate": operating.COMMANDS,
+    "Operate": admin.COMMANDS,
     "Deploy": (check.check, mcp.mcp, *services.COMMANDS),
 }
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 import click
 
-from handrail.cli.screen import BAD, GOOD, QUIET, Screen
-from handrail.cli.search import is_given
-from handrail.cli.text import Failure, echo_json
-from handrail.core.operating import BATCH, Outcome, Outcomes
-from handrail.core.search import TaskFilter
+from handrail.api.admin import BATCH, Outcome, Outcomes
+from handrail.api.filters import TaskFilter
+from handrail.cli.commands.filters import is_given
+from handrail.cli.render.screen import BAD, GOOD, QUIET, Screen
+from handrail.cli.render.text import CommandError, echo_json
 
 # The task is already as the command would leave it, so a second run is no failure.
 _ALREADY = ("forked", "finished", "stopping")
@@ -43,7 +43,7 @@ def require_consent(question: str, preview: Outcomes | bool = False) -> None:
         return
     if isinstance(preview, Outcomes):
         echo_json(preview.model_dump(mode="json"))
-    raise Failure("nothing was changed; --yes goes ahead without asking")
+    raise CommandError("nothing was changed; --yes goes ahead without asking")
 
 
 def report(result: Outcomes, as_json: bool) -> None:
@@ -54,7 +54,7 @@ def report(result: Outcomes, as_json: bool) -> None:
     else:
         click.echo("There are no such tasks.", err=True)
     if refused := sum(map(_is_refused, result.outcomes)):
-        raise Failure(f"{refused} of {len(result.outcomes)} refused")
+        raise CommandError(f"{refused} of {len(result.outcomes)} refused")
 
 
 def _by_ids(send: Callable[..., Outcomes], ids: Sequence[str], confirm: bool) -> list[Outcome]:

@@ -9,15 +9,16 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from handrail.cli import models
-from handrail.cli.local import INTERRUPTED, local_stack
-from handrail.cli.screen import BAD, GOOD, QUIET, Row, Screen
-from handrail.cli.text import Failure, echo_json
+from handrail.cli import local_model
+from handrail.cli.commands.local import INTERRUPTED, local_stack
+from handrail.cli.render.screen import BAD, GOOD, QUIET, Row, Screen
+from handrail.cli.render.text import CommandError, echo_json
 from handrail.config import ConfigError
-from handrail.core.values import JsonObject, suggest
 from handrail.testing import Case, read_cases
-from handrail.testing.evaluation import Run, evaluate, report, require_models
+from handrail.testing.evaluation import EvaluationRun, evaluate, report, require_models
 from handrail.testing.project import find_config
+from handrail.util.errors import suggest
+from handrail.util.json import JsonObject
 
 
 def run(
@@ -51,9 +52,9 @@ def run(
             try:
                 asyncio.run(require_models(cases, prompts))
             except ValueError as error:
-                raise Failure(f"{error}\nChoose one with --model, or use --replay.") from None
+                raise CommandError(f"{error}\nChoose one with --model, or use --replay.") from None
 
-        def on_run(run: Run) -> None:
+        def on_run(run: EvaluationRun) -> None:
             verdict, colour = ("FAILED", BAD) if run.faults else ("passed", GOOD)
             prompt = f" ({run.prompt})" if len(prompts) > 1 else ""
             progress.rows([Row(verdict, run.case.name + prompt, colour)])
@@ -78,7 +79,7 @@ def _read(file: Path, config: Path) -> list[Case]:
     try:
         return read_cases(file, config=config)
     except ConfigError as error:
-        raise Failure(str(error)) from None
+        raise CommandError(str(error)) from None
 
 
 def _chosen(given: Sequence[str], known: Collection[str], flag: str) -> list[str]:
@@ -89,10 +90,12 @@ def _chosen(given: Sequence[str], known: Collection[str], flag: str) -> list[str
 
 @contextmanager
 def _serving(choice: str, name: str | None, config: Path, screen: Screen) -> Iterator[None]:
-    if "${" + models.URL_VARIABLE not in config.read_text(errors="replace"):
-        detail = f"{config} does not use ${{{models.URL_VARIABLE}}}, so this would have no effect"
+    if "${" + local_model.URL_VARIABLE not in config.read_text(errors="replace"):
+        detail = (
+            f"{config} does not use ${{{local_model.URL_VARIABLE}}}, so this would have no effect"
+        )
         raise click.BadParameter(detail, param_hint="--model")
-    with TemporaryDirectory() as logs, models.serving(choice, name, Path(logs), screen) as env:
+    with TemporaryDirectory() as logs, local_model.serving(choice, name, Path(logs), screen) as env:
         os.environ.update(env)
         yield
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from handrail.cli.journal import unnumbered
-from handrail.cli.screen import PERSON, Row, Screen
-from handrail.cli.text import json_or_text, spelled
-from handrail.cli.views import request_rows
+from handrail.api.messages import Refusal
+from handrail.cli.render.journal import unnumbered
+from handrail.cli.render.screen import PERSON, Row, Screen
+from handrail.cli.render.text import json_or_text, spelled
+from handrail.cli.render.views import request_rows
+from handrail.client import Client
+from handrail.client.task_api import Envelope
 from handrail.core.fold import replay
-from handrail.core.messages import Refusal
-from handrail.core.values import Json, JsonObject
-from handrail.sdk import Client
-from handrail.sdk.operations import Envelope
+from handrail.util.json import Json, JsonObject
 
 
 class Target:

@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from handrail.config.documents import ConfigError, validated
 from handrail.config.file import VARIABLE
 from handrail.config.strictness import loosened
-from handrail.core.values import Instant, Json, JsonObject, as_text
 from handrail.sdk import Tool
 from handrail.sdk.endpoints import FRAMING_HEADERS
 from handrail.sdk.placeholders import is_tenants
+from handrail.util.json import Json, JsonObject, as_text
+from handrail.util.time import Instant
 
 AS_IN_THE_FILE = "as in the file"
 ENDPOINTS = {"tool": "http", "undo": "undo", "guard": "guard", "reconcile": "reconcile"}
@@ -24,7 +25,7 @@ _RUNS_CODE = ("function", "mcp", "isolated", "needs", "clean")
 _UNSHOWN = (*ENDPOINTS.values(), *_RUNS_CODE)  # They can hold secrets.
 
 
-class Change(Struct, frozen=True, omit_defaults=True):
+class ToolChange(Struct, frozen=True, omit_defaults=True):
     """A stored format. Of one tenant's changes to a tool, the latest is the one that counts."""
 
     tool: str
@@ -43,17 +44,17 @@ class Change(Struct, frozen=True, omit_defaults=True):
         return self.by.partition("/")[0]
 
 
-def by_tenant(history: Iterable[Change]) -> dict[str | None, list[Change]]:
+def by_tenant(history: Iterable[ToolChange]) -> dict[str | None, list[ToolChange]]:
     """Groups stored changes by the tenant that they hold for. None has those for all tenants."""
-    groups: dict[str | None, list[Change]] = defaultdict(list)
+    groups: dict[str | None, list[ToolChange]] = defaultdict(list)
     for change in _with_tenants(history):
         groups[change.tenant].append(change)
     return dict(groups)
 
 
-def _with_tenants(history: Iterable[Change]) -> Iterator[Change]:
+def _with_tenants(history: Iterable[ToolChange]) -> Iterator[ToolChange]:
     """Fills in the tenant of changes stored by 0.1.0, which kept one change per tool name."""
-    standing: dict[str, Change] = {}
+    standing: dict[str, ToolChange] = {}
     for change in history:
         if change.scoped:
             yield change
@@ -64,13 +65,13 @@ def _with_tenants(history: Iterable[Change]) -> Iterator[Change]:
         elif change.agents and tenant is None:
             tenant = (replaced.tenant if replaced else None) or change.authors_tenant
         if replaced and replaced.tenant != tenant:
-            yield Change(change.tool, change.by, change.at, None, tenant=replaced.tenant)
+            yield ToolChange(change.tool, change.by, change.at, None, tenant=replaced.tenant)
         yield (placed := replace(change, tenant=tenant))
         if placed.settings is not None:
             standing[change.tool] = placed
 
 
-def in_force(history: Iterable[Change]) -> dict[str, Change]:
+def in_force(history: Iterable[ToolChange]) -> dict[str, ToolChange]:
     """Returns the change that counts for each tool, given the history of one tenant."""
     latest = {change.tool: change for change in history}
     return {name: change for name, change in latest.items() if change.settings is not None}
@@ -93,7 +94,7 @@ def _written(value: Any) -> Json:
     }
 
 
-def changed_tool(declared: Tool | None, change: Change) -> Tool:
+def changed_tool(declared: Tool | None, change: ToolChange) -> Tool:
     """Applies a change to a tool, or builds an added tool. Raises ConfigError."""
     settings = change.settings or {}
     if faults := list(_forbidden(settings)):

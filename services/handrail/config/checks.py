@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from types import NoneType
 
-from handrail.core import graph
-from handrail.core.flow import (
+from handrail.core.drivers.interpolation import PLACEHOLDER
+from handrail.core.model import graph
+from handrail.core.model.flow import (
     AgentStep,
     AnyStep,
     Approval,
@@ -18,9 +19,8 @@ from handrail.core.flow import (
     SleepStep,
     ToolStep,
 )
-from handrail.core.templates import PLACEHOLDER
-from handrail.core.values import suggest
 from handrail.sdk import Tool
+from handrail.util.errors import suggest
 
 log = logging.getLogger(__name__)
 
@@ -173,10 +173,10 @@ def _is_dead_end(flow: Flow, name: str) -> bool:
 
 
 def _loops(flow: Flow) -> Iterator[str]:
-    unbounded = {name for name, step in flow.steps.items() if not step.max_visits}
+    unlimited = {name for name, step in flow.steps.items() if not step.max_visits}
     try:
         TopologicalSorter(
-            {name: unbounded.intersection(graph.edges(flow, name)) for name in sorted(unbounded)}
+            {name: unlimited.intersection(graph.edges(flow, name)) for name in sorted(unlimited)}
         ).prepare()
     except CycleError as error:
         yield f"the loop {' -> '.join(error.args[1][::-1])} needs max_visits on one of its steps"

@@ -12,7 +12,8 @@ from ruamel.yaml import YAML, MappingNode, Node, ScalarNode
 from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from handrail.core.values import DEEPEST, Json, explain, parse
+from handrail.util.errors import describe_errors
+from handrail.util.json import MAX_DEPTH, Json, parse
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ MAX_ALIASED = 4 << 20  # What aliases may add, in characters.
 
 _NODE = 8  # What a node counts for, besides its text.
 _TAG = "tag:yaml.org,2002:"
-_TOO_DEEP = f"more than {DEEPEST} levels of nesting"
+_TOO_DEEP = f"more than {MAX_DEPTH} levels of nesting"
 # Text from a web page has non-breaking spaces, which YAML would take for parts of names.
 _LAYOUT = re.compile(r"(?m)(?:^|(?<=[:,\[{-]))[ \xa0]+|(?<![ \xa0])[ \xa0]++(?=[#\]}\r\"']|$)")
 # What usually lies behind a syntax error on a line, or on the one before.
@@ -79,7 +80,10 @@ def validated(path: Path, shape: type[T], data: Any) -> T:
     try:
         return TypeAdapter(shape).validate_python(data)
     except ValidationError as error:
-        faults = [re.sub(r"dictionary or an instance of \w+", "mapping", f) for f in explain(error)]
+        faults = [
+            re.sub(r"dictionary or an instance of \w+", "mapping", f)
+            for f in describe_errors(error)
+        ]
         raise ConfigError(path, faults) from None
 
 
@@ -169,10 +173,10 @@ class _Survey:
             self._aliased += known[0]
         elif isinstance(node, ScalarNode):
             known = _NODE + len(node.value), 0
-        elif level < DEEPEST:
+        elif level < MAX_DEPTH:
             parts = [self.measure(part, level + 1) for part in _parts(node)] or [(0, 0)]
             known = _NODE + sum(size for size, _ in parts), 1 + max(depth for _, depth in parts)
-        if not known or level + known[1] > DEEPEST:
+        if not known or level + known[1] > MAX_DEPTH:
             raise _fault(node, f"{_TOO_DEEP}, or an anchor that holds itself")
         if self._aliased > MAX_ALIASED:
             raise _fault(node, f"aliases may add at most {MAX_ALIASED >> 20} MiB")

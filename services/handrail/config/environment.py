@@ -3,11 +3,12 @@
 from pydantic import ValidationError
 
 from handrail.config.project import Project
-from handrail.core.environment import Environment, Unrepeatable
-from handrail.core.flow import Flow, Tool
-from handrail.core.state import Call, Values
-from handrail.core.values import JsonObject, explain
+from handrail.core.calls.environment import Environment, Unrepeatable
+from handrail.core.model.flow import Flow, Tool
+from handrail.core.model.state import Call, Values
 from handrail.sdk.functions import Function
+from handrail.util.errors import describe_errors
+from handrail.util.json import JsonObject
 
 
 class ProjectEnvironment(Environment):
@@ -53,5 +54,5 @@ def _resolved(function: Function, call: Call) -> JsonObject:
 
 def validator_fault(error: BaseException) -> str:
     if isinstance(error, ValidationError):
-        return "; ".join(explain(error))
+        return "; ".join(describe_errors(error))
     return f"a validator raised {type(error).__name__}"

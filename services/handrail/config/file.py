@@ -10,13 +10,13 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, PlainValidator, PositiveInt
 
-from handrail.channels.settings import ChannelSettings
+from handrail.config.channels import AnyChannelSettings
 from handrail.config.documents import ConfigError, Number, read_yaml, validated
 from handrail.config.sources import McpSource, OpenApiSource
 from handrail.config.tenants import Tenant
-from handrail.core.values import JsonObject
 from handrail.sdk import Agent, Breaker, Tool
 from handrail.sdk.fields import Duration, Name, definition, millis, require_http_url, shaped
+from handrail.util.json import JsonObject
 
 __all__ = ["VARIABLE", "ConfigError", "ConfigFile", "Model", "Number", "from_document", "read"]
 
@@ -112,7 +112,7 @@ class ConfigFile:
     archive: Path | None = None
     """A directory that gets each task's journal before retention erases it."""
     tenants: Mapping[Name, Tenant] = field(default_factory=dict)
-    channels: Mapping[Name, ChannelSettings] = field(default_factory=dict)
+    channels: Mapping[Name, AnyChannelSettings] = field(default_factory=dict)
 
 
 def read(path: Path) -> ConfigFile:

@@ -6,16 +6,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from handrail.core import builtins, graph
-from handrail.core import flow as data
-from handrail.core.schema import closed
-from handrail.core.values import JsonObject, suggest
+from handrail.core.drivers import builtins
+from handrail.core.model import flow as data
+from handrail.core.model import graph
 from handrail.sdk import Agent, Ask, End, Next, Sleep, Tool, Workflow
 from handrail.sdk.agents import AgentUse
 from handrail.sdk.fields import millis
 from handrail.sdk.functions import WithoutTitles
 from handrail.sdk.tools import Use
 from handrail.sdk.workflows import Step
+from handrail.util.errors import suggest
+from handrail.util.json import JsonObject
+from handrail.util.json_schema import closed
 
 Tools = Mapping[str, data.Tool]
 

@@ -15,16 +15,17 @@ from typing import Any, TypeVar
 import msgspec
 
 from handrail.config import changes, checks, flows
-from handrail.config.changes import Change, in_force
+from handrail.config.changes import ToolChange, in_force
 from handrail.config.documents import ConfigError
 from handrail.config.program import Program
 from handrail.config.project import Project
 from handrail.config.strictness import bears_on_safety
 from handrail.config.tenant_values import may_use
-from handrail.core import builtins
-from handrail.core.flow import REQUESTER
-from handrail.core.values import JsonObject, suggest
+from handrail.core.drivers import builtins
+from handrail.core.model.flow import REQUESTER
 from handrail.sdk import Agent, Tool
+from handrail.util.errors import suggest
+from handrail.util.json import JsonObject
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -98,7 +99,7 @@ class Layer:
     declared: Declared
     tenant: str | None
     base: Project
-    history: Sequence[Change]
+    history: Sequence[ToolChange]
     project: Project
     tools: Mapping[str, Tool] = field(default_factory=dict)  # Those added or changed here.
     agents: Mapping[str, Agent] = field(default_factory=dict)  # Those given an added tool.
@@ -106,7 +107,7 @@ class Layer:
 
     @classmethod
     def lay(
-        cls, declared: Declared, tenant: str | None, base: Project, history: Sequence[Change]
+        cls, declared: Declared, tenant: str | None, base: Project, history: Sequence[ToolChange]
     ) -> "Layer":
         """Applies each change that counts, and sets aside those that would now be refused."""
         layer, problems = cls(declared, tenant, base, history, base), {}
@@ -120,18 +121,18 @@ class Layer:
                 problems[name] = f"applying it raised {type(error).__name__}"
             if _leaves_unguarded(layer.beneath(change), change):
                 with suppress(ConfigError):
-                    layer = layer.apply(Change(name, change.by, change.at, _NEEDS_APPROVAL))
+                    layer = layer.apply(ToolChange(name, change.by, change.at, _NEEDS_APPROVAL))
                     problems[name] += "; each call needs approval until it is saved or restored"
         project = replace(layer.project, interchangeable=set(layer._interchangeable()))
         return replace(layer, project=project, problems=problems)
 
-    def beneath(self, change: Change) -> Tool | None:
+    def beneath(self, change: ToolChange) -> Tool | None:
         """Returns the tool that a change starts from. An added tool starts from nothing."""
         if change.agents or not self.declared.has_tool(self.tenant, change.tool):
             return None
         return self.base.tools[change.tool]
 
-    def apply(self, change: Change) -> "Layer":
+    def apply(self, change: ToolChange) -> "Layer":
         """Changes a tool that this layer has not changed yet. Raises ConfigError.
 
         Only the programs that have the tool are compiled again, and only those of this layer's
@@ -189,7 +190,7 @@ class Layer:
     def _agent(self, name: str) -> Agent:
         return self.agents.get(name) or self.declared.agents[name]
 
-    def _misplaced(self, change: Change) -> Iterator[str]:
+    def _misplaced(self, change: ToolChange) -> Iterator[str]:
         name, declared = change.tool, self.declared
         exists = declared.has_tool(self.tenant, name) or name in builtins.TOOLS
         if exists and name not in declared.project.file.tools:
@@ -209,7 +210,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Layers:
-    history: Sequence[Change]  # As it is stored.
+    history: Sequence[ToolChange]  # As it is stored.
     shared: Layer
     by_tenant: Mapping[str, Layer]  # Only tenants that have changed something.
     project: Project
@@ -226,7 +227,7 @@ class Layers:
         return layer or Layer.lay(self.declared, tenant, self.shared.project, ())
 
 
-def lay_over(file: Project, history: Sequence[Change], last: Layers | None = None) -> Layers:
+def lay_over(file: Project, history: Sequence[ToolChange], last: Layers | None = None) -> Layers:
     """Lays all stored changes over the file's project, reusing the layers of `last` that hold."""
     declared = last.declared if last and last.declared.project is file else Declared(file)
     histories = changes.by_tenant(history)
@@ -262,7 +263,7 @@ def _channel(tool: Tool | None) -> str | None:
     return tool.approval.via if tool and tool.approval else None
 
 
-def _leaves_unguarded(tool: Tool | None, lost: Change) -> bool:
+def _leaves_unguarded(tool: Tool | None, lost: ToolChange) -> bool:
     """An admin relies on a safeguard that is gone, and no person would see the calls."""
     if tool is None or tool.approval or tool.level == "critical":
         return False

@@ -6,8 +6,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from handrail.config.documents import ConfigError, read_data
-from handrail.core.values import Json, JsonObject, suggest
 from handrail.sdk.endpoints import FRAMING_HEADERS
+from handrail.util.errors import suggest
+from handrail.util.json import Json, JsonObject
 
 _METHODS = ("get", "post", "put", "patch", "delete")
 _FORM = "application/x-www-form-urlencoded"

@@ -8,24 +8,19 @@ from typing import Any
 from msgspec.structs import replace
 from pydantic import ValidationError
 
+from handrail.api.lenient_input import DRY_RUN, dry_run_key, normalize_keys
+from handrail.api.messages import Refusal
 from handrail.config.flows import tools_within
-from handrail.core import graph
-from handrail.core.dialects import DRY_RUN, dry_run_key, respelt
-from handrail.core.flow import AgentStep, AnyStep, Flow
+from handrail.core.drivers.interpolation import PLACEHOLDER
 from handrail.core.masking import Mask
-from handrail.core.messages import Refusal
-from handrail.core.templates import PLACEHOLDER
-from handrail.core.values import (
-    Json,
-    JsonObject,
-    Millis,
-    digest,
-    encode,
-    explain,
-    squashed,
-    suggest,
-)
+from handrail.core.model import graph
+from handrail.core.model.flow import AgentStep, AnyStep, Flow
 from handrail.sdk import Workflow
+from handrail.util.errors import describe_errors, suggest
+from handrail.util.hashing import digest
+from handrail.util.json import Json, JsonObject, encode
+from handrail.util.text import normalize
+from handrail.util.time import Millis
 
 
 @dataclass(frozen=True)
@@ -48,7 +43,9 @@ class Program:
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        return {squashed(name): name for name in self.inputs} | {name: name for name in self.inputs}
+        return {normalize(name): name for name in self.inputs} | {
+            name: name for name in self.inputs
+        }
 
     @cached_property
     def own_tools(self) -> tuple[str, ...]:
@@ -107,7 +104,7 @@ class Program:
             wanted = ", ".join(self.inputs)
             raise Refusal("invalid", f"input: {self.flow.name} takes an object with {wanted}")
         try:
-            given = respelt(given, self._spellings, self.inputs)
+            given = normalize_keys(given, self._spellings, self.inputs)
         except ValueError as error:
             raise Refusal("invalid", f"input.{error}") from None
         for name in given:
@@ -119,7 +116,9 @@ class Program:
         try:
             state = self.workflow.state.model_validate(given, by_name=True)
         except ValidationError as error:
-            raise Refusal("invalid", "; ".join(f"input.{f}" for f in explain(error))) from None
+            raise Refusal(
+                "invalid", "; ".join(f"input.{f}" for f in describe_errors(error))
+            ) from None
         dumped: JsonObject = state.model_dump(mode="json", by_alias=False, round_trip=True)
         for tool, name, alters in self._second_conversions:
             if alters(dumped[name]):

@@ -10,17 +10,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from handrail.channels.settings import Settings as ChannelSettings
 from handrail.config import checks, flows, references, sources, tenant_values
+from handrail.config.channels import ChannelSettings as ChannelSettings
 from handrail.config.file import ConfigError, ConfigFile, Model, read
 from handrail.config.program import Program
 from handrail.config.tenants import Tenant
-from handrail.core import builtins
-from handrail.core import flow as data
-from handrail.core.schema import has_path
-from handrail.core.values import JsonObject, Millis, explain
+from handrail.core.drivers import builtins
+from handrail.core.model import flow as data
 from handrail.sdk import Agent, Tool, Workflow
 from handrail.sdk.fields import millis
+from handrail.util.errors import describe_errors
+from handrail.util.json import JsonObject
+from handrail.util.json_schema import has_path
+from handrail.util.time import Millis
 
 DEFAULT_TENANT = "default"
 
@@ -193,7 +195,7 @@ def imported(path: Path, modules: Sequence[str]) -> Iterator[Definition]:
 
 
 def _describe(error: Exception, directory: str) -> str:
-    what = "; ".join(explain(error)) if isinstance(error, ValidationError) else str(error)
+    what = "; ".join(describe_errors(error)) if isinstance(error, ValidationError) else str(error)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if frame.filename.startswith(directory) and "site-packages" not in frame.filename:
             return f"{Path(frame.filename).name}, line {frame.lineno}: {what}"

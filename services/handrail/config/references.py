@@ -8,7 +8,7 @@ from handrail.config import checks
 from handrail.config.file import ConfigFile, Model
 from handrail.config.program import Program
 from handrail.config.tenants import Tenant, hashed
-from handrail.core.values import misspelt, suggest
+from handrail.util.errors import misspelt, suggest
 
 
 def faults(

@@ -13,10 +13,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from handrail.config.openapi import Document
-from handrail.core.values import JsonObject, explain, parse, suggest
 from handrail.sdk import McpServer, Tool
 from handrail.sdk.endpoints import Headers, UrlTemplate
 from handrail.sdk.fields import definition
+from handrail.util.errors import describe_errors, suggest
+from handrail.util.json import JsonObject, parse
 
 
 def _by_name(chosen: Any) -> Any:
@@ -79,7 +80,7 @@ def _each(
         try:
             yield TypeAdapter(Tool).validate_python({"name": plain} | describe(name, settings))
         except ValueError as error:
-            lines = explain(error) if isinstance(error, ValidationError) else [str(error)]
+            lines = describe_errors(error) if isinstance(error, ValidationError) else [str(error)]
             faults += (f"{place}.tools.{name}: {line}" for line in lines)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, get_args
 
-from handrail.core.flow import REQUESTER, Level
-from handrail.core.values import Json, JsonObject, encode
+from handrail.core.model.flow import REQUESTER, Level
 from handrail.sdk import Approval, Tool
 from handrail.sdk.fields import millis
+from handrail.util.json import Json, JsonObject, encode
 
 # Any other setting counts as loosened by every change, unless `_NO_LOOSER` knows better.
 _HARMLESS = {

@@ -8,12 +8,13 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
-from handrail.channels.settings import Webhooks
-from handrail.core.dialects import DRY_RUN
-from handrail.core.flow import REQUESTER
-from handrail.core.messages import is_own_field
-from handrail.core.values import Millis, suggest
+from handrail.api.lenient_input import DRY_RUN
+from handrail.api.messages import is_own_field
+from handrail.config.channels import Webhooks
+from handrail.core.model.flow import REQUESTER
 from handrail.sdk.fields import Duration, Name, definition, millis, require_filled, require_http_url
+from handrail.util.errors import suggest
+from handrail.util.time import Millis
 
 Scope: TypeAlias = Literal["submit", "read", "intervene", "admin"]
 

@@ -2,15 +2,17 @@
 
 from msgspec import Struct
 
-from handrail.core import events as ev
-from handrail.core import limits, requests, undo, workflow
-from handrail.core.call import Moment
-from handrail.core.commands import Command, Invoke, Wait, Work
-from handrail.core.environment import NO_CODE, Environment
-from handrail.core.flow import Flow
+from handrail.core import requests
+from handrail.core.calls import undo
+from handrail.core.calls.environment import NO_CODE, Environment
+from handrail.core.calls.machine import DecisionContext
+from handrail.core.drivers import limits, workflow
 from handrail.core.fold import apply_all
-from handrail.core.state import TaskState
-from handrail.core.values import Instant
+from handrail.core.model import events as ev
+from handrail.core.model.commands import Command, Invoke, Wait, Work
+from handrail.core.model.flow import Flow
+from handrail.core.model.state import TaskState
+from handrail.util.time import Instant
 
 
 class Plan(Struct, frozen=True):
@@ -22,7 +24,7 @@ class Plan(Struct, frozen=True):
     wait: Wait | None = None
 
 
-def decide(at: Moment) -> list[Command]:
+def decide(at: DecisionContext) -> list[Command]:
     flow, task, now = at.flow, at.task, at.now
     if task.finished:
         return []
@@ -46,7 +48,7 @@ def advance(flow: Flow, task: TaskState, now: Instant, environment: Environment 
     """Decide until the task needs the outside world."""
     decided: list[ev.AnyEvent] = []
     while True:
-        commands = decide(Moment(flow, task, now, environment))
+        commands = decide(DecisionContext(flow, task, now, environment))
         events = [ev.stamp(command, now) for command in commands if isinstance(command, ev.Event)]
         if not events:
             break
@@ -89,10 +91,12 @@ def give_up(flow: Flow, task: TaskState, now: Instant) -> list[ev.AnyEvent]:
     if task.stop:
         return [ev.Stopping(task.stop.ending, undo=False, at=now)]
     error = ev.Problem("kills_workers", f"its worker was lost again and again in {task.visit.step}")
-    return [ev.stamp(undo.fail(Moment(flow, task, now), ev.Ending("failed", error=error)), now)]
+    return [
+        ev.stamp(undo.fail(DecisionContext(flow, task, now), ev.Ending("failed", error=error)), now)
+    ]
 
 
-def _expire(at: Moment, request: ev.Request) -> list[Command]:
+def _expire(at: DecisionContext, request: ev.Request) -> list[Command]:
     expiry = requests.expire(at.flow, at.task, request)
     if expiry.then != "abort":
         return [expiry]

@@ -1,13 +1,15 @@
 """Opens requests to people, and decides what silence means."""
 
-from handrail.core import approval as approvals
-from handrail.core import changes, gated, repeats
-from handrail.core import events as ev
-from handrail.core.commands import Command, Wait
-from handrail.core.flow import ANY_OPERATOR, REQUESTER, SUBMITTER, Flow
-from handrail.core.state import Call, TaskState
-from handrail.core.templates import fill
-from handrail.core.values import Instant, digest
+from handrail.core.approvals import approval_steps, changes
+from handrail.core.approvals import policy as approvals
+from handrail.core.calls import repeats
+from handrail.core.drivers.interpolation import fill
+from handrail.core.model import events as ev
+from handrail.core.model.commands import Command, Wait
+from handrail.core.model.flow import ANY_OPERATOR, REQUESTER, SUBMITTER, Flow
+from handrail.core.model.state import Call, TaskState
+from handrail.util.hashing import digest
+from handrail.util.time import Instant
 
 DEFAULT_ANSWERERS = (SUBMITTER, REQUESTER, ANY_OPERATOR)
 
@@ -40,7 +42,7 @@ def for_approval(
         remind_at=deadline - approval.remind_before if approval.remind_before else None,
         via=approval.via,
         buttons=approval.buttons,
-        gated_step=earlier,
+        approval_step=earlier,
     )
     return ev.RequestOpened(request)
 
@@ -73,7 +75,7 @@ def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOp
         f"Did {call.name} happen? To retry is to say that it did not: it is {then}.\n"
         f"Its idempotency key was {task.key(call)}. ({call.error})"
     )
-    if call.unbounded:
+    if call.may_still_run:
         text += "\nIt may still be running, so make sure that it has stopped before you retry."
     request = ev.Request(
         _next_id(task, call),
@@ -106,7 +108,9 @@ def approvers(flow: Flow, task: TaskState, call: Call) -> tuple[str, ...]:
     """Who decides about a call today. Saying `retry` can repeat it, so that is theirs too."""
     if call.role != "tool" or not (need := approvals.governing(flow, task, call)):
         return ()
-    return gated.approvers(task, need.gated_step or (task.visit.step, call.tool), need.approval)
+    return approval_steps.approvers(
+        task, need.approval_step or (task.visit.step, call.tool), need.approval
+    )
 
 
 def wait(task: TaskState, request: ev.Request, now: Instant) -> Command:

@@ -2,22 +2,22 @@
 
 from msgspec import Struct
 
-from handrail.core.events import TaskAccepted
-from handrail.core.values import digest
+from handrail.core.model.events import TaskAccepted
+from handrail.util.hashing import digest
 
 
-class Parent(Struct, frozen=True):
+class ParentSpan(Struct, frozen=True):
     trace_id: str
     span_id: str
     sampled: bool
 
 
-def parent_of(accepted: TaskAccepted) -> Parent | None:
+def parent_of(accepted: TaskAccepted) -> ParentSpan | None:
     """The sender's span. Intake has dropped a `traceparent` that is malformed."""
     if not accepted.traceparent:
         return None
     _, trace, span, flags, *_ = accepted.traceparent.split("-")
-    return Parent(trace, span, bool(int(flags, 16) & 1))
+    return ParentSpan(trace, span, bool(int(flags, 16) & 1))
 
 
 def trace_id(accepted: TaskAccepted) -> str:

@@ -12,7 +12,7 @@ from typing import Self
 import httpx
 
 from handrail.dev.processes import LOOPBACK, Process, StackError, free_port
-from handrail.runtime.access import tenant_dev_key
+from handrail.engine.auth import tenant_dev_key
 
 
 @dataclass(frozen=True)

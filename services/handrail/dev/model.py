@@ -12,7 +12,7 @@ import httpx
 
 from handrail.dev.processes import LOOPBACK, Process, StackError, free_port
 from handrail.dev.programs import (
-    Program,
+    Executable,
     cache_directory,
     exclusively,
     install,
@@ -35,8 +35,8 @@ _PEAK_BYTES = 12e9  # The download, Ollama's copy of it, an F16 conversion and t
 
 # Never taken from PATH: how a model is imported differs between Ollama's versions.
 _ADVICE = "Serve a model yourself and pass --model URL, or use --model scripted."
-_OLLAMA = Program("ollama", "ollama 0.24.* cpu*", _ADVICE)
-_QUANTIZE = Program("llama-quantize", "llama.cpp 9222.* cpu*", _ADVICE)
+_OLLAMA = Executable("ollama", "ollama 0.24.* cpu*", _ADVICE)
+_QUANTIZE = Executable("llama-quantize", "llama.cpp 9222.* cpu*", _ADVICE)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ CHANNEL = "conda-forge"
 
 
 @dataclass(frozen=True)
-class Program:
+class Executable:
     executable: str
     spec: str
     """The conda-forge package, held to the series that is tested."""
@@ -37,13 +37,13 @@ class Program:
         return cache_directory() / "programs" / re.sub(r"\W+", "-", self.spec).strip("-")
 
 
-RABBITMQ = Program(
+RABBITMQ = Executable(
     "rabbitmq-server",
     "rabbitmq-server 4.2.*",
     "Install RabbitMQ 4.2 (`brew install rabbitmq`, or your system's rabbitmq-server package) "
     "so that rabbitmq-server and erl are on PATH.",
 )
-REDIS = Program(
+REDIS = Executable(
     "redis-server",
     "redis-server 8.*",
     "Install Redis 8 (`brew install redis`, or your system's redis-server package) "
@@ -78,12 +78,12 @@ def exclusively(path: Path, doing: str) -> Iterator[None]:
         lock.release()
 
 
-def find(program: Program) -> Path:
+def find(program: Executable) -> Path:
     """The program that its variable names, the one on PATH, or else the cache's copy."""
     return _chosen(program) or _on_path(program.executable) or install(program)
 
 
-def _chosen(program: Program) -> Path | None:
+def _chosen(program: Executable) -> Path | None:
     chosen = os.environ.get(program.variable)
     if chosen and not _on_path(chosen):
         raise StackError(f"{program.variable} is {chosen}, which is not a program.")
@@ -95,11 +95,11 @@ def _on_path(executable: str) -> Path | None:
     return Path(found).absolute() if found else None
 
 
-def is_installed(program: Program, prefix: Path | None = None) -> bool:
+def is_installed(program: Executable, prefix: Path | None = None) -> bool:
     return ((prefix or program.prefix) / ".complete").exists()
 
 
-def install(program: Program, prefix: Path | None = None) -> Path:
+def install(program: Executable, prefix: Path | None = None) -> Path:
     """The executable in `prefix` (by default in the cache), installed first if need be."""
     if os.name != "posix":
         raise StackError("The local stack needs Linux or macOS. On Windows, run it under WSL 2.")
@@ -115,7 +115,7 @@ def install(program: Program, prefix: Path | None = None) -> Path:
     return prefix / "bin" / program.executable
 
 
-async def _download(program: Program, prefix: Path) -> None:
+async def _download(program: Executable, prefix: Path) -> None:
     import rattler
     from rattler import exceptions
 
@@ -146,7 +146,7 @@ async def _download(program: Program, prefix: Path) -> None:
     shutil.rmtree(downloads, ignore_errors=True)
 
 
-def _no_build(program: Program, platform: str) -> StackError:
+def _no_build(program: Executable, platform: str) -> StackError:
     return StackError(f"conda-forge has no {program.spec} for {platform}. {program.advice}")
 
 

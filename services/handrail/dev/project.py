@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from handrail.client.clients import DEV_FILE
 from handrail.dev.files import private_directory, write_private
-from handrail.sdk.client import DEV_FILE
 
 
 class DevDirectory:

@@ -10,21 +10,21 @@ from typing import Annotated, Self
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
+from handrail.api.filters import FILTER_PARAMETERS, TaskFilter
+from handrail.api.messages import Answer, Intervention, Refusal, TaskMessage
+from handrail.api.responses import TaskView
 from handrail.config.tenants import Scope
 from handrail.core.masking import masked_journal
-from handrail.core.messages import Answer, Intervention, Refusal, TaskMessage, TaskView
-from handrail.core.search import FILTER_PARAMETERS, TaskFilter
-from handrail.core.values import encode, explain
+from handrail.engine.auth import Caller
+from handrail.engine.context import AppContext
+from handrail.engine.intervene import intervene
+from handrail.engine.submit.store import admit, task_id_for
+from handrail.engine.submit.validate import require_agent
+from handrail.engine.task_handle import TaskHandle, unknown_task
 from handrail.intake.journal import LOOK_EVERY, array, stream
 from handrail.intake.watchers import Watcher, Watchers
 from handrail.llm import replay_prompts
-from handrail.runtime.acceptance import require_agent
-from handrail.runtime.access import Caller
-from handrail.runtime.admission import admit, task_id_for
-from handrail.runtime.commits import OpenTask, unknown_task
-from handrail.runtime.node import Node
-from handrail.runtime.steering import steer
-from handrail.runtime.web import (
+from handrail.service.web import (
     TASK,
     checked_caller,
     idempotency_key,
@@ -33,7 +33,9 @@ from handrail.runtime.web import (
     respond_verdict,
 )
 from handrail.store import StoreUnavailable, Watch, ref_of
-from handrail.store.shown import ShownRequests
+from handrail.store.shown_requests import ShownRequests
+from handrail.util.errors import describe_errors
+from handrail.util.json import encode
 
 
 class Query(BaseModel):
@@ -47,12 +49,12 @@ class Query(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise Refusal("invalid", "; ".join(explain(error))) from None
+            raise Refusal("invalid", "; ".join(describe_errors(error))) from None
 
 
 class Api:
-    def __init__(self, node: Node, watchers: Watchers) -> None:
-        self._node, self._watchers = node, watchers
+    def __init__(self, app: AppContext, watchers: Watchers) -> None:
+        self._app, self._watchers = app, watchers
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -68,7 +70,7 @@ class Api:
         caller, wait = self._caller(request, "submit", "wait"), Query.read(query_of(request)).wait
         operator = caller.name if caller.standing == "operator" else None
         defaults = {"requester": operator} if operator else {}
-        ignored = self._node.access.ignored_fields(caller)
+        ignored = self._app.access.ignored_fields(caller)
         msg = TaskMessage.read(await request.read(), ignored, **defaults)
         caller.require_tenant(msg.tenant)
         key = idempotency_key(request)
@@ -76,7 +78,7 @@ class Api:
         watch = Watch.RESTS if wait else Watch.NONE
         with self._watchers.watch(ref_of(caller.tenant, task_id)) as watcher:
             admitted = await admit(
-                self._node,
+                self._app,
                 caller.tenant,
                 task_id,
                 msg,
@@ -105,18 +107,18 @@ class Api:
     async def page(self, request: web.Request) -> web.Response:
         caller = self._caller(request, "read", *FILTER_PARAMETERS, "limit", "cursor")
         query = Query.read(query_of(request))
-        views, wanted = self._node.store.views, TaskFilter.from_query(request.query.items())
+        views, wanted = self._app.store.views, TaskFilter.from_query(request.query.items())
         page = await views.page(caller.tenant, wanted, query.cursor, query.limit)
         if wanted.agent and not page.tasks and query.cursor is None:
             # An agent that has left the configuration is still known by its tasks.
             ever = await views.page(caller.tenant, TaskFilter(agent=wanted.agent), None, 1)
             if not ever.tasks:
-                require_agent(self._node.project, caller.tenant, caller.role, wanted.agent)
+                require_agent(self._app.project, caller.tenant, caller.role, wanted.agent)
         return respond(page)
 
     async def answer(self, request: web.Request) -> web.Response:
-        node, caller = self._node, self._caller(request, "submit")
-        answer = Answer.read(await request.read(), node.access.ignored_fields(caller))
+        app, caller = self._app, self._caller(request, "submit")
+        answer = Answer.read(await request.read(), app.access.ignored_fields(caller))
         if answer.task_id not in (None, request.match_info["task_id"]):
             raise Refusal("invalid", "task_id: the body and the URL name different tasks")
         msg = Intervention(
@@ -129,8 +131,8 @@ class Api:
             result=answer.answer,
             metadata=answer.metadata,
         )
-        sender = node.access.sender(caller, "http", idempotency_key(request), node.now())
-        return respond_verdict(await steer(node, caller.tenant, msg, sender))
+        sender = app.access.sender(caller, "http", idempotency_key(request), app.now())
+        return respond_verdict(await intervene(app, caller.tenant, msg, sender))
 
     async def events(self, request: web.Request) -> web.StreamResponse:
         ref = self._ref(request, "after")
@@ -140,15 +142,15 @@ class Api:
             view = await self._get(ref, Watch.ALL)
             ref = ref_of(view.tenant, view.task_id)
             may_read = partial(self._may_still_read, request, view.tenant)
-            journal = self._node.store.journal
+            journal = self._app.store.journal
             return await stream(request, journal, self._watchers, ref, after, may_read)
-        return await array(request, self._node.store.journal, ref, after)
+        return await array(request, self._app.store.journal, ref, after)
 
     async def prompts(self, request: web.Request) -> web.Response:
-        if not checked_caller(self._node, request).sees_prompts:
+        if not checked_caller(self._app, request).sees_prompts:
             self._caller(request, "admin")
-        tail = await self._node.store.journal.read(self._ref(request))
-        task = await OpenTask.of(self._node, tail)
+        tail = await self._app.store.journal.read(self._ref(request))
+        task = await TaskHandle.of(self._app, tail)
         mask, masked = await asyncio.to_thread(masked_journal, task.state, tail.events)
         turns = await asyncio.to_thread(list, replay_prompts(task.flow, tail.events, masked))
         return web.json_response(body=encode(mask.hide(turns)))
@@ -156,13 +158,13 @@ class Api:
     async def _note_shown(self, caller: Caller, view: TaskView) -> None:
         """A decision that names no request is then known to mean the one that this key fetched."""
         if view.requests and caller.key:
-            shown = ShownRequests(self._node.store.redis)
+            shown = ShownRequests(self._app.store.redis)
             with suppress(StoreUnavailable):
                 await shown.note(caller.tenant, caller.key, view.requests[0].request_id)
 
     def _may_still_read(self, request: web.Request, tenant: str) -> bool:
         with suppress(Refusal):
-            caller = self._node.access.by_key(request.headers["Authorization"])
+            caller = self._app.access.by_key(request.headers["Authorization"])
             return caller.require("read").tenant == tenant
         return False
 
@@ -171,10 +173,10 @@ class Api:
         return ref_of(caller.tenant, request.match_info["task_id"])
 
     def _caller(self, request: web.Request, scope: Scope, *parameters: str) -> Caller:
-        return checked_caller(self._node, request, *parameters).require(scope)
+        return checked_caller(self._app, request, *parameters).require(scope)
 
     async def _get(self, ref: str, watch: Watch) -> TaskView:
-        if view := await self._node.store.views.get(ref, watch):
+        if view := await self._app.store.views.get(ref, watch):
             return view
         raise unknown_task(ref.partition(":")[2])
 

@@ -6,14 +6,14 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
-from handrail.core import events as ev
 from handrail.core.masking import Mask
-from handrail.core.values import encode
+from handrail.core.model import events as ev
+from handrail.engine.task_handle import unknown_task
 from handrail.intake.watchers import Watchers
-from handrail.runtime.commits import unknown_task
-from handrail.runtime.sending import send
+from handrail.service.streaming import send
 from handrail.store import NewerFormat, StoreUnavailable
-from handrail.store.journal import Journal, Tail
+from handrail.store.journal import Journal, JournalSlice
+from handrail.util.json import encode
 
 LOOK_EVERY = 5.0  # News may be lost, and an idle stream needs a sign of life.
 PART = 256 << 10  # About so many bytes of a journal are in memory for each client.
@@ -25,7 +25,7 @@ _HEADERS = {
 }
 
 
-class Telling:
+class EventEncoder:
     """Takes a journal from its first event, and tells what comes after the first `after`."""
 
     def __init__(self, after: int) -> None:
@@ -50,7 +50,7 @@ class _Reader:
     """Reads a journal for one client, a part at a time."""
 
     def __init__(self, journal: Journal, ref: str, after: int) -> None:
-        self._journal, self._ref, self._telling = journal, ref, Telling(after)
+        self._journal, self._ref, self._telling = journal, ref, EventEncoder(after)
         self._version = self._learnt = 0
         self.more = True  # The journal had more than the last part.
         self.ended = False
@@ -76,7 +76,7 @@ class _Reader:
             mask.learn(msgspec.to_builtins(ahead.events))
             self._learnt = ahead.version
 
-    async def _part(self, version: int) -> tuple[Tail, int]:
+    async def _part(self, version: int) -> tuple[JournalSlice, int]:
         tail, latest = await self._journal.read_part(self._ref, version, PART)
         if not latest:
             raise unknown_task(self._ref.partition(":")[2])

@@ -1,23 +1,23 @@
 from aiohttp import web
 
+from handrail.engine.context import AppContext
 from handrail.intake.http import Api
 from handrail.intake.watchers import Watchers
-from handrail.runtime.node import Node
-from handrail.runtime.service import Chore, Service
-from handrail.runtime.task_entrance import TaskEntrance
+from handrail.service.lifecycle import BackgroundTask, Service
+from handrail.service.task_consumer import TaskConsumer
 
 
 class Intake(Service):
-    def __init__(self, node: Node) -> None:
-        self.node = node
-        self._inbox = TaskEntrance(node).inbox
+    def __init__(self, app: AppContext) -> None:
+        self.app = app
+        self._inbox = TaskConsumer(app).inbox
         self._watchers = Watchers()
 
     def routes(self) -> list[web.RouteDef]:
-        return Api(self.node, self._watchers).routes()
+        return Api(self.app, self._watchers).routes()
 
-    def chores(self) -> list[Chore]:
-        watchers, redis = self._watchers, self.node.store.redis
+    def background_tasks(self) -> list[BackgroundTask]:
+        watchers, redis = self._watchers, self.app.store.redis
         return [self._inbox.run(), redis.listen("changes", watchers.on_change, watchers.wake_all)]
 
     def is_consuming(self) -> bool:

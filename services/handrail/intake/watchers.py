@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from handrail.core.messages import TaskView
+from handrail.api.responses import TaskView
 from handrail.store.formats import read_view
 
 

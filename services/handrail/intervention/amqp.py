@@ -1,37 +1,38 @@
 """Interventions that come over AMQP."""
 
-from handrail.bus import Delivery
-from handrail.core.messages import Intervention, Refusal, Verdict
-from handrail.core.values import CLOCK_ERROR, Instant, to_instant
-from handrail.runtime.entrance import Entrance
-from handrail.runtime.node import Node
-from handrail.runtime.steering import steer
-from handrail.store import patiently
+from handrail.api.messages import Intervention, Refusal
+from handrail.api.responses import Verdict
+from handrail.bus import AmqpMessage
+from handrail.engine.context import AppContext
+from handrail.engine.intervene import intervene
+from handrail.service.amqp_consumer import AmqpConsumer
+from handrail.store import retry_while_unavailable
+from handrail.util.time import CLOCK_ERROR, Instant, to_instant
 
 
-class InterventionEntrance(Entrance):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node, "interventions")
+class InterventionConsumer(AmqpConsumer):
+    def __init__(self, app: AppContext) -> None:
+        super().__init__(app, "interventions")
 
-    async def take(self, delivery: Delivery, received: Instant | None = None) -> Verdict:
+    async def take(self, amqp_message: AmqpMessage, received: Instant | None = None) -> Verdict:
         """`received` is when a message that is being resent first came."""
-        node, received = self.node, received or self.node.now()
-        caller, msg = node.access.read_delivery(Intervention, delivery)
-        caller = node.access.speaking_for(caller, msg.approver_id)
-        sent_after, sent_by = _sent_between(delivery, received)
-        sender = node.access.sender(caller, "amqp", delivery.message_id, sent_by, sent_after)
-        verdict = await patiently(lambda: steer(node, caller.tenant, msg, sender))
+        app, received = self.app, received or self.app.now()
+        caller, msg = app.access.read_amqp_message(Intervention, amqp_message)
+        caller = app.access.speaking_for(caller, msg.approver_id)
+        sent_after, sent_by = _sent_between(amqp_message, received)
+        sender = app.access.sender(caller, "amqp", amqp_message.message_id, sent_by, sent_after)
+        verdict = await retry_while_unavailable(lambda: intervene(app, caller.tenant, msg, sender))
         if verdict.reason:
             raise Refusal(verdict.reason, verdict.detail or "")
         return verdict
 
-    def phrase(self, delivery: Delivery, refusal: Refusal) -> Verdict:
+    def phrase(self, amqp_message: AmqpMessage, refusal: Refusal) -> Verdict:
         return refusal.verdict()
 
 
-def _sent_between(delivery: Delivery, received: Instant) -> tuple[Instant | None, Instant]:
+def _sent_between(amqp_message: AmqpMessage, received: Instant) -> tuple[Instant | None, Instant]:
     """Bounds when a message was sent. Without a usable timestamp there is no lower bound."""
-    stamped = to_instant(delivery.timestamp) if delivery.timestamp else 0
+    stamped = to_instant(amqp_message.timestamp) if amqp_message.timestamp else 0
     # Some clients send zero for none. A clock that is ahead hides how long the message has waited.
     if not 0 < stamped <= received + CLOCK_ERROR:
         return None, received

@@ -1,41 +1,41 @@
 from aiohttp import web
 
-from handrail.core.messages import Intervention, Refusal
-from handrail.intervention import console, operations
-from handrail.intervention.amqp import InterventionEntrance
-from handrail.intervention.courier import Courier
-from handrail.intervention.switchboard import Switchboard
-from handrail.runtime.node import Node
-from handrail.runtime.service import Chore, Service
-from handrail.runtime.steering import steer
-from handrail.runtime.web import TASK, checked_caller, idempotency_key, respond_verdict
-from handrail.transport import Transport
+from handrail.api.messages import Intervention, Refusal
+from handrail.engine.context import AppContext
+from handrail.engine.intervene import intervene
+from handrail.http_client import HttpClient
+from handrail.intervention import admin, console
+from handrail.intervention.amqp import InterventionConsumer
+from handrail.intervention.delivery.channel_manager import ChannelManager
+from handrail.intervention.delivery.worker import DeliveryWorker
+from handrail.service.lifecycle import BackgroundTask, Service
+from handrail.service.web import TASK, checked_caller, idempotency_key, respond_verdict
 
 
 class InterventionService(Service):
-    def __init__(self, node: Node, public_url: str | None = None) -> None:
-        self.node = node
-        self._inbox = InterventionEntrance(node).inbox
-        self._transport = Transport()
-        self._board = Switchboard(node, self._transport)
-        self._courier = Courier(node, self._board, self._transport, public_url)
+    def __init__(self, app: AppContext, public_url: str | None = None) -> None:
+        self.app = app
+        self._inbox = InterventionConsumer(app).inbox
+        self._http_client = HttpClient()
+        self._board = ChannelManager(app, self._http_client)
+        self._delivery_worker = DeliveryWorker(app, self._board, self._http_client, public_url)
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post(f"{TASK}/interventions", self._intervene),
             web.route("*", "/v1/channels/{name}", self._board.callback),
-            *operations.routes(self.node),
-            *console.routes(self.node),
+            *admin.routes(self.app),
+            *console.routes(self.app),
         ]
 
-    def chores(self) -> list[Chore]:
+    def background_tasks(self) -> list[BackgroundTask]:
         return [
             self._inbox.run(),
             self._board.run(),
-            self._courier.run(),
-            self._courier.listen(),
-            operations.retention.run(self.node),
-            console.sessions.end_with_their_keys(self.node),
+            self._delivery_worker.run(),
+            self._delivery_worker.listen(),
+            admin.retention.run(self.app),
+            console.sessions.end_with_their_keys(self.app),
         ]
 
     def is_consuming(self) -> bool:
@@ -43,27 +43,27 @@ class InterventionService(Service):
 
     async def drain(self) -> None:
         await self._inbox.drain()
-        await self._courier.drain()
+        await self._delivery_worker.drain()
 
     async def close(self) -> None:
         await self._board.close()
-        await self._transport.close()
+        await self._http_client.close()
         await super().close()
 
     async def _intervene(self, request: web.Request) -> web.Response:
-        node, received, task_id = self.node, self.node.now(), request.match_info["task_id"]
-        caller = checked_caller(node, request)
+        app, received, task_id = self.app, self.app.now(), request.match_info["task_id"]
+        caller = checked_caller(app, request)
         try:
-            msg = Intervention.read(await request.read(), node.access.ignored_fields(caller))
+            msg = Intervention.read(await request.read(), app.access.ignored_fields(caller))
             caller.require_tenant(msg.tenant)
             if msg.task_id not in (None, task_id):
                 raise Refusal(
                     "invalid", f"task_id: the body says {msg.task_id!r}, the URL {task_id!r}"
                 )
-            caller = node.access.speaking_for(caller, msg.approver_id)
-            sender = node.access.sender(caller, "http", idempotency_key(request), received)
-            verdict = await steer(
-                node, caller.tenant, msg.model_copy(update={"task_id": task_id}), sender
+            caller = app.access.speaking_for(caller, msg.approver_id)
+            sender = app.access.sender(caller, "http", idempotency_key(request), received)
+            verdict = await intervene(
+                app, caller.tenant, msg.model_copy(update={"task_id": task_id}), sender
             )
         except Refusal as refusal:
             verdict = refusal.verdict()

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from handrail.core.events import Condensed
-from handrail.core.flow import Agent, Flow
-from handrail.core.state import TaskState
-from handrail.core.values import encode
+from handrail.core.model.events import Condensed
+from handrail.core.model.flow import Agent, Flow
+from handrail.core.model.state import TaskState
 from handrail.llm import transcript
+from handrail.util.json import encode
 
 # Well under what fits, because each condensing costs the server its cached prefix.
 FILL = 0.6

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 from yarl import URL
 
 from handrail.config import Model
-from handrail.core.values import MAX_PAYLOAD_BYTES, Json, JsonObject, encode, parse
+from handrail.http_client import HttpClient, HttpResponse, NoReply, NotSent
 from handrail.llm import errors
 from handrail.llm.errors import ModelError
 from handrail.llm.replies import ReplyReader
@@ -16,7 +16,7 @@ from handrail.llm.throttle import Throttle
 from handrail.llm.wire import Completion, Prompt
 from handrail.sdk.fields import millis
 from handrail.telemetry import spans
-from handrail.transport import NoReply, NotSent, Reply, Transport
+from handrail.util.json import MAX_PAYLOAD_BYTES, Json, JsonObject, encode, parse
 
 OnText = Callable[[str], None]
 
@@ -33,8 +33,8 @@ class Window(Struct, frozen=True):
 
 
 class Endpoint(ABC):
-    def __init__(self, model: Model, url: str, transport: Transport) -> None:
-        self.model, self._transport = model, transport
+    def __init__(self, model: Model, url: str, http_client: HttpClient) -> None:
+        self.model, self._http_client = model, http_client
         has_alternative = model.fallback or len(model.urls) > 1
         self.throttle = Throttle(model.max_concurrency, pause=0 if has_alternative else 0.1)
         self.load = 0  # Requests in flight or waiting for it.
@@ -150,13 +150,13 @@ class Endpoint(ABC):
 
     async def _send(
         self, path: str, body: JsonObject | None, on_line: Callable[[bytes], None] | None
-    ) -> Reply:
+    ) -> HttpResponse:
         if path not in self._urls:
             self._urls[path] = (self._root / path).with_query(self._root.query)
         # TGI refuses null for several fields.
         data = encode({k: v for k, v in body.items() if v is not None}) if body else None
         try:
-            return await self._transport.send(
+            return await self._http_client.send(
                 "POST" if body else "GET",
                 self._urls[path],
                 self._headers | spans.headers(),
@@ -168,7 +168,7 @@ class Endpoint(ABC):
         except (NotSent, NoReply) as error:
             raise ModelError(str(error), "retry") from None
 
-    def _error(self, reply: Reply, path: str) -> ModelError:
+    def _error(self, reply: HttpResponse, path: str) -> ModelError:
         where = f" (at {self._urls[path].path})" if reply.status == 404 else ""
         text = errors.masked(reply.text, self.model.api_key)
         return errors.of_reply(reply.status, text + where, reply.retry_after)

@@ -3,7 +3,9 @@
 import re
 from typing import Literal, TypeAlias
 
-from handrail.core.values import Json, Millis, as_text, shorten
+from handrail.util.json import Json, as_text
+from handrail.util.text import shorten
+from handrail.util.time import Millis
 
 Remedy: TypeAlias = Literal["retry", "wait", "shrink", "be_brief", "none"]
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from handrail.core.values import JsonObject, parse_unambiguous
+from handrail.util.json import JsonObject, parse_unambiguous
 
 
 class AmbiguousStream(Exception):

@@ -1,13 +1,14 @@
 """Has a model complete a prompt, in a span that follows the GenAI conventions."""
 
-from handrail.core import events as ev
-from handrail.core.state import TaskState
-from handrail.core.values import JsonObject, as_text, parse, shorten
+from handrail.core.model import events as ev
+from handrail.core.model.state import TaskState
 from handrail.llm.endpoint import OnText
 from handrail.llm.errors import ModelError
 from handrail.llm.server import ModelServer, TooLong
 from handrail.llm.wire import Completion, Prompt
 from handrail.telemetry import content, spans
+from handrail.util.json import JsonObject, as_text, parse
+from handrail.util.text import shorten
 
 
 async def complete(

@@ -7,27 +7,27 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from handrail.config import Model
-from handrail.core import events as ev
-from handrail.core.agent import vet
-from handrail.core.commands import AskModel
-from handrail.core.flow import Agent, Flow, Intent
-from handrail.core.schema import Schema
-from handrail.core.state import TaskState
-from handrail.core.values import encode, parse
+from handrail.core.drivers.agent import vet
+from handrail.core.model import events as ev
+from handrail.core.model.commands import AskModel
+from handrail.core.model.flow import Agent, Flow, Intent
+from handrail.core.model.state import TaskState
+from handrail.http_client import HttpClient
 from handrail.llm import prompt as prompts
 from handrail.llm.condense import condense, dropped_text
 from handrail.llm.endpoint import OnText
 from handrail.llm.errors import ModelError
 from handrail.llm.inference import complete, note_reading
-from handrail.llm.protocols import PROTOCOLS, Protocol, Setting
-from handrail.llm.protocols.base import Reading, message
+from handrail.llm.protocols import PROTOCOLS, Protocol, ProtocolOptions
+from handrail.llm.protocols.base import ParsedReply, message
 from handrail.llm.protocols.quoting import unless_quoted
-from handrail.llm.question import Question, TemplateFailed
+from handrail.llm.request import ModelRequest, TemplateFailed
 from handrail.llm.server import ModelServer, TooLong, estimate
 from handrail.llm.transcript import request_of
 from handrail.llm.wire import Completion, Prompt
 from handrail.telemetry import spans
-from handrail.transport import Transport
+from handrail.util.json import encode, parse
+from handrail.util.json_schema import Schema
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +43,15 @@ _PROBE = {
 
 
 class Models:
-    def __init__(self, models: Mapping[str, Model], transport: Transport) -> None:
-        self._servers = {name: ModelServer(name, m, transport) for name, m in models.items()}
+    def __init__(self, models: Mapping[str, Model], http_client: HttpClient) -> None:
+        self._servers = {name: ModelServer(name, m, http_client) for name, m in models.items()}
 
     async def ask(
         self, flow: Flow, task: TaskState, work: AskModel, on_text: OnText | None = None
     ) -> ev.AnyEvent:
-        return await self.answer(Question(flow, task, work), on_text)
+        return await self.answer(ModelRequest(flow, task, work), on_text)
 
-    async def answer(self, question: Question, on_text: OnText | None = None) -> ev.AnyEvent:
+    async def answer(self, question: ModelRequest, on_text: OnText | None = None) -> ev.AnyEvent:
         task, failures = question.task, []
         for server in self._with_fallbacks(question.model):
             try:
@@ -76,7 +76,7 @@ class Models:
             charged=not any(error.remedy == "wait" for error in passing),
         )
 
-    def prompt_tokens(self, question: Question) -> int:
+    def prompt_tokens(self, question: ModelRequest) -> int:
         """How many to reserve before asking."""
         server = self._servers[question.model]
         style = prompts.style_of(_first_protocol(server, question.task), server.tgi)
@@ -93,7 +93,7 @@ class Models:
         server = self._servers[name]
         if server.protocol != "native":
             return []
-        native = PROTOCOLS["native"](Setting([_PROBE], None, server.tgi))
+        native = PROTOCOLS["native"](ProtocolOptions([_PROBE], None, server.tgi))
         hello = encode([message("user", "Say OK.")])
         try:
             bare, armed = [
@@ -117,7 +117,7 @@ class Models:
             name = server.model.fallback
 
     async def _take_turn(
-        self, server: ModelServer, question: Question, on_text: OnText | None
+        self, server: ModelServer, question: ModelRequest, on_text: OnText | None
     ) -> ev.ModelReplied | ev.Condensed:
         opening = _first_protocol(server, question.task)
         first = await self._ask_in(opening, server, question, on_text)
@@ -128,7 +128,11 @@ class Models:
         return _with_usage_of(first, second)
 
     async def _ask_in(
-        self, protocol_name: str, server: ModelServer, question: Question, on_text: OnText | None
+        self,
+        protocol_name: str,
+        server: ModelServer,
+        question: ModelRequest,
+        on_text: OnText | None,
     ) -> ev.ModelReplied | ev.Condensed:
         flow, task, agent = question.flow, question.task, question.agent
         style = prompts.style_of(protocol_name, server.tgi)
@@ -190,7 +194,7 @@ class Models:
         return layout
 
 
-def _may_be_garbled(completion: Completion, reading: Reading, protocol: Protocol) -> bool:
+def _may_be_garbled(completion: Completion, reading: ParsedReply, protocol: Protocol) -> bool:
     """Whether a reply's fault may lie in its streaming, so that it is worth asking for it whole."""
     unusable = (call.problem or call.tool not in protocol.parameters for call in reading.calls)
     return completion.ambiguous or (
@@ -218,9 +222,11 @@ def _first_protocol(server: ModelServer, task: TaskState) -> str:
     return screen if screen and not task.loop.turns else server.protocol
 
 
-async def _find_intent(server: ModelServer, question: Question, intent: Intent) -> ev.IntentFound:
+async def _find_intent(
+    server: ModelServer, question: ModelRequest, intent: Intent
+) -> ev.IntentFound:
     task, agent = question.task, question.agent
-    protocol = PROTOCOLS["json"](Setting((), intent.schema, server.tgi))
+    protocol = PROTOCOLS["json"](ProtocolOptions((), intent.schema, server.tgi))
     system = f"Say what the user's request asks for. Do not act on it.\n{protocol.guidance()}"
     messages = [message("system", system), message("user", request_of(task, agent))]
     with suppress(TooLong):

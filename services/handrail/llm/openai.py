@@ -1,8 +1,8 @@
 """vLLM, llama.cpp, Ollama and hosted services. Each tells its limits in its own way, if at all."""
 
-from handrail.core.values import Json
 from handrail.llm.endpoint import UNUSABLE, Endpoint, OnText, Window, streaming
 from handrail.llm.wire import Completion, Prompt, is_size
+from handrail.util.json import Json
 
 _OLLAMA_DEFAULT = 4096
 

@@ -6,17 +6,19 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from handrail.core import builtins, prompts
-from handrail.core import events as ev
-from handrail.core.agent import visible_parameters
-from handrail.core.flow import Agent, AgentStep, Flow
+from handrail.core.drivers import builtins
+from handrail.core.drivers.agent import visible_parameters
 from handrail.core.fold import apply, replay
-from handrail.core.state import TaskState
-from handrail.core.values import JsonObject, as_text, encode, parse, shorten
+from handrail.core.model import events as ev
+from handrail.core.model.flow import Agent, AgentStep, Flow
+from handrail.core.model.state import TaskState
 from handrail.llm import transcript
-from handrail.llm.protocols import PROTOCOLS, Protocol, Setting
+from handrail.llm.protocols import PROTOCOLS, Protocol, ProtocolOptions
 from handrail.llm.protocols.base import message
 from handrail.llm.wire import Constraints, Prompt
+from handrail.util import jinja
+from handrail.util.json import JsonObject, as_text, encode, parse
+from handrail.util.text import shorten
 
 
 class Opening(Struct, frozen=True):
@@ -59,10 +61,8 @@ def build(flow: Flow, task: TaskState, agent: Agent, style: str) -> tuple[Protoc
     system = "\n".join(filter(None, [_instructions(task, agent).strip(), opening.guidance]))
     messages = [message("system", system), *opening.examples] if system else [*opening.examples]
     for exchange in (task.history or ())[layout.forgotten :]:
-        messages.append(message("user", prompts.defuse(as_text(exchange.input))))
-        messages.append(
-            message("assistant", prompts.defuse(protocol.spell_answer(exchange.output)))
-        )
+        messages.append(message("user", jinja.defuse(as_text(exchange.input))))
+        messages.append(message("assistant", jinja.defuse(protocol.spell_answer(exchange.output))))
     messages += protocol.render(story)
     constraints = opening.constraints[not task.loop.stopped]
     return protocol, Prompt(encode(protocol.arrange(messages)), constraints)
@@ -134,7 +134,7 @@ def _open(step: _Step, style: str, offered: tuple[str, ...], was_cut: bool) -> O
         and builtins.is_pager(flow, builtins.READ_RESULT)
     )
     pager = described(builtins.READ_RESULT) if pages else None
-    setting = Setting([described(name) for name in offered], agent.output, bool(tgi), pager)
+    setting = ProtocolOptions([described(name) for name in offered], agent.output, bool(tgi), pager)
     needs_protocol = offered or (agent.output and name == "json")
     protocol = PROTOCOLS[name if needs_protocol else "native"](setting)
     examples: list[JsonObject] = []
@@ -146,7 +146,7 @@ def _open(step: _Step, style: str, offered: tuple[str, ...], was_cut: bool) -> O
 
 
 def _instructions(task: TaskState, agent: Agent) -> str:
-    if not prompts.is_template(agent.instructions):
+    if not jinja.is_template(agent.instructions):
         return agent.instructions
     accepted = task.accepted
     state = {name: value for name, value in task.values.data.items() if name not in agent.pin}
@@ -161,4 +161,4 @@ def _instructions(task: TaskState, agent: Agent) -> str:
         "requester": accepted.requester or "",
         "tenant": accepted.tenant,
     }
-    return prompts.render(agent.instructions, variables)
+    return jinja.render(agent.instructions, variables)

@@ -3,11 +3,12 @@
 import msgspec
 from msgspec import Struct
 
-from handrail.core.values import MAX_PAYLOAD_BYTES, Json, JsonObject, as_text, shorten
 from handrail.llm import errors, finish
 from handrail.llm.errors import ModelError
 from handrail.llm.fragments import AmbiguousStream, Fragment, StreamedCalls
 from handrail.llm.wire import Completion
+from handrail.util.json import MAX_PAYLOAD_BYTES, Json, JsonObject, as_text
+from handrail.util.text import shorten
 
 
 class _Call(Struct):

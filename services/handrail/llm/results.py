@@ -1,9 +1,9 @@
 """How a call's result reads to a model. The whole of it stays in the journal."""
 
-from handrail.core.builtins import READ_RESULT
-from handrail.core.flow import Tool
-from handrail.core.state import Call
-from handrail.core.values import Json, as_text
+from handrail.core.drivers.builtins import READ_RESULT
+from handrail.core.model.flow import Tool
+from handrail.core.model.state import Call
+from handrail.util.json import Json, as_text
 
 _ADVICE = {
     "invalid_arguments": "It was not run. Correct the call and try again.",

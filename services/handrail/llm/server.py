@@ -5,13 +5,13 @@ import random
 import time
 
 from handrail.config import Model
+from handrail.http_client import HttpClient
 from handrail.llm.endpoint import Endpoint, OnText
 from handrail.llm.errors import ModelError
 from handrail.llm.finish import meaning
 from handrail.llm.openai import OpenAI
 from handrail.llm.tgi import Tgi
 from handrail.llm.wire import MOST_TOKENS, Completion, Prompt, tidy
-from handrail.transport import Transport
 
 SHUN_FOR = 2.0
 TRIES_WHEN_BUSY = 3
@@ -27,12 +27,12 @@ class TooLong(Exception):
 
 
 class ModelServer:
-    def __init__(self, name: str, model: Model, transport: Transport) -> None:
+    def __init__(self, name: str, model: Model, http_client: HttpClient) -> None:
         self.name, self.model = name, model
         self.tgi = model.kind == "tgi"
         self.protocol = model.protocol or ("json" if self.tgi else "native")
         self._endpoints = [
-            (Tgi if self.tgi else OpenAI)(model, url, transport) for url in model.urls
+            (Tgi if self.tgi else OpenAI)(model, url, http_client) for url in model.urls
         ]
 
     async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Completion:

@@ -4,10 +4,10 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
 
-from handrail.core.values import Json, JsonObject, parse
 from handrail.llm.endpoint import UNUSABLE, Endpoint, OnText, Window, streaming
 from handrail.llm.errors import ModelError
 from handrail.llm.wire import Completion, Prompt, is_size
+from handrail.util.json import Json, JsonObject, parse
 
 if TYPE_CHECKING:
     from jinja2 import Template

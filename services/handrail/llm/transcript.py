@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from handrail.core import builtins
-from handrail.core.agent import pinned
-from handrail.core.flow import Agent, Example, Flow
-from handrail.core.prompts import defuse
-from handrail.core.state import Call, TaskState, Turn
-from handrail.core.templates import fill
-from handrail.core.values import JsonObject, as_text, shorten
+from handrail.core.drivers import builtins
+from handrail.core.drivers.agent import pinned
+from handrail.core.drivers.interpolation import fill
+from handrail.core.model.flow import Agent, Example, Flow
+from handrail.core.model.state import Call, TaskState, Turn
 from handrail.llm.results import tell
+from handrail.util.jinja import defuse
+from handrail.util.json import JsonObject, as_text
+from handrail.util.text import shorten
 
 _BRIEF = 200
 _NOTES = 20
@@ -27,7 +28,7 @@ _WRAP_UP = (
 )
 
 
-class Outcome(Struct, frozen=True):
+class CallRecord(Struct, frozen=True):
     tool: str
     arguments: JsonObject
     result: str
@@ -38,7 +39,7 @@ class Round(Struct, frozen=True):
     """One reply of the model, and what came of it: a result for each call, or a complaint."""
 
     text: str
-    outcomes: Sequence[Outcome] = ()
+    outcomes: Sequence[CallRecord] = ()
     complaint: str | None = None
 
 
@@ -57,7 +58,9 @@ def of_task(flow: Flow, task: TaskState, agent: Agent) -> Transcript:
 
 
 def of_example(example: Example) -> Transcript:
-    rounds = [Round("", [Outcome(c.tool, c.arguments, as_text(c.result))]) for c in example.calls]
+    rounds = [
+        Round("", [CallRecord(c.tool, c.arguments, as_text(c.result))]) for c in example.calls
+    ]
     return Transcript(as_text(example.input), rounds)
 
 
@@ -96,7 +99,7 @@ def _worded(
         text += ending if index == len(turn.calls) else ""
         # The model may have made the name up, and servers refuse a history with an odd one.
         name = re.sub(r"[^\w-]", "_", call.tool[:64], flags=re.ASCII) or "_"
-        outcomes.append(Outcome(name, _shown_arguments(flow, agent, call), defuse(text), cut))
+        outcomes.append(CallRecord(name, _shown_arguments(flow, agent, call), defuse(text), cut))
     return Round(defuse(turn.text), outcomes)
 
 
@@ -120,7 +123,7 @@ def _condensed_once(flow: Flow, task: TaskState, agent: Agent) -> Sequence[str]:
     if not loop.layout.briefed:
         return ()
     texts = loop.layout.texts
-    if (remarks := (loop.forgiven, loop.stopped_at, bool(loop.stopped))) not in texts:
+    if (remarks := (loop.limits_reset_at, loop.stopped_at, bool(loop.stopped))) not in texts:
         texts[remarks] = list(_condensed(flow, task, agent))
     return texts[remarks]
 

@@ -11,11 +11,12 @@ from anyio import CapacityLimiter, to_thread
 
 from handrail.config import Project
 from handrail.config.environment import ProjectEnvironment, validator_fault
-from handrail.core.flow import Flow
-from handrail.core.schema import Schema
-from handrail.core.state import TaskState
-from handrail.core.values import Json, JsonObject, encode, shorten
+from handrail.core.model.flow import Flow
+from handrail.core.model.state import TaskState
 from handrail.sdk.agents import Agent, AgentUse, TypedSchema
+from handrail.util.json import Json, JsonObject, encode
+from handrail.util.json_schema import Schema
+from handrail.util.text import shorten
 
 TIMEOUT_SECONDS = 30
 

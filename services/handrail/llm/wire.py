@@ -7,9 +7,11 @@ from typing import TypeGuard
 import msgspec
 from msgspec import Struct
 
-from handrail.core.values import Json, JsonObject, Millis, encode, shorten
 from handrail.llm.finish import meaning
 from handrail.llm.reasoning import without_reasoning
+from handrail.util.json import Json, JsonObject, encode
+from handrail.util.text import shorten
+from handrail.util.time import Millis
 
 MOST_TOKENS = 10**9
 

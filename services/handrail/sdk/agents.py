@@ -15,14 +15,14 @@ from pydantic import (
     TypeAdapter,
 )
 
-from handrail.core import flow
-from handrail.core.prompts import VARIABLES, require_template
-from handrail.core.schema import require_schema
-from handrail.core.values import Json, JsonObject
+from handrail.core.model import flow
 from handrail.sdk.fields import Duration, Name, definition, millis
 from handrail.sdk.functions import WithoutTitles
 from handrail.sdk.routing import End, Next, as_json
 from handrail.sdk.tools import Tool
+from handrail.util.jinja import VARIABLES, require_template
+from handrail.util.json import Json, JsonObject
+from handrail.util.json_schema import require_schema
 
 PlainData = Annotated[Json, AfterValidator(as_json)]
 

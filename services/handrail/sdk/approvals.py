@@ -5,8 +5,8 @@ from dataclasses import field
 
 from pydantic import PositiveInt
 
-from handrail.core import flow
-from handrail.core.events import Decision
+from handrail.core.model import flow
+from handrail.core.model.events import Decision
 from handrail.sdk.fields import Duration, definition, millis
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from handrail.core.values import Json
+from handrail.util.json import Json
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from handrail.core.values import MAX_PAYLOAD_BYTES, Json, JsonObject
 from handrail.sdk.fields import definition
 from handrail.sdk.placeholders import is_tenants, names_in, require_url_template
 from handrail.sdk.routing import as_json
+from handrail.util.json import MAX_PAYLOAD_BYTES, Json, JsonObject
 
 FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection")
 

@@ -11,7 +11,8 @@ from pydantic import AfterValidator, ConfigDict, PlainValidator, model_validator
 from pydantic.dataclasses import dataclass
 from pydantic_core import ArgsKwargs
 
-from handrail.core.values import Millis, suggest, to_millis
+from handrail.util.errors import suggest
+from handrail.util.time import Millis, to_millis
 
 T = TypeVar("T")
 

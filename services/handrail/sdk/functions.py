@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError, c
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from handrail.core.values import Json, JsonObject, encode
 from handrail.sdk.context import Context
 from handrail.sdk.routing import as_json
+from handrail.util.json import Json, JsonObject, encode
 
 
 class WithoutTitles(GenerateJsonSchema):

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from handrail.core.values import Json, JsonObject, as_text
 from handrail.sdk.context import ToolError
 from handrail.sdk.fields import require_http_url
+from handrail.util.json import Json, JsonObject, as_text
 
 PLACEHOLDER = re.compile(r"\{(\w+(?:\.[\w-]+)*)\}")
 ABSENT = object()

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from handrail.core import flow
-from handrail.core.values import Json, parse
+from handrail.core.model import flow
+from handrail.util.json import Json, parse
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticCustomError, SchemaValidator, core_schema
 
-from handrail.core.dialects import describe_unknown
-from handrail.core.values import Json, JsonObject, shorten
+from handrail.api.lenient_input import describe_unknown
+from handrail.util.json import Json, JsonObject
+from handrail.util.text import shorten
 
 M = TypeVar("M", bound=BaseModel)
 Node = Any  # One dictionary of a core schema.

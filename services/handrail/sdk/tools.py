@@ -16,16 +16,17 @@ from pydantic import (
     PositiveInt,
 )
 
-from handrail.core import flow
-from handrail.core.prompts import is_template, require_template
-from handrail.core.schema import closed, require_schema
-from handrail.core.values import JsonObject, misspelt
+from handrail.core.model import flow
 from handrail.sdk.approvals import Approval
 from handrail.sdk.endpoints import Http, Mcp
 from handrail.sdk.fields import Duration, Name, definition, millis, shaped
 from handrail.sdk.functions import Function, is_generator
 from handrail.sdk.placeholders import is_tenants
 from handrail.sdk.routing import End, Next, as_json
+from handrail.util.errors import misspelt
+from handrail.util.jinja import is_template, require_template
+from handrail.util.json import JsonObject
+from handrail.util.json_schema import closed, require_schema
 
 AnyFunction: TypeAlias = Callable[..., Any]
 TrustedPath = Annotated[

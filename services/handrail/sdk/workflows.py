@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Generic, Self, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from handrail.core.state import Values
+from handrail.core.model.state import Values
 from handrail.sdk.agents import Agent, AgentUse
 from handrail.sdk.approvals import Approval
 from handrail.sdk.fields import Duration, millis, require_name
@@ -32,7 +32,7 @@ class State(BaseModel):
             return super().__getattribute__(name)
 
 
-class Reading:
+class ReadTracker:
     """Notes which fields of one state are read inside it."""
 
     def __init__(self, state: State) -> None:

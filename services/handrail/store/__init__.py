@@ -1,34 +1,34 @@
 """Redis, which holds the truth. Each Lua script has one typed wrapper here."""
 
-from handrail.store.connection import (
-    CommandFailed,
-    Connection,
-    StoreUnavailable,
-    UnsafeStore,
-    patiently,
-)
-from handrail.store.errands import Errands
-from handrail.store.fleet import Fleet
+from handrail.store.deliveries import DeliveryQueues
+from handrail.store.fleet_stats import FleetStats
 from handrail.store.formats import NewerFormat
 from handrail.store.gates import Gates
 from handrail.store.journal import Journal, StoreFull
-from handrail.store.letters import Letter, Letters
+from handrail.store.outbox import OutboxMessage, OutboxStore
+from handrail.store.redis.connection import (
+    CommandFailed,
+    Connection,
+    StoreUnavailable,
+    retry_while_unavailable,
+)
+from handrail.store.redis.safety import UnsafeStore
+from handrail.store.result_cache import ResultCache
 from handrail.store.schedule import Claim, Schedule
-from handrail.store.shelf import Shelf
 from handrail.store.views import Sensitive, Views, Watch
 
 __all__ = [
     "Claim",
     "CommandFailed",
-    "Letter",
     "NewerFormat",
+    "OutboxMessage",
     "Store",
     "StoreFull",
     "StoreUnavailable",
     "UnsafeStore",
     "Watch",
-    "patiently",
     "ref_of",
+    "retry_while_unavailable",
 ]
 
 
@@ -38,11 +38,11 @@ class Store:
         self.journal = Journal(self.redis, sensitive)
         self.schedule = Schedule(self.redis)
         self.views = Views(self.redis, sensitive)
-        self.letters = Letters(self.redis)
-        self.errands = Errands(self.redis)
-        self.shelf = Shelf(self.redis)
+        self.letters = OutboxStore(self.redis)
+        self.deliveries = DeliveryQueues(self.redis)
+        self.result_cache = ResultCache(self.redis)
         self.gates = Gates(self.redis)
-        self.fleet = Fleet(self.redis)
+        self.fleet = FleetStats(self.redis)
         self.now = self.schedule.now
 
 

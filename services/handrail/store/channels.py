@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from handrail.channels import TryLater
-from handrail.core.values import Json, Millis, encode, parse
-from handrail.store.connection import Argument, Connection, StoreUnavailable
+from handrail.store.redis.connection import Argument, Connection, StoreUnavailable
+from handrail.util.json import Json, encode, parse
+from handrail.util.time import Millis
 
 
 class ChannelStore:

@@ -2,7 +2,8 @@
 
 from pydantic import ValidationError
 
-from handrail.core.messages import Refusal, TaskView
+from handrail.api.messages import Refusal
+from handrail.api.responses import TaskView
 
 FORMAT = 1
 

@@ -4,12 +4,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from handrail.core.operating import Pause
-from handrail.core.values import Instant, Millis
-from handrail.store.connection import CommandFailed, Connection, patiently
+from handrail.api.admin import Pause
+from handrail.store.redis.connection import CommandFailed, Connection, retry_while_unavailable
+from handrail.util.time import Instant, Millis
 
 
-class Share(Struct, frozen=True, omit_defaults=True):
+class BudgetCharge(Struct, frozen=True, omit_defaults=True):
     """What a call needs of one budget. Amounts are whole: tokens, or millionths of a cost."""
 
     name: str
@@ -26,10 +26,10 @@ class Gate(Struct, frozen=True, omit_defaults=True):
     window: Millis | None = None
     transit: Millis | None = None  # How long a call may take to reach the service.
     slots: int | None = None
-    budgets: tuple[Share, ...] = ()
+    budgets: tuple[BudgetCharge, ...] = ()
 
 
-class Pass(Struct, frozen=True, omit_defaults=True):
+class Reservation(Struct, frozen=True, omit_defaults=True):
     """Asked for in the commit that records the intent, which is made only if it is granted."""
 
     work: str
@@ -37,8 +37,8 @@ class Pass(Struct, frozen=True, omit_defaults=True):
     deadline: Instant | None = None  # A task that parks in the line is woken then at the latest.
 
 
-class Refused(Struct, frozen=True):
-    asked: Pass
+class RefusedReservation(Struct, frozen=True):
+    asked: Reservation
     why: str
     until: Instant | None
 
@@ -49,16 +49,16 @@ class Usage(Struct, frozen=True):
     cost: int
 
 
-class Fuse(Struct, frozen=True):
+class BreakerPolicy(Struct, frozen=True):
     tolerated: int
     last: int
     pause: Millis
 
 
-class Settled(Struct, frozen=True):
+class Settlement(Struct, frozen=True):
     runnable: int
     opened: bool
-    troubled: bool
+    degraded_gates: bool
     spent: list[bytes]
 
 
@@ -78,15 +78,22 @@ class Gates:
         gate: str,
         used: Usage,
         failed: bool | None,
-        fuse: Fuse,
-    ) -> Settled:
-        breaker = ("" if failed is None else int(failed), fuse.tolerated, fuse.last, fuse.pause)
+        breaker_policy: BreakerPolicy,
+    ) -> Settlement:
+        breaker = (
+            "" if failed is None else int(failed),
+            breaker_policy.tolerated,
+            breaker_policy.last,
+            breaker_policy.pause,
+        )
         arguments = (ref, lease, work, gate, used.took, used.tokens, used.cost, *breaker)
         try:
-            return Settled(*await patiently(lambda: self._redis.script("settle", *arguments)))
+            return Settlement(
+                *await retry_while_unavailable(lambda: self._redis.script("settle", *arguments))
+            )
         except CommandFailed:
             # The call's outcome matters more. Its place is freed when the task parks or ends.
-            return Settled(0, False, False, [])
+            return Settlement(0, False, False, [])
 
     async def pause(self, tenant: str, pause: Pause) -> None:
         gate, record = pause_gate(tenant, pause.agent), pause.model_dump_json()

@@ -9,7 +9,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from handrail.core.events import (
+from handrail.api.filters import tags
+from handrail.api.responses import Status, TaskView
+from handrail.core.fold import replay
+from handrail.core.masking import Mask
+from handrail.core.model.events import (
     AnyEvent,
     CallStarted,
     Exchange,
@@ -17,17 +21,14 @@ from handrail.core.events import (
     ModelReplied,
     TaskAccepted,
 )
-from handrail.core.flow import Flow
-from handrail.core.fold import replay
-from handrail.core.masking import Mask
-from handrail.core.messages import Status, TaskView
-from handrail.core.search import tags
-from handrail.core.values import Instant, Millis, encode
-from handrail.store.connection import Connection, StoreUnavailable, patiently
+from handrail.core.model.flow import Flow
 from handrail.store.formats import FORMAT, NewerFormat, read_view
-from handrail.store.gates import Pass, Refused
-from handrail.store.letters import Letter
+from handrail.store.gates import RefusedReservation, Reservation
+from handrail.store.outbox import OutboxMessage
+from handrail.store.redis.connection import Connection, StoreUnavailable, retry_while_unavailable
 from handrail.store.views import Sensitive, Watch
+from handrail.util.json import encode
+from handrail.util.time import Instant, Millis
 
 Move: TypeAlias = Literal["stay", "park", "wake", "finish"]
 Admission: TypeAlias = Literal[
@@ -49,7 +50,7 @@ class StoreFull(StoreUnavailable):
     """Redis needs the memory that it has left for the tasks that it already holds."""
 
 
-class Entry(Struct, forbid_unknown_fields=True):
+class JournalEntry(Struct, forbid_unknown_fields=True):
     """One commit, as it is stored."""
 
     format: int
@@ -57,7 +58,7 @@ class Entry(Struct, forbid_unknown_fields=True):
     events: Sequence[AnyEvent]
 
 
-class Tail(Struct, frozen=True):
+class JournalSlice(Struct, frozen=True):
     """The events after some version, and the version that they lead to."""
 
     ref: str
@@ -67,7 +68,7 @@ class Tail(Struct, frozen=True):
     last: str = ""  # The id of the last commit among them.
 
 
-class Twins(Struct, frozen=True):
+class DedupWindow(Struct, frozen=True):
     """Submissions of one name within the window are remembered, and merged if that is asked."""
 
     name: str
@@ -75,7 +76,7 @@ class Twins(Struct, frozen=True):
     merge: bool
 
 
-class Terms(Struct, frozen=True):
+class SubmissionTerms(Struct, frozen=True):
     """What a repeat must share with a task besides its content. A later release may store more."""
 
     at: Instant
@@ -84,11 +85,11 @@ class Terms(Struct, frozen=True):
     start_at: Instant | None = None
 
 
-class Earlier(Struct, frozen=True):
+class EarlierTask(Struct, frozen=True):
     """The task that a submission repeats, or was merged into."""
 
     ref: str
-    terms: Terms
+    terms: SubmissionTerms
 
 
 class Commit(Struct, frozen=True):
@@ -102,10 +103,10 @@ class Commit(Struct, frozen=True):
     due: Instant | None = None
     line: str | None = None
     progress: bool = False
-    letters: Sequence[Letter] = ()
-    errands: Collection[str] = ()  # Their queues.
+    letters: Sequence[OutboxMessage] = ()
+    deliveries: Collection[str] = ()  # Their queues.
     asking: bool | None = None  # Whether a request is open now, if that has changed.
-    passes: Sequence[Pass] = ()
+    reservations: Sequence[Reservation] = ()
     ended: Mapping[str, Millis] = {}  # Work that held a pass, and how long it took.
     id: str = ""  # By default a new one.
     follows: str = ""  # The id of the commit that made `version`, if that is to be checked.
@@ -114,18 +115,18 @@ class Commit(Struct, frozen=True):
 class Committed(Struct, frozen=True):
     runnable: int
     watch: int
-    troubled: Collection[bytes]
+    degraded_gates: Collection[bytes]
 
 
 class Fenced(Struct, frozen=True):
     pass
 
 
-_entry = msgspec.json.Decoder(Entry)
+_entry = msgspec.json.Decoder(JournalEntry)
 _flow = msgspec.json.Decoder(Flow)
 
 
-def decode(ref: str, version: int, stored: Sequence[bytes], draft: str = "") -> Tail:
+def decode(ref: str, version: int, stored: Sequence[bytes], draft: str = "") -> JournalSlice:
     try:
         entries = [_entry.decode(entry) for entry in stored]
     except msgspec.ValidationError as error:
@@ -133,13 +134,15 @@ def decode(ref: str, version: int, stored: Sequence[bytes], draft: str = "") -> 
     if any(entry.format > FORMAT for entry in entries):
         raise NewerFormat(f"this one reads up to format {FORMAT}")
     events = [event for entry in entries for event in entry.events]
-    return Tail(ref, version + len(stored), events, draft, entries[-1].commit if entries else "")
+    return JournalSlice(
+        ref, version + len(stored), events, draft, entries[-1].commit if entries else ""
+    )
 
 
-def _earlier(ref: bytes, first_entry: bytes) -> Earlier:
+def _earlier(ref: bytes, first_entry: bytes) -> EarlierTask:
     events = msgspec.json.decode(first_entry)["events"]
     accepted = next(event for event in events if event["type"] == "task_accepted")
-    return Earlier(ref.decode(), msgspec.convert(accepted, Terms))
+    return EarlierTask(ref.decode(), msgspec.convert(accepted, SubmissionTerms))
 
 
 def new_commit_id() -> str:
@@ -147,7 +150,7 @@ def new_commit_id() -> str:
 
 
 def _new_entry(events: Sequence[AnyEvent], commit_id: str = "") -> bytes:
-    return encode(Entry(FORMAT, commit_id or new_commit_id(), events)) if events else b""
+    return encode(JournalEntry(FORMAT, commit_id or new_commit_id(), events)) if events else b""
 
 
 class Journal:
@@ -164,13 +167,13 @@ class Journal:
         view: TaskView,
         watch: Watch,
         lane: str | None,
-        twins: Sequence[Twins],
+        twins: Sequence[DedupWindow],
         following: Sequence[AnyEvent] = (),
         idle: Millis = 0,
         priority: int = 0,
         max_queued: int | None = None,
         claim: str | None = None,
-    ) -> tuple[Admission, Earlier | None]:
+    ) -> tuple[Admission, EarlierTask | None]:
         """What became of the submission, and the earlier task that stands for it.
 
         With `idle`, the lane is a conversation, which starts afresh after so long a silence.
@@ -197,7 +200,9 @@ class Journal:
                 return word.decode(), _earlier(*other) if other else None
             await self._redis.script("put", self._flow_key(event.flow), encode(flow))
 
-    async def commit(self, commit: Commit) -> Committed | Fenced | Refused | Tail:
+    async def commit(
+        self, commit: Commit
+    ) -> Committed | Fenced | RefusedReservation | JournalSlice:
         """A Tail is a conflict: the events that were missed. A lease's holder outwaits outages."""
         arguments = (
             commit.ref,
@@ -212,31 +217,33 @@ class Journal:
             int(commit.progress),
             int(any(isinstance(event, ModelReplied | ModelFailed) for event in commit.events)),
             "" if commit.asking is None else int(commit.asking),
-            encode(commit.passes) if commit.passes else "",
+            encode(commit.reservations) if commit.reservations else "",
             commit.follows,
             encode(commit.ended) if commit.ended else "",
             *(part for letter in commit.letters for part in (letter.id, encode(letter))),
-            *(part for queue in commit.errands for part in (queue, "")),
+            *(part for queue in commit.deliveries for part in (queue, "")),
         )
         # What others will act on must survive a failover: an intent, a verdict, a letter.
         intends = any(isinstance(event, CallStarted) and event.key for event in commit.events)
         replicated = intends or bool(commit.letters) or not commit.lease
         attempt = partial(self._redis.script, "commit", *arguments, replicated=replicated)
-        reply = await (patiently(attempt) if commit.lease else attempt())
+        reply = await (retry_while_unavailable(attempt) if commit.lease else attempt())
         if reply[0] == b"committed":
             return Committed(*reply[1:])
         if reply[0] == b"refused":
-            return Refused(commit.passes[reply[1]], reply[2].decode(), reply[3] or None)
+            return RefusedReservation(
+                commit.reservations[reply[1]], reply[2].decode(), reply[3] or None
+            )
         return Fenced() if reply[0] == b"fenced" else decode(commit.ref, commit.version, reply[1])
 
-    async def read(self, ref: str, version: int = 0, replicated: bool = False) -> Tail:
+    async def read(self, ref: str, version: int = 0, replicated: bool = False) -> JournalSlice:
         """No events and version 0 if there is no such task."""
         found, entries, draft = await self._redis.script(
             "read", ref, version, replicated=replicated
         )
         return self._tail(found, version, entries, draft)
 
-    def _tail(self, ref: bytes, version: int, entries: list[bytes], draft: bytes) -> Tail:
+    def _tail(self, ref: bytes, version: int, entries: list[bytes], draft: bytes) -> JournalSlice:
         tail = decode(ref.decode(), version, entries, draft.decode())
         if tail.events and isinstance(first := tail.events[0], TaskAccepted):
             tail.events[0] = self._with_todays_fields(first)
@@ -247,7 +254,7 @@ class Journal:
         fields = {*accepted.sensitive, *self._sensitive(accepted.tenant, accepted.agent)}
         return replace(accepted, sensitive=tuple(sorted(fields))) if fields else accepted
 
-    async def read_part(self, ref: str, version: int, size: int) -> tuple[Tail, int]:
+    async def read_part(self, ref: str, version: int, size: int) -> tuple[JournalSlice, int]:
         """Read about `size` bytes from a version on. Also says the journal's latest version."""
         found, entries, draft, latest = await self._redis.script("read_part", ref, version, size)
         return self._tail(found, version, entries, draft), latest

@@ -8,8 +8,8 @@ from itertools import chain
 
 from msgspec import Struct
 
-from handrail.core.values import Instant, Millis
-from handrail.store.connection import Connection, patiently
+from handrail.store.redis.connection import Connection, retry_while_unavailable
+from handrail.util.time import Instant, Millis
 
 SUSPECT = 2  # As in prelude.lua.
 _RENEWALS_PER_SCRIPT = 500
@@ -21,7 +21,7 @@ class Claim(Struct, frozen=True):
     lease: str
     lapses: int  # How many of its leases have lapsed since it last made progress.
     watch: int
-    troubled: list[bytes]  # The tenant's gates whose breakers have seen failures.
+    degraded_gates: list[bytes]  # The tenant's gates whose breakers have seen failures.
     entries: list[bytes]
 
     @property
@@ -56,7 +56,9 @@ class Schedule:
 
     async def put_back(self, claim: Claim, pause: Millis) -> None:
         """Leave a task to a later release, at no cost to it."""
-        await patiently(lambda: self._redis.script("put_back", claim.ref, claim.lease, pause))
+        await retry_while_unavailable(
+            lambda: self._redis.script("put_back", claim.ref, claim.lease, pause)
+        )
 
     async def renew(self, leases: Sequence[tuple[str, str]], length: Millis) -> list[int]:
         """For each ref and lease, the task's version, or -1 if the lease is lost."""

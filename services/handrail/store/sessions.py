@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Iterable
 from typing import Literal
 
-from handrail.core.values import Millis, digest
-from handrail.store.connection import Connection
+from handrail.store.redis.connection import Connection
+from handrail.util.hashing import digest
+from handrail.util.time import Millis
 
 
 class Sessions:

@@ -5,13 +5,13 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import TypeAlias
 
+from handrail.api.filters import TaskFilter, tags
+from handrail.api.responses import TaskPage, TaskView, WaitingFor
+from handrail.api.views import masked_view
 from handrail.core.masking import Mask
-from handrail.core.messages import TaskPage, TaskView, WaitingFor
-from handrail.core.search import TaskFilter, tags
-from handrail.core.values import Instant, to_datetime, to_instant
-from handrail.core.view import masked_view
-from handrail.store.connection import Connection
 from handrail.store.formats import NewerFormat, read_view
+from handrail.store.redis.connection import Connection
+from handrail.util.time import Instant, to_datetime, to_instant
 
 # Gives the fields that are sensitive today, by tenant and agent.
 Sensitive: TypeAlias = Callable[[str, str], Collection[str]]

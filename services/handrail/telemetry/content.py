@@ -4,9 +4,10 @@ import os
 import re
 
 from handrail.core.masking import Mask
-from handrail.core.state import TaskState
-from handrail.core.values import Json, as_text, shorten
+from handrail.core.model.state import TaskState
 from handrail.telemetry.spans import Span
+from handrail.util.json import Json, as_text
+from handrail.util.text import shorten
 
 LONGEST = 8000
 

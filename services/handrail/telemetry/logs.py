@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from functools import cache
 
 from handrail.core.masking import Mask
-from handrail.core.state import TaskState
+from handrail.core.model.state import TaskState
 from handrail.core.traces import trace_id
 from handrail.telemetry import spans
 

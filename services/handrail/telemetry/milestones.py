@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Sequence
 
-from handrail.core import events as ev
-from handrail.core.flow import Flow
-from handrail.core.state import TaskState
+from handrail.core.model import events as ev
+from handrail.core.model.flow import Flow
+from handrail.core.model.state import TaskState
 from handrail.core.traces import trace_id
-from handrail.core.values import Instant
 from handrail.telemetry import content, spans, steps
 from handrail.telemetry.spans import Span
+from handrail.util.time import Instant
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,10 @@ def claimed(task: TaskState, since: Instant, lapses: int) -> None:
     if not task.asking:
         _end(root.child("wait", {"handrail.lapsed_leases": lapses}), since)
     for call in task.calls.values() if lapses else ():
-        if call.phase == "running" and call.intent:  # Its span went with its worker.
+        if call.phase == "running" and call.started:  # Its span went with its worker.
             span = steps.of_call(root, task, call)
             span.fail("worker_lost", "its worker was lost")
-            _end(span, call.intent.at)
+            _end(span, call.started.at)
 
 
 def committed(

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExport
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import Decision
 
-from handrail.core.events import TaskAccepted
+from handrail.core.model.events import TaskAccepted
 from handrail.core.traces import parent_of, trace_id
 from handrail.sdk.fields import require_http_url
 from handrail.telemetry.export import setting

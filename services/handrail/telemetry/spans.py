@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, Self, TypeAlias
 
-from handrail.core.events import TaskAccepted
+from handrail.core.model.events import TaskAccepted
 from handrail.core.traces import root_span_id, trace_id
 
 Kind: TypeAlias = Literal["INTERNAL", "CLIENT", "SERVER", "CONSUMER"]

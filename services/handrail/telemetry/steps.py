@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 
-from handrail.core import events as ev
-from handrail.core.commands import Invoke, Recall, Work
-from handrail.core.state import Call, TaskState
+from handrail.core.model import events as ev
+from handrail.core.model.commands import Invoke, Recall, Work
+from handrail.core.model.state import Call, TaskState
 from handrail.telemetry import content, logs, spans
 from handrail.telemetry.spans import Span
 

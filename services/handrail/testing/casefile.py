@@ -10,14 +10,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AwareDatetime, BeforeValidator, Field, PositiveInt
 
 from handrail.config.documents import Number, read_yaml, validated
-from handrail.core.values import Json, JsonObject
 from handrail.sdk import Example, Next
 from handrail.sdk.agents import Instructions
 from handrail.sdk.fields import Name, definition
 from handrail.testing.expect import Calls, Expect, listed
 from handrail.testing.model import Reply
-from handrail.testing.people import Act
+from handrail.testing.people import ScriptedIntervention
 from handrail.testing.script import Says, Stub, Trouble
+from handrail.util.json import Json, JsonObject
 
 CURRENT = "current"  # The prompt that the configuration has.
 
@@ -101,7 +101,7 @@ Names = Annotated[Sequence[str], BeforeValidator(listed)]
 
 
 @definition
-class Exchange:
+class ExchangeEntry:
     input: Json
     output: Json
 
@@ -113,7 +113,7 @@ class CaseEntry:
     path: Literal["good", "bad"] = "good"
     agent: str | None = None
     context: JsonObject = field(default_factory=dict)
-    history: Sequence[Exchange] = ()
+    history: Sequence[ExchangeEntry] = ()
     requester: str | None = None
     tenant: str | None = None
     role: str | None = None
@@ -123,7 +123,9 @@ class CaseEntry:
     model: Sequence[ModelEntry] = ()
     tools: Tools = field(default_factory=dict)
     real: Names = ()
-    people: Annotated[Sequence[Annotated[Act, BeforeValidator(_act)]], BeforeValidator(listed)] = ()
+    people: Annotated[
+        Sequence[Annotated[ScriptedIntervention, BeforeValidator(_act)]], BeforeValidator(listed)
+    ] = ()
     expect: Annotated[Expect, BeforeValidator(_without_blanks)] = field(default_factory=Expect)
 
 

@@ -8,17 +8,17 @@ from msgspec import structs
 
 from handrail.config import ConfigError, Project, checks
 from handrail.config.program import Program
-from handrail.core.flow import AgentStep
-from handrail.core.values import suggest
+from handrail.core.model.flow import AgentStep
 from handrail.sdk import Agent
 from handrail.testing import casefile
 from handrail.testing.casefile import CURRENT, CaseEntry, CaseFile, PromptEntry
 from handrail.testing.expect import Expect
 from handrail.testing.project import find_config, load, offering
 from handrail.testing.result import Result
+from handrail.testing.runner import Scenario, ScenarioRunner
 from handrail.testing.running import blocking
 from handrail.testing.script import ScriptError, Stubs
-from handrail.testing.trial import Scenario, Trial
+from handrail.util.errors import suggest
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,9 +46,9 @@ class Case:
         task, faults = await self.trial(prompt, real_model=real_model).play()
         return task, faults or [task.masked(fault) for fault in self.expect.faults(task)]
 
-    def trial(self, prompt: str, *, real_model: bool) -> Trial:
+    def trial(self, prompt: str, *, real_model: bool) -> ScenarioRunner:
         scenario = replace(self.scenario, model="real") if real_model else self.scenario
-        return Trial(self.prompts[prompt], scenario)
+        return ScenarioRunner(self.prompts[prompt], scenario)
 
 
 def read_cases(path: str | Path, *, config: str | Path | None = None) -> list[Case]:

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from handrail.core.values import JsonObject, digest
+from handrail.http_client import HttpClient
 from handrail.llm import Models
 from handrail.testing.cases import Case
 from handrail.testing.result import Result
-from handrail.transport import Transport
+from handrail.util.hashing import digest
+from handrail.util.json import JsonObject
 
 
 @dataclass(frozen=True)
-class Run:
+class EvaluationRun:
     prompt: str
     case: Case
     task: Result
@@ -23,14 +24,14 @@ class Run:
 async def require_models(cases: Sequence[Case], prompts: Sequence[str]) -> None:
     """Raises ValueError, since an absent server would pass for a bad prompt."""
     names = {n for c in cases for p in prompts for n in c.trial(p, real_model=True).models()}
-    transport = Transport()
+    http_client = HttpClient()
     try:
-        models = Models(cases[0].prompts[prompts[0]].models, transport)
+        models = Models(cases[0].prompts[prompts[0]].models, http_client)
         for name in sorted(names):
             if faults := await models.faults(name):
                 raise ValueError(f"model {name} cannot be used: {'; '.join(faults)}")
     finally:
-        await transport.close()
+        await http_client.close()
 
 
 async def evaluate(
@@ -40,13 +41,13 @@ async def evaluate(
     repeats: int,
     concurrency: int,
     real_model: bool,
-    on_run: Callable[[Run], None],
-) -> list[Run]:
+    on_run: Callable[[EvaluationRun], None],
+) -> list[EvaluationRun]:
     slots = asyncio.Semaphore(concurrency)
 
-    async def one(prompt: str, case: Case) -> Run:
+    async def one(prompt: str, case: Case) -> EvaluationRun:
         async with slots:
-            run = Run(prompt, case, *await case.play(prompt, real_model=real_model))
+            run = EvaluationRun(prompt, case, *await case.play(prompt, real_model=real_model))
         on_run(run)
         return run
 
@@ -54,18 +55,18 @@ async def evaluate(
     return await asyncio.gather(*each)
 
 
-def report(runs: Sequence[Run], min_pass: float) -> JsonObject:
+def report(runs: Sequence[EvaluationRun], min_pass: float) -> JsonObject:
     names = dict.fromkeys(run.prompt for run in runs)
     prompts = [_prompt([run for run in runs if run.prompt == name]) for name in names]
     return {"ok": all(each["pass_rate"] >= min_pass for each in prompts), "prompts": prompts}
 
 
-def _prompt(runs: Sequence[Run]) -> JsonObject:
+def _prompt(runs: Sequence[EvaluationRun]) -> JsonObject:
     prompt = runs[0].prompt
     programs = runs[0].case.prompts[prompt].programs
     flows = sorted({programs[run.task.agent].flow_hash for run in runs})
     paths = {path: [run for run in runs if run.case.path == path] for path in ("good", "bad")}
-    cases: dict[str, list[Run]] = {}
+    cases: dict[str, list[EvaluationRun]] = {}
     for run in runs:
         cases.setdefault(run.case.name, []).append(run)
     return {
@@ -77,13 +78,13 @@ def _prompt(runs: Sequence[Run]) -> JsonObject:
     }
 
 
-def _case(runs: Sequence[Run]) -> JsonObject:
+def _case(runs: Sequence[EvaluationRun]) -> JsonObject:
     failures = [{"faults": run.faults, "story": str(run.task)} for run in runs if run.faults]
     case = runs[0].case
     return {"name": case.name, "path": case.path, **_figures(runs), "failures": failures}
 
 
-def _figures(runs: Sequence[Run]) -> JsonObject:
+def _figures(runs: Sequence[EvaluationRun]) -> JsonObject:
     passed = sum(not run.faults for run in runs)
     return {
         "runs": len(runs),

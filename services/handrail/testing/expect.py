@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, PositiveInt
 
-from handrail.core.values import Json, as_text, encode
 from handrail.sdk.fields import definition
 from handrail.testing.result import Result
-from handrail.testing.script import Call
+from handrail.testing.script import ScriptedCall
+from handrail.util.json import Json, as_text, encode
 
 
 def listed(given: object) -> object:
@@ -16,16 +16,16 @@ def listed(given: object) -> object:
     return given if isinstance(given, list) else [given]
 
 
-def _call(given: Any) -> Call:
+def _call(given: Any) -> ScriptedCall:
     if isinstance(given, str):
-        return Call(given, {})
+        return ScriptedCall(given, {})
     match list(given.items()) if isinstance(given, dict) else None:
         case [(tool, dict() | None as arguments)]:
-            return Call(tool, arguments or {})
+            return ScriptedCall(tool, arguments or {})
     raise ValueError("a call is a tool's name, or `name: {argument: value}`")
 
 
-Calls = Annotated[Sequence[Annotated[Call, PlainValidator(_call)]], BeforeValidator(listed)]
+Calls = Annotated[Sequence[Annotated[ScriptedCall, PlainValidator(_call)]], BeforeValidator(listed)]
 Phrases = Annotated[Sequence[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)]
 
 
@@ -71,7 +71,7 @@ class Expect:
         yield from self._call_faults(task)
 
     def _call_faults(self, task: Result) -> Iterator[str]:
-        def shown(*calls: Call) -> str:
+        def shown(*calls: ScriptedCall) -> str:
             hidden = ((c.tool, task.masked({"arguments": c.arguments})["arguments"]) for c in calls)
             return ", ".join(f"{t} {_json(given)}" if given else t for t, given in hidden) or "none"
 
@@ -83,7 +83,7 @@ class Expect:
                 break
         sent = task.writes
         if self.writes is not None and not (
-            len(sent) == len(self.writes) and all(map(Call.fits, sent, self.writes))
+            len(sent) == len(self.writes) and all(map(ScriptedCall.fits, sent, self.writes))
         ):
             yield f"writes: expected {shown(*self.writes)}, got {shown(*sent)}"
         for call in (call for call in task.asked if any(map(call.fits, self.never))):

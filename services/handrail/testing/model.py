@@ -5,26 +5,28 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from handrail.config import Model
-from handrail.core.values import as_text
+from handrail.http_client import HttpClient
 from handrail.llm import Models
 from handrail.llm.endpoint import OnText
 from handrail.llm.errors import ModelError
 from handrail.llm.server import ModelServer
 from handrail.llm.wire import Completion, Prompt, tidy
-from handrail.testing.script import Call, Says, ScriptError, Trouble
-from handrail.transport import Transport
+from handrail.testing.script import Says, ScriptedCall, ScriptError, Trouble
+from handrail.util.json import as_text
 
-Reply: TypeAlias = Call | Sequence[Call] | Says | Trouble
+Reply: TypeAlias = ScriptedCall | Sequence[ScriptedCall] | Says | Trouble
 
 
 def checked(replies: Iterable[Reply]) -> deque[Reply]:
     """Raises ValueError."""
-    if isinstance(replies, str | Call | Says | Trouble):
+    if isinstance(replies, str | ScriptedCall | Says | Trouble):
         raise ValueError('model: must be a list of replies, such as [says("Done.")], or "real"')
     script = deque(replies)
     for number, reply in enumerate(script):
         parts = reply if isinstance(reply, list | tuple) and reply else [None]
-        if not isinstance(reply, Call | Says | Trouble) and {*map(type, parts)} != {Call}:
+        if not isinstance(reply, ScriptedCall | Says | Trouble) and {*map(type, parts)} != {
+            ScriptedCall
+        }:
             raise ValueError(f"model.{number}: write says(...) or calls(...), not {reply!r}")
     return script
 
@@ -42,17 +44,19 @@ class ScriptedModels(Models):
     """All of a project's models share one script, and none has a fallback."""
 
     def __init__(
-        self, models: Mapping[str, Model], transport: Transport, script: deque[Reply]
+        self, models: Mapping[str, Model], http_client: HttpClient, script: deque[Reply]
     ) -> None:
-        super().__init__({}, transport)
+        super().__init__({}, http_client)
         for name, model in models.items():
             plain = Model("openai", model.url, price=model.price)
-            self._servers[name] = _Server(name, plain, transport, script)
+            self._servers[name] = _Server(name, plain, http_client, script)
 
 
 class _Server(ModelServer):
-    def __init__(self, name: str, model: Model, transport: Transport, script: deque[Reply]) -> None:
-        super().__init__(name, model, transport)
+    def __init__(
+        self, name: str, model: Model, http_client: HttpClient, script: deque[Reply]
+    ) -> None:
+        super().__init__(name, model, http_client)
         self._script = script
 
     async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Completion:
@@ -69,5 +73,5 @@ class _Server(ModelServer):
         return Completion(calls=named)
 
 
-def _calls(reply: Call | Sequence[Call]) -> Sequence[Call]:
-    return [reply] if isinstance(reply, Call) else reply
+def _calls(reply: ScriptedCall | Sequence[ScriptedCall]) -> Sequence[ScriptedCall]:
+    return [reply] if isinstance(reply, ScriptedCall) else reply

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from dataclasses import field
 from typing import Literal, TypedDict, Unpack
 
-from handrail.core.messages import Intervention
-from handrail.core.state import TaskState
-from handrail.core.values import Json, JsonObject
+from handrail.api.messages import Intervention
+from handrail.core.model.state import TaskState
 from handrail.sdk.fields import Duration, definition
 from handrail.sdk.routing import as_json
 from handrail.testing.result import name_of
+from handrail.util.json import Json, JsonObject
 
 _STEERING = ("modify", "override", "abort")
 
 
 @definition
-class Act:
+class ScriptedIntervention:
     do: Literal[
         "approve",
         "reject",
@@ -95,29 +95,29 @@ class When(Who, total=False):
     """A tool or step that is under way. By default, when the task next needs a person."""
 
 
-def approve(**who: Unpack[Who]) -> Act:
-    return Act("approve", **who)
+def approve(**who: Unpack[Who]) -> ScriptedIntervention:
+    return ScriptedIntervention("approve", **who)
 
 
-def reject(**who: Unpack[Who]) -> Act:
-    return Act("reject", **who)
+def reject(**who: Unpack[Who]) -> ScriptedIntervention:
+    return ScriptedIntervention("reject", **who)
 
 
-def escalate(**who: Unpack[Who]) -> Act:
-    return Act("escalate", **who)
+def escalate(**who: Unpack[Who]) -> ScriptedIntervention:
+    return ScriptedIntervention("escalate", **who)
 
 
-def happened(result: object = None, **who: Unpack[Who]) -> Act:
+def happened(result: object = None, **who: Unpack[Who]) -> ScriptedIntervention:
     """Say that a write of unknown outcome, or an undo that failed, took effect."""
-    return Act("happened", result=result, **who)
+    return ScriptedIntervention("happened", result=result, **who)
 
 
-def retry(**who: Unpack[Who]) -> Act:
-    return Act("retry", **who)
+def retry(**who: Unpack[Who]) -> ScriptedIntervention:
+    return ScriptedIntervention("retry", **who)
 
 
-def answer(value: object, **who: Unpack[Who]) -> Act:
-    return Act("answer", result=value, **who)
+def answer(value: object, **who: Unpack[Who]) -> ScriptedIntervention:
+    return ScriptedIntervention("answer", result=value, **who)
 
 
 def modify(
@@ -126,8 +126,8 @@ def modify(
     step: str | None = None,
     approve: bool = False,
     **when: Unpack[When],
-) -> Act:
-    return Act("modify", params=dict(params), step=step, approve=approve, **when)
+) -> ScriptedIntervention:
+    return ScriptedIntervention("modify", params=dict(params), step=step, approve=approve, **when)
 
 
 def override(
@@ -136,19 +136,19 @@ def override(
     step: str | None = None,
     next_step: str | None = None,
     **when: Unpack[When],
-) -> Act:
-    return Act("override", result=result, step=step, next_step=next_step, **when)
+) -> ScriptedIntervention:
+    return ScriptedIntervention("override", result=result, step=step, next_step=next_step, **when)
 
 
-def abort(*, undo: bool = True, **when: Unpack[When]) -> Act:
-    return Act("abort", undo=undo, **when)
+def abort(*, undo: bool = True, **when: Unpack[When]) -> ScriptedIntervention:
+    return ScriptedIntervention("abort", undo=undo, **when)
 
 
-def wait(duration: Duration) -> Act:
+def wait(duration: Duration) -> ScriptedIntervention:
     """Nobody acts on the open request for so long."""
-    return Act("wait", duration=duration)
+    return ScriptedIntervention("wait", duration=duration)
 
 
-def silence() -> Act:
+def silence() -> ScriptedIntervention:
     """Nobody acts on the open request until it expires."""
-    return Act("silence")
+    return ScriptedIntervention("silence")

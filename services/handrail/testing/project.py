@@ -15,9 +15,9 @@ from handrail.config.file import VARIABLE, from_document
 from handrail.config.flows import tools_within
 from handrail.config.program import Program
 from handrail.config.project import assemble
-from handrail.core.values import JsonObject
 from handrail.sdk import Agent, Workflow
 from handrail.sdk.agents import AgentUse
+from handrail.util.json import JsonObject
 
 Definition: TypeAlias = Agent | Workflow[Any]
 

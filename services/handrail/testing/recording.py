@@ -5,12 +5,14 @@ from itertools import groupby
 
 import msgspec
 
-from handrail.core import events as ev
 from handrail.core.fold import apply, replay
-from handrail.core.state import Call, TaskState
-from handrail.core.values import Json, JsonObject, digest, to_datetime
+from handrail.core.model import events as ev
+from handrail.core.model.state import Call, TaskState
 from handrail.testing.people import moment
 from handrail.testing.result import attempts, name_of, steps
+from handrail.util.hashing import digest
+from handrail.util.json import Json, JsonObject
+from handrail.util.time import to_datetime
 
 _RENAMED = {"new_params": "params", "target_step": "step"}
 _KEPT = ("new_params", "target_step", "result", "next_step", "undo", "comment")

@@ -8,28 +8,29 @@ from typing import Self
 import msgspec
 from pydantic import PrivateAttr
 
-from handrail.core import events as ev
-from handrail.core.flow import Flow
+from handrail.api.responses import TaskView
+from handrail.api.views import view
 from handrail.core.fold import replay
 from handrail.core.masking import Mask
-from handrail.core.messages import TaskView
-from handrail.core.state import TaskState
-from handrail.core.values import Instant, Json, JsonObject
-from handrail.core.view import view
+from handrail.core.model import events as ev
+from handrail.core.model.flow import Flow
+from handrail.core.model.state import TaskState
 from handrail.llm import replay_prompts
-from handrail.testing import story
-from handrail.testing.script import Call
+from handrail.testing import format_journal
+from handrail.testing.script import ScriptedCall
+from handrail.util.json import Json, JsonObject
+from handrail.util.time import Instant
 
 
 def name_of(tool: str, role: str) -> str:
     return tool if role == "tool" else f"{tool}.{role}"
 
 
-def attempts(journal: Sequence[ev.AnyEvent], *, writes: bool = False) -> list[Call]:
+def attempts(journal: Sequence[ev.AnyEvent], *, writes: bool = False) -> list[ScriptedCall]:
     calls = replay(journal).calls
     started = (e for e in journal if isinstance(e, ev.CallStarted) and (e.key or not writes))
     made = (calls[event.call] for event in started)
-    return [Call(name_of(c.tool, c.role), c.arguments) for c in made if c.role != "rule"]
+    return [ScriptedCall(name_of(c.tool, c.role), c.arguments) for c in made if c.role != "rule"]
 
 
 def steps(journal: Sequence[ev.AnyEvent]) -> list[str]:
@@ -54,22 +55,22 @@ class Result(TaskView, frozen=True):
         return result
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[ScriptedCall]:
         """Every attempt of a tool, as (name, arguments)."""
         return attempts(self._journal)
 
     @property
-    def writes(self) -> list[Call]:
+    def writes(self) -> list[ScriptedCall]:
         """Every attempt of a write or an undo, as (name, arguments)."""
         return attempts(self._journal, writes=True)
 
     @property
-    def asked(self) -> list[Call]:
+    def asked(self) -> list[ScriptedCall]:
         """Every call that the model or a step asked for, whether or not it was let run."""
         wanted = (
             call for call in self._task.calls.values() if call.role not in ("rule", "question")
         )
-        return [Call(name_of(call.tool, call.role), call.arguments) for call in wanted]
+        return [ScriptedCall(name_of(call.tool, call.role), call.arguments) for call in wanted]
 
     @property
     def steps(self) -> list[str]:
@@ -116,7 +117,7 @@ class Result(TaskView, frozen=True):
         return "\n".join([*faults, "", str(self)])
 
     def __str__(self) -> str:
-        return story.tell(msgspec.convert(self.events, list[ev.AnyEvent]))
+        return format_journal.tell(msgspec.convert(self.events, list[ev.AnyEvent]))
 
     def __repr__(self) -> str:
         return f"<task of {self.agent}: {self.status}>"

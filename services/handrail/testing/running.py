@@ -7,26 +7,27 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from handrail.config import ConfigError, Project
-from handrail.core.values import Json, suggest
 from handrail.sdk import Agent, Workflow
 from handrail.testing.model import Reply
-from handrail.testing.people import Act
+from handrail.testing.people import ScriptedIntervention
 from handrail.testing.project import Definition, around, find_config, load, offering
 from handrail.testing.result import Result
+from handrail.testing.runner import Scenario, ScenarioRunner
 from handrail.testing.script import ScriptError
-from handrail.testing.trial import Scenario, Trial
+from handrail.util.errors import suggest
+from handrail.util.json import Json
 
 T = TypeVar("T")
 
 
-class Options(TypedDict, total=False):
+class RunOptions(TypedDict, total=False):
     model: Sequence[Reply] | Literal["real"]
     """The model's replies, in order. All must be used, and no more."""
     tools: Mapping[str, object]
     """For each tool: a result, a function, `fails()` and the like, or `in_turn(...)`."""
     real: Collection[str]
     """The tools that really run. No other does."""
-    people: Sequence[Act]
+    people: Sequence[ScriptedIntervention]
     """What people do, in order. After the last, a task that needs one stays `waiting`."""
     context: Mapping[str, object]
     history: Sequence[tuple[Json, Json]]
@@ -44,7 +45,7 @@ def run(
     input: object,
     *,
     config: str | Path | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[RunOptions],
 ) -> Result:
     """Run a task until it ends, or needs a person whom `people` does not provide.
 
@@ -60,7 +61,7 @@ async def run_async(
     input: object,
     *,
     config: str | Path | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[RunOptions],
 ) -> Result:
     """`run`, on the caller's event loop."""
     __tracebackhide__ = True
@@ -68,16 +69,16 @@ async def run_async(
 
 
 def _trial(
-    agent: str | Definition, input: object, config: str | Path | None, options: Options
-) -> Trial:
+    agent: str | Definition, input: object, config: str | Path | None, options: RunOptions
+) -> ScenarioRunner:
     __tracebackhide__ = True
-    for key in options.keys() - Options.__optional_keys__:
-        raise TypeError(f"unknown option {key!r}; {suggest(key, Options.__optional_keys__)}")
+    for key in options.keys() - RunOptions.__optional_keys__:
+        raise TypeError(f"unknown option {key!r}; {suggest(key, RunOptions.__optional_keys__)}")
     if not isinstance(agent, str | Agent | Workflow):
         raise TypeError(f"give an agent, a workflow or the name of one, not {type(agent).__name__}")
     name = agent if isinstance(agent, str) else agent.name
     try:
-        return Trial(_project(agent, config), Scenario(name, input, **options))
+        return ScenarioRunner(_project(agent, config), Scenario(name, input, **options))
     except (ValueError, ConfigError) as mistake:  # It is in the test, so only that is shown.
         raise mistake.with_traceback(None) from mistake.__cause__
 

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from handrail.core.values import Json, JsonObject
 from handrail.sdk.routing import as_json
+from handrail.util.json import Json, JsonObject
 
 
 class ScriptError(AssertionError):
     """The task did not go as the test said that it would."""
 
 
-class Call(NamedTuple):
+class ScriptedCall(NamedTuple):
     tool: str
     """A companion is `tool.undo`, `tool.guard` or `tool.reconcile`."""
     arguments: JsonObject
@@ -19,7 +19,7 @@ class Call(NamedTuple):
     def __repr__(self) -> str:
         return repr(tuple(self))
 
-    def fits(self, pattern: "Call") -> bool:
+    def fits(self, pattern: "ScriptedCall") -> bool:
         """Arguments that the pattern leaves out may be anything."""
         return self.tool == pattern.tool and includes(self.arguments, pattern.arguments)
 
@@ -54,9 +54,9 @@ def includes(whole: JsonObject, part: JsonObject) -> bool:
     return all(name in whole and whole[name] == value for name, value in part.items())
 
 
-def calls(tool: str, /, **arguments: object) -> Call:
+def calls(tool: str, /, **arguments: object) -> ScriptedCall:
     """The model calls a tool. A list of these is one reply with several calls."""
-    return Call(tool, as_json(arguments))
+    return ScriptedCall(tool, as_json(arguments))
 
 
 def says(answer: object) -> Says:

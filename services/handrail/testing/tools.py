@@ -8,10 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from handrail.config import Project, Tenant
-from handrail.core.events import CallOutcome
-from handrail.core.flow import Flow
-from handrail.core.state import Call, TaskState
-from handrail.core.values import Instant, as_text, encode, suggest
+from handrail.core.model.events import CallOutcome
+from handrail.core.model.flow import Flow
+from handrail.core.model.state import Call, TaskState
+from handrail.executor import ResourcePool, ToolExecutor
+from handrail.executor.attempt import Attempt
+from handrail.executor.http import require_success
+from handrail.executor.python import ReconcileResult
+from handrail.http_client import HttpClient, HttpResponse, NoReply, StillRunning
 from handrail.sdk import ToolError, TryAgain
 from handrail.sdk.routing import as_json
 from handrail.testing.project import missing_from
@@ -27,11 +31,9 @@ from handrail.testing.script import (
     no_reply,
     unavailable,
 )
-from handrail.toolbox import Keeper, Toolbox
-from handrail.toolbox.attempt import Attempt
-from handrail.toolbox.http import require_success
-from handrail.toolbox.python import Finding
-from handrail.transport import NoReply, Reply, StillRunning, Transport
+from handrail.util.errors import suggest
+from handrail.util.json import as_text, encode
+from handrail.util.time import Instant
 
 _RAISED: dict[str, type[Exception]] = {
     "fails": ToolError,
@@ -41,7 +43,7 @@ _RAISED: dict[str, type[Exception]] = {
 }
 
 
-class Rack:
+class StubRegistry:
     """What stands in for each tool, and how often each stub has been used."""
 
     def __init__(
@@ -91,24 +93,24 @@ class Rack:
                 yield f"{name} was to be called {left} more time{'s' * (left > 1)}"
 
 
-class StubbedToolbox(Toolbox):
+class StubbedExecutor(ToolExecutor):
     def __init__(
         self,
         project: Project,
-        transport: Transport,
+        http_client: HttpClient,
         now: Callable[[], Instant],
-        keeper: Keeper,
-        rack: Rack,
+        pool: ResourcePool,
+        stubs: StubRegistry,
     ) -> None:
         # In the test's own process, where patches and breakpoints work.
         near = {n: replace(t, isolated=False) for n, t in project.tools.items() if t.isolated}
-        super().__init__(replace(project, tools={**project.tools, **near}), transport, now, keeper)
-        self._rack = rack
+        super().__init__(replace(project, tools={**project.tools, **near}), http_client, now, pool)
+        self._stubs = stubs
         self._stub: Stub | None = None
         self._slip: Exception | None = None
 
     async def invoke(self, flow: Flow, task: TaskState, call: Call) -> CallOutcome:
-        self._stub = self._rack.take(call)
+        self._stub = self._stubs.take(call)
         outcome = await super().invoke(flow, task, call)
         if self._slip:
             raise self._slip
@@ -126,9 +128,9 @@ class StubbedToolbox(Toolbox):
             raise outcome
         action = self._project.tools[attempt.tool].action(attempt.role)
         if action and action.http and action.http.succeeds_if:
-            reply = Reply(200, {}, encode(as_json(outcome)))
+            reply = HttpResponse(200, {}, encode(as_json(outcome)))
             require_success(action.http.succeeds_if, reply)
-        return Finding(outcome) if attempt.role == "reconcile" else outcome
+        return ReconcileResult(outcome) if attempt.role == "reconcile" else outcome
 
     async def _computed(self, function: Callable[..., object], attempt: Attempt) -> object:
         """What a stub raises by mistake fails the test, and does not pass for the tool's doing."""

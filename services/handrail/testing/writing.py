@@ -11,8 +11,8 @@ from ruamel.yaml.emitter import RoundTripEmitter
 from ruamel.yaml.error import YAMLError
 
 from handrail.config import ConfigError
-from handrail.core.values import JsonObject, encode, parse
 from handrail.testing import casefile
+from handrail.util.json import JsonObject, encode, parse
 
 
 class _Emitter(RoundTripEmitter):

@@ -8,14 +8,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from handrail.core import events as ev
-from handrail.core.commands import Wait
-from handrail.core.state import Call, read_name
-from handrail.core.values import Millis
+from handrail.core.model import events as ev
+from handrail.core.model.commands import Wait
+from handrail.core.model.state import Call, cache_key
 from handrail.sdk import Cache
 from handrail.sdk.fields import millis
-from handrail.store import Store, StoreUnavailable, patiently
-from handrail.worker.gatekeeper import Demand, Denied, Job
+from handrail.store import Store, StoreUnavailable, retry_while_unavailable
+from handrail.util.time import Millis
+from handrail.worker.limiter import Denied, Job, LimitRequest
 
 # A refresh outlives the task that started it.
 _refreshes: set[asyncio.Future[ev.AnyEvent]] = set()
@@ -23,7 +23,7 @@ _refreshes: set[asyncio.Future[ev.AnyEvent]] = set()
 
 class CachedRead:
     def __init__(self, store: Store, accepted: ev.TaskAccepted, call: Call, cache: Cache) -> None:
-        self._store, self._call, self._name = store, call, read_name(accepted, call)
+        self._store, self._call, self._name = store, call, cache_key(accepted, call)
         self._fresh, self._stale, self._if_error = (
             millis(age) if age else 0 for age in (cache.fresh, cache.stale, cache.if_error)
         )
@@ -31,18 +31,20 @@ class CachedRead:
 
     async def prepare(
         self,
-        demand: Demand,
-        admit: Callable[[Demand], Job | Wait | Denied],
+        demand: LimitRequest,
+        admit: Callable[[LimitRequest], Job | Wait | Denied],
         timeout: Millis,
         reserves: bool,
     ) -> ev.CallSucceeded | Job | Wait | Denied:
         """The kept result if that will do, or else what `admit` says."""
-        shelf = self._store.shelf
-        self._kept = await patiently(lambda: shelf.get(self._name))
+        result_cache = self._store.result_cache
+        self._kept = await retry_while_unavailable(lambda: result_cache.get(self._name))
         if fresh := self._within(self._fresh):
             return fresh
         stale, last_resort = self._within(self._stale), self._within(self._if_error)
-        if stale and not await patiently(lambda: shelf.may_refresh(self._name, timeout)):
+        if stale and not await retry_while_unavailable(
+            lambda: result_cache.may_refresh(self._name, timeout)
+        ):
             return stale
         admitted = admit(replace_field(demand, has_fallback=True) if last_resort else demand)
         if isinstance(admitted, Denied):
@@ -65,7 +67,9 @@ class CachedRead:
             return (outage and self._within(self._if_error)) or stale or outcome
         with suppress(StoreUnavailable):
             lifetime = max(self._fresh, self._stale, self._if_error)
-            await self._store.shelf.put(self._name, ev.stamp(outcome, self._store.now()), lifetime)
+            await self._store.result_cache.put(
+                self._name, ev.stamp(outcome, self._store.now()), lifetime
+            )
         return outcome
 
     def _within(self, limit: Millis) -> ev.CallSucceeded | None:

@@ -1,9 +1,9 @@
 """Finds out whether a write that a lost worker had begun can still be running."""
 
 from handrail.config.environment import ProjectEnvironment
-from handrail.core.flow import Tool
-from handrail.core.state import Call
-from handrail.toolbox.processes import has_ended, this_process
+from handrail.core.model.flow import Tool
+from handrail.core.model.state import Call
+from handrail.executor.processes import has_ended, this_process
 
 
 class WorkerEnvironment(ProjectEnvironment):
@@ -14,7 +14,7 @@ class WorkerEnvironment(ProjectEnvironment):
         return "isolated" if present.isolated else this_process()
 
     def has_stopped(self, tool: Tool, call: Call) -> bool:
-        process = call.intent.process if call.intent else None
+        process = call.started.process if call.started else None
         if process is None:
             return super().has_stopped(tool, call)
         # An isolated function is killed at its timeout, whatever has become of its worker.

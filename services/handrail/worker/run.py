@@ -4,17 +4,17 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from handrail.core import events as ev
-from handrail.core.commands import Invoke, Wait, Work
 from handrail.core.decide import Plan, advance, give_up, hold_back, recover
 from handrail.core.fold import apply_all
-from handrail.runtime.commits import LeaseLost, OpenTask
-from handrail.runtime.node import Node
-from handrail.store import Claim, NewerFormat, patiently
+from handrail.core.model import events as ev
+from handrail.core.model.commands import Invoke, Wait, Work
+from handrail.engine.context import AppContext
+from handrail.engine.task_handle import LeaseLost, TaskHandle
+from handrail.store import Claim, NewerFormat, retry_while_unavailable
 from handrail.store.journal import Move, decode
 from handrail.telemetry import metrics, milestones, spans, steps
-from handrail.worker.gatekeeper import Job
-from handrail.worker.hands import LOOK_AGAIN_AFTER, Hands
+from handrail.worker.dispatcher import LOOK_AGAIN_AFTER, Dispatcher
+from handrail.worker.limiter import Job
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,9 @@ FATAL_LAPSES = 5
 RETRY_BROKEN_AFTER = 30_000
 
 
-class Run:
-    def __init__(self, node: Node, hands: Hands, claim: Claim) -> None:
-        self._node, self._hands = node, hands
+class TaskRun:
+    def __init__(self, app: AppContext, dispatcher: Dispatcher, claim: Claim) -> None:
+        self._app, self._dispatcher = app, dispatcher
         self.claim, self.suspect = claim, claim.suspect
         self.version = len(claim.entries)
         self._busy: dict[str, tuple[Work, asyncio.Task[None]]] = {}
@@ -52,17 +52,19 @@ class Run:
         claim, task = self.claim, None
         try:
             tail = decode(claim.ref, 0, claim.entries)
-            task = await patiently(lambda: OpenTask.of(self._node, tail, claim.lease))
+            task = await retry_while_unavailable(
+                lambda: TaskHandle.of(self._app, tail, claim.lease)
+            )
             spans.work_for(task.state.accepted)
             milestones.claimed(task.state, tail.events[-1].at, claim.lapses)
-            task.watch, task.troubled = claim.watch, claim.troubled
+            task.watch, task.degraded_gates = claim.watch, claim.degraded_gates
             await self._drive(task)
         except LeaseLost:
             metrics.LEASES_LOST.inc()
             await self._report_late()
         except NewerFormat as error:
             log.warning("left for a newer worker: %s", error, extra={"event": "newer_format"})
-            await self._node.store.schedule.put_back(claim, LOOK_AGAIN_AFTER)
+            await self._app.store.schedule.put_back(claim, LOOK_AGAIN_AFTER)
         except Exception as error:
             log.exception("a task broke its run", extra={"event": "run_broke", "task": claim.ref})
             with suppress(Exception):  # If this fails too, the lease lapses.
@@ -70,11 +72,11 @@ class Run:
         finally:
             self._cancel_all_but_writes()
 
-    async def _drive(self, task: OpenTask) -> None:
-        environment = self._hands.environment(task.state.accepted.tenant)
-        self._outcomes += recover(task.flow, task.state, self._node.now(), environment)
+    async def _drive(self, task: TaskHandle) -> None:
+        environment = self._dispatcher.environment(task.state.accepted.tenant)
+        self._outcomes += recover(task.flow, task.state, self._app.now(), environment)
         if self.claim.lapses >= FATAL_LAPSES:
-            self._outcomes += give_up(task.flow, task.state, self._node.now())
+            self._outcomes += give_up(task.flow, task.state, self._app.now())
             self._progressed = True
         while True:
             if self._fault:
@@ -87,7 +89,7 @@ class Run:
             outcomes, progress, self._progressed = self._outcomes[:], self._progressed, False
             plan, jobs = await self._plan(task, outcomes)
             events = [*outcomes, *plan.events]
-            commits = events or task.passes or behind or not plan.work
+            commits = events or task.reservations or behind or not plan.work
             if commits and not await _commit(task, events, plan, progress):
                 self._progressed |= progress
                 self._behind |= behind
@@ -101,15 +103,15 @@ class Run:
             await self._wait_for_news(plan.wait)
 
     async def _plan(
-        self, task: OpenTask, outcomes: list[ev.AnyEvent]
+        self, task: TaskHandle, outcomes: list[ev.AnyEvent]
     ) -> tuple[Plan, dict[str, Job]]:
         """What to commit, and the jobs to start once that is done."""
         state = apply_all(task.state, outcomes)
-        environment = self._hands.environment(state.accepted.tenant)
-        plan = advance(task.flow, state, self._node.now(), environment)
+        environment = self._dispatcher.environment(state.accepted.tenant)
+        plan = advance(task.flow, state, self._app.now(), environment)
         new, jobs, wait = [work for work in plan.work if work.id not in self._busy], {}, None
         for work in () if self._leaving else new:
-            job = await self._hands.prepare(task, plan.task, work)
+            job = await self._dispatcher.prepare(task, plan.task, work)
             if isinstance(job, Wait):
                 wait = job
                 break
@@ -133,7 +135,7 @@ class Run:
             self._fault = error
             self._news.set()
             return
-        self._outcomes.append(ev.stamp(outcome, self._node.now()))
+        self._outcomes.append(ev.stamp(outcome, self._app.now()))
         # These succeed between the attempts of a write that kills each worker that tries it.
         self._progressed |= not (
             isinstance(work, Invoke) and work.call.role in ("guard", "reconcile")
@@ -144,7 +146,7 @@ class Run:
         if wait is None or wait.until is None or wait.line:
             await self._news.wait()
             return
-        delay = (wait.until - self._node.now()) / 1000
+        delay = (wait.until - self._app.now()) / 1000
         timer = asyncio.get_running_loop().call_later(delay, self._news.set)
         await self._news.wait()
         timer.cancel()
@@ -155,14 +157,14 @@ class Run:
                 attempt.cancel()
                 del self._busy[name]
 
-    async def _set_aside(self, task: OpenTask | None, error: Exception) -> None:
+    async def _set_aside(self, task: TaskHandle | None, error: Exception) -> None:
         """Let a task that met a fault in Handrail itself wait, without blaming it for a crash."""
         await self._report_late()
         if task is None:
-            await self._node.store.schedule.put_back(self.claim, RETRY_BROKEN_AFTER)
+            await self._app.store.schedule.put_back(self.claim, RETRY_BROKEN_AFTER)
             return
         reason = f"a retry after {type(error).__name__} in Handrail itself; see the worker's log"
-        wait, task.passes = Wait(self._node.now() + RETRY_BROKEN_AFTER, reason), []
+        wait, task.reservations = Wait(self._app.now() + RETRY_BROKEN_AFTER, reason), []
         while not await task.commit([], "park", wait=wait):
             pass
 
@@ -175,15 +177,15 @@ class Run:
         late = [e for e in self._outcomes if isinstance(e, known) and e.call in writes]
 
         async def record() -> None:
-            task = await OpenTask.read(self._node, self.claim.ref)
+            task = await TaskHandle.read(self._app, self.claim.ref)
             while not await task.commit(late, "wake"):
                 pass
 
         if late:
-            await patiently(record)
+            await retry_while_unavailable(record)
 
 
-async def _commit(task: OpenTask, events: list[ev.AnyEvent], plan: Plan, progress: bool) -> bool:
+async def _commit(task: TaskHandle, events: list[ev.AnyEvent], plan: Plan, progress: bool) -> bool:
     wait = None if plan.work else plan.wait
     move: Move = "stay" if plan.work else "park" if wait else "wake"
     return await task.commit(events, move, after=plan.task, wait=wait, progress=progress)

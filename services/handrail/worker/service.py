@@ -10,15 +10,15 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import NoReturn
 
-from handrail.bus import TurnListener
-from handrail.core.overview import WorkerView
-from handrail.core.values import Millis
-from handrail.runtime.node import Node
-from handrail.runtime.service import Chore, Service
+from handrail.api.overview import WorkerView
+from handrail.bus import WakeupListener
+from handrail.engine.context import AppContext
+from handrail.service.lifecycle import BackgroundTask, Service
 from handrail.store import Claim, StoreUnavailable
 from handrail.telemetry import metrics
-from handrail.worker.hands import Hands
-from handrail.worker.run import Run
+from handrail.util.time import Millis
+from handrail.worker.dispatcher import Dispatcher
+from handrail.worker.run import TaskRun
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +29,12 @@ RELEASE = version("handrail")
 
 
 class Worker(Service):
-    def __init__(self, node: Node, concurrency: int, grace: float) -> None:
-        self.node, self._concurrency, self._grace = node, concurrency, grace
-        self._hands = Hands(node)
-        self._listener = TurnListener(node.broker, self._on_turns)
-        self._runs: dict[Run, asyncio.Task[None]] = {}  # The semaphore: one slot each.
-        self._by_ref: dict[str, Run] = {}
+    def __init__(self, app: AppContext, concurrency: int, grace: float) -> None:
+        self.app, self._concurrency, self._grace = app, concurrency, grace
+        self._dispatcher = Dispatcher(app)
+        self._listener = WakeupListener(app.broker, self._on_wakeup)
+        self._runs: dict[TaskRun, asyncio.Task[None]] = {}  # The semaphore: one slot each.
+        self._by_ref: dict[str, TaskRun] = {}
         self._turns = 0
         self._backlog = True  # Redis may hold tasks that no turn will announce.
         self._draining = False
@@ -43,11 +43,11 @@ class Worker(Service):
         self._id, self._started_at = secrets.token_hex(8), datetime.now(UTC)
         metrics.RUNNING.set_function(lambda: len(self._runs))
 
-    def chores(self) -> list[Chore]:
+    def background_tasks(self) -> list[BackgroundTask]:
         return [
             self._listener.run(),
-            self._listener.follow_wishes(),
-            self.node.store.redis.listen("nudges", self._on_nudge, self._nudge_all),
+            self._listener.sync_subscription(),
+            self.app.store.redis.listen("nudges", self._on_nudge, self._nudge_all),
             self._claim_forever(),
             self._look_regularly(),
             self._renew_forever(),
@@ -66,7 +66,7 @@ class Worker(Service):
         while self._runs:
             was_writing = any(run.is_writing for run in self._runs)
             await self._let_runs_leave(WAIT_FOR_REDIS, hurry=True)
-            if self._runs and not (was_writing or self.node.store.redis.healthy):
+            if self._runs and not (was_writing or self.app.store.redis.healthy):
                 text = "Redis is away, so %d tasks are left until their leases lapse"
                 log.warning(text, len(self._runs), extra={"event": "tasks_abandoned"})
                 for task in self._runs.values():
@@ -81,14 +81,14 @@ class Worker(Service):
 
     async def close(self) -> None:
         await self._beat(0)
-        await self._hands.close()
+        await self._dispatcher.close()
         await super().close()
 
     @property
     def _free(self) -> int:
         return 0 if self._draining else self._concurrency - len(self._runs)
 
-    def _on_turns(self, count: int) -> None:
+    def _on_wakeup(self, count: int) -> None:
         self._turns += count
         self._wanted.set()
 
@@ -116,7 +116,7 @@ class Worker(Service):
             if not self._free:
                 # Turns that came too late for this worker are another's.
                 self._listener.listen(False)
-                self.node.publisher.offer_turns(self._turns)
+                self.app.publisher.announce_runnable(self._turns)
                 self._turns, self._backlog = 0, True
             elif not self._backlog:
                 self._listener.listen(True)
@@ -125,7 +125,7 @@ class Worker(Service):
         while count := min(self._free, CLAIM_BATCH, CLAIM_BATCH if self._backlog else self._turns):
             turns, self._turns, backlog, self._backlog = self._turns, 0, self._backlog, False
             alone = not any(run.suspect for run in self._runs)
-            claims = await self.node.store.schedule.claim(count, self.node.settings.lease, alone)
+            claims = await self.app.store.schedule.claim(count, self.app.settings.lease, alone)
             for claim in claims:
                 self._start(claim)
             if len(claims) == count:  # Otherwise nothing is left, and the turns are spent.
@@ -134,11 +134,11 @@ class Worker(Service):
 
     def _start(self, claim: Claim) -> None:
         self._on_nudge(claim.ref.encode())  # An earlier run of the task has lost its lease.
-        run = self._by_ref[claim.ref] = Run(self.node, self._hands, claim)
+        run = self._by_ref[claim.ref] = TaskRun(self.app, self._dispatcher, claim)
         self._runs[run] = asyncio.create_task(run.run())
         self._runs[run].add_done_callback(lambda _: self._on_slot_freed(run))
 
-    def _on_slot_freed(self, run: Run) -> None:
+    def _on_slot_freed(self, run: TaskRun) -> None:
         del self._runs[run]
         if self._by_ref.get(run.claim.ref) is run:
             del self._by_ref[run.claim.ref]
@@ -147,21 +147,21 @@ class Worker(Service):
             self._wanted.set()
 
     async def _renew_forever(self) -> NoReturn:
-        length = self.node.settings.lease
+        length = self.app.settings.lease
         while True:
             await asyncio.sleep(length / 1000 / 4)
             runs = list(self._runs)
             leases = [(run.claim.ref, run.claim.lease) for run in runs]
             with suppress(StoreUnavailable):
-                versions = await self.node.store.schedule.renew(leases, length)
+                versions = await self.app.store.schedule.renew(leases, length)
                 for run, stored in zip(runs, versions, strict=True):
                     if stored < 0 or stored > run.version:
                         run.nudge()
 
     async def _beat_forever(self) -> NoReturn:
         while True:
-            await self._beat(self.node.settings.lease)
-            await asyncio.sleep(self.node.settings.lease / 1000 / 4)
+            await self._beat(self.app.settings.lease)
+            await asyncio.sleep(self.app.settings.lease / 1000 / 4)
 
     async def _beat(self, lasts: Millis) -> None:
         shown = WorkerView(
@@ -172,4 +172,4 @@ class Worker(Service):
             started_at=self._started_at,
         )
         with suppress(StoreUnavailable):
-            await self.node.store.fleet.beat(self._id, shown, lasts)
+            await self.app.store.fleet.beat(self._id, shown, lasts)

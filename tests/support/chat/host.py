@@ -9,17 +9,17 @@ from datetime import UTC, datetime
 from aiohttp import web
 from pydantic import TypeAdapter
 
+from handrail.api.responses import RequestView, Verdict
 from handrail.channels import Card, TryLater, open_channel
-from handrail.channels.settings import ChannelSettings
-from handrail.core.messages import RequestView, Verdict
-from handrail.transport import Transport
+from handrail.config.channels import AnyChannelSettings
+from handrail.http_client import HttpClient
 from support.waiting import until
 
 LINK = "http://127.0.0.1:1/requests/r1"
 
 
 def read_settings(section):
-    return TypeAdapter(ChannelSettings).validate_python(section)
+    return TypeAdapter(AnyChannelSettings).validate_python(section)
 
 
 def refund(card=(), **request):
@@ -47,7 +47,7 @@ class FakeHost:
     name = "chat"
 
     def __init__(self):
-        self.transport, self.store = Transport(), self
+        self.http_client, self.store = HttpClient(), self
         self.skew, self.down, self.required = 0, False, 1
         self.gate = asyncio.Event()
         self.gate.set()
@@ -92,7 +92,7 @@ class Bench(AsyncExitStack):
     async def start(self, stand_in, **settings):
         self.chat = await self.enter_async_context(stand_in())
         self.host = FakeHost()
-        self.push_async_callback(self.host.transport.close)
+        self.push_async_callback(self.host.http_client.close)
         self.section = self.chat.settings() | {"language": "en"} | settings
         self.channel, self.chat.callback_url = await self.replica()
         if self.channel.listens:

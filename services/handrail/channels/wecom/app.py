@@ -6,37 +6,38 @@ from contextlib import suppress
 from aiohttp import web
 from yarl import URL
 
-from handrail.channels import settings
 from handrail.channels.api import Tokens, call, is_recent
 from handrail.channels.callbacks import body_of, turn_away
+from handrail.channels.card_content import CardContent
 from handrail.channels.chat import Address, Chat, Copy, Press
-from handrail.channels.face import Face
 from handrail.channels.interface import Card, Closing, Host, Undeliverable
 from handrail.channels.wecom import common
-from handrail.channels.wecom.crypto import Seal, from_xml
-from handrail.core.values import Json, JsonObject, digest
+from handrail.channels.wecom.crypto import CallbackCipher, from_xml
+from handrail.config import channels
+from handrail.util.hashing import digest
+from handrail.util.json import Json, JsonObject
 
 _USER_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_@.-]{0,63}")
 _CODE_LIFETIME = 72 * 3_600_000
 
 
-class WeComApp(Chat[settings.WeComApp]):
+class WeComApp(Chat[channels.WeComAppSettings]):
     room = common.APP_ROOM
 
-    def __init__(self, settings: settings.WeComApp, host: Host) -> None:
+    def __init__(self, settings: channels.WeComAppSettings, host: Host) -> None:
         super().__init__(settings, host)
         self._api = URL(settings.base_url)
-        self._seal = Seal(settings.token, settings.encoding_aes_key, settings.corp_id)
+        self._seal = CallbackCipher(settings.token, settings.encoding_aes_key, settings.corp_id)
         self._tokens = Tokens(host, (settings.corp_id, settings.secret), self._fetch_token)
 
-    async def post(self, to: Address, card: Card, face: Face) -> Json:
+    async def post(self, to: Address, card: Card, face: CardContent) -> Json:
         if not _USER_ID.fullmatch(to.id):  # `@all` and `a|b` would reach others.
             raise Undeliverable(f"{to.id!r} is not a WeCom user id")
         content = common.template_card(face, self.phrases, common.new_task_id(card))
         await common.pace(self.host, to.id)
         return (await self._message(to.id, "template_card", content)).get("response_code")
 
-    async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+    async def amend(self, copy: Copy, card: Card, face: CardContent, closing: Closing) -> None:
         status, user = self.status(closing), copy.to.id
         # A code works once, for 72 hours. The user's last click brought a newer one.
         for code in filter(None, (copy.ref, await self.host.store.get(_code_key(card.id, user)))):
@@ -47,9 +48,9 @@ class WeComApp(Chat[settings.WeComApp]):
         await common.pace(self.host, user)
         await self._text(user, f"{status}\n{face.subject}")
 
-    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
+    async def recount(self, copy: Copy, card: Card, face: CardContent) -> None:
         await common.pace(self.host, copy.to.id)
-        await self._text(copy.to.id, common.tally(card, face, self.phrases))
+        await self._text(copy.to.id, common.usage_stats(card, face, self.phrases))
 
     async def tell(self, press: Press, text: str) -> None:
         await self._text(press.account, text)

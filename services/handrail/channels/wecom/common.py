@@ -4,14 +4,14 @@ import re
 import secrets
 
 from handrail.channels.api import StaleToken
-from handrail.channels.face import Face, Room
+from handrail.channels.card_content import CardContent, SizeLimits
+from handrail.channels.i18n import Phrases
 from handrail.channels.interface import Card, Host, TryLater, Undeliverable
-from handrail.channels.phrases import Phrases
-from handrail.core.values import JsonObject
+from handrail.util.json import JsonObject
 
 # WeCom states no limit for the quote, which holds the text.
-APP_ROOM = Room(title=36, subtitle=44, arguments=160, text=2000, button=10)
-ROBOT_ROOM = Room(title=26, subtitle=30, arguments=112, text=2000, button=10)
+APP_ROOM = SizeLimits(title=36, subtitle=44, arguments=160, text=2000, button=10)
+ROBOT_ROOM = SizeLimits(title=26, subtitle=30, arguments=112, text=2000, button=10)
 
 # WeCom allows 30 messages a minute and 1,000 an hour to one chat. This leaves room for verdicts.
 _SLOTS, _SLOT_LIFETIME = 25, 100_000
@@ -76,7 +76,7 @@ def card_id_in(task_id: str) -> str:
     return task_id.partition("-")[0]
 
 
-def template_card(face: Face, phrases: Phrases, task_id: str | None = None) -> JsonObject:
+def template_card(face: CardContent, phrases: Phrases, task_id: str | None = None) -> JsonObject:
     """With buttons if it has a `task_id` and any to show; otherwise a notice that is a link."""
     rows: list[JsonObject] = [{"keyname": label, "value": value} for label, value in face.facts]
     if face.link:
@@ -101,7 +101,7 @@ def template_card(face: Face, phrases: Phrases, task_id: str | None = None) -> J
     return {key: value for key, value in card.items() if value}
 
 
-def tally(card: Card, face: Face, phrases: Phrases) -> str:
+def usage_stats(card: Card, face: CardContent, phrases: Phrases) -> str:
     """A message of its own, because a card cannot be changed and keep its buttons."""
     votes = f"{len(card.request.approved_by)}/{card.request.required}"
     return f"{phrases.progress_label}: {votes}\n{face.subject}"

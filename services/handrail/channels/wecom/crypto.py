@@ -9,12 +9,12 @@ from defusedxml.ElementTree import ParseError, fromstring
 
 from handrail.channels import cbc
 from handrail.channels.callbacks import matches, raw
-from handrail.core.values import JsonObject
+from handrail.util.json import JsonObject
 
 _PAD_TO = 32
 
 
-class Seal:
+class CallbackCipher:
     def __init__(self, token: str, encoding_aes_key: str, receiver: str) -> None:
         self._token, self._receiver = token, receiver.encode()
         self._key = b64decode(encoding_aes_key + "=")

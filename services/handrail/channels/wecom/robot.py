@@ -6,13 +6,14 @@ import secrets
 
 from msgspec.structs import replace
 
-from handrail.channels import settings, sockets
+from handrail.channels import sockets
 from handrail.channels.api import TIMEOUT
+from handrail.channels.card_content import CardContent, clip
 from handrail.channels.chat import Address, Chat, Copy, Outcome, Press
-from handrail.channels.face import Face, clip
 from handrail.channels.interface import Card, ChannelError, Closing, Host, TryLater, Undeliverable
 from handrail.channels.wecom import common
-from handrail.core.values import JsonObject
+from handrail.config import channels
+from handrail.util.json import JsonObject
 
 log = logging.getLogger(__name__)
 
@@ -51,25 +52,25 @@ class _Line:
             self.acknowledge(req_id, None)
 
 
-class WeComRobot(Chat[settings.WeComRobot]):
+class WeComRobot(Chat[channels.WeComRobotSettings]):
     room = common.ROBOT_ROOM
     listens = only_leader_sends = True
 
-    def __init__(self, settings: settings.WeComRobot, host: Host) -> None:
+    def __init__(self, settings: channels.WeComRobotSettings, host: Host) -> None:
         super().__init__(settings, host)
         self._line: _Line | None = None
 
-    async def post(self, to: Address, card: Card, face: Face) -> None:
+    async def post(self, to: Address, card: Card, face: CardContent) -> None:
         content = common.template_card(face, self.phrases, common.new_task_id(card))
         await self._paced(to, "template_card", content)
 
-    async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+    async def amend(self, copy: Copy, card: Card, face: CardContent, closing: Closing) -> None:
         """A robot can change a card only in answer to a click, so this is a new message."""
         text = common.inert(f"{self.status(closing)}\n{face.subject}")
         await self._paced(copy.to, "markdown", {"content": text})
 
-    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
-        text = common.inert(common.tally(card, face, self.phrases))
+    async def recount(self, copy: Copy, card: Card, face: CardContent) -> None:
+        text = common.inert(common.usage_stats(card, face, self.phrases))
         await self._paced(copy.to, "markdown", {"content": text})
 
     async def tell(self, press: Press, text: str) -> None:

@@ -2,30 +2,30 @@
 
 from yarl import URL
 
-from handrail.channels import settings
 from handrail.channels.api import call
+from handrail.channels.card_content import CardContent
 from handrail.channels.chat import Address, Chat, Copy
-from handrail.channels.face import Face
 from handrail.channels.interface import Card, Closing, Undeliverable
 from handrail.channels.wecom import common
-from handrail.core.values import JsonObject
+from handrail.config import channels
+from handrail.util.json import JsonObject
 
 
-class WeComWebhook(Chat[settings.WeComWebhook]):
+class WeComWebhook(Chat[channels.WeComWebhookSettings]):
     room = common.ROBOT_ROOM
 
     def group_of(self, tenant: str) -> str:
         return tenant  # Not the key, which would end up in receipts.
 
-    async def post(self, to: Address, card: Card, face: Face) -> None:
+    async def post(self, to: Address, card: Card, face: CardContent) -> None:
         await self._message(card.tenant, "template_card", common.template_card(face, self.phrases))
 
-    async def amend(self, copy: Copy, card: Card, face: Face, closing: Closing) -> None:
+    async def amend(self, copy: Copy, card: Card, face: CardContent, closing: Closing) -> None:
         text = common.inert(f"{self.status(closing)}\n{face.subject}")
         await self._message(card.tenant, "text", {"content": text})
 
-    async def recount(self, copy: Copy, card: Card, face: Face) -> None:
-        text = common.inert(common.tally(card, face, self.phrases))
+    async def recount(self, copy: Copy, card: Card, face: CardContent) -> None:
+        text = common.inert(common.usage_stats(card, face, self.phrases))
         await self._message(card.tenant, "text", {"content": text})
 
     async def _message(self, tenant: str, kind: str, content: JsonObject) -> None:

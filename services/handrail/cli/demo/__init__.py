@@ -5,23 +5,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from handrail.cli import models
+from handrail.cli import local_model
 from handrail.cli.demo import printer, refund
 from handrail.cli.demo.stage import Stage
-from handrail.cli.screen import GOOD, WORK, Row, Screen
-from handrail.cli.text import Failure
+from handrail.cli.render.screen import GOOD, WORK, Row, Screen
+from handrail.cli.render.text import CommandError
 from handrail.dev.servers import local_servers
 from handrail_examples.printer import TICKET
 
 
 def run(ticket: str | None, only: str | None, model: str | None, model_name: str | None) -> None:
-    screen, choice = Screen(), models.choose(model)
+    screen, choice = Screen(), local_model.choose(model)
     faults: list[str] = []
     screen.heading("Handrail demo")
     with ExitStack() as stack:
         directory = Path(stack.enter_context(TemporaryDirectory(prefix="handrail-demo-")))
         os.environ.update(
-            stack.enter_context(models.serving(choice, model_name, directory, screen))
+            stack.enter_context(local_model.serving(choice, model_name, directory, screen))
         )
         screen.rows([Row("servers", "starting a private Redis and RabbitMQ ...", WORK)])
         servers = stack.enter_context(local_servers(directory))
@@ -33,6 +33,6 @@ def run(ticket: str | None, only: str | None, model: str | None, model_name: str
             faults += refund.play(stage)
     screen.say()
     if faults:
-        raise Failure(f"the outcome is not right: {'; '.join(faults)}")
+        raise CommandError(f"the outcome is not right: {'; '.join(faults)}")
     screen.say("Every outcome is right, and everything is stopped again.", f"bold {GOOD}")
     screen.say("For a project of your own: handrail init DIR")

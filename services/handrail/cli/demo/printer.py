@@ -6,11 +6,11 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from handrail.cli.demo.stage import LEASE, Cast, Performance, Stage
-from handrail.cli.screen import BAD, GOOD, QUIET, Row
+from handrail.cli.render.screen import BAD, GOOD, QUIET, Row
 from handrail.config.project import DEFAULT_TENANT
-from handrail.core.values import JsonObject
 from handrail.dev.fleet import Replica
 from handrail.dev.python_server import python_server
+from handrail.util.json import JsonObject
 from handrail_examples.printer import CONFIG
 from handrail_examples.printer.tickets import verify
 

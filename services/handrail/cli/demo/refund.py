@@ -1,7 +1,7 @@
 """Three refunds, each checked against the shop's ledger."""
 
 from handrail.cli.demo.stage import Performance, Stage
-from handrail.cli.screen import QUIET
+from handrail.cli.render.screen import QUIET
 from handrail.dev.python_server import python_server
 from handrail_examples.refund import CASES, CONFIG
 

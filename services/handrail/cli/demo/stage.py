@@ -9,15 +9,15 @@ from typing import Literal, TypeAlias
 
 import click
 
-from handrail.cli.connection import connect
-from handrail.cli.journal import Narrator
-from handrail.cli.models import has_terminal
-from handrail.cli.screen import BAD, GOOD, QUIET, Row, Screen
-from handrail.cli.text import Failure
-from handrail.core.messages import RequestView, TaskView
+from handrail.api.responses import RequestView, TaskView
+from handrail.cli.commands.connection import connect
+from handrail.cli.local_model import has_terminal
+from handrail.cli.render.journal import Narrator
+from handrail.cli.render.screen import BAD, GOOD, QUIET, Row, Screen
+from handrail.cli.render.text import CommandError
+from handrail.client import Client
 from handrail.dev.fleet import Fleet, Replica, console_link
 from handrail.dev.servers import Servers
-from handrail.sdk import Client
 
 Decision: TypeAlias = Literal["approve", "reject"]
 Decisions: TypeAlias = list[tuple[RequestView, Decision]]
@@ -114,7 +114,7 @@ class Performance:
 
     def _decide(self, request: RequestView, decision: Decision) -> None:
         if request.kind != "approval":
-            raise Failure(f"the task needs more than an approval: {request.text}")
+            raise CommandError(f"the task needs more than an approval: {request.text}")
         person = "automatic approver"
         if has_terminal():
             screen, person = self.cast.screen, "you"

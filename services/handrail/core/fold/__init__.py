@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from handrail.core import events as ev
 from handrail.core.fold import calls, forks, people, steps, turns
-from handrail.core.state import TaskState
-from handrail.core.values import encode
+from handrail.core.model import events as ev
+from handrail.core.model.state import TaskState
+from handrail.util.json import encode
 
 
 def _forked(task: TaskState, event: ev.Forked) -> TaskState:

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from handrail.core import events as ev
-from handrail.core.state import Call, ClosedRequest, TaskState
-from handrail.core.values import Instant
+from handrail.core.model import events as ev
+from handrail.core.model.state import Call, ClosedRequest, TaskState
+from handrail.util.time import Instant
 
 
 def planned(task: TaskState, event: ev.CallPlanned) -> TaskState:
@@ -17,15 +17,15 @@ def add(task: TaskState, call: Call) -> TaskState:
     """An approval that came with an edit counts for the first call that matches it exactly."""
     edit = task.rewound
     if edit and call.role == "tool" and edit.approves == ev.ModelCall(call.tool, call.arguments):
-        votes = {edit.gated_step: (edit.by,)}
-        call = replace(call, votes=votes, voting_on=edit.gated_step, resolved=edit.shown)
+        votes = {edit.approval_step: (edit.by,)}
+        call = replace(call, votes=votes, voting_on=edit.approval_step, resolved=edit.shown)
         task = replace(task, rewound=None)
-    return task.having(call)
+    return task.with_call(call)
 
 
 def resolved(task: TaskState, event: ev.CallResolved) -> TaskState:
     """Any votes were for other arguments, so they no longer count."""
-    return task.having(replace(task.calls[event.call], resolved=event.arguments, votes={}))
+    return task.with_call(replace(task.calls[event.call], resolved=event.arguments, votes={}))
 
 
 def started(task: TaskState, event: ev.CallStarted) -> TaskState:
@@ -33,14 +33,14 @@ def started(task: TaskState, event: ev.CallStarted) -> TaskState:
     call = replace(
         call,
         phase="running",
-        intent=event,
-        doubt=call.phase == "unknown",
+        started=event,
+        outcome_in_doubt=call.phase == "unknown",
         began_at=call.began_at or event.at,
     )
     if event.key:
         others = (write.id for write in task.unsettled_writes if write.id != call.id)
         task = replace(task, has_written=True, open_writes=(*others, call.id))
-    return task.having(call)
+    return task.with_call(call)
 
 
 def succeeded(task: TaskState, event: ev.CallSucceeded) -> TaskState:
@@ -57,7 +57,7 @@ def succeeded(task: TaskState, event: ev.CallSucceeded) -> TaskState:
         call = replace(call, result_lost=True, note=note)
     if call.phase == "running" and event.attempt != call.attempt:
         # Nothing may follow a write while an attempt is in flight, however that one ends.
-        return task.having(replace(call, proven=True))
+        return task.with_call(replace(call, late_success=True))
     if event.stale_for is not None:
         call = replace(call, note=f"This is not live: it is {event.stale_for // 1000} s old.")
     return happened(task, call, event.at)
@@ -68,11 +68,11 @@ def failed(task: TaskState, event: ev.CallFailed) -> TaskState:
     if not _awaits(call, event):
         return task
     call = replace(_charged(call, event), retry_after=event.retry_after)
-    if call.doubt or call.proven:
+    if call.outcome_in_doubt or call.late_success:
         return _in_doubt(task, call, event.at)
     phase = "retrying" if event.retryable else "failed"
     call = replace(call, phase=phase, cause="tool_failed")
-    return _no_longer_asking(task, call, event.at).having(call)
+    return _no_longer_asking(task, call, event.at).with_call(call)
 
 
 def unknown(task: TaskState, event: ev.CallUnknown) -> TaskState:
@@ -81,8 +81,8 @@ def unknown(task: TaskState, event: ev.CallUnknown) -> TaskState:
         return task
     if call.id not in task.open_writes:  # It was begun as a read, before a deploy.
         task = replace(task, open_writes=(*task.open_writes, call.id))
-    unbounded = call.unbounded or event.may_land_later
-    call = replace(_charged(call, event), retry_after=0, unbounded=unbounded)
+    may_still_run = call.may_still_run or event.may_land_later
+    call = replace(_charged(call, event), retry_after=0, may_still_run=may_still_run)
     return _in_doubt(task, call, event.at)
 
 
@@ -90,18 +90,18 @@ def reconciled(task: TaskState, event: ev.CallReconciled) -> TaskState:
     call = task.calls[event.call]
     if event.happened:
         return happened(task, replace(call, result=event.result, next=event.next), event.at)
-    return task.having(replace(call, phase="retrying", doubt=False))
+    return task.with_call(replace(call, phase="retrying", outcome_in_doubt=False))
 
 
 def assumed(task: TaskState, event: ev.CallAssumed) -> TaskState:
     note = "This was sent, but whether it took effect is not known. Do not repeat it."
-    call = replace(task.calls[event.call], phase="skipped", doubt=True, note=note)
+    call = replace(task.calls[event.call], phase="skipped", outcome_in_doubt=True, note=note)
     return _with_effect(task, call)
 
 
 def simulated(task: TaskState, event: ev.CallSimulated) -> TaskState:
     note = "This is a dry run: the action was recorded and not performed. Go on as if it worked."
-    return task.having(replace(task.calls[event.call], phase="skipped", note=note))
+    return task.with_call(replace(task.calls[event.call], phase="skipped", note=note))
 
 
 def reused(task: TaskState, event: ev.CallReused) -> TaskState:
@@ -109,16 +109,18 @@ def reused(task: TaskState, event: ev.CallReused) -> TaskState:
     note = "You have just made exactly this call. It was not run again; this is that one's result."
     note = f"{note} {first.note}" if first.note else note
     call = replace(task.calls[event.call], phase="skipped", note=note)
-    return task.having(replace(call, result=first.result, next=first.next, cleaned=first.cleaned))
+    return task.with_call(
+        replace(call, result=first.result, next=first.next, cleaned=first.cleaned)
+    )
 
 
 def abandoned(task: TaskState, event: ev.CallAbandoned) -> TaskState:
     call = task.calls[event.call]
-    return task.having(replace(call, phase="failed", cause=event.cause, error=event.error))
+    return task.with_call(replace(call, phase="failed", cause=event.cause, error=event.error))
 
 
 def happened(task: TaskState, call: Call, at: Instant) -> TaskState:
-    call = replace(call, phase="done", doubt=False, error=None, cause=None)
+    call = replace(call, phase="done", outcome_in_doubt=False, error=None, cause=None)
     return _with_effect(_no_longer_asking(task, call, at), call)
 
 
@@ -132,17 +134,21 @@ def close_request(task: TaskState, at: Instant, by: str | None = None) -> TaskSt
 
 
 def _in_doubt(task: TaskState, call: Call, at: Instant) -> TaskState:
-    return happened(task, call, at) if call.proven else task.having(replace(call, phase="unknown"))
+    return (
+        happened(task, call, at)
+        if call.late_success
+        else task.with_call(replace(call, phase="unknown"))
+    )
 
 
 def _with_effect(task: TaskState, call: Call) -> TaskState:
     if not call.wrote or call.role != "tool":
-        return task.having(call)
+        return task.with_call(call)
     if call.position is None:
         call = replace(call, position=len(task.effects))
         tools = task.effect_tools | {call.tool}
         task = replace(task, effects=task.effects.plus(call.id), effect_tools=tools)
-    return replace(task, undone_above=None).having(call)
+    return replace(task, undone_above=None).with_call(call)
 
 
 def _no_longer_asking(task: TaskState, call: Call, at: Instant) -> TaskState:

@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from handrail.core import events as ev
 from handrail.core.fold import steps, turns
-from handrail.core.persistent import Log
-from handrail.core.state import TaskState, Values, Visit
+from handrail.core.model import events as ev
+from handrail.core.model.state import TaskState, Values, Visit
+from handrail.util.persistent import Log
 
 
 def branch(parent: TaskState, event: ev.Forked) -> TaskState:

@@ -2,15 +2,15 @@
 
 from msgspec.structs import replace
 
-from handrail.core import events as ev
 from handrail.core.fold.calls import close_request, happened
 from handrail.core.fold.turns import forgive
-from handrail.core.state import Call, Change, Skip, TaskState, signatures
+from handrail.core.model import events as ev
+from handrail.core.model.state import Call, Change, Skip, TaskState, signatures
 
 
 def opened(task: TaskState, event: ev.RequestOpened) -> TaskState:
     if (request := event.request).kind == "approval" and request.call:
-        task = task.having(replace(task.calls[request.call], voting_on=request.gated_step))
+        task = task.with_call(replace(task.calls[request.call], voting_on=request.approval_step))
     return replace(
         task,
         asking=event,
@@ -35,7 +35,7 @@ def expired(task: TaskState, event: ev.RequestExpired) -> TaskState:
     task = replace(close_request(task, event.at), expired=(*task.expired, event.request_id))
     if kind == "question":
         error = "nobody answered the question in time"
-        return task.having(replace(call, phase="failed", cause="unanswered", error=error))
+        return task.with_call(replace(call, phase="failed", cause="unanswered", error=error))
     if event.then == "reject":
         return _rejected(task, call, "nobody approved it in time")
     return _escalated(task, call) if event.then == "escalate" else task
@@ -51,7 +51,7 @@ def decided(task: TaskState, event: ev.RequestDecided) -> TaskState:
     match event.decision:
         case "approve":
             call = _with_votes(call, (*call.approved_by, event.by))
-            return (closed if len(call.approved_by) >= request.required else task).having(call)
+            return (closed if len(call.approved_by) >= request.required else task).with_call(call)
         case "reject":
             comment = f": {event.comment}" if event.comment else ""
             return _rejected(closed, call, f"{event.by} rejected it{comment}")
@@ -71,11 +71,13 @@ def decided(task: TaskState, event: ev.RequestDecided) -> TaskState:
             if call.phase == "unknown":
                 call = replace(call, denial=event)
             elif call.role == "undo" and call.of and event.result not in (None, "", {}, []):
-                closed = closed.having(replace(task.calls[call.of], result=event.result))
+                closed = closed.with_call(replace(task.calls[call.of], result=event.result))
             call = replace(
-                call, phase="planned", failures=0, began_at=0, retry_after=0, doubt=False
+                call, phase="planned", failures=0, began_at=0, retry_after=0, outcome_in_doubt=False
             )
-            return closed.having(replace(call, revivals=call.revivals + 1, cause=None))
+            return closed.with_call(
+                replace(call, manual_retries=call.manual_retries + 1, cause=None)
+            )
 
 
 def intervened(task: TaskState, event: ev.Intervened) -> TaskState:
@@ -128,7 +130,7 @@ def call_overridden(task: TaskState, event: ev.CallOverridden) -> TaskState:
         task = task.changed(Change(ev.author(event), "skip", call.tool, given))
     note = f"A person ({event.by}) skipped this call, so it was not run. Do not repeat it."
     call = replace(call, phase="skipped", result=event.result, by=event.by, note=note)
-    return _overruled(task, call).having(call)
+    return _overruled(task, call).with_call(call)
 
 
 def step_overridden(task: TaskState, event: ev.StepOverridden) -> TaskState:
@@ -138,13 +140,13 @@ def step_overridden(task: TaskState, event: ev.StepOverridden) -> TaskState:
 
 
 def _rejected(task: TaskState, call: Call, error: str) -> TaskState:
-    return task.having(replace(call, phase="failed", cause="rejected", error=error, votes={}))
+    return task.with_call(replace(call, phase="failed", cause="rejected", error=error, votes={}))
 
 
 def _escalated(task: TaskState, call: Call) -> TaskState:
-    gated = call.voting_on or (task.visit.step, call.tool)
-    tiers = task.tiers | {gated: task.tier(gated) + 1}
-    return replace(task, tiers=tiers).having(_with_votes(call, ()))
+    approval_step = call.voting_on or (task.visit.step, call.tool)
+    tiers = task.tiers | {approval_step: task.tier(approval_step) + 1}
+    return replace(task, tiers=tiers).with_call(_with_votes(call, ()))
 
 
 def _with_votes(call: Call, names: tuple[str, ...]) -> Call:

@@ -4,12 +4,13 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from handrail.core import events as ev
 from handrail.core.fold.calls import close_request
 from handrail.core.fold.turns import replan
-from handrail.core.persistent import Log
-from handrail.core.state import Change, Loop, TaskState, Values, Visit, in_generation, person
-from handrail.core.values import Instant, encode
+from handrail.core.model import events as ev
+from handrail.core.model.state import Change, Loop, TaskState, Values, Visit, in_generation, person
+from handrail.util.json import encode
+from handrail.util.persistent import Log
+from handrail.util.time import Instant
 
 
 def begin(event: ev.TaskAccepted) -> TaskState:

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from handrail.core import events as ev
 from handrail.core.fold.calls import add
-from handrail.core.state import Call, Loop, TaskState, Turn, turn_path
+from handrail.core.model import events as ev
+from handrail.core.model.state import Call, Loop, TaskState, Turn, turn_path
 
 
 def replied(task: TaskState, event: ev.ModelReplied) -> TaskState:
@@ -15,7 +15,7 @@ def replied(task: TaskState, event: ev.ModelReplied) -> TaskState:
         call = Call(call_id, asked.tool, asked.arguments)
         if asked.problem:
             call = replace(call, phase="failed", cause="invalid_arguments", error=asked.problem)
-        task = task.having(call)
+        task = task.with_call(call)
     tokens = event.prompt_tokens + event.completion_tokens
     turn = Turn(event.text, ids, event.problem, tokens, event.took, event.cost)
     return _with(task, turns=(*task.loop.turns, turn), failures=())
@@ -51,7 +51,7 @@ def forgive(task: TaskState, advice: str | None) -> TaskState:
     turns = task.loop.turns
     if turns and advice:
         turns = (*turns[:-1], replace(turns[-1], advice=advice))
-    return _with(task, turns=turns, forgiven=len(turns), failures=(), stopped=None)
+    return _with(task, turns=turns, limits_reset_at=len(turns), failures=(), stopped=None)
 
 
 def replan(task: TaskState, edit: ev.Modified, target: Call) -> TaskState:
@@ -78,7 +78,7 @@ def go_on_after(task: TaskState, count: int) -> TaskState:
         if not call.settled or call.cause == "tool_failed":
             name = f"{turn_path(task, count - 1)}/{len(ids) + 1}"
             call = Call(name, call.tool, call.arguments, edit=call.edit)
-            task = task.having(call)
+            task = task.with_call(call)
         ids.append(call.id)
     return forgive(_ending_with(task, count - 1, ids), None)
 
@@ -88,7 +88,9 @@ def _ending_with(task: TaskState, number: int, calls: list[str]) -> TaskState:
     turns = (*loop.turns[:number], replace(loop.turns[number], calls=tuple(calls), repeat=False))
     if layout.briefed > number:
         layout = ev.Condensed(forgotten=layout.forgotten)  # It tells of turns that are now undone.
-    return replace(task, loop=Loop(turns, min(loop.forgiven, number), (), loop.intent, layout))
+    return replace(
+        task, loop=Loop(turns, min(loop.limits_reset_at, number), (), loop.intent, layout)
+    )
 
 
 def _awaits(task: TaskState, turn: str) -> bool:

@@ -8,13 +8,14 @@ from typing import get_args
 
 import msgspec
 
-from handrail.core.events import AnyEvent
 from handrail.core.masking.escapes import Span, unescaped
 from handrail.core.masking.fields import MASKED, STARS, find_fields
 from handrail.core.masking.known import LONG, KnownValues, folded, spellings
 from handrail.core.masking.shapes import Secret, marked
-from handrail.core.state import TaskState
-from handrail.core.values import Json, JsonObject, as_text, squashed
+from handrail.core.model.events import AnyEvent
+from handrail.core.model.state import TaskState
+from handrail.util.json import Json, JsonObject, as_text
+from handrail.util.text import normalize
 
 __all__ = ["MASKED", "STARS", "Mask", "masked_journal"]
 
@@ -256,8 +257,8 @@ def masked_journal(task: TaskState, events: list[AnyEvent]) -> tuple[Mask, list[
 
 def _names_of(path: str) -> set[str]:
     """A path such as `card.number` or `cards[0][number]` also goes by its last name."""
-    parts = (squashed(part) for part in reversed(_PATH_MARK.split(path[-200:])))
-    whole = squashed(path) or path
+    parts = (normalize(part) for part in reversed(_PATH_MARK.split(path[-200:])))
+    whole = normalize(path) or path
     return {whole, next((part for part in parts if part and not part.isdigit()), whole)}
 
 

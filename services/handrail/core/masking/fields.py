@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from handrail.core.masking.escapes import Rewritten, Span, unescaped
-from handrail.core.values import squashed
+from handrail.util.text import normalize
 
 STARS = "****"
 MASKED = re.compile(r"\*{4}[0-9 -]{0,4}")
@@ -185,7 +185,7 @@ class _Scanner:
             end = max(end, plain.position(last)) if "%" in plain.original[first:last] else end
         value = text[start:end].rstrip(".?!:")
         is_complaint = sign in (":", "：") and _COMPLAINT.match(value)
-        if is_complaint or _NO_VALUE.fullmatch(value) or squashed(value) in self._names:
+        if is_complaint or _NO_VALUE.fullmatch(value) or normalize(value) in self._names:
             return Found((start, start), [], True)
         # Words may run on past the value, so a first word that is long enough counts by itself.
         word = value.partition(" ")[0]

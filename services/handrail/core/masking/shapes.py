@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from handrail.core.values import Json, JsonObject, squashed
+from handrail.util.json import Json, JsonObject
+from handrail.util.text import normalize
 
 _NAME_KEYS = ("name", "key", "field", "Name", "Key", "Field")
 _VALUE_KEYS = {"value", "values", "rejectedvalue"}
@@ -25,7 +26,7 @@ def marked(value: Json, is_field: Callable[[str], bool]) -> Json:
     if isinstance(value, list | tuple):
         return [_row(item, [1]) if _is_pair(item) and is_name(item[0]) else item for item in value]
     if is_name(value):
-        value = {k: Secret(v) if squashed(k) in _VALUE_KEYS else v for k, v in value.items()}
+        value = {k: Secret(v) if normalize(k) in _VALUE_KEYS else v for k, v in value.items()}
     for key in _HEADER_KEYS:
         header = value[key] if isinstance(value.get(key), list | tuple) else ()
         if columns := {n for n, name in enumerate(header) if is_name(name)}:

@@ -8,11 +8,11 @@ from typing import TypeAlias
 
 from aiohttp import web
 
-from handrail.core.messages import Refusal
+from handrail.api.messages import Refusal
+from handrail.engine.context import AppContext
 from handrail.intervention.console import fleet, inbox, sessions, tasks, tools
 from handrail.intervention.console.browser import LANGUAGE_COOKIE, Browser
 from handrail.intervention.console.links import link_to
-from handrail.runtime.node import Node
 from handrail.store import StoreUnavailable
 
 __all__ = ["link_to", "routes", "sessions"]
@@ -51,16 +51,16 @@ _HEADERS = {
 }
 
 
-def routes(node: Node) -> list[web.RouteDef]:
+def routes(app: AppContext) -> list[web.RouteDef]:
     return [
-        *(web.route(*route, partial(_serve, node, page)) for route, page in _PAGES.items()),
+        *(web.route(*route, partial(_serve, app, page)) for route, page in _PAGES.items()),
         *(_file(name, content_type) for name, content_type in _FILES.items()),
-        web.post("/ticket", partial(sessions.issue_ticket, node)),
+        web.post("/ticket", partial(sessions.issue_ticket, app)),
     ]
 
 
-async def _serve(node: Node, page: Page, request: web.Request) -> web.Response:
-    browser = Browser(node, request)
+async def _serve(app: AppContext, page: Page, request: web.Request) -> web.Response:
+    browser = Browser(app, request)
     _ = browser.words
     try:
         response = await _guarded(page, browser)
@@ -88,7 +88,7 @@ async def _guarded(page: Page, browser: Browser) -> web.Response:
         return await page(browser)
     if request.method == "POST" or "live" in request.query:
         return browser.answer(_("Your sign-in has changed. Reload this page."), 401)
-    return browser.page("sign_in", is_local=bool(browser.node.settings.dev_key))
+    return browser.page("sign_in", is_local=bool(browser.app.settings.dev_key))
 
 
 def _trouble(browser: Browser, message: str, status: int) -> web.Response:

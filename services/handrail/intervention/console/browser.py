@@ -6,12 +6,15 @@ from typing import Any
 from aiohttp import web
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from handrail.core.messages import Refusal
-from handrail.core.values import digest, encode, parse, shorten, to_datetime
+from handrail.api.messages import Refusal
+from handrail.engine.auth import Caller
+from handrail.engine.context import AppContext
+from handrail.intervention.console.i18n import Translator, as_json, asked, duration, legible, number
 from handrail.intervention.console.links import link
-from handrail.intervention.console.words import Words, as_json, asked, duration, legible, number
-from handrail.runtime.access import Caller
-from handrail.runtime.node import Node
+from handrail.util.hashing import digest
+from handrail.util.json import encode, parse
+from handrail.util.text import shorten
+from handrail.util.time import to_datetime
 
 LANGUAGE_COOKIE = "handrail-language"
 
@@ -34,10 +37,10 @@ _TEMPLATES.filters.update(
 class Browser:
     caller: Caller  # Once it is known to be signed in.
 
-    def __init__(self, node: Node, request: web.Request) -> None:
-        self.node, self.request, self.query = node, request, request.query
+    def __init__(self, app: AppContext, request: web.Request) -> None:
+        self.app, self.request, self.query = app, request, request.query
         # Browsers do not keep cookies apart by port, and one machine may run several fleets.
-        self.cookie = f"handrail-{digest(node.settings.namespace, node.settings.dev_key)[:8]}"
+        self.cookie = f"handrail-{digest(app.settings.namespace, app.settings.dev_key)[:8]}"
         token = request.cookies.get(self.cookie, "")
         self.token = token if token.isascii() else ""
         self.csrf_token = digest("csrf", self.token)
@@ -46,7 +49,7 @@ class Browser:
             or request.cookies.get(LANGUAGE_COOKIE)
             or request.headers.get("Accept-Language", "")
         )
-        self.words = Words("zh" if wanted.lower().startswith("zh") else "en")
+        self.words = Translator("zh" if wanted.lower().startswith("zh") else "en")
 
     async def form(self) -> dict[str, str]:
         """Every value arrives as text, so no browser has rounded a long number."""

@@ -13,14 +13,14 @@ from typing import Literal, TypeAlias
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
-from handrail.core import graph
-from handrail.core.agent import pinned
-from handrail.core.flow import AgentStep, Flow
+from handrail.api.messages import Refusal
+from handrail.core.drivers.agent import pinned
 from handrail.core.masking import Mask
-from handrail.core.messages import Refusal
-from handrail.core.state import TaskState
-from handrail.core.values import Json, JsonObject, encode, parse
-from handrail.intervention.console.words import Words, as_json, legible
+from handrail.core.model import graph
+from handrail.core.model.flow import AgentStep, Flow
+from handrail.core.model.state import TaskState
+from handrail.intervention.console.i18n import Translator, as_json, legible
+from handrail.util.json import Json, JsonObject, encode, parse
 
 Path: TypeAlias = tuple[str | int, ...]
 Widget: TypeAlias = Literal["group", "text", "number", "choice", "json"]
@@ -82,7 +82,7 @@ class Editor:
             for name in self._params
         ]
 
-    def changes(self, form: Mapping[str, str], _: Words) -> JsonObject:
+    def changes(self, form: Mapping[str, str], _: Translator) -> JsonObject:
         """The `new_params` of a modify. Raises Refusal."""
         if not self.fields:
             return {}
@@ -180,7 +180,7 @@ def _put(holder: Json, key: str | int, value: Json) -> None:
         holder[key] = value
 
 
-def _read(one: Field, typed: str, _: Words) -> Json:
+def _read(one: Field, typed: str, _: Translator) -> Json:
     label = ".".join(map(str, one.path))
     if one.masked is not None and "****" in typed:
         raise Refusal("invalid", _("{field} has a masked part. Type the whole value.", field=label))

@@ -6,10 +6,10 @@ from itertools import groupby
 
 from aiohttp import web
 
-from handrail.core.overview import HEALTHY_DRIFT, HEALTHY_STEP_SUCCESS, Overview
+from handrail.api.overview import HEALTHY_DRIFT, HEALTHY_STEP_SUCCESS, Overview
+from handrail.intervention.admin.overview import overview
 from handrail.intervention.console.browser import Browser
-from handrail.intervention.console.words import Words
-from handrail.runtime.overview import overview
+from handrail.intervention.console.i18n import Translator
 
 WIDTH, HEIGHT = 300, 80
 
@@ -27,12 +27,12 @@ class Chart:
 
 
 async def fleet(browser: Browser) -> web.Response:
-    seen = await overview(browser.node, browser.caller.tenant, browser.caller.admin)
-    pauses = await browser.node.store.gates.pauses(seen.tenant)
+    seen = await overview(browser.app, browser.caller.tenant, browser.caller.admin)
+    pauses = await browser.app.store.gates.pauses(seen.tenant)
     return browser.page("fleet", fleet=seen, pauses=pauses, charts=_charts(seen, browser.words))
 
 
-def _charts(seen: Overview, _: Words) -> list[Chart]:
+def _charts(seen: Overview, _: Translator) -> list[Chart]:
     hour, minutes = seen.last_hour, seen.minutes
     return [
         _chart(

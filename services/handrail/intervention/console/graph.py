@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from rich.cells import cell_len
 
-from handrail.core import graph
-from handrail.core.flow import EndStep, Flow
-from handrail.core.state import TaskState
-from handrail.core.values import shorten
+from handrail.core.model import graph
+from handrail.core.model.flow import EndStep, Flow
+from handrail.core.model.state import TaskState
+from handrail.util.text import shorten
 
 Edge: TypeAlias = tuple[str, str]
 # A step, or the place in a row through which a longer edge passes.

@@ -2,27 +2,28 @@
 
 from aiohttp import web
 
+from handrail.api.filters import TaskFilter
+from handrail.api.messages import Intervention, Refusal
+from handrail.api.responses import Verdict
+from handrail.api.typed_input import Expected, result_schema
+from handrail.api.views import view
 from handrail.core.masking import Mask
-from handrail.core.messages import Intervention, Refusal, Verdict
-from handrail.core.search import TaskFilter
-from handrail.core.typed import Expected, result_schema
-from handrail.core.values import JsonObject, encode
-from handrail.core.view import view
+from handrail.engine.intervene import intervene
+from handrail.engine.task_handle import TaskHandle
 from handrail.intervention.console.browser import Browser
 from handrail.intervention.console.editor import Editor
+from handrail.intervention.console.i18n import Translator
 from handrail.intervention.console.links import link
 from handrail.intervention.console.tasks import open_task, page_of
-from handrail.intervention.console.words import Words
-from handrail.runtime.commits import OpenTask
-from handrail.runtime.steering import steer
-from handrail.runtime.web import idempotency_key
+from handrail.service.web import idempotency_key
+from handrail.util.json import JsonObject, encode
 
 _WITH_RESULT = ("answer", "happened", "retry", "skip")
 
 
 async def inbox(browser: Browser) -> web.Response:
     page = await page_of(browser, TaskFilter(needs_person=True), 25)
-    (count,) = await browser.node.store.fleet.sizes(browser.caller.tenant, ["asking"])
+    (count,) = await browser.app.store.fleet.sizes(browser.caller.tenant, ["asking"])
     return browser.page("inbox", page=page, count=count)
 
 
@@ -83,7 +84,7 @@ async def abort(browser: Browser) -> web.Response:
 
 
 async def _edit(
-    browser: Browser, task: OpenTask, editor: Editor | None, form: dict[str, str]
+    browser: Browser, task: TaskHandle, editor: Editor | None, form: dict[str, str]
 ) -> web.Response:
     _, approves = browser.words, form["action"] == "save_and_approve"
     done = _("Changed and approved") if approves else _("Changed")
@@ -101,7 +102,7 @@ async def _edit(
     return await _send(browser, task, message, form, done)
 
 
-def _closed(browser: Browser, task: OpenTask, done: str) -> web.Response:
+def _closed(browser: Browser, task: TaskHandle, done: str) -> web.Response:
     """Answer a form that can no longer be read, because its request and its schema are gone."""
     cards = browser.words.cards
     sent = task.state.verdicts.get((browser.caller.name, idempotency_key(browser.request) or ""))
@@ -111,43 +112,43 @@ def _closed(browser: Browser, task: OpenTask, done: str) -> web.Response:
 
 
 async def _send(
-    browser: Browser, task: OpenTask, message: JsonObject, form: dict[str, str], done: str
+    browser: Browser, task: TaskHandle, message: JsonObject, form: dict[str, str], done: str
 ) -> web.Response:
-    node, caller, cards = browser.node, browser.caller, browser.words.cards
+    app, caller, cards = browser.app, browser.caller, browser.words.cards
     envelope = {"task_id": task.state.accepted.task_id, "comment": form.get("comment") or None}
-    sender = node.access.sender(
-        node.access.speaking_for(caller, None),
+    sender = app.access.sender(
+        app.access.speaking_for(caller, None),
         "console",
         idempotency_key(browser.request),
-        node.now(),
+        app.now(),
     )
-    verdict = await steer(
-        node, caller.tenant, Intervention.read(encode(message | envelope)), sender
+    verdict = await intervene(
+        app, caller.tenant, Intervention.read(encode(message | envelope)), sender
     )
     if verdict.applied:
         return browser.answer(cards.recorded.format(decision=done), done=True)
     return browser.answer(_why_not(browser, task, message, verdict), 409)
 
 
-def _why_not(browser: Browser, task: OpenTask, message: JsonObject, verdict: Verdict) -> str:
+def _why_not(browser: Browser, task: TaskHandle, message: JsonObject, verdict: Verdict) -> str:
     cards, mask = browser.words.cards, Mask.of(task.state)
     mask.learn(message)  # A schema's complaint quotes the value.
     why = cards.refusals.get(verdict.reason or "") or mask.hide(verdict.detail)
     return cards.refused.format(why=why)
 
 
-def _done(action: str, kind: str | None, _: Words) -> str:
+def _done(action: str, kind: str | None, _: Translator) -> str:
     if (action, kind) == ("retry", "unknown_outcome"):
         return _("Did not happen")
     return _("Skipped") if action == "skip" else _.cards.closings.get(action, "")
 
 
-def _expected(task: OpenTask) -> Expected:
+def _expected(task: TaskHandle) -> Expected:
     asked = task.state.request
     return Expected(result_schema(task.flow, task.state, asked) if asked else None)
 
 
-def _hint(expected: Expected, _: Words) -> str:
+def _hint(expected: Expected, _: Translator) -> str:
     return {
         "choice": _("Choose one"),
         "number": _("Type a number"),

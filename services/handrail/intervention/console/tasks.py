@@ -8,35 +8,36 @@ from zoneinfo import ZoneInfo
 import msgspec
 from aiohttp import web
 
-from handrail.core import events as ev
+from handrail.api.filters import TaskFilter
+from handrail.api.messages import Refusal
+from handrail.api.responses import STATUSES, TaskPage
 from handrail.core.fold import replay
 from handrail.core.masking import Mask, masked_journal
-from handrail.core.messages import STATUSES, Refusal, TaskPage
-from handrail.core.search import TaskFilter
+from handrail.core.model import events as ev
 from handrail.core.traces import trace_id
-from handrail.core.values import JsonObject, as_text
+from handrail.engine.task_handle import TaskHandle, unknown_task
+from handrail.intervention.admin.explain import explain
 from handrail.intervention.console import graph, timeline
 from handrail.intervention.console.browser import Browser
 from handrail.intervention.console.links import link
-from handrail.intervention.operations.explain import explain
 from handrail.llm import replay_prompt
-from handrail.runtime.commits import OpenTask, unknown_task
 from handrail.store import ref_of
+from handrail.util.json import JsonObject, as_text
 
 EVENTS_AT_FIRST = 300
 
 
 async def page_of(browser: Browser, wanted: TaskFilter, limit: int) -> TaskPage:
-    views, cursor = browser.node.store.views, _whole_number(browser, "cursor")
+    views, cursor = browser.app.store.views, _whole_number(browser, "cursor")
     return await views.page(browser.caller.tenant, wanted, cursor, limit)
 
 
-async def open_task(browser: Browser) -> OpenTask:
-    return await OpenTask.read(browser.node, _ref(browser))
+async def open_task(browser: Browser) -> TaskHandle:
+    return await TaskHandle.read(browser.app, _ref(browser))
 
 
 async def search(browser: Browser) -> web.Response:
-    node, caller, query = browser.node, browser.caller, browser.query
+    app, caller, query = browser.app, browser.caller, browser.query
     if task_id := query.get("id", "").strip():
         return web.Response(status=303, headers={"Location": link("task", task=task_id)})
     page, fault = None, None
@@ -44,7 +45,7 @@ async def search(browser: Browser) -> web.Response:
         page = await page_of(browser, _filter(browser), 50)
     except Refusal as refusal:
         fault = refusal.detail
-    tenant = node.project.tenants[caller.tenant]
+    tenant = app.project.tenants[caller.tenant]
     return browser.page(
         "tasks",
         422 if fault else 200,
@@ -52,20 +53,20 @@ async def search(browser: Browser) -> web.Response:
         fault=fault,
         query=query,
         statuses=STATUSES,
-        agents=[name for name in node.project.programs if tenant.allows(None, "agents", name)],
+        agents=[name for name in app.project.programs if tenant.allows(None, "agents", name)],
     )
 
 
 async def task(browser: Browser) -> web.Response:
-    node, task_id = browser.node, browser.query.get("task", "")
+    app, task_id = browser.app, browser.query.get("task", "")
     # Read first, so that the page never calls a task ended and lacks the end of its journal.
-    view = await node.store.views.get(_ref(browser))
+    view = await app.store.views.get(_ref(browser))
     if view is None:
         raise unknown_task(task_id)
     opened, events = await _journal(browser)
     start = _whole_number(browser, "from")
     start = max(len(events) - EVENTS_AT_FIRST, 0) if start is None else start
-    reasons = [] if view.final else (await explain(node, view.tenant, view.task_id)).reasons
+    reasons = [] if view.final else (await explain(app, view.tenant, view.task_id)).reasons
 
     def render() -> web.Response:
         masked = masked_journal(opened.state, events)[1]
@@ -113,7 +114,7 @@ async def event(browser: Browser) -> web.Response:
 
 
 def _prompt(
-    task: OpenTask,
+    task: TaskHandle,
     mask: Mask,
     events: Sequence[ev.AnyEvent],
     masked: Sequence[ev.AnyEvent],
@@ -134,9 +135,9 @@ def _lines(message: JsonObject) -> list[str]:
     return text + [f"{call['name']}({as_text(call['arguments'])})" for call in calls]
 
 
-async def _journal(browser: Browser) -> tuple[OpenTask, list[ev.AnyEvent]]:
-    tail = await browser.node.store.journal.read(_ref(browser))
-    return await OpenTask.of(browser.node, tail), tail.events
+async def _journal(browser: Browser) -> tuple[TaskHandle, list[ev.AnyEvent]]:
+    tail = await browser.app.store.journal.read(_ref(browser))
+    return await TaskHandle.of(browser.app, tail), tail.events
 
 
 def _filter(browser: Browser) -> TaskFilter:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from handrail.core import events as ev
 from handrail.core.fold import apply, replay
-from handrail.core.state import TaskState
-from handrail.core.values import Json, JsonObject
-from handrail.intervention.console.words import Words, duration, number
+from handrail.core.model import events as ev
+from handrail.core.model.state import TaskState
+from handrail.intervention.console.i18n import Translator, duration, number
+from handrail.util.json import Json, JsonObject
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Entry:
 
 
 def tell(
-    events: Sequence[ev.AnyEvent], start: int, _: Words
+    events: Sequence[ev.AnyEvent], start: int, _: Translator
 ) -> Iterator[tuple[int, ev.AnyEvent, Entry]]:
     """From the event at `start`. The events are masked already."""
     task = replay(events[:1])
@@ -33,7 +33,7 @@ def tell(
                 yield index, event, entry
 
 
-def _progress(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
+def _progress(event: ev.AnyEvent, task: TaskState, _: Translator) -> Entry | None:
     match event:
         case ev.TaskAccepted():
             given = {name: event.state[name] for name in event.inputs}
@@ -62,7 +62,7 @@ def _progress(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
     return None
 
 
-def _model(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
+def _model(event: ev.AnyEvent, task: TaskState, _: Translator) -> Entry | None:
     match event:
         case ev.ModelFailed():
             return Entry("bad", _("The model failed"), event.error)
@@ -81,7 +81,7 @@ def _model(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
     return None
 
 
-def _reply(event: ev.ModelReplied, _: Words) -> Entry:
+def _reply(event: ev.ModelReplied, _: Translator) -> Entry:
     read, written = event.prompt_tokens, event.completion_tokens
     tokens = _("{read} + {written} tokens", read=read, written=written) if read + written else None
     cost = _("cost {cost}", cost=number(event.cost)) if event.cost else None
@@ -102,12 +102,12 @@ def _reply(event: ev.ModelReplied, _: Words) -> Entry:
     )
 
 
-def _calls(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
+def _calls(event: ev.AnyEvent, task: TaskState, _: Translator) -> Entry | None:
     if not (call := task.calls.get(getattr(event, "call", None) or "")):
         return None
     name = _("{role} of {tool}", role=_(call.role), tool=call.tool) if call.of else call.tool
-    is_timed = call.intent and call.intent.attempt == getattr(event, "attempt", None)
-    took = duration(event.at - call.intent.at) if call.intent and is_timed else None
+    is_timed = call.started and call.started.attempt == getattr(event, "attempt", None)
+    took = duration(event.at - call.started.at) if call.started and is_timed else None
     match event:
         case ev.CallPlanned(role="tool"):
             return Entry("tool", _("Next: {tool}", tool=name), named=call.arguments)
@@ -125,7 +125,7 @@ def _calls(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
             # State updates are told when the step ends, with their source.
             result = {} if event.next else _named(event.result)
             age = event.stale_for and _("cached, {age} old", age=duration(event.stale_for))
-            key = call.intent.key if call.intent else None
+            key = call.started.key if call.started else None
             key = key and _("key {key}", key=key[:8])
             title = _("{tool} returned", tool=name)
             return Entry("tool", title, named=result, facts=[took, age or None, key])
@@ -151,7 +151,7 @@ def _calls(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
     return None
 
 
-def _people(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
+def _people(event: ev.AnyEvent, task: TaskState, _: Translator) -> Entry | None:
     match event:
         case ev.RequestOpened(request):
             title = f"{_.cards.headings[request.kind]}: {request.tool or task.visit.step}"
@@ -196,7 +196,7 @@ def _people(event: ev.AnyEvent, task: TaskState, _: Words) -> Entry | None:
     return None
 
 
-def _skipped(event: ev.CallOverridden | ev.StepOverridden, target: str, _: Words) -> Entry:
+def _skipped(event: ev.CallOverridden | ev.StepOverridden, target: str, _: Translator) -> Entry:
     title = _("{who} skipped {target}", who=event.by, target=target)
     return Entry("person", title, named=_named(event.result))
 

@@ -3,20 +3,21 @@
 from aiohttp import web
 from pydantic import ValidationError
 
-from handrail.core.messages import Refusal
-from handrail.core.values import digest, explain
+from handrail.api.messages import Refusal
+from handrail.intervention.admin.tool_editing import ToolEdit, ToolEditor
 from handrail.intervention.console.browser import Browser
 from handrail.intervention.console.links import link
-from handrail.runtime.tool_editing import ToolEdit, ToolEditor
+from handrail.util.errors import describe_errors
+from handrail.util.hashing import digest
 
 
 async def tools(browser: Browser) -> web.Response:
-    catalog = await ToolEditor(browser.node, browser.caller).catalog()
+    catalog = await ToolEditor(browser.app, browser.caller).catalog()
     return browser.page("tools", catalog=catalog, saved="saved" in browser.query)
 
 
 async def tool(browser: Browser) -> web.Response:
-    catalog = await ToolEditor(browser.node, browser.caller).catalog()
+    catalog = await ToolEditor(browser.app, browser.caller).catalog()
     name = browser.query.get("name")
     entry = next((entry for entry in catalog.tools if entry.name == name), None)
     if name and not entry:
@@ -25,7 +26,7 @@ async def tool(browser: Browser) -> web.Response:
 
 
 async def change(browser: Browser) -> web.Response:
-    editor, form, _ = ToolEditor(browser.node, browser.caller), await browser.form(), browser.words
+    editor, form, _ = ToolEditor(browser.app, browser.caller), await browser.form(), browser.words
     action = form.get("action")
     try:
         edit = ToolEdit(
@@ -35,7 +36,7 @@ async def change(browser: Browser) -> web.Response:
             revision=form.get("revision", ""),
         )
     except ValidationError as error:
-        raise Refusal("invalid", "\n".join(explain(error))) from None
+        raise Refusal("invalid", "\n".join(describe_errors(error))) from None
     review = await editor.check(edit)
     # A confirmation is of these warnings about this text, and of no others.
     seen = digest(edit.model_dump(), review.warnings)

@@ -4,12 +4,13 @@ import re
 from contextlib import suppress
 from json import JSONDecoder
 
-from handrail.core.events import ModelCall
-from handrail.core.prompts import defuse
-from handrail.core.values import Json, JsonObject, as_text, encode, parse, shorten
-from handrail.llm.protocols.base import PYTHON_WORDS, Protocol, Reading, before, spaced
-from handrail.llm.transcript import Outcome
+from handrail.core.model.events import ModelCall
+from handrail.llm.protocols.base import PYTHON_WORDS, ParsedReply, Protocol, before, spaced
+from handrail.llm.transcript import CallRecord
 from handrail.llm.wire import Constraints
+from handrail.util.jinja import defuse
+from handrail.util.json import Json, JsonObject, as_text, encode, parse
+from handrail.util.text import shorten
 
 START, END = "<|action_start|>", "<|action_end|>"
 _FORM = f"{START}tool_name argument=value argument=value{END}"
@@ -30,18 +31,18 @@ class Actions(Protocol):
     def constraints(self, may_call: bool) -> Constraints:
         return Constraints(stop=(END,))
 
-    def spell_call(self, outcome: Outcome) -> str:
+    def spell_call(self, outcome: CallRecord) -> str:
         pairs = (f" {name}={_spell(value)}" for name, value in outcome.arguments.items())
         return f"{START}{defuse(outcome.tool + ''.join(pairs))}{END}"
 
     def visible(self, text: str) -> str:
         return before(START, text)
 
-    def read_text(self, text: str) -> Reading:
+    def read_text(self, text: str) -> ParsedReply:
         text, found, action = text.partition(START)
         if not found:
             if re.search(r"<\|\w", text):
-                return Reading(text, problem=f"a call must read {_FORM}")
+                return ParsedReply(text, problem=f"a call must read {_FORM}")
             return self.answer(text)
         name, rest = [*action.split(maxsplit=1), "", ""][:2]
         try:
@@ -49,8 +50,8 @@ class Actions(Protocol):
                 raise ValueError("that tool is not offered now")
             arguments = _arguments(rest.strip(), self.parameters[name])
         except ValueError as error:
-            return Reading("", (ModelCall(name, {}, str(error)),))
-        return Reading(text.strip(), (ModelCall(name, arguments),))
+            return ParsedReply("", (ModelCall(name, {}, str(error)),))
+        return ParsedReply(text.strip(), (ModelCall(name, arguments),))
 
 
 def _spell(value: Json) -> str:

@@ -13,12 +13,13 @@ import msgspec
 from json_repair import repair_json
 from msgspec import Struct
 
-from handrail.core.events import ModelCall
-from handrail.core.prompts import defuse
-from handrail.core.values import Json, JsonObject, as_text, encode, parse_unambiguous, shorten
+from handrail.core.model.events import ModelCall
 from handrail.llm.protocols import markup
-from handrail.llm.transcript import Outcome, Round, Transcript
+from handrail.llm.transcript import CallRecord, Round, Transcript
 from handrail.llm.wire import Completion, Constraints
+from handrail.util.jinja import defuse
+from handrail.util.json import Json, JsonObject, as_text, encode, parse_unambiguous
+from handrail.util.text import shorten
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 CALL_IN_TEXT = (
@@ -38,7 +39,7 @@ _MORE_JSON = re.compile(r"""[{\[]|\A\s*+,?\s*+["'][^"']*+["']\s*+:|\A\s*+,\s*+(?
 _TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^\s,:{}\[\]"']+|[^\s,]""")
 
 
-class Setting(Struct, frozen=True):
+class ProtocolOptions(Struct, frozen=True):
     """What a protocol must know of an agent and its server."""
 
     tools: Sequence[JsonObject]  # Each with name, description and parameters.
@@ -51,7 +52,7 @@ class Setting(Struct, frozen=True):
         return [*self.tools, self.pager] if self.pager else list(self.tools)
 
 
-class Reading(Struct, frozen=True):
+class ParsedReply(Struct, frozen=True):
     text: str
     calls: tuple[ModelCall, ...] = ()
     problem: str | None = None
@@ -64,7 +65,7 @@ class Protocol(ABC):
     sequels: ClassVar[Mapping[str, str]] = {}
     """For a screen: the protocol that goes on from a reply, by the reply's problem."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: ProtocolOptions) -> None:
         self.setting = setting
 
     @cached_property
@@ -84,19 +85,19 @@ class Protocol(ABC):
     @abstractmethod
     def constraints(self, may_call: bool) -> Constraints: ...
 
-    def read(self, completion: Completion) -> Reading:
+    def read(self, completion: Completion) -> ParsedReply:
         """Finds the calls or the answer in a reply, or says why it has neither."""
         if flaw := completion.flaw:
-            return Reading(completion.text, problem=flaw)
+            return ParsedReply(completion.text, problem=flaw)
         # Some servers lift calls out of the text unasked, so any protocol may meet them.
         return self.read_calls(completion) if completion.calls else self.read_text(completion.text)
 
-    def read_calls(self, completion: Completion) -> Reading:
+    def read_calls(self, completion: Completion) -> ParsedReply:
         """Reads a reply that has the server's own tool calls."""
-        return Reading("", tuple(map(self.call_of, completion.calls)))
+        return ParsedReply("", tuple(map(self.call_of, completion.calls)))
 
     @abstractmethod
-    def read_text(self, text: str) -> Reading:
+    def read_text(self, text: str) -> ParsedReply:
         """Reads a reply that is only text."""
 
     def visible(self, text: str) -> str:
@@ -106,7 +107,7 @@ class Protocol(ABC):
     def spell_answer(self, answer: Json) -> str:
         return encode(answer).decode() if self.setting.output else as_text(answer)
 
-    def spell_call(self, outcome: Outcome) -> str:
+    def spell_call(self, outcome: CallRecord) -> str:
         return spaced({"name": outcome.tool, "arguments": outcome.arguments})
 
     def spell_result(self, result: str) -> str:
@@ -127,7 +128,7 @@ class Protocol(ABC):
             yield message("assistant", self.spell_call(outcome))
             yield message("user", self.spell_result(outcome.result))
 
-    def answer(self, text: str) -> Reading:
+    def answer(self, text: str) -> ParsedReply:
         """Reads text as the final answer, unless a call was left in it."""
         output, tools = self.setting.output, self.parameters
         found = recover(text) if output else None
@@ -136,8 +137,8 @@ class Protocol(ABC):
         else:
             is_call = self.has_call(text)
         if is_call:
-            return Reading(text, problem=CALL_IN_TEXT)
-        return Reading(text if found is None else encode(found).decode())
+            return ParsedReply(text, problem=CALL_IN_TEXT)
+        return ParsedReply(text if found is None else encode(found).decode())
 
     def has_call(self, text: str) -> bool:
         """Whether a call is left in this text. An agent without tools has none to leave."""

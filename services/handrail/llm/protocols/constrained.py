@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from handrail.core.values import Json, JsonObject, as_text, encode, parse
-from handrail.llm.protocols.base import CALL_IN_TEXT, Protocol, Reading, recover, spaced
+from handrail.llm.protocols.base import CALL_IN_TEXT, ParsedReply, Protocol, recover, spaced
 from handrail.llm.reasoning import without_reasoning
-from handrail.llm.transcript import Outcome
+from handrail.llm.transcript import CallRecord
 from handrail.llm.wire import Constraints
+from handrail.util.json import Json, JsonObject, as_text, encode, parse
 
 
 class ConstrainedJson(Protocol):
@@ -47,20 +47,22 @@ class ConstrainedJson(Protocol):
     def spell_answer(self, answer: Json) -> str:
         return self._wrapped(spaced({"final_answer": answer}))
 
-    def spell_call(self, outcome: Outcome) -> str:
+    def spell_call(self, outcome: CallRecord) -> str:
         return self._wrapped(super().spell_call(outcome))
 
-    def read_text(self, text: str) -> Reading:
+    def read_text(self, text: str) -> ParsedReply:
         match _unwrapped(recover(text)):
             case {"name": _} as call:
-                return Reading("", (self.call_of(call),))
+                return ParsedReply("", (self.call_of(call),))
             case {"final_answer": answer}:
                 said = encode(answer).decode() if self.setting.output else as_text(answer).strip()
                 prose = f"{text.partition('{')[0]}\n{text.rpartition('}')[2]}"
                 if self.answer(said).problem or self.has_call(prose):
-                    return Reading(text, problem=CALL_IN_TEXT)
-                return Reading(said if without_reasoning(said) else "")
-        return Reading(text, problem='it must be one JSON object, with "name" or "final_answer"')
+                    return ParsedReply(text, problem=CALL_IN_TEXT)
+                return ParsedReply(said if without_reasoning(said) else "")
+        return ParsedReply(
+            text, problem='it must be one JSON object, with "name" or "final_answer"'
+        )
 
     def visible(self, text: str) -> str:
         with suppress(ValueError):

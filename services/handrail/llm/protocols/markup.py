@@ -7,7 +7,7 @@ import re
 from collections.abc import Container, Mapping
 from itertools import chain
 
-from handrail.core.values import Json, JsonObject, as_text
+from handrail.util.json import Json, JsonObject, as_text
 
 # The patterns' shorthand. %tool% matches only an offered tool, and %argument% only a parameter of
 # that tool. A space matches any white space, or none.

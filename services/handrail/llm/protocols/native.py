@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
-from handrail.core.prompts import defuse
-from handrail.core.values import Json, JsonObject, as_text
-from handrail.llm.protocols.base import Protocol, Reading, recover
+from handrail.llm.protocols.base import ParsedReply, Protocol, recover
 from handrail.llm.transcript import Round
 from handrail.llm.wire import Completion, Constraints
+from handrail.util.jinja import defuse
+from handrail.util.json import Json, JsonObject, as_text
 
 _TGI_REFUSALS = {"notify_error", "no_tool"}  # What older TGI "calls" when no tool fits.
 
@@ -41,14 +41,14 @@ class Native(Protocol):
         for call_id, outcome in zip(ids, round_.outcomes, strict=True):
             yield {"role": "tool", "tool_call_id": call_id, "content": outcome.result}
 
-    def read_calls(self, completion: Completion) -> Reading:
+    def read_calls(self, completion: Completion) -> ParsedReply:
         calls = tuple(self.call_of(_unwrapped(function)) for function in completion.calls)
         refusals = _TGI_REFUSALS.difference(tool["name"] for tool in self.setting.tools)
         if self.setting.tgi and calls[0].tool in refusals:
             return self.answer(" ".join(map(as_text, calls[0].arguments.values())))
-        return Reading(completion.text, calls)
+        return ParsedReply(completion.text, calls)
 
-    def read_text(self, text: str) -> Reading:
+    def read_text(self, text: str) -> ParsedReply:
         return self.answer(text)
 
 

@@ -8,11 +8,11 @@ their schemas. Later turns are constrained JSON.
 from collections.abc import Mapping
 from typing import ClassVar
 
-from handrail.core.values import Json, JsonObject
-from handrail.llm.protocols.base import CALL_IN_TEXT, Protocol, Reading, message, spaced
+from handrail.llm.protocols.base import CALL_IN_TEXT, ParsedReply, Protocol, message, spaced
 from handrail.llm.protocols.constrained import ConstrainedJson
 from handrail.llm.protocols.tagged import CLOSE, OPEN, Tagged
 from handrail.llm.wire import Completion, Constraints
+from handrail.util.json import Json, JsonObject
 
 _RULES = (
     "You are given tools and a query. Call the tool that answers the query, or is a step towards "
@@ -92,13 +92,13 @@ class Screening(Tagged):
     def constraints(self, may_call: bool) -> Constraints:
         return Constraints(stop=('"arguments":',))
 
-    def read_calls(self, completion: Completion) -> Reading:
-        return Reading("", problem=_BEGUN)
+    def read_calls(self, completion: Completion) -> ParsedReply:
+        return ParsedReply("", problem=_BEGUN)
 
-    def read_text(self, text: str) -> Reading:
+    def read_text(self, text: str) -> ParsedReply:
         reading = self.answer(text)
         begun = OPEN in text or reading.problem == CALL_IN_TEXT
-        return Reading("", problem=_BEGUN) if begun else reading
+        return ParsedReply("", problem=_BEGUN) if begun else reading
 
 
 def _offering(purposes: dict[str, str], query: str) -> JsonObject:

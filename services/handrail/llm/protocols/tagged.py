@@ -1,7 +1,7 @@
 """JSON between `<tool_call>` tags, in free text, as many open models were trained to write it."""
 
-from handrail.llm.protocols.base import Protocol, Reading, before, recover, spaced
-from handrail.llm.transcript import Outcome
+from handrail.llm.protocols.base import ParsedReply, Protocol, before, recover, spaced
+from handrail.llm.transcript import CallRecord
 from handrail.llm.wire import Constraints
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -23,7 +23,7 @@ class Tagged(Protocol):
     def constraints(self, may_call: bool) -> Constraints:
         return Constraints(stop=("<tool_response>",))
 
-    def spell_call(self, outcome: Outcome) -> str:
+    def spell_call(self, outcome: CallRecord) -> str:
         return f"{OPEN}[{super().spell_call(outcome)}]{CLOSE}"
 
     def spell_result(self, result: str) -> str:
@@ -32,15 +32,15 @@ class Tagged(Protocol):
     def visible(self, text: str) -> str:
         return before(OPEN, text)
 
-    def read_text(self, text: str) -> Reading:
+    def read_text(self, text: str) -> ParsedReply:
         prose, *blocks = text.split(OPEN)
         calls = []
         for block in blocks:
             found = recover(block.partition(CLOSE)[0])
             for item in found if isinstance(found, list) else [found]:
                 if not isinstance(item, dict) or "name" not in item:
-                    return Reading(text, problem=f"a call must read {_FORM}")
+                    return ParsedReply(text, problem=f"a call must read {_FORM}")
                 calls.append(self.call_of(item))
         if blocks and not calls and not prose.strip():
-            return Reading(text, problem="if no tool is needed, answer in plain words")
-        return Reading(prose.strip(), tuple(calls)) if calls else self.answer(prose.strip())
+            return ParsedReply(text, problem="if no tool is needed, answer in plain words")
+        return ParsedReply(prose.strip(), tuple(calls)) if calls else self.answer(prose.strip())

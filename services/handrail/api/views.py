@@ -1,0 +1,85 @@
+"""A task as callers see it."""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from msgspec.structs import asdict
+
+from handrail.api.responses import Error, NotUndone, RequestView, Status, TaskView, WaitingFor
+from handrail.api.typed_input import result_schema
+from handrail.core.approvals import changes
+from handrail.core.masking import Mask
+from handrail.core.model import events as ev
+from handrail.core.model.commands import Wait
+from handrail.core.model.flow import Flow
+from handrail.core.model.state import TaskState
+from handrail.core.traces import trace_id
+from handrail.util.time import Instant, to_datetime
+
+_MASKED_PARTS = {"output", "error", "requests", "waiting_for", "not_undone", "labels", "metadata"}
+
+
+def view(
+    task: TaskState,
+    status: Status,
+    wait: Wait | None = None,
+    flow: Flow | None = None,
+    mask_of: Callable[[TaskState], Mask] = Mask.of,
+) -> TaskView:
+    """Build a task's masked view. With `flow`, its request has the schema of its result."""
+    accepted, finished = task.accepted, task.finished
+    ending = finished.ending if finished else None
+    waiting_for = None
+    if wait and wait.reason:
+        waiting_for = WaitingFor(reason=wait.reason, until=_moment(wait.until))
+    shown = TaskView(
+        task_id=accepted.task_id,
+        tenant=accepted.tenant,
+        agent=accepted.agent,
+        status=status,
+        step=task.visit.step,
+        output=ending.output if ending else None,
+        outcome=ending.outcome if ending else None,
+        partial=bool(ending and ending.error and ending.status == "succeeded"),
+        error=Error(**asdict(ending.error)) if ending and ending.error else None,
+        requests=[_request(task, task.request, flow)] if task.request else [],
+        waiting_for=waiting_for,
+        not_undone=[NotUndone(**asdict(left)) for left in finished.not_undone] if finished else [],
+        dry_run=accepted.dry_run,
+        labels=accepted.labels,
+        metadata=accepted.metadata,
+        trace_id=trace_id(accepted),
+        created_at=to_datetime(accepted.at),
+        finished_at=_moment(finished.at if finished else None),
+    )
+    # Most views of a running task hold no data, and a mask takes time to build.
+    needs_mask = accepted.sensitive and any(getattr(shown, part) for part in _MASKED_PARTS)
+    return masked_view(shown, mask_of(task)) if needs_mask else shown
+
+
+def masked_view(shown: TaskView, mask: Mask) -> TaskView:
+    parts = shown.model_dump(include=_MASKED_PARTS)
+    return TaskView.model_validate(dict(shown) | mask.hide(parts))
+
+
+def _request(task: TaskState, request: ev.Request, flow: Flow | None) -> RequestView:
+    takes_result = request.kind != "approval"
+    return RequestView(
+        request_id=request.id,
+        kind=request.kind,
+        tool=request.tool,
+        arguments=request.arguments,
+        expires_at=_moment(request.expires_at),
+        step=task.visit.step,
+        text="\n".join(filter(None, [*changes.votes_to_skip(task, request), request.text])) or None,
+        decisions=list(request.decisions),
+        approvers=list(request.approvers),
+        required=request.required,
+        approved_by=list(task.calls[request.call].approved_by) if request.call else [],
+        undelivered=task.undelivered,
+        result_schema=result_schema(flow, task, request) if flow and takes_result else None,
+    )
+
+
+def _moment(instant: Instant | None) -> datetime | None:
+    return None if instant is None else to_datetime(instant)

@@ -1,0 +1,26 @@
+"""Finds changes made in the console that a configuration would set aside or make unusable."""
+
+from collections.abc import Iterator
+
+from handrail.cli.check.finding import Finding
+from handrail.config.changes import in_force
+from handrail.config.layers import Layer, Layers
+
+
+def examine(layers: Layers) -> list[Finding]:
+    count = sum(len(in_force(layer.history)) for layer in layers)
+    problems = [Finding(False, "tool changes", fault) for one in layers for fault in _faults(one)]
+    if problems or not count:
+        return problems
+    return [Finding(True, "tool changes", f"{count} found, and none would be set aside")]
+
+
+def _faults(layer: Layer) -> Iterator[str]:
+    owner = f"tenant {layer.tenant}" if layer.tenant else "all tenants"
+    for name, change in in_force(layer.history).items():
+        subject = f"the {'addition' if change.agents else 'change'} of {name} for {owner}"
+        if name in layer.problems:
+            yield f"{subject} would be set aside: {layer.problems[name]}"
+        elif "approval" in (change.settings or ()):
+            for who in layer.declared.unknown_approvers(layer.tenant, layer.tools[name]):
+                yield f"{subject} names the approver {who!r}, who is no operator or group"

@@ -1,0 +1,128 @@
+"""Loads each channel, and on request sends a test card through it."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from handrail.api.responses import RequestView
+from handrail.channels import Card, Channel, ChannelError, TryLater, Undeliverable, open_channel
+from handrail.channels.i18n import PHRASES
+from handrail.channels.interface import adapter_of
+from handrail.cli.check.finding import Finding
+from handrail.config import Project
+from handrail.config.channels import Language
+from handrail.engine.context import AppContext, ServiceSettings
+from handrail.http_client import HttpClient
+from handrail.intervention.console import link_to
+from handrail.intervention.delivery.channel_host import ChannelHost
+from handrail.store import StoreUnavailable, UnsafeStore
+
+PATIENCE = 30
+_BRIEF_PAUSE = 2000
+
+
+def examine(project: Project) -> list[Finding]:
+    findings = []
+    for name, settings in project.channels.items():
+        try:
+            adapter_of(settings)
+        except ValueError as error:
+            findings.append(Finding(False, f"channel {name}", str(error)))
+    return findings
+
+
+async def send_tests(
+    project: Project, fleet: ServiceSettings, public_url: str | None
+) -> list[Finding]:
+    if not project.channels:
+        return [Finding(False, "test card", "the configuration has no channels")]
+    node, http_client = AppContext(project, fleet), HttpClient()
+    try:
+        await node.store.redis.open()
+        hosts = (ChannelHost(node, name, http_client) for name in project.channels)
+        found = await asyncio.gather(*(_test(project, host, public_url) for host in hosts))
+        return [finding for findings in found for finding in findings]
+    except (StoreUnavailable, UnsafeStore):
+        return [Finding(False, "test card", "none was sent, because channels need Redis")]
+    finally:
+        await http_client.close()
+        await node.store.redis.close()
+
+
+async def _test(project: Project, host: ChannelHost, public_url: str | None) -> list[Finding]:
+    settings, subject = project.channels[host.name], f"test card in {host.name}"
+    tenants = [t for t in project.tenants if t in settings.tenants or host.accounts(t)]
+    if not tenants:
+        return [Finding(False, subject, "no operator has an account in it, and no tenant a group")]
+    cards = [_card(host, tenant, settings.language, public_url) for tenant in tenants]
+    try:
+        async with _ready(open_channel(settings, host), host) as channel:
+            return await asyncio.gather(*(_send(channel, card, subject) for card in cards))
+    except (ValueError, ChannelError) as error:
+        return [Finding(False, subject, str(error))]
+
+
+@asynccontextmanager
+async def _ready(channel: Channel[Any], host: ChannelHost) -> AsyncIterator[Channel[Any]]:
+    """Connects a channel that sends on its one connection, but never takes that from a service."""
+    replica, listening = secrets.token_urlsafe(12), None
+    if channel.only_leader_sends:
+        if not await host.store.lead(replica, 2 * PATIENCE * 1000):
+            raise Undeliverable("an intervention service holds its one connection; stop that first")
+        listening = asyncio.create_task(channel.listen())
+    try:
+        yield channel
+    finally:
+        await channel.close()
+        if listening:
+            listening.cancel()
+            await asyncio.wait([listening])
+            await host.store.resign(replica)
+
+
+async def _send(channel: Channel[Any], card: Card, subject: str) -> Finding:
+    subject, fault = f"{subject} for {card.tenant}", f"no reply within {PATIENCE} s"
+    with suppress(TimeoutError):
+        async with asyncio.timeout(PATIENCE):
+            for _ in range(10):
+                try:
+                    unreached = (await channel.send(card)).unreached
+                except ChannelError as error:
+                    fault = str(error)
+                    if not (isinstance(error, TryLater) and error.delay <= _BRIEF_PAUSE):
+                        break
+                    await asyncio.sleep(error.delay / 1000)
+                else:
+                    whom = "its group" if card.tenant in channel.settings.tenants else None
+                    faults = "; ".join(f"{who}: {why}" for who, why in unreached.items())
+                    sent = f"sent to {whom or ', '.join(card.recipients)}"
+                    return Finding(not faults, subject, faults or sent)
+    return Finding(False, subject, fault)
+
+
+def _card(host: ChannelHost, tenant: str, language: Language, public_url: str | None) -> Card:
+    """Its task does not exist, so a click on it decides nothing."""
+    task_id, phrases = f"test-{secrets.token_hex(8)}", PHRASES[language]
+    request = RequestView(
+        request_id=task_id,
+        kind="approval",
+        tool="handrail check",
+        arguments={},
+        expires_at=None,
+        step="check",
+        text=phrases.test.format(answer=phrases.refusals["unknown_task"]),
+        decisions=["approve"],
+        approvers=[],
+        required=1,
+        approved_by=[],
+    )
+    return Card(
+        tenant=tenant,
+        task_id=task_id,
+        agent="check",
+        request=request,
+        recipients=host.accounts(tenant),
+        link=public_url and link_to(public_url, task_id, task_id, language),
+    )

@@ -1,0 +1,119 @@
+"""Reaches every server that a configuration names, and changes nothing on any."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+
+from yarl import URL
+
+from handrail.bus import Broker
+from handrail.cli.check import changes, stranded
+from handrail.cli.check.finding import Finding
+from handrail.config import Model, Project, tenant_values
+from handrail.config.layers import lay_over
+from handrail.core.model.flow import AgentStep
+from handrail.engine.context import ServiceSettings
+from handrail.http_client import HttpClient
+from handrail.llm import Models
+from handrail.sdk import ToolError
+from handrail.store import Store, StoreUnavailable, UnsafeStore
+from handrail.store.tool_changes import ToolChanges
+
+TIMEOUT = 10
+
+
+async def examine(project: Project | None, fleet: ServiceSettings) -> list[Finding]:
+    probes = [_broker(fleet)]
+    if project:
+        armed = _given_tools(project)
+        probes += (
+            reach_model(name, model, name in armed) for name, model in project.models.items()
+        )
+        probes += (_tool_host(*host, tools) for host, tools in _tool_hosts(project).items())
+    of_redis, of_others = await asyncio.gather(reach_redis(project, fleet), asyncio.gather(*probes))
+    return [of_redis[0], *of_others, *of_redis[1:]]
+
+
+async def reach_model(name: str, model: Model, with_tools: bool = False) -> Finding:
+    http_client = HttpClient()
+    try:
+        models = Models({name: model}, http_client)
+        faults = await asyncio.wait_for(models.faults(name), TIMEOUT)
+        if with_tools and not faults:
+            faults = await models.tool_faults(name)
+    except TimeoutError:
+        faults = [f"no reply within {TIMEOUT} s"]
+    finally:
+        await http_client.close()
+    answers = f"{', '.join(map(_address, model.urls))} answers"
+    return Finding(not faults, f"model {name}", "; ".join(faults) or answers)
+
+
+def _given_tools(project: Project) -> set[str]:
+    steps = (step for program in project.programs.values() for step in program.flow.steps.values())
+    names = {s.agent.model for s in steps if isinstance(s, AgentStep) and s.agent.tools}
+    return names | {model.fallback for model in project.models.values() if model.fallback}
+
+
+async def reach_redis(project: Project | None, fleet: ServiceSettings) -> list[Finding]:
+    store = Store(fleet.redis_url, fleet.namespace)
+    try:
+        await store.redis.open()
+        await store.redis.script("read", "", 0, replicated=True)  # Fails for want of replicas.
+        stored = await _stored(project, store) if project else []
+    except (StoreUnavailable, UnsafeStore) as error:
+        return [Finding(False, "Redis", str(error))]
+    finally:
+        await store.redis.close()
+    address = store.redis.address
+    durable = "trusted to be durable" if address.trusted else "durable"
+    return [Finding(True, "Redis", f"{address.place} answers and is {durable}"), *stored]
+
+
+async def _stored(project: Project, store: Store) -> list[Finding]:
+    """Judges what Redis holds by the project that a replica would run with this file."""
+    layers = lay_over(project, await ToolChanges(store.redis).read())
+    return changes.examine(layers) + await stranded.examine(layers.project, store)
+
+
+async def _broker(fleet: ServiceSettings) -> Finding:
+    async def visit() -> None:
+        await (await Broker(fleet.amqp_url, fleet.namespace).connect("check")).close()
+
+    # Gathered, because aiormq reports some failures by cancelling its caller.
+    (error,) = await asyncio.gather(visit(), return_exceptions=True)
+    address = _address(fleet.amqp_url)
+    if error:
+        return Finding(False, "RabbitMQ", f"cannot use {address}: {_cause(error)}")
+    return Finding(True, "RabbitMQ", f"{address} answers")
+
+
+def _tool_hosts(project: Project) -> dict[tuple[str | None, int | None], set[str]]:
+    hosts = defaultdict(set)
+    for name, tool in project.tools.items():
+        for tenant in project.tenants.values():
+            # A tenant that lacks a value does not use the tool, or loading would have failed.
+            with suppress(ToolError, ValueError):
+                for url in map(URL, tenant_values.servers(tool, tenant)):
+                    hosts[url.host, url.port].add(name)
+    return hosts
+
+
+async def _tool_host(host: str | None, port: int | None, tools: set[str]) -> Finding:
+    """Only a connection is made: any request might have an effect."""
+    subject = f"tool{'s' if len(tools) > 1 else ''} {', '.join(sorted(tools))}"
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), TIMEOUT)
+    except (OSError, UnicodeError) as error:
+        return Finding(False, subject, f"cannot connect to {host}:{port}: {_cause(error)}")
+    writer.close()
+    return Finding(True, subject, f"{host}:{port} takes connections")
+
+
+def _address(url: str) -> str:
+    """Without the parts that may hold a secret."""
+    return URL(url).host_port_subcomponent or URL(url).path
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) or type(error).__name__

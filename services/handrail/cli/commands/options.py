@@ -1,0 +1,124 @@
+"""The settings that several commands share, as flags or from the environment."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from handrail.cli.render.text import CommandError
+
+if TYPE_CHECKING:
+    from handrail.config import Project
+    from handrail.engine.context import ServiceSettings
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+SHORTEST_LEASE = 500
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Several options as one decorator, in the order that help lists them."""
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def setting(flag: str, default: object, about: str, **extra: Any) -> Callable[[F], F]:
+    variable = "HANDRAIL_" + flag.upper().replace("-", "_")
+    return click.option(
+        f"--{flag}", default=default, envvar=variable, show_envvar=True, help=about, **extra
+    )
+
+
+def config_option(command: F) -> F:
+    path = click.Path(path_type=Path)
+    return setting("config", "handrail.yaml", "The configuration file.", type=path)(command)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+namespace_option = setting("namespace", "handrail", "The prefix of every queue, exchange and key.")
+lease_option = setting("lease", "10s", "How long a silent worker keeps its tasks.")
+
+# Gives the keyword arguments of `read_settings`.
+fleet_options = together(
+    setting("amqp-url", "amqp://127.0.0.1/", "RabbitMQ."),
+    setting("redis-url", "redis://127.0.0.1/", "Redis."),
+    namespace_option,
+    lease_option,
+    setting("dev-key", None, "", hidden=True),
+)
+
+
+def or_dev_stack(settings: dict[str, Any]) -> dict[str, Any]:
+    """With neither server named, take the settings and model of a running `handrail dev`."""
+    from handrail.client.clients import find_dev_stack
+
+    source = click.get_current_context().get_parameter_source
+    unset = {name for name in settings if source(name) is ParameterSource.DEFAULT}
+    if not ({"amqp_url", "redis_url"} <= unset and (dev := find_dev_stack())):
+        return settings
+    click.echo("Using the servers of `handrail dev`.", err=True)
+    os.environ.update(dev.get("env", {}))
+    return settings | {name: dev[name] for name in unset & dev.keys()}
+
+
+def load_project(config: Path) -> "Project":
+    from handrail.config import ConfigError, load
+
+    try:
+        return load(config)
+    except ConfigError as error:
+        raise CommandError(str(error)) from None
+
+
+def read_settings(
+    amqp_url: str, redis_url: str, namespace: str, lease: str, dev_key: str | None
+) -> "ServiceSettings":
+    from handrail.bus import address as amqp
+    from handrail.engine.context import ServiceSettings
+    from handrail.sdk.fields import millis, require_name
+    from handrail.store.redis import address as redis
+
+    amqp_url, redis_url = amqp_url.strip(), redis_url.strip()  # Secrets often end in a newline.
+    flag = "--amqp-url"
+    try:
+        _require_tls_files(amqp.parse_url(amqp_url).query, amqp.TLS_FILES)
+        flag = "--redis-url"
+        _require_tls_files(redis.RedisAddress.parse(redis_url).primary, redis.TLS_FILES)
+        flag = "--namespace"
+        for part in namespace.split("."):
+            require_name(part)
+        flag = "--lease"
+        if millis(lease) < SHORTEST_LEASE:
+            raise ValueError(f"must be at least {SHORTEST_LEASE}ms")
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint=flag) from None
+    return ServiceSettings(amqp_url, redis_url, namespace, millis(lease), dev_key)
+
+
+def _require_tls_files(options: Mapping[str, Any], names: tuple[str, str, str]) -> None:
+    """The clients would find out at each attempt to connect, and not say which file it is."""
+    import ssl
+
+    authority, certificate, key = map(options.get, names)
+    for name in names:
+        if options.get(name) and not os.access(options[name], os.R_OK):
+            raise ValueError(f"{name}: cannot read {options[name]}")
+    if key and not certificate:
+        raise ValueError(f"{names[2]} needs {names[1]}")
+    context, need = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), f"{names[0]} must be PEM certificates"
+    try:
+        if authority:
+            context.load_verify_locations(authority)
+        need = f"{names[1]} and {names[2]} must be a PEM certificate and its unencrypted key"
+        if certificate:
+            context.load_cert_chain(certificate, key, password="")
+    except OSError:
+        raise ValueError(need) from None

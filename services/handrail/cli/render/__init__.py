@@ -1,0 +1,1 @@
+"""Turns tasks and journals into terminal output."""

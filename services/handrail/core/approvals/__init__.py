@@ -1,0 +1,1 @@
+"""Decides which calls need approval, and whose."""

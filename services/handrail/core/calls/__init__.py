@@ -1,0 +1,1 @@
+"""Takes one call from its plan to its outcome, and undoes it if need be."""

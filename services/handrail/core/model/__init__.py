@@ -1,0 +1,1 @@
+"""The data that the core works on: events, flows, the state of a task, and commands."""

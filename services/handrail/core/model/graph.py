@@ -1,0 +1,74 @@
+"""Reads a flow as a graph."""
+
+from collections.abc import Container, Iterator
+
+from handrail.core.model.flow import AgentStep, AnyStep, AskStep, End, Flow, Next, ToolStep, Use
+
+
+def chain(use: Use) -> Iterator[Use]:
+    """A use of a tool, then the tools that it falls back on."""
+    yield use
+    if isinstance(use.otherwise, Use):
+        yield from chain(use.otherwise)
+
+
+def uses(step: AnyStep) -> list[Use]:
+    return [link for use in step.uses for link in chain(use)] if isinstance(step, ToolStep) else []
+
+
+def tools(step: AnyStep) -> list[str]:
+    """Return the names of all the tools that a step can call."""
+    return list(step.agent.tools) if isinstance(step, AgentStep) else [u.tool for u in uses(step)]
+
+
+def fallbacks(step: AnyStep) -> list[Next | End]:
+    found = [use.otherwise for use in uses(step)]
+    if isinstance(step, AgentStep | AskStep):
+        found.append(step.otherwise)
+    return [fallback for fallback in found if isinstance(fallback, Next | End)]
+
+
+def edges(flow: Flow, name: str) -> list[str]:
+    """Every step that can directly follow this one."""
+    step = flow.steps[name]
+    approvals = [flow.tools[use.tool].approval for use in uses(step)]
+    if isinstance(step, ToolStep) and step.approval:
+        approvals = [step.approval]
+    targets = [
+        *step.to,
+        step.if_empty,
+        *(fallback.step for fallback in fallbacks(step) if isinstance(fallback, Next)),
+        *(approval.on_reject for approval in approvals if approval),
+    ]
+    return [target for target in dict.fromkeys(targets) if target]
+
+
+def ways_on(step: AnyStep) -> set[str]:
+    """Return the steps that can directly follow this one, unless it is rejected."""
+    fallen_to = (fallback.step for fallback in fallbacks(step) if isinstance(fallback, Next))
+    return {target for target in (*step.to, step.if_empty, *fallen_to) if target}
+
+
+def chooses(step: AnyStep) -> bool:
+    return len(ways_on(step)) > 1
+
+
+def normally_after(flow: Flow, start: str, avoiding: str | None = None) -> set[str]:
+    """Return the steps that can follow one when none fails, and none is rejected."""
+    seen: set[str] = set()
+    frontier = list(flow.steps[start].to)
+    while frontier:
+        if (name := frontier.pop()) not in seen and name != avoiding:
+            seen.add(name)
+            frontier += flow.steps[name].to
+    return seen
+
+
+def reachable(flow: Flow, start: str, avoiding: Container[str] = ()) -> set[str]:
+    seen, frontier = {start}, [start]
+    while frontier:
+        for target in edges(flow, frontier.pop()):
+            if target in flow.steps and target not in seen and target not in avoiding:
+                seen.add(target)
+                frontier.append(target)
+    return seen

@@ -1,0 +1,170 @@
+"""Who is calling: by key over HTTP, and by the broker's word over AMQP."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from handrail.api.messages import (
+    Incoming,
+    Refusal,
+    read_object,
+    require_no_dry_run_header,
+    tenant_in,
+)
+from handrail.bus import AmqpMessage
+from handrail.config import Tenant
+from handrail.config.tenants import SHORTEST_KEY, Admin, Scope, hash_of, hashed
+from handrail.core.model.events import Standing
+from handrail.judge import Sender
+from handrail.util.hashing import digest
+from handrail.util.time import Instant
+
+MessageT = TypeVar("MessageT", bound=Incoming)
+
+_OPERATING: Collection[Scope] = ("submit", "read", "intervene")
+
+
+@dataclass(frozen=True)
+class Caller:
+    tenant: str
+    name: str
+    standing: Standing
+    scopes: Collection[Scope] = ()
+    role: str | None = None
+    admin: Admin | None = None
+    key: str | None = None  # The name of the API key, or of the operator who holds it.
+
+    def require(self, *scopes: Scope) -> "Caller":
+        for scope in scopes:
+            if scope not in self.scopes and "admin" not in self.scopes:
+                raise Refusal("not_entitled", f"this key lacks the scope {scope}")
+        return self
+
+    @property
+    def sees_prompts(self) -> bool:
+        """They hold the agent's instructions, which are not every system's to see."""
+        return self.standing == "operator" or "admin" in self.scopes
+
+    def require_tenant(self, claimed: str | None) -> None:
+        if claimed not in (None, self.tenant):
+            raise Refusal("wrong_tenant", f"this key is not for tenant {claimed!r}")
+
+
+def bearer_key(authorization: str) -> str:
+    """Returns the key in an `Authorization` header, or "" if it has none."""
+    scheme, _, key = authorization.partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
+def tenant_dev_key(dev_key: str, tenant: str) -> str:
+    return f"{dev_key}.{tenant}"
+
+
+class Access:
+    def __init__(self, tenants: Mapping[str, Tenant], dev_key: str | None) -> None:
+        self._tenants = tenants
+        # Only hashes are kept, so that timing tells nothing about a key either.
+        self._callers = {
+            hashed(key): caller
+            for name, tenant in tenants.items()
+            for key, caller in _key_holders(name, tenant, dev_key)
+        }
+
+    def by_key(self, authorization: str) -> Caller:
+        key = bearer_key(authorization)
+        # A key that is configured as its hash can be measured only now.
+        if len(key) >= SHORTEST_KEY and (caller := self.by_hash(hash_of(key))):
+            return caller
+        if not self._callers:
+            raise Refusal("unauthorized", "no key is configured; add tenants.<name>.api_keys")
+        detail = f"send a valid key of {SHORTEST_KEY}+ characters as `Authorization: Bearer KEY`"
+        raise Refusal("unauthorized", detail)
+
+    def by_hash(self, key_hash: str) -> Caller | None:
+        return self._callers.get(key_hash)
+
+    def key_hashes(self) -> Collection[str]:
+        return self._callers.keys()
+
+    def ignored_fields(self, caller: Caller) -> Collection[str]:
+        tenant = self._tenants.get(caller.tenant)  # It may have been removed during the request.
+        return tenant.ignore_fields if tenant else ()
+
+    def read_amqp_message(
+        self, kind: type[MessageT], amqp_message: AmqpMessage
+    ) -> tuple[Caller, MessageT]:
+        """Identifies the sender of an AMQP message, and validates the message. Raises Refusal."""
+        # The headers come first, so that a resend can tell from the refusal that they were wrong.
+        require_no_dry_run_header(amqp_message.headers)
+        data = read_object(amqp_message.body)
+        caller = self.by_broker(tenant_in(data), amqp_message.user_id)
+        return caller, kind.from_object(data, self.ignored_fields(caller))
+
+    def by_broker(self, claimed: str | None, user: str | None) -> Caller:
+        """`user` is the message's `user_id`, which the broker has checked against the login."""
+        several = len(self._tenants) > 1
+        if claimed is None and several:
+            raise Refusal("invalid", "tenant: is needed, because there are several")
+        name = claimed or next(iter(self._tenants))
+        tenant = self._tenants.get(name)
+        if tenant is None or ((several or tenant.amqp_users) and user not in tenant.amqp_users):
+            detail = f"there is no tenant {name!r} with the user_id {user!r} among its amqp_users"
+            raise Refusal("wrong_tenant", detail)
+        return Caller(name, f"amqp:{user or 'anonymous'}", "system")
+
+    def speaking_for(self, caller: Caller, person: str | None) -> Caller:
+        """Returns whom the caller acts as. Only a system may name another. Raises Refusal."""
+        if caller.standing not in ("system", "developer"):
+            if person not in (None, caller.name):
+                detail = f"approver_id: this key acts as {caller.name}, and not as {person!r}"
+                raise Refusal("not_entitled", detail)
+            return caller
+        operators = self._tenants[caller.tenant].operators
+        standing: Standing = caller.standing
+        # With no operators listed, being let in is all that it takes.
+        if standing == "system" and (person or not operators):
+            standing = "operator" if person in operators or not operators else "outsider"
+        # What a system's key has submitted or read says nothing of the person that it names.
+        key = None if person and caller.standing == "system" else caller.key
+        return replace(caller, name=person or caller.name, standing=standing, key=key)
+
+    def sender(
+        self,
+        caller: Caller,
+        channel: str,
+        message_id: str | None,
+        sent_by: Instant,
+        sent_after: Instant | None = None,
+    ) -> Sender:
+        if caller.standing == "submitter":
+            caller.require("submit")  # A key that only reads leaves no mark on a journal.
+        groups = self._tenants[caller.tenant].groups
+        own = frozenset(group for group, members in groups.items() if caller.name in members)
+        return Sender(
+            caller.name,
+            caller.standing,
+            channel,
+            sent_by,
+            sent_after,
+            own,
+            message_id,
+            caller.role,
+            caller.key,
+            may_read="read" in caller.scopes,
+        )
+
+
+def _key_holders(name: str, tenant: Tenant, dev_key: str | None) -> Iterator[tuple[str, Caller]]:
+    for entry in tenant.api_keys:
+        steers = bool({"intervene", "admin"} & set(entry.scopes))
+        standing: Standing = "system" if steers else "submitter"
+        label = f"key:{entry.name or digest(hashed(entry.key))[:8]}"
+        yield entry.key, Caller(name, standing, standing, entry.scopes, entry.role, key=label)
+    for person, operator in tenant.operators.items():
+        for key in operator.keys:
+            role, admin = operator.role, operator.admin
+            yield key, Caller(name, person, "operator", _OPERATING, role, admin, f"person:{person}")
+    if dev_key:
+        admin = Admin(shared=True)
+        developer = Caller(name, "developer", "developer", ["admin"], admin=admin, key="dev")
+        yield tenant_dev_key(dev_key, name), developer

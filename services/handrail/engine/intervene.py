@@ -1,0 +1,48 @@
+"""Gives an intervention its verdict, whichever way it came."""
+
+import asyncio
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from handrail.api.messages import Intervention, Refusal
+from handrail.api.responses import Verdict
+from handrail.config.environment import ProjectEnvironment
+from handrail.core.decide import advance
+from handrail.core.fold import apply_all
+from handrail.engine.context import AppContext
+from handrail.engine.task_handle import TaskHandle
+from handrail.judge import Sender, judge
+from handrail.store import ref_of
+from handrail.store.shown_requests import ShownRequests
+from handrail.telemetry import metrics
+
+# A replica judges the messages for one task in the order in which they came.
+_queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+
+async def intervene(app: AppContext, tenant: str, msg: Intervention, sender: Sender) -> Verdict:
+    """Raises Refusal if the message names no task of this tenant."""
+    if msg.task_id is None:
+        raise Refusal("invalid", "task_id: Field required")
+    ref = ref_of(tenant, msg.task_id)
+    async with _queues.setdefault(ref, asyncio.Lock()):
+        # A resend finds its verdict in the journal, and must not be told before the replicas are.
+        task = await TaskHandle.of(app, await app.store.journal.read(ref, replicated=True))
+        if (request := task.state.request) and sender.key and not msg.request_id:
+            is_shown = await ShownRequests(app.store.redis).has(tenant, sender.key, request.id)
+            sender = replace(sender, was_shown=request.id if is_shown else None)
+        while True:
+            now = app.now()
+            environment = ProjectEnvironment(app.project.of(tenant))
+            ruling = judge(task.flow, task.state, msg, sender, now, environment)
+            events, verdict = ruling.events, ruling.verdict
+            if not events:
+                return verdict
+            if msg.intervention_type == "abort" and verdict.applied:
+                # With nothing to undo or wait for, the task ends here and needs no worker.
+                plan = advance(task.flow, apply_all(task.state, events), now)
+                events = events + plan.events if plan.task.finished else events
+            if await task.commit(events, "wake" if verdict.applied else "stay"):
+                metrics.VERDICTS.labels(msg.intervention_type, verdict.reason or "applied").inc()
+                return verdict

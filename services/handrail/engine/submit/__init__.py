@@ -1,0 +1,1 @@
+"""Turns a submitted message into a stored task."""

@@ -1,0 +1,84 @@
+"""Whether a task may be accepted, and the event that then begins its journal."""
+
+import secrets
+
+from handrail.api.messages import Refusal, TaskMessage
+from handrail.channels.signed import allows
+from handrail.config import Project
+from handrail.config.program import Program
+from handrail.core.model import events as ev
+from handrail.util.errors import suggest
+from handrail.util.time import Instant, to_instant
+
+LONGEST_DELAY = 3650 * 86_400_000
+
+
+def accept(
+    project: Project,
+    tenant: str,
+    task_id: str,
+    msg: TaskMessage,
+    now: Instant,
+    *,
+    role: str | None = None,
+    submitted_by: str | None = None,
+    submitted_with: str | None = None,
+    reply_to: ev.ReplyAddress | None = None,
+    traceparent: str | None = None,
+) -> tuple[Program, ev.TaskAccepted]:
+    """Raises Refusal."""
+    program, rules = program_for(project, tenant, role, msg.agent), project.tenants[tenant]
+    if msg.webhook and not (rules.webhooks and allows(rules.webhooks, msg.webhook)):
+        raise Refusal("forbidden", "webhook: this URL is not in the tenant's webhooks.allow")
+    start_at = to_instant(msg.start_at) if msg.start_at else None
+    if start_at and start_at > now + LONGEST_DELAY:
+        raise Refusal("invalid", "start_at: must be within ten years")
+    return program, ev.TaskAccepted(
+        tenant,
+        task_id,
+        msg.agent,
+        secrets.token_hex(16),
+        program.flow_hash,
+        program.flow.start,
+        program.first_state(msg.input, msg.dry_run),
+        program.inputs,
+        tuple(ev.Fact(fact.source, fact.data) for fact in msg.context),
+        msg.requester,
+        msg.dry_run,
+        reply_to,
+        msg.conversation_id,
+        role,
+        start_at,
+        program.sensitive,
+        msg.webhook,
+        msg.labels,
+        msg.traceparent or traceparent,
+        submitted_by=submitted_by,
+        submitted_with=submitted_with,
+        metadata=msg.metadata,
+        at=now,
+    )
+
+
+def program_for(
+    project: Project, tenant: str, role: str | None, name: str, version: int | None = None
+) -> Program:
+    """As far as the role may use it; by default its highest version. Raises Refusal."""
+    if (rules := project.tenants.get(tenant)) is None:
+        raise Refusal("wrong_tenant", f"there is no tenant {tenant!r}")
+    require_agent(project, tenant, role, name)
+    project = project.of(tenant)
+    program = project.programs[name] if version is None else project.versions.get((name, version))
+    if program is None:
+        raise Refusal("unknown_agent", f"version {version} of {name} is no longer configured")
+    return program.without(
+        frozenset(t for t in program.own_tools if not rules.allows(role, "tools", t))
+    )
+
+
+def require_agent(project: Project, tenant: str, role: str | None, name: str) -> None:
+    rules = project.tenants[tenant]
+    if name not in project.programs or not rules.allows(role, "agents", name):
+        known = (other for other in project.programs if rules.allows(role, "agents", other))
+        detail = f"there is no agent or workflow {name!r}; {suggest(name, known)}"
+        raise Refusal("unknown_agent", detail)

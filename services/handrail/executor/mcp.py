@@ -1,0 +1,208 @@
+"""Calls tools on MCP servers. Importing the SDK takes a second, so this is loaded on demand."""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+import httpx2
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+from handrail.executor import processes
+from handrail.executor.attempt import Attempt, json_or_text
+from handrail.executor.pool import Pooled, ResourcePool, cause_of
+from handrail.executor.secrets import Redactor
+from handrail.http_client import NoReply, NotSent, StillRunning
+from handrail.sdk import Mcp, McpServer, ToolError
+from handrail.sdk.placeholders import Filler
+from handrail.telemetry import spans
+from handrail.util.hashing import digest
+from handrail.util.json import Json
+
+log = logging.getLogger(__name__)
+
+# Their lines quote URLs and replies, and each failure is reported here without its secrets.
+for _library in ("mcp", "client", "httpx2"):
+    logging.getLogger(_library).setLevel(logging.CRITICAL)
+
+_MOST_PAGES = 100
+_VARIABLE = "HANDRAIL_MCP_PROCESS"
+_SECONDS_TO_CLOSE = 6
+
+
+@dataclass(frozen=True)
+class McpConnection:
+    client: Client
+    process: str  # The value of `_VARIABLE` in a stdio server and in all that it starts.
+
+
+async def call(pool: ResourcePool, directory: Path, target: Mcp, attempt: Attempt) -> Json:
+    server, filler, ctx = target.server, attempt.filler, attempt.ctx
+    arguments = attempt.arguments if target.arguments is None else filler.json(target.arguments)
+    values = [filler.value(name) for name in sorted(server.placeholders)]
+    owner = None if server.shared else ctx.tenant
+    key = digest(server.command, server.env, server.url, server.headers, values, owner)
+    use = partial(pool.use, key, partial(connect, server, filler, directory, attempt.redactor))
+    try:
+        for _ in range(2):
+            async with use("its MCP server") as kept:
+                # A call on a connection that died while idle looks like one whose reply was lost.
+                trouble = await _sound_out(kept, target.tool, attempt) if attempt.write else None
+                if trouble is None:
+                    attempt.require_on_time()
+                    return await _call(kept, target, arguments, attempt)
+    except StillRunning as error:
+        if attempt.write and server.command and await _has_ended(kept):
+            raise NoReply(f"{error}; its process has ended") from None
+        raise
+    raise NotSent(f"its MCP server is unavailable: {trouble}")
+
+
+async def _has_ended(kept: Pooled[McpConnection]) -> bool:
+    """Wait for a retired stdio server to be closed, and say whether all its processes are gone."""
+    if kept.retired:
+        await asyncio.wait([kept.task], timeout=_SECONDS_TO_CLOSE)
+    name = kept.resource.process
+    return kept.task.done() and not await asyncio.to_thread(processes.any_has, _VARIABLE, name)
+
+
+@asynccontextmanager
+async def connect(
+    server: McpServer, filler: Filler, directory: Path, redactor: Redactor
+) -> AsyncIterator[McpConnection]:
+    refusals: list[int] = []
+    name = secrets.token_hex(8)
+
+    async def note_refusal(response: httpx2.Response) -> None:
+        refusals[:] = [response.status_code] if response.is_error else []
+
+    async with AsyncExitStack() as stack:
+        if server.url:
+            http = httpx2.AsyncClient(
+                headers=filler.headers(server.headers),
+                timeout=httpx2.Timeout(None, connect=5),
+                # A call that queued for a connection could be sent after its deadline.
+                limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
+                event_hooks={"response": [note_refusal]},
+                trust_env=False,
+            )
+            transport = streamable_http_client(
+                filler.url(server.url),
+                http_client=await stack.enter_async_context(http),
+                keep_open_on_network_error=True,
+            )
+        else:
+            program, *args = server.command
+            env = filler.texts(server.env) | {_VARIABLE: name}
+            launch = StdioServerParameters(command=program, args=args, env=env, cwd=directory)
+            transport = stdio_client(launch, await stack.enter_async_context(_logged(redactor)))
+        # A result that breaks its output schema is still the result of something that happened.
+        client = Client(transport, cache=None, validate_tool_results=False)
+        try:
+            await stack.enter_async_context(client)
+        except Exception as error:
+            raise NotSent(f"HTTP {refusals[0]}" if refusals else cause_of(error)) from None
+        yield McpConnection(client, name)
+
+
+async def offered(client: Client) -> dict[str, types.Tool]:
+    tools: dict[str, types.Tool] = {}
+    cursor = None
+    for _ in range(_MOST_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools |= {tool.name: tool for tool in page.tools}
+        if not (cursor := page.next_cursor):
+            break
+    return tools
+
+
+async def _sound_out(kept: Pooled[McpConnection], tool: str, attempt: Attempt) -> str | None:
+    """What is wrong with the connection, if anything."""
+    try:
+        async with asyncio.timeout(attempt.timeout / 1000):
+            tools = await offered(kept.resource.client)
+    except Exception as error:
+        kept.retire()
+        return cause_of(error)
+    if tool not in tools:
+        raise ToolError(f"its MCP server has no tool {tool}")
+    return None
+
+
+async def _call(
+    kept: Pooled[McpConnection], target: Mcp, arguments: Json, attempt: Attempt
+) -> Json:
+    ctx = attempt.ctx
+    meta: Any = {"handrail/tenant": ctx.tenant, "handrail/task-id": ctx.task_id}
+    meta |= spans.headers()
+    if attempt.keyed:
+        meta["handrail/idempotency-key"] = ctx.idempotency_key
+    # An error may come from the middle of a write, and the protocol does not say which do.
+    reported = NoReply if attempt.write and not target.atomic else ToolError
+    try:
+        async with asyncio.timeout(attempt.timeout / 1000):
+            result = await kept.resource.client.call_tool(target.tool, arguments, meta=meta)
+    except TimeoutError:
+        kept.retire()
+        raise StillRunning(f"no reply within {attempt.timeout / 1000:g} s") from None
+    except (ConnectionClosedError, SessionNotFoundError) as error:
+        kept.retire()
+        # A server that has lost its client may well finish the call.
+        raise StillRunning(f"the connection to its MCP server broke: {error}") from None
+    except MCPError as error:
+        refused = error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+        raise (reported if refused else StillRunning)(f"MCP error {error.code}: {error}") from None
+    text = "\n".join(map(_text, result.content))
+    if result.is_error:
+        raise reported(text or "it reported an error")
+    match result.structured_content:
+        case None:
+            return json_or_text(text.encode())
+        case {"result": value, **others} if not others:  # How servers wrap what is not an object.
+            return value
+        case value:
+            return value
+
+
+def _text(block: types.ContentBlock) -> str:
+    match block:
+        case (
+            types.TextContent(text=text)
+            | types.EmbeddedResource(resource=types.TextResourceContents(text=text))
+        ):
+            return text
+        case types.ResourceLink(uri=uri):
+            return str(uri)
+    return f"[{block.type} left out]"
+
+
+@asynccontextmanager
+async def _logged(redactor: Redactor) -> AsyncIterator[TextIO]:
+    """A pipe for a server's stderr, whose lines reach the log without their secrets."""
+    reading, writing = os.pipe()
+    lines = asyncio.StreamReader(limit=1 << 20)
+    pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(lines), os.fdopen(reading, "rb")
+    )
+
+    async def relay() -> None:
+        while not lines.at_eof():
+            with suppress(ValueError):  # A line over the limit is dropped.
+                if line := (await lines.readline()).decode(errors="replace").rstrip():
+                    log.info("%s", redactor.text(line), extra={"event": "mcp_server_said"})
+
+    relaying = asyncio.create_task(relay())
+    try:
+        with os.fdopen(writing, "w") as stream:
+            yield stream
+    finally:
+        await asyncio.wait([relaying], timeout=0.2)  # Its last words often say why it died.
+        pipe.close()

@@ -1,0 +1,171 @@
+"""Runs users' functions. Blocking ones get a thread, so that leases are still renewed."""
+
+import asyncio
+import concurrent.futures
+import inspect
+import math
+from collections.abc import AsyncGenerator, Callable, Generator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from anyio import CapacityLimiter, to_thread
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from handrail.core.model.state import Values
+from handrail.executor.attempt import Attempt, Crash, TooLate
+from handrail.http_client import StillRunning
+from handrail.sdk import Context, Next, Tool, ToolError, TryAgain, Workflow
+from handrail.sdk.functions import Function
+from handrail.sdk.workflows import ReadTracker
+from handrail.util.errors import describe_errors
+from handrail.util.json import MAX_PAYLOAD_BYTES, JsonObject
+from handrail.util.time import Millis
+
+# The event loop keeps only weak references, and a function that will not be cancelled runs on.
+_running: set[asyncio.Task[object]] = set()
+
+
+@dataclass(frozen=True)
+class ReconcileResult:
+    """What a `reconcile` returned: the write's result, or None if it did not happen."""
+
+    value: object
+
+
+@dataclass(frozen=True)
+class RuleResult:
+    """What a rule returned, and the state fields that it read if those are known."""
+
+    value: Next
+    read: tuple[str, ...] | None
+
+
+async def run_tool(function: Function, offered: JsonObject, attempt: Attempt) -> object:
+    call = prepared(function, offered, attempt.ctx)
+    return await _run(call, attempt.timeout, attempt.write, attempt.require_on_time)
+
+
+def input_of(tool: Tool, function: Function, attempt: Attempt) -> JsonObject:
+    """Return what to validate, so that the function gets the attempt's arguments."""
+    if attempt.role != "tool":
+        given = {
+            n: v for n, v in attempt.arguments.items() if v is not None or n in attempt.unresolved
+        }
+        if tool.python:
+            # A validator that the companion shares with its tool must not be applied twice.
+            own = tool.python.input_for(attempt.unresolved, attempt.arguments) or attempt.unresolved
+            given |= {
+                n: v for n, v in own.items() if tool.python.hints.get(n) == function.hints.get(n)
+            }
+        return given | attempt.extras
+    if not attempt.is_binding:
+        return attempt.unresolved
+    found = function.input_for(attempt.unresolved, attempt.arguments)
+    if found is None:
+        raise ToolError("its defaults or validators have changed since its arguments were checked")
+    return found
+
+
+def prepared(function: Function, offered: JsonObject, ctx: Context) -> Callable[[], Any]:
+    try:
+        return partial(function.call, **function.bind(offered, ctx))
+    except ValidationError as error:
+        raise ToolError("; ".join(describe_errors(error))) from None
+
+
+async def run_rule(workflow: Workflow[Any], step: str, values: Values, timeout: Millis) -> object:
+    rule = workflow.steps[step].does
+    assert callable(rule)
+    state = workflow.typed_state(values)
+    with ReadTracker(state) as reading:
+        answer = await _run(partial(rule, state), timeout, False, lambda: None)
+    if not isinstance(answer, Next | Crash):
+        raise ToolError(f"a rule must return Next, not {type(answer).__name__}")
+    return RuleResult(answer, reading.fields) if isinstance(answer, Next) else answer
+
+
+async def run_cleaner(call: Callable[[], Any], timeout: Millis) -> object:
+    text = await _run(call, timeout, False, lambda: None)
+    if isinstance(text, Crash):
+        raise RuntimeError(text.summary)
+    return text
+
+
+async def awaited(result: object) -> object:
+    """Wait for what a function has only begun, or has forgotten to await."""
+    if isinstance(result, concurrent.futures.Future):
+        result = asyncio.wrap_future(result)
+    return await awaited(await result) if inspect.isawaitable(result) else result
+
+
+def without_generator(result: object, write: bool) -> object:
+    """A decorator can hide a generator, whose code has not run when it is returned."""
+    if isinstance(result, Generator) and not write:
+        return _items_of(result)
+    if isinstance(result, Generator | AsyncGenerator):
+        raise TypeError("it returned a generator, which was not run; use return in place of yield")
+    return result
+
+
+def _items_of(generator: Generator[object, None, None]) -> list[object]:
+    """Stop at the limit of a result, because the generator may never end."""
+    items: list[object] = []
+    size = 0
+    for item in generator:
+        items.append(item)
+        if (size := size + len(to_json(item, fallback=str)) + 1) > MAX_PAYLOAD_BYTES:
+            raise ToolError(f"it has yielded over {MAX_PAYLOAD_BYTES} bytes")
+    return items
+
+
+async def _run(
+    call: Callable[[], Any], timeout: Millis, write: bool, require_on_time: Callable[[], None]
+) -> object:
+    """Run it in a task of its own, so that nothing it raises or ignores can hold up the caller."""
+    _running.add(task := asyncio.create_task(_outcome(call, write, require_on_time)))
+    task.add_done_callback(_running.discard)
+    try:
+        await asyncio.wait([task], timeout=timeout / 1000)
+    finally:
+        task.cancel()
+    if not task.done() or task.cancelled():
+        # Cancelling stops no thread or child process, and an async function may have either.
+        late = f"no result within {timeout / 1000:g} s"
+        raise StillRunning(f"{late}, and the function may still be running")
+    if isinstance(outcome := task.result(), _Meant):
+        raise outcome.error
+    return outcome
+
+
+@dataclass(frozen=True)
+class _Meant:
+    """Carries an exception by which the call says that it did nothing."""
+
+    error: Exception
+
+
+async def _outcome(
+    call: Callable[[], Any], write: bool, require_on_time: Callable[[], None]
+) -> object:
+    def begin() -> object:
+        try:
+            require_on_time()
+            return without_generator(call(), write)
+        except BaseException as error:
+            return _caught(error)
+
+    try:
+        if inspect.iscoroutinefunction(call):
+            return without_generator(await awaited(begin()), write)
+        # A call never queues for a thread, or it could run after its deadline.
+        unlimited = CapacityLimiter(math.inf)
+        result = await to_thread.run_sync(begin, abandon_on_cancel=True, limiter=unlimited)
+        return without_generator(await awaited(result), write)
+    except BaseException as error:  # Such as SystemExit, or a panic in a Rust extension.
+        return _caught(error)
+
+
+def _caught(error: BaseException) -> _Meant | Crash:
+    return _Meant(error) if isinstance(error, ToolError | TryAgain | TooLate) else Crash.of(error)

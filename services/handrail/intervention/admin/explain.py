@@ -1,0 +1,178 @@
+"""Why a task is not moving, and what would move it."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from handrail.api.admin import Cause, Explanation, Pause, Reason
+from handrail.api.overview import WorkerView
+from handrail.api.responses import RequestView, TaskView, WaitingFor
+from handrail.engine.context import AppContext
+from handrail.engine.task_handle import TaskHandle, unknown_task
+from handrail.store import CommandFailed, NewerFormat, ref_of
+from handrail.store.admin import AdminStore, QueuePosition, SchedulingState
+from handrail.store.views import for_repair, for_start
+from handrail.util.time import to_datetime
+
+_UPGRADE = "Run the newest release on every replica."
+_RAISE_QUOTA = "Wait, or raise the tenant's quota."
+_RAISE_BUDGET = "Wait, or raise the tenant's budget."
+_BY_ITSELF = "It goes on by itself."
+
+# By the first word of a gate's tightest limit.
+_LIMITS: dict[str, tuple[Cause, str, str]] = {
+    "rate": ("quota", "The rate quota of {} is used up.", _RAISE_QUOTA),
+    "concurrency": ("quota", "The concurrency quota of {} is in use.", _RAISE_QUOTA),
+    "breaker": (
+        "breaker",
+        "The breaker of {} has opened, after too many calls failed.",
+        "Repair that service. Probes then close the breaker.",
+    ),
+    "reserved": ("budget", "Calls in flight have reserved the tenant's budget.", _RAISE_BUDGET),
+    "wait": ("budget", "The tenant's budget for this period is spent.", _RAISE_BUDGET),
+}
+_CLEARING: tuple[Cause, str, str] = ("quota", "The line at {} is clearing.", _BY_ITSELF)
+
+# By how the reason of a timed wait begins.
+_WAITS: dict[str, tuple[Cause, str]] = {
+    "a worker that has": ("missing_code", "Start a worker whose configuration has it."),
+    "a retry": ("back_off", _BY_ITSELF),
+    "": ("timer", _BY_ITSELF),
+}
+
+
+async def explain(app: AppContext, tenant: str, task_id: str) -> Explanation:
+    """Raises Refusal if there is no such task."""
+    store = app.store
+    if (found := await AdminStore(store.redis).place(ref_of(tenant, task_id))) is None:
+        raise unknown_task(task_id)
+    place, view = found[0], store.views.masked(found[1])
+    try:
+        fork = (await TaskHandle.read(app, place.ref)).state.fork
+    except NewerFormat as error:
+        reasons = [Reason(cause="newer_format", detail=f"{error.detail}.", remedy=_UPGRADE)]
+    except CommandFailed as error:
+        reasons = [_damaged(str(error), place)]
+    else:
+        if view.final:
+            reasons = [_finished(view, fork.task_id if fork else None)]
+        else:
+            pauses, workers = await store.gates.pauses(tenant), await store.fleet.workers()
+            reasons = list(_unfinished(place, view, pauses, workers, app.now()))
+    return Explanation(task_id=view.task_id, status=place.status, reasons=reasons)
+
+
+def _finished(view: TaskView, fork: str | None) -> Reason:
+    remedy = "There is nothing left to do."
+    if fork:
+        remedy = f"Its work went on as {fork}."
+    elif view.status != "succeeded":
+        remedy = f"handrail retry {shlex.quote(view.task_id)}"
+    detail = f"It has {view.status}" if view.status != "aborted" else "It was aborted"
+    detail += f": {view.error.detail}" if view.error else "."
+    detail += "".join(f" {left.tool} was not undone: {left.why}." for left in view.not_undone[:5])
+    if view.not_undone:
+        detail += " Retention keeps it until an operator erases it."
+    return Reason(cause="finished", detail=detail, remedy=remedy, since=view.finished_at)
+
+
+def _unfinished(
+    place: SchedulingState,
+    view: TaskView,
+    pauses: Sequence[Pause],
+    workers: Sequence[WorkerView],
+    now: int,
+) -> Iterator[Reason]:
+    paused = [_paused(pause) for pause in pauses if pause.agent in (None, view.agent)]
+    if place.claimed is not None:
+        yield _leased(place, view, now)
+    elif place.unread:
+        detail = "The worker that took it is of an earlier release, and could not read it."
+        yield Reason(cause="newer_format", detail=detail, remedy=_UPGRADE)
+    elif place.fault and place.status == "waiting":
+        yield _damaged(place.fault, place)
+    elif place.start:
+        yield _timed(for_start(place.start))
+    elif place.behind:
+        first = place.behind.partition(":")[2]
+        detail = f"It is behind {first}, of the same conversation or one_at_a_time key."
+        yield Reason(cause="lane", detail=detail, remedy=f"handrail explain {shlex.quote(first)}")
+    elif place.suspect or place.ahead is not None:
+        yield from _runnable(place, workers)
+    elif place.line:
+        if not (paused and place.line.gate.split(":")[1] == "paused"):
+            yield _lined(place.line)
+    elif view.requests:
+        yield from (_person(view, request) for request in view.requests)
+    elif view.waiting_for:
+        yield _timed(view.waiting_for)
+    yield from paused
+    if not workers:
+        yield Reason(cause="no_worker", detail="No worker is alive.", remedy="handrail worker")
+
+
+def _damaged(fault: str, place: SchedulingState) -> Reason:
+    remedy = "Repair what the error names. The task is tried again, at least once an hour."
+    until = to_datetime(place.due) if place.due else None
+    detail = f"It waits for {for_repair(fault).reason}"
+    return Reason(cause="back_off", detail=detail, remedy=remedy, until=until)
+
+
+def _leased(place: SchedulingState, view: TaskView, now: int) -> Reason:
+    until = to_datetime(place.due) if place.due else None
+    detail = f"A worker holds its lease, and is at step {view.step}."
+    remedy = "It is moving. If the worker has died, another takes over when the lease runs out."
+    if place.due and place.due <= now:
+        detail, remedy = "Its worker has let the lease run out.", "It is about to be queued again."
+    since = to_datetime(place.claimed) if place.claimed else None
+    return Reason(cause="running", detail=detail, remedy=remedy, since=since, until=until)
+
+
+def _runnable(place: SchedulingState, workers: Sequence[WorkerView]) -> Iterator[Reason]:
+    if place.suspect:
+        detail = f"It has lost {place.lapses} workers without progress, so it is a suspect."
+        remedy = "It runs once a worker has no other suspect. Look for crashes in workers' logs."
+        yield Reason(cause="suspect", detail=detail, remedy=remedy)
+    else:
+        detail = f"It is ready to run, behind {place.ahead} of its tenant's tasks."
+        yield Reason(cause="queued", detail=detail, remedy="A worker with a free slot takes it.")
+    if place.max_running:
+        detail = f"The tenant is at its max_running of {place.max_running}."
+        remedy = "Wait for one of its tasks to end or park, or raise max_running."
+        yield Reason(cause="max_running", detail=detail, remedy=remedy)
+    elif workers and all(worker.running >= worker.concurrency for worker in workers):
+        remedy = "Add workers, or raise their --concurrency."
+        yield Reason(cause="workers_busy", detail="Every worker's slots are full.", remedy=remedy)
+
+
+def _lined(line: QueuePosition) -> Reason:
+    _, kind, name = line.gate.split(":", 2)
+    cause, detail, remedy = _LIMITS.get(line.why.partition(" ")[0], _CLEARING)
+    if kind == "paused":
+        cause, detail = "paused", "Its pause has just been lifted."
+    detail = f"{detail.format(name)} It is number {line.ahead + 1} in line."
+    until = to_datetime(line.gives) if line.gives else None
+    return Reason(cause=cause, detail=detail, remedy=remedy, until=until)
+
+
+def _person(view: TaskView, request: RequestView) -> Reason:
+    who = " or ".join(request.approvers) or "an operator"
+    about = request.tool if request.kind == "approval" else request.text
+    detail = f"It waits for {who}. {request.kind.replace('_', ' ').capitalize()}: {about}"
+    if request.undelivered:
+        detail += f"\nIts card has not reached everyone: {request.undelivered}"
+    choices = ", ".join([*request.decisions, *["override"] * (request.kind == "failure")])
+    remedy = f"Decide it ({choices}): handrail show {shlex.quote(view.task_id)}"
+    return Reason(cause="person", detail=detail, remedy=remedy, until=request.expires_at)
+
+
+def _timed(wait: WaitingFor) -> Reason:
+    cause, remedy = next(row for start, row in _WAITS.items() if wait.reason.startswith(start))
+    until = None if cause == "missing_code" else wait.until
+    return Reason(cause=cause, detail=f"It waits for {wait.reason}", remedy=remedy, until=until)
+
+
+def _paused(pause: Pause) -> Reason:
+    detail = f"{pause.by} has paused {pause.agent or 'the tenant'}"
+    detail += f": {pause.comment}" if pause.comment else "."
+    remedy = f"handrail resume {pause.agent or '--all'}"
+    return Reason(cause="paused", detail=detail, remedy=remedy, since=pause.since)

@@ -1,0 +1,1 @@
+"""Delivers cards to chat channels, and results to webhooks."""

@@ -1,0 +1,112 @@
+"""This replica's channels: opened as the configuration has them, and led where that is needed."""
+
+import asyncio
+import logging
+import secrets
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from aiohttp import web
+
+from handrail.channels import Channel, TryLater, open_channel
+from handrail.engine.context import AppContext
+from handrail.http_client import HttpClient
+from handrail.intervention.delivery.channel_host import ChannelHost
+from handrail.intervention.delivery.exclusive import HoldLost, while_held
+from handrail.store import StoreUnavailable
+from handrail.telemetry.deliveries import LEADING
+
+log = logging.getLogger(__name__)
+
+LOOK_EVERY = 0.5
+
+
+class ChannelManager:
+    def __init__(self, app: AppContext, http_client: HttpClient) -> None:
+        self._app, self._http_client = app, http_client
+        self._channels: dict[str, Channel[Any]] = {}
+        self._campaigns: dict[str, asyncio.Task[NoReturn]] = {}
+        self._leading: set[str] = set()
+        self._faults: dict[str, str] = {}
+        self._configured = app.project.channels
+        for name in self._configured:
+            self._open(name)
+
+    def host(self, name: str) -> ChannelHost:
+        return ChannelHost(self._app, name, self._http_client)
+
+    def channel(self, name: str) -> Channel[Any]:
+        """Raises TryLater: a configuration that has it may be on its way."""
+        if name not in self._channels:
+            raise TryLater(self._faults.get(name, f"there is no channel {name}"))
+        return self._channels[name]
+
+    def left_to_leaders(self) -> list[str]:
+        """The channels on which this replica cannot send."""
+        exclusive = (name for name, channel in self._channels.items() if channel.only_leader_sends)
+        return [name for name in exclusive if name not in self._leading]
+
+    async def callback(self, request: web.Request) -> web.Response:
+        if not (channel := self._channels.get(request.match_info["name"])):
+            raise web.HTTPNotFound
+        return await channel.callback(request)
+
+    async def run(self) -> NoReturn:
+        while True:
+            before, self._configured = self._configured, self._app.project.channels
+            for name in {*before, *self._configured}:
+                if before.get(name) != self._configured.get(name):
+                    await self._close(name)
+                    if name in self._configured:
+                        self._open(name)
+            for name, channel in self._channels.items():
+                if channel.listens and name not in self._campaigns:
+                    self._campaigns[name] = asyncio.create_task(self._campaign(name, channel))
+            await asyncio.sleep(LOOK_EVERY)
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self._close, list(self._channels)))
+
+    def _open(self, name: str) -> None:
+        try:
+            self._channels[name] = open_channel(self._configured[name], self.host(name))
+        except Exception as error:  # A user's own channel must not stop other interventions.
+            self._faults[name] = f"the channel {name} could not be opened; see the log"
+            log.exception("channel %s: %s", name, error, extra={"event": "channel_not_opened"})
+
+    async def _close(self, name: str) -> None:
+        self._faults.pop(name, None)
+        try:
+            if channel := self._channels.pop(name, None):
+                await channel.close()  # First, because its last answers need the connection.
+        finally:
+            if campaign := self._campaigns.pop(name, None):
+                campaign.cancel()
+                await asyncio.wait([campaign])
+
+    async def _campaign(self, name: str, channel: Channel[Any]) -> NoReturn:
+        store, lease = self.host(name).store, self._app.settings.lease
+        replica = secrets.token_urlsafe(12)
+        try:
+            while True:
+                try:
+                    if await store.lead(replica, lease):
+                        listening = self._listen(name, channel)
+                        await while_held(listening, lambda: store.lead(replica, lease), lease)
+                except (StoreUnavailable, HoldLost):
+                    pass
+                except Exception:
+                    log.exception("channel %s broke", name, extra={"event": "listener_broke"})
+                await asyncio.sleep(LOOK_EVERY)
+        finally:
+            with suppress(StoreUnavailable):
+                await store.resign(replica)
+
+    async def _listen(self, name: str, channel: Channel[Any]) -> None:
+        log.info("this replica leads the channel %s", name, extra={"event": "channel_led"})
+        self._leading.add(name)
+        try:
+            with LEADING.labels(name).track_inprogress():
+                await channel.listen()
+        finally:
+            self._leading.discard(name)

@@ -1,1 +1,0 @@
-"""What the three services share: committing, the outbox, the sweep, and the life of a process."""

@@ -1,0 +1,1 @@
+"""The parts of a server process that intake, worker and intervention share."""

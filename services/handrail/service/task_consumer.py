@@ -1,0 +1,66 @@
+"""Tasks that come over AMQP."""
+
+from handrail.api.messages import Refusal, TaskMessage, task_id_in
+from handrail.api.responses import Error, RejectedTask
+from handrail.api.views import view
+from handrail.bus import AmqpMessage
+from handrail.core.model import events as ev
+from handrail.engine.context import AppContext
+from handrail.engine.outbox import result_message
+from handrail.engine.submit.store import admit, content, task_id_for
+from handrail.engine.task_handle import TaskHandle
+from handrail.service.amqp_consumer import AmqpConsumer
+from handrail.store import retry_while_unavailable
+from handrail.store.journal import DedupWindow
+from handrail.util.hashing import digest
+
+REDELIVERY_WINDOW = 3_600_000
+
+
+class TaskConsumer(AmqpConsumer):
+    def __init__(self, app: AppContext) -> None:
+        super().__init__(app, "tasks")
+
+    async def take(self, amqp_message: AmqpMessage) -> None:
+        caller, msg = self.app.access.read_amqp_message(TaskMessage, amqp_message)
+        task_id, queue = task_id_for(msg, amqp_message.message_id), amqp_message.reply_to
+        reply_to = ev.ReplyAddress(queue, amqp_message.correlation_id) if queue else None
+        twins = None
+        if not msg.task_id and not amqp_message.message_id:
+            # Only its content can show that the broker has brought this message before.
+            name = digest(content(msg), reply_to)
+            twins = DedupWindow(name, REDELIVERY_WINDOW, merge=bool(amqp_message.redelivered))
+        trace = amqp_message.headers.get("traceparent")
+        # While Redis is down or short of memory, messages stay with the broker.
+        admitted = await retry_while_unavailable(
+            lambda: admit(
+                self.app,
+                caller.tenant,
+                task_id,
+                msg,
+                reply_to=reply_to,
+                twins=twins,
+                traceparent=trace,
+                exchange=self.app.broker.name("tasks"),
+            )
+        )
+        if admitted.result == "merged" and twins and twins.merge:
+            detail = f"it has no id and was redelivered, so it was taken for {admitted.ref}"
+            await self.keep(amqp_message, Refusal("possible_duplicate", detail))
+        if reply_to and admitted.result in ("repeated", "merged"):
+            await retry_while_unavailable(lambda: self._also_reply(admitted.ref, reply_to))
+
+    def phrase(self, amqp_message: AmqpMessage, refusal: Refusal) -> RejectedTask:
+        error = Error(reason=refusal.reason, detail=refusal.detail)
+        return RejectedTask(task_id=task_id_in(amqp_message.body), status="rejected", error=error)
+
+    async def _also_reply(self, ref: str, to: ev.ReplyAddress) -> None:
+        task = await TaskHandle.read(self.app, ref)
+        while True:
+            state = task.state
+            events = [] if to in state.reply_to else [ev.ReplyRequested(to, at=self.app.now())]
+            if await task.commit(events, "stay"):
+                break
+        # In the outbox it would have the id of the first result, and could be struck off with it.
+        if state.finished:
+            await self.deliver(result_message(state, view(state, state.finished.ending.status), to))

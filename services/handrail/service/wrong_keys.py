@@ -1,0 +1,69 @@
+"""Counts, logs and throttles the wrong keys that one replica is sent.
+
+A right key never comes here, so nobody can lock out others who share an address.
+"""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from ipaddress import IPv6Address, IPv6Network
+
+from handrail.api.messages import Refusal
+from handrail.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+WINDOW = 60.0  # Seconds. The limits below are for one window.
+ALLOWED = 20  # Wrong keys from one address.
+MOST_ADDRESSES = 10_000  # Any further addresses count as one.
+MOST_LINES = 20
+
+
+class Throttled(Refusal):
+    def __init__(self, seconds: int) -> None:
+        detail = "this key is wrong, and too many wrong keys have come from this address"
+        super().__init__("too_many_wrong_keys", detail)
+        self.headers = {"Retry-After": str(seconds)}
+
+
+class WrongKeys:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._counts: Counter[str] = Counter()
+        self._window_ends, self._lines = -math.inf, 0
+
+    def count(self, address: str, route: str) -> None:
+        """Records a wrong key. Raises Throttled if its address has sent too many."""
+        if (now := self._clock()) >= self._window_ends:
+            self._counts.clear()
+            self._window_ends, self._lines = now + WINDOW, 0
+        source = _network_of(address)
+        if source not in self._counts and len(self._counts) >= MOST_ADDRESSES:
+            source = "other addresses"
+        self._counts[source] += 1
+        count = self._counts[source]
+        metrics.WRONG_KEYS.labels("throttled" if count > ALLOWED else "refused").inc()
+        if count == 1:
+            self._log("unauthorized", "a wrong key came from %s", address, route)
+        elif count == ALLOWED + 1:
+            self._log("wrong_keys_throttled", "too many wrong keys came from %s", source, route)
+        if count > ALLOWED:
+            raise Throttled(math.ceil(self._window_ends - now))
+
+    def _log(self, event: str, message: str, address: str, route: str) -> None:
+        self._lines += 1
+        if self._lines <= MOST_LINES:
+            log.warning(
+                message, address, extra={"event": event, "address": address, "route": route}
+            )
+
+
+def _network_of(address: str) -> str:
+    """Groups IPv6 addresses by their /64, all of which one host may use."""
+    try:
+        parsed = IPv6Address(address)
+    except ValueError:
+        return address
+    return str(parsed.ipv4_mapped or IPv6Network((int(parsed), 64), strict=False))

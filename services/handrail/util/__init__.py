@@ -1,0 +1,1 @@
+"""Small helpers that know nothing about tasks. They do no I/O."""
