@@ -43,7 +43,19 @@ class AsAgent:
     async def attempt(self, case: Case) -> Attempt:
         flow, state = _flow(case), {"input": case.question}
         # The task's flow id is the key under which the start of its prompt is kept.
-        task = replay([ev.TaskAccepted("bfcl", case.id, "agent", "run", case.id, "agent", state)])
+        task = replay(
+            [
+                ev.TaskAccepted(
+                    tenant="bfcl",
+                    task_id=case.id,
+                    agent="agent",
+                    run_id="run",
+                    flow=case.id,
+                    step="agent",
+                    state=state,
+                )
+            ]
+        )
         replies = []
         while True:
             plan = advance(flow, task, now=0)
@@ -68,8 +80,8 @@ def _flow(case: Case) -> data.Flow:
         for tool in case.tools
     }
     agent = data.Agent(
-        "agent",
-        "default",
+        name="agent",
+        model="default",
         instructions="",
         tools=tuple(tools),
         limits=data.Limits(errors=1 + CORRECTIONS),

@@ -141,7 +141,15 @@ async def test_live_tasks_that_a_deploy_would_strand_are_listed(rig, world, chec
 
 async def test_tasks_are_judged_with_the_tools_that_their_tenant_added(rig, world, check):
     async def store(tenant, settings):
-        change = ToolChange("ship", f"{tenant}/admin", 0, settings, ("agent",), tenant, scoped=True)
+        change = ToolChange(
+            tool="ship",
+            by=f"{tenant}/admin",
+            at=0,
+            settings=settings,
+            agents=("agent",),
+            tenant=tenant,
+            scoped=True,
+        )
         changes = rig.apps[0].overlay.changes
         await changes.add(change, await changes.count())
         await asyncio.gather(*(app.overlay.latest() for app in rig.apps))

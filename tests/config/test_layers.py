@@ -40,7 +40,15 @@ def project(tmp_path):
 
 
 def adding(tenant, tool="ship", **settings):
-    return ToolChange(tool, f"{tenant}/admin", 0, HTTP | settings, ("agent",), tenant, scoped=True)
+    return ToolChange(
+        tool=tool,
+        by=f"{tenant}/admin",
+        at=0,
+        settings=HTTP | settings,
+        agents=("agent",),
+        tenant=tenant,
+        scoped=True,
+    )
 
 
 def test_one_tenants_change_compiles_only_its_own_agent_again(project):

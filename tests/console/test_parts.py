@@ -37,17 +37,26 @@ PAYEES = [{"name": "a", "card": CARD}, {"name": "b", "card": "5500000000000004"}
 
 
 def begun(step, *events):
-    accepted = ev.TaskAccepted("acme", "t", "f", "run", "hash", step, {}, sensitive=("card",))
+    accepted = ev.TaskAccepted(
+        tenant="acme",
+        task_id="t",
+        agent="f",
+        run_id="run",
+        flow="hash",
+        step=step,
+        state={},
+        sensitive=("card",),
+    )
     return replay([accepted, *events])
 
 
 def changes(arguments, form, **settings):
     tool, step = (
         Tool("pay", parameters=SCHEMA, **settings),
-        AgentStep(Agent("a", "m", "", ("pay",))),
+        AgentStep(Agent(name="a", model="m", instructions="", tools=("pay",))),
     )
     flow = Flow("f", "a", {"a": step}, {"pay": tool})
-    task = begun("a", ev.ModelReplied("1.a/1", calls=(ev.ModelCall("pay", arguments),)))
+    task = begun("a", ev.ModelReplied(turn="1.a/1", calls=(ev.ModelCall("pay", arguments),)))
     task = apply(task, requests.for_approval(flow, task, *task.calls.values(), Need(Approval()), 0))
     editor = Editor(flow, task)
     assert CARD not in repr(editor.fields)

@@ -53,7 +53,11 @@ class Forking(Machine):
             elif isinstance(work := plan.work[0], AskModel):
                 stop = ev.Stopping(ev.Ending("aborted"), undo=True)
                 news, asked = (
-                    [stop if asked else ev.ModelReplied(task.next_turn, "", EVERY_TOOL)],
+                    [
+                        stop
+                        if asked
+                        else ev.ModelReplied(turn=task.next_turn, text="", calls=EVERY_TOOL)
+                    ],
                     1,
                 )
             else:

@@ -50,11 +50,23 @@ which = st.integers(0, 1)
 
 
 def flow_with(required):
-    review = f.Approval((("finance",),), required, 10**9, unless="waived") if required else None
+    review = (
+        f.Approval(tiers=(("finance",),), required=required, expires_in=10**9, unless="waived")
+        if required
+        else None
+    )
     tools = {name: f.Tool(name, level="read") for name in ("limit", "convert")}
     tools["authorize"] = f.Tool("authorize", approval=review, has_undo=True)
     tools["pay"] = f.Tool("pay", has_undo=True)
-    return f.Flow("claim", "ask", STEPS, tools, 1, STATE, FIELDS)
+    return f.Flow(
+        name="claim",
+        start="ask",
+        steps=STEPS,
+        tools=tools,
+        version=1,
+        state=STATE,
+        modifiable=FIELDS,
+    )
 
 
 class Claim(RuleBasedStateMachine):
@@ -68,7 +80,16 @@ class Claim(RuleBasedStateMachine):
         self.required, self.deployed = required, deployed
         self.flow, self.now = flow_with(required if deployed else 0), 1_000_000
         state = {"cents": cents, "limit": 0, "bonus": 0, "amount": 0, "waived": False}
-        first = ev.TaskAccepted("acme", "t", "claim", "r", "h", "ask", state, requester="rita")
+        first = ev.TaskAccepted(
+            tenant="acme",
+            task_id="t",
+            agent="claim",
+            run_id="r",
+            flow="h",
+            step="ask",
+            state=state,
+            requester="rita",
+        )
         self.journal, self.task = [first], replay([first])
         self.has_read = {}  # By person, the request that they last looked at.
         self.consent = defaultdict(set)  # By tool and amount, the approvers who agreed.
@@ -132,7 +153,9 @@ class Claim(RuleBasedStateMachine):
     def send(self, who, **fields):
         self.now += 1000
         standing, groups = PEOPLE[who]
-        sender = Sender(who, standing, "http", self.now, groups=frozenset(groups))
+        sender = Sender(
+            name=who, standing=standing, channel="http", sent_by=self.now, groups=frozenset(groups)
+        )
         msg = Intervention(intervention_id=f"m{self.now}", **fields)
         ruling = judge(self.flow, self.task, msg, sender, self.now)
         self.append(ruling.events)

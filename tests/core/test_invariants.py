@@ -22,7 +22,7 @@ from handrail.core.tightening import tighten
 from handrail.judge import Sender, judge
 
 AMOUNT = {"type": "object", "properties": {"cents": {"type": "integer"}}}
-REVIEW = f.Approval((("alice",), ("carol",)), expires_in=60_000, on_expiry="escalate")
+REVIEW = f.Approval(tiers=(("alice",), ("carol",)), expires_in=60_000, on_expiry="escalate")
 TOOLS = {
     name: f.Tool(name, parameters=AMOUNT, retries=1, **options)
     for name, options in {
@@ -42,10 +42,19 @@ STEPS = {
 }
 STEPS["look"] = f.ToolStep((f.Use("look"), f.Use("peek")), to=("hold",))
 WORKFLOW = f.Flow(
-    "workflow", "look", STEPS | {"done": f.EndStep(f.End("paid"))}, TOOLS, 1, AMOUNT, ("cents",)
+    name="workflow",
+    start="look",
+    steps=STEPS | {"done": f.EndStep(f.End("paid"))},
+    tools=TOOLS,
+    version=1,
+    state=AMOUNT,
+    modifiable=("cents",),
 )
 AGENT = f.Flow(
-    "agent", "agent", {"agent": f.AgentStep(f.Agent("agent", "m", "", tuple(TOOLS)))}, TOOLS
+    "agent",
+    "agent",
+    {"agent": f.AgentStep(f.Agent(name="agent", model="m", instructions="", tools=tuple(TOOLS)))},
+    TOOLS,
 )
 FLOWS = {"workflow": WORKFLOW, "agent": AGENT}
 
@@ -62,7 +71,14 @@ class Machine(RuleBasedStateMachine):
         self.flow, self.now = flow, 1_000_000
         state = {"cents": 1, "input": "Go."}
         first = ev.TaskAccepted(
-            "acme", "t", flow.name, "run", "hash", flow.start, state, at=self.now
+            tenant="acme",
+            task_id="t",
+            agent=flow.name,
+            run_id="run",
+            flow="hash",
+            step=flow.start,
+            state=state,
+            at=self.now,
         )
         self.journal, self.task = [first], replay([first])
         self.busy, self.strays, self.outcomes, self.owned = {}, [], [], False
@@ -155,7 +171,7 @@ class Machine(RuleBasedStateMachine):
     def answer(self, work, calls):
         turn = work.id.split()[0]
         reply = ev.ModelReplied(
-            turn, "Done.", tuple(ev.ModelCall(t, {"cents": n}) for t, n in calls)
+            turn=turn, text="Done.", calls=tuple(ev.ModelCall(t, {"cents": n}) for t, n in calls)
         )
         return vet(self.flow, self.task, work.agent, reply)
 
@@ -241,7 +257,10 @@ class Machine(RuleBasedStateMachine):
 
     def intervene(self, who, commit, **fields):
         msg = Intervention(intervention_id=f"m{len(self.messages)}", **fields)
-        sender, request = Sender(who, "operator", "test", self.now), self.task.request
+        sender, request = (
+            Sender(name=who, standing="operator", channel="test", sent_by=self.now),
+            self.task.request,
+        )
         ruling = judge(self.flow, self.task, msg, sender, self.now)
         self.messages.append((msg, sender, ruling.verdict))
         assert [type(event) for event in ruling.events].count(ev.Intervened) == 1

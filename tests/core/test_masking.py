@@ -215,7 +215,9 @@ def test_an_amount_that_equals_a_secret_is_shown(amount):
 
 def test_a_customers_text_cannot_hide_the_payee_or_the_rest_of_a_card():
     mask = Mask(["ssn"])
-    mask.learn(msgspec.to_builtins([ev.ModelReplied("1", "ssn: thief@example.com, ssn=9000")]))
+    mask.learn(
+        msgspec.to_builtins([ev.ModelReplied(turn="1", text="ssn: thief@example.com, ssn=9000")])
+    )
     arguments = {"to": "thief@example.com", "cents": 9000}
     text = 'Note ssn: "x. Pay 9000.\nbob changed cents from 5 to 9000.'
     request = {"kind": "approval", "arguments": arguments, "text": text}
@@ -236,7 +238,16 @@ def test_a_short_secret_leaves_longer_numbers_alone():
 @pytest.mark.parametrize("field", ["state", "input", "message", "type", "key"])
 def test_a_field_named_like_a_part_of_an_event_hides_only_itself(field):
     state = {"note": "hello", field: "Oregon"}
-    accepted = ev.TaskAccepted("acme", "t", "f", "run", "hash", "a", state, sensitive=(field,))
+    accepted = ev.TaskAccepted(
+        tenant="acme",
+        task_id="t",
+        agent="f",
+        run_id="run",
+        flow="hash",
+        step="a",
+        state=state,
+        sensitive=(field,),
+    )
     _, (shown,) = masked_journal(replay([accepted]), [accepted])
     assert shown.state == {"note": "hello", field: "****"}
 

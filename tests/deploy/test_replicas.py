@@ -14,7 +14,6 @@ from handrail.intervention.delivery.channel_manager import ChannelManager
 from handrail.intervention.delivery.worker import DeliveryWorker
 from handrail.service import dead_letter_signing
 from handrail.store import StoreUnavailable
-from handrail.store.admin import AdminStore
 from handrail.store.redis import connection
 from handrail.util.time import to_datetime
 from support.rig import ACME
@@ -40,7 +39,7 @@ async def test_an_erasure_is_not_confirmed(rig, unconfirmed):
     await rig.submit()
     version = await rig.redis.llen(rig.key("journal:acme:t"))
     with pytest.raises(StoreUnavailable, match="0 of 1 replicas"):
-        await AdminStore(unconfirmed.store.redis).erase("acme:t", version, replicated=True)
+        await unconfirmed.store.admin.erase("acme:t", version, replicated=True)
 
 
 async def test_a_result_webhook_is_not_sent(rig, world, unconfirmed):

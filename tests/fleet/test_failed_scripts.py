@@ -64,7 +64,7 @@ async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig,
         assert await contents(rig) != stored
         return reply
 
-    store, note = app.store, [ev.ModelReplied("turn", "text")]
+    store, note = app.store, [ev.ModelReplied(turn="turn", text="text")]
     await admit(app, "acme", "t", TaskMessage(agent="agent", input="t", conversation_id="c"))
     for name, text in {"next": "next", "twin": "t"}.items():
         task = TaskMessage(agent="agent", input=text, conversation_id="c")
@@ -75,14 +75,39 @@ async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig,
         [OutboxMessage("id", Raw(b"{}"))],
     )
     for commit in (
-        Commit("acme:t", 1, claim.lease, note, "stay", reservations=reservations, asking=True),
-        Commit("acme:t", 2, claim.lease, note, "park", "waiting", due=1, deliveries=["cards:x"]),
+        Commit(
+            ref="acme:t",
+            version=1,
+            lease=claim.lease,
+            events=note,
+            move="stay",
+            reservations=reservations,
+            asking=True,
+        ),
+        Commit(
+            ref="acme:t",
+            version=2,
+            lease=claim.lease,
+            events=note,
+            move="park",
+            status="waiting",
+            due=1,
+            deliveries=["cards:x"],
+        ),
     ):
         await fails_and_then_works("commit", lambda c=commit: store.journal.commit(c))
     await fails_and_then_works("sweep", lambda: store.schedule.sweep(9))
     (errand,) = await fails_and_then_works("take", lambda: store.deliveries.take(9, {}, HOUR))
     await store.deliveries.move(errand, "finish")
-    ending = Commit("acme:t", 3, None, note, "finish", "succeeded", letters=letters)
+    ending = Commit(
+        ref="acme:t",
+        version=3,
+        lease=None,
+        events=note,
+        move="finish",
+        status="succeeded",
+        letters=letters,
+    )
     await fails_and_then_works("commit", lambda: store.journal.commit(ending))
 
 
@@ -164,7 +189,9 @@ async def test_a_task_with_a_damaged_key_holds_up_none_that_are_claimed_with_it(
 
 async def test_a_damaged_line_stops_no_timer(rig, app):
     await admit(app, "acme", "t", TaskMessage(agent="agent", input="Go."))
-    await app.store.journal.commit(Commit("acme:t", 1, None, [], "park", "waiting", due=1))
+    await app.store.journal.commit(
+        Commit(ref="acme:t", version=1, lease=None, events=[], move="park", status="waiting", due=1)
+    )
     await rig.redis.zadd(rig.key("gates"), {"acme:tool:x": 0})
     await rig.redis.zadd(rig.key("line:acme:tool:x"), {"acme:other": 0})
     await rig.redis.hset(rig.key("specs"), "acme:tool:x", "no JSON")

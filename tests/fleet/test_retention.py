@@ -8,7 +8,6 @@ from handrail import HandrailError
 from handrail.bus import BrokerUnavailable
 from handrail.config import ConfigError
 from handrail.intervention import retention
-from handrail.store.admin import AdminStore
 from support.waiting import until
 from support.world import calls, says
 
@@ -83,7 +82,7 @@ async def test_what_is_unsettled_or_not_undone_is_kept_once_and_logged(
         "acme:unknown",
         "acme:stands",
     ]
-    assert await AdminStore(rig.apps[0].store.redis).expired(-10_000 * DAY, 10) == []
+    assert await rig.apps[0].store.admin.expired(-10_000 * DAY, 10) == []
     assert "Retention keeps it" in (await rig.client().explain("stands")).reasons[0].detail
     await rig.client().erase("stands")
     for order in ({}, {"force": True}, {"comment": "The bank has no such payment."}):
@@ -91,7 +90,7 @@ async def test_what_is_unsettled_or_not_undone_is_kept_once_and_logged(
             await rig.client().erase("unknown", **order)
     await rig.client().erase("unknown", force=True, **order)
     assert await rig.tasks() == []
-    commands = await AdminStore(rig.apps[0].store.redis).commands("acme", 0, 9)
+    commands = await rig.apps[0].store.admin.commands("acme", 0, 9)
     assert [(c.get("unsettled"), c["not_undone"]) for c in commands] == [
         (None, ["pay"]),
         ("pay", ["pay"]),
@@ -114,7 +113,7 @@ async def leave_open_ends(rig, world):
 async def test_an_erased_id_takes_a_few_bytes_and_no_other_id(rig):
     await rig.start(workers=0)
     admin_store, refs = (
-        AdminStore(rig.apps[0].store.redis),
+        rig.apps[0].store.admin,
         [f"acme:old-{n}" for n in range(12_000)],
     )
     await rig.redis.zadd(rig.key("finished"), dict.fromkeys(refs, "+inf"))

@@ -67,7 +67,7 @@ async def store(app):
 
 
 def note(text):
-    return [ev.ModelReplied("turn", text)]
+    return [ev.ModelReplied(turn="turn", text=text)]
 
 
 async def claim(store, length=HOUR, take_suspect=True):
@@ -93,7 +93,14 @@ async def notes(store):
     ("move", "status"), [("stay", "running"), ("park", "waiting"), ("finish", "succeeded")]
 )
 async def test_a_commit_whose_reply_is_lost_counts_once(rig, store, relay, move, status):
-    commit = Commit(REF, 1, (await claim(store)).lease, note("once"), move, status)
+    commit = Commit(
+        ref=REF,
+        version=1,
+        lease=(await claim(store)).lease,
+        events=note("once"),
+        move=move,
+        status=status,
+    )
     relay.losses_due = 1
     assert await store.journal.commit(commit) == Committed(0, 0, [])
     assert relay.losses_due == 0
@@ -104,7 +111,15 @@ async def test_a_commit_whose_reply_is_lost_counts_once(rig, store, relay, move,
 async def test_a_lapsed_lease_can_neither_commit_nor_be_renewed(rig, store):
     old = await lapsed_claim(store)
     letters = [OutboxMessage("id", Raw(b"{}"), topic="news")]
-    late = Commit(REF, 1, old.lease, note("late"), "finish", "succeeded", letters=letters)
+    late = Commit(
+        ref=REF,
+        version=1,
+        lease=old.lease,
+        events=note("late"),
+        move="finish",
+        status="succeeded",
+        letters=letters,
+    )
     assert await store.journal.commit(late) == Fenced()
     new = await claim(store)
     assert await store.journal.commit(late) == Fenced()
@@ -115,28 +130,41 @@ async def test_a_lapsed_lease_can_neither_commit_nor_be_renewed(rig, store):
 
 async def test_a_conflict_changes_nothing_and_returns_what_was_missed(store):
     lease = (await claim(store)).lease
-    await store.journal.commit(Commit(REF, 1, None, note("outsider"), "wake", "queued"))
+    await store.journal.commit(
+        Commit(
+            ref=REF, version=1, lease=None, events=note("outsider"), move="wake", status="queued"
+        )
+    )
     assert await store.schedule.claim(10, HOUR, True) == []
 
-    stale = Commit(REF, 1, lease, note("stale"), "finish", "succeeded")
+    stale = Commit(
+        ref=REF, version=1, lease=lease, events=note("stale"), move="finish", status="succeeded"
+    )
     assert await store.journal.commit(stale) == await store.journal.read(REF, 1)
     assert (await store.journal.read(REF, 1)).events == note("outsider")
-    assert await store.journal.commit(Commit(REF, 2, lease, note("owner"), "stay")) == Committed(
-        0, 0, []
-    )
+    assert await store.journal.commit(
+        Commit(ref=REF, version=2, lease=lease, events=note("owner"), move="stay")
+    ) == Committed(0, 0, [])
     assert await notes(store) == ["outsider", "owner"]
 
 
 async def test_of_equal_commits_on_one_version_one_wins(store):
-    commit = Commit(REF, 1, None, note("same"), "stay")
+    commit = Commit(ref=REF, version=1, lease=None, events=note("same"), move="stay")
     replies = await asyncio.gather(*(store.journal.commit(commit) for _ in range(3)))
     assert [type(reply) for reply in replies] == [Committed, JournalSlice, JournalSlice]
 
 
 async def test_an_outsider_who_finishes_a_task_ends_its_lease(rig, store):
     lease = (await claim(store)).lease
-    await store.journal.commit(Commit(REF, 1, None, note("end"), "finish", "aborted"))
-    assert await store.journal.commit(Commit(REF, 2, lease, note("more"), "stay")) == Fenced()
+    await store.journal.commit(
+        Commit(ref=REF, version=1, lease=None, events=note("end"), move="finish", status="aborted")
+    )
+    assert (
+        await store.journal.commit(
+            Commit(ref=REF, version=2, lease=lease, events=note("more"), move="stay")
+        )
+        == Fenced()
+    )
     assert await rig.leftovers() == []
 
 
@@ -146,7 +174,11 @@ async def test_two_lapses_make_a_suspect_and_progress_clears_it(store):
     suspect = await claim(store)
     assert suspect.suspect
 
-    await store.journal.commit(Commit(REF, 1, suspect.lease, note("on"), "wake", progress=True))
+    await store.journal.commit(
+        Commit(
+            ref=REF, version=1, lease=suspect.lease, events=note("on"), move="wake", progress=True
+        )
+    )
     assert (await claim(store, take_suspect=False)).lapses == 0
 
 
@@ -155,7 +187,17 @@ async def test_every_slot_freed_under_max_running_is_a_turn(app, store):
         await admit(app, "acme", name, TASK)
     await store.schedule.limit([("acme", 2, 1)])
     claims = await store.schedule.claim(10, HOUR, True)
-    endings = [Commit(c.ref, 1, c.lease, note("end"), "finish", "succeeded") for c in claims]
+    endings = [
+        Commit(
+            ref=c.ref,
+            version=1,
+            lease=c.lease,
+            events=note("end"),
+            move="finish",
+            status="succeeded",
+        )
+        for c in claims
+    ]
     assert [await store.journal.commit(ending) for ending in endings] == [Committed(1, 0, [])] * 2
 
 

@@ -8,7 +8,6 @@ from aiohttp import web
 
 from handrail.client.clients import HandrailError
 from handrail.intervention.admin.tool_editing import ToolEdit, ToolEditor
-from handrail.store.admin import AdminStore
 from support.rig import KEYS
 from support.waiting import until
 from support.world import calls, says
@@ -227,7 +226,7 @@ async def test_saves_of_different_tenants_do_not_make_each_other_start_again(rig
     await rig.start(tenants=tenants(rig), workers=0)
     reviews = await asyncio.gather(acme.save("ship", acme.own()), bank.save("ship", bank.own()))
     assert [review.saved for review in reviews] == [True, True]
-    admin_store = AdminStore(rig.apps[0].store.redis)
+    admin_store = rig.apps[0].store.admin
     assert [len(await admin_store.commands(tenant, 0, 10)) for tenant in ADMINS] == [1, 1]
 
 

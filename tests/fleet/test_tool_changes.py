@@ -11,7 +11,6 @@ from handrail.config.changes import ToolChange
 from handrail.engine import config_overlay
 from handrail.engine.context import AppContext, ServiceSettings
 from handrail.intervention.admin.tool_editing import ToolEdit, ToolEditor
-from handrail.store.admin import AdminStore
 from support.rig import ACME, KEYS
 from support.waiting import until
 from support.world import calls, says
@@ -214,7 +213,7 @@ async def test_a_bound_is_lowered_on_record_and_an_approver_must_exist(desk):
     assert (await desk.save("pay", {"parameters": AMOUNT | {"properties": cents}})).saved
     review = await desk.save("look", {"level": "write", "approval": {"approvers": ["alise"]}})
     assert "did you mean 'alice'" in review.faults[0]
-    (line,) = await AdminStore(desk.app.store.redis).commands("acme", 0, 10)
+    (line,) = await desk.app.store.admin.commands("acme", 0, 10)
     assert (line["command"], line["by"], line["changed"]) == (
         "change_tool",
         "alice",

@@ -213,6 +213,18 @@ def test_any_template_renders_or_is_a_value_error(source, value):
 @cases(100)
 @given(templates)
 def test_inserted_text_is_never_filled_in_again(text):
-    task = replay([ev.TaskAccepted("acme", "t", "a", "run", "flow", "s", {"a": text})])
+    task = replay(
+        [
+            ev.TaskAccepted(
+                tenant="acme",
+                task_id="t",
+                agent="a",
+                run_id="run",
+                flow="flow",
+                step="s",
+                state={"a": text},
+            )
+        ]
+    )
     assert fill("<{a}>", task) == f"<{text}>"
     assert Filler({"a": text}, {}, {"k": "secret"}).json(["{a}", "<{a}>"]) == [text, f"<{text}>"]

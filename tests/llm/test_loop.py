@@ -87,8 +87,10 @@ async def test_the_token_limit_leaves_room_for_the_partial_answer(desk):
 @pytest.mark.parametrize(("took", "reason"), [(3999, None), (4000, "time_limit")])
 def test_working_time_counts_parallel_reads_once_and_waiting_not_at_all(desk, took, reason):
     desk.configure(desk.tool("find", "read"), agent={"limits": {"deadline": "10s"}})
-    accepted = ev.TaskAccepted("acme", "t", "agent", "run", "flow", "agent", {})
-    reply = ev.ModelReplied("1.agent/1", calls=(ev.ModelCall("find", {}),) * 2)
+    accepted = ev.TaskAccepted(
+        tenant="acme", task_id="t", agent="agent", run_id="run", flow="flow", step="agent", state={}
+    )
+    reply = ev.ModelReplied(turn="1.agent/1", calls=(ev.ModelCall("find", {}),) * 2)
     task = replay(
         [
             accepted,

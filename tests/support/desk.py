@@ -95,5 +95,13 @@ class Desk(AsyncExitStack):
         return list(replay_prompts(self.flow, stored))
 
     def _accepted(self, input, **fields):
-        names = ("acme", "t", "agent", "run", self.project.programs["agent"].flow_hash, "agent")
-        return ev.TaskAccepted(*names, {"input": input}, **fields)
+        return ev.TaskAccepted(
+            tenant="acme",
+            task_id="t",
+            agent="agent",
+            run_id="run",
+            flow=self.project.programs["agent"].flow_hash,
+            step="agent",
+            state={"input": input},
+            **fields,
+        )

@@ -14,7 +14,15 @@ from handrail_tools.files import Folder
 from handrail_tools.web import fetcher
 from support.world import World
 
-CTX = Context("acme", "t", "key", 1, None, {}, lambda: datetime(2026, 5, 1, 20, tzinfo=UTC))
+CTX = Context(
+    tenant="acme",
+    task_id="t",
+    idempotency_key="key",
+    attempt=1,
+    requester=None,
+    context={},
+    now=lambda: datetime(2026, 5, 1, 20, tzinfo=UTC),
+)
 
 
 @pytest.mark.parametrize(

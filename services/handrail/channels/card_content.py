@@ -72,7 +72,15 @@ def render(card: Card, settings: ChannelSettings, room: SizeLimits) -> CardConte
         if decision in request.decisions
     }
     subtitle = clip(visible(f"{heading} · {card.task_id} · {card.agent}"), room.subtitle, size)
-    return CardContent(shown[0], subtitle, shown[1], shown[2], facts, buttons, card.link)
+    return CardContent(
+        title=shown[0],
+        subtitle=subtitle,
+        arguments=shown[1],
+        text=shown[2],
+        facts=facts,
+        buttons=buttons,
+        link=card.link,
+    )
 
 
 def status_of(closing: Closing, settings: ChannelSettings) -> str:

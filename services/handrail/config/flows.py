@@ -67,7 +67,13 @@ def workflow_flow(workflow: Workflow[Any], tools: Tools) -> data.Flow:
             raise ValueError(f"step {name}: {error}") from None
     used = _used(steps, tools)
     return data.Flow(
-        workflow.name, names[0], steps, used, workflow.version, state, workflow.modifiable
+        name=workflow.name,
+        start=names[0],
+        steps=steps,
+        tools=used,
+        version=workflow.version,
+        state=state,
+        modifiable=workflow.modifiable,
     )
 
 

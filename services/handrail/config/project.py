@@ -147,19 +147,19 @@ def link(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Pro
         raise ConfigError(path, list(dict.fromkeys(faults)))
     programs = {name: versions[name, version] for name, version in sorted(versions)}
     return Project(
-        models,
-        tenants,
-        tools,
-        tool_data,
-        versions,
-        programs,
-        file.channels,
-        path,
-        millis(file.retention),
-        file.imports,
-        file.archive and path.parent / file.archive,
-        file,
-        beyond_file,
+        models=models,
+        tenants=tenants,
+        tools=tools,
+        tool_data=tool_data,
+        versions=versions,
+        programs=programs,
+        channels=file.channels,
+        path=path,
+        retention=millis(file.retention),
+        imports=file.imports,
+        archive=file.archive and path.parent / file.archive,
+        file=file,
+        beyond_file=beyond_file,
     )
 
 

@@ -29,12 +29,12 @@ def for_approval(
         lines.append(fill(approval.card, task, call.effective))
     lines += repeats.warnings(flow, task, call)
     request = ev.Request(
-        _next_id(task, call),
-        "approval",
-        decisions if tier + 1 < len(approval.tiers) else decisions[:2],
-        call.id,
-        call.tool,
-        call.effective,
+        id=_next_id(task, call),
+        kind="approval",
+        decisions=decisions if tier + 1 < len(approval.tiers) else decisions[:2],
+        call=call.id,
+        tool=call.tool,
+        arguments=call.effective,
         text="\n".join(lines) or None,
         approvers=approval.approvers(tier),
         required=approval.required,
@@ -56,10 +56,10 @@ def for_answer(
     into: str | None = None,
 ) -> ev.RequestOpened:
     request = ev.Request(
-        _next_id(task, call),
-        "question",
-        ("answer",),
-        call.id,
+        id=_next_id(task, call),
+        kind="question",
+        decisions=("answer",),
+        call=call.id,
         text=text,
         approvers=answerers or DEFAULT_ANSWERERS,
         expires_at=deadline,
@@ -78,14 +78,14 @@ def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOp
     if call.may_still_run:
         text += "\nIt may still be running, so make sure that it has stopped before you retry."
     request = ev.Request(
-        _next_id(task, call),
-        "unknown_outcome",
-        ("happened", "retry"),
-        call.id,
-        call.tool,
-        call.effective,
-        text,
-        approvers(flow, task, call),
+        id=_next_id(task, call),
+        kind="unknown_outcome",
+        decisions=("happened", "retry"),
+        call=call.id,
+        tool=call.tool,
+        arguments=call.effective,
+        text=text,
+        approvers=approvers(flow, task, call),
         via=need.approval.via if need else None,
     )
     return ev.RequestOpened(request)
@@ -93,13 +93,21 @@ def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOp
 
 def for_failure(task: TaskState, text: str, call: Call | None) -> ev.RequestOpened:
     if call is None:
-        return ev.RequestOpened(ev.Request(_next_id(task, None), "failure", ("retry",), text=text))
+        return ev.RequestOpened(
+            ev.Request(id=_next_id(task, None), kind="failure", decisions=("retry",), text=text)
+        )
     decisions: tuple[ev.Decision, ...] = (
         ("retry", "happened") if call.role == "undo" else ("retry",)
     )
     return ev.RequestOpened(
         ev.Request(
-            _next_id(task, call), "failure", decisions, call.id, call.tool, call.effective, text
+            id=_next_id(task, call),
+            kind="failure",
+            decisions=decisions,
+            call=call.id,
+            tool=call.tool,
+            arguments=call.effective,
+            text=text,
         )
     )
 

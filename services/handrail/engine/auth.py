@@ -141,15 +141,15 @@ class Access:
         groups = self._tenants[caller.tenant].groups
         own = frozenset(group for group, members in groups.items() if caller.name in members)
         return Sender(
-            caller.name,
-            caller.standing,
-            channel,
-            sent_by,
-            sent_after,
-            own,
-            message_id,
-            caller.role,
-            caller.key,
+            name=caller.name,
+            standing=caller.standing,
+            channel=channel,
+            sent_by=sent_by,
+            sent_after=sent_after,
+            groups=own,
+            message_id=message_id,
+            role=caller.role,
+            key=caller.key,
             may_read="read" in caller.scopes,
         )
 
@@ -163,7 +163,18 @@ def _key_holders(name: str, tenant: Tenant, dev_key: str | None) -> Iterator[tup
     for person, operator in tenant.operators.items():
         for key in operator.keys:
             role, admin = operator.role, operator.admin
-            yield key, Caller(name, person, "operator", _OPERATING, role, admin, f"person:{person}")
+            yield (
+                key,
+                Caller(
+                    tenant=name,
+                    name=person,
+                    standing="operator",
+                    scopes=_OPERATING,
+                    role=role,
+                    admin=admin,
+                    key=f"person:{person}",
+                ),
+            )
     if dev_key:
         admin = Admin(shared=True)
         developer = Caller(name, "developer", "developer", ["admin"], admin=admin, key="dev")

@@ -10,7 +10,6 @@ from handrail.config import Project
 from handrail.config.changes import ToolChange
 from handrail.config.layers import Layers, lay_over
 from handrail.store import Store, StoreUnavailable
-from handrail.store.tool_changes import ToolChanges
 from handrail.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -20,7 +19,7 @@ LOOK_EVERY = 1.0
 
 class ConfigOverlay:
     def __init__(self, store: Store, declared: Project, adopt: Callable[[Project], None]) -> None:
-        self.changes, self._adopt = ToolChanges(store.redis), adopt
+        self.changes, self._adopt = store.tool_changes, adopt
         self._layers = lay_over(declared, [])
         self._laying = asyncio.Lock()
 

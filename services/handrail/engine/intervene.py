@@ -14,7 +14,6 @@ from handrail.engine.context import AppContext
 from handrail.engine.task_handle import TaskHandle
 from handrail.judge import Sender, judge
 from handrail.store import ref_of
-from handrail.store.shown_requests import ShownRequests
 from handrail.telemetry import metrics
 
 # A replica judges the messages for one task in the order in which they came.
@@ -30,7 +29,7 @@ async def intervene(app: AppContext, tenant: str, msg: Intervention, sender: Sen
         # A resend finds its verdict in the journal, and must not be told before the replicas are.
         task = await TaskHandle.of(app, await app.store.journal.read(ref, replicated=True))
         if (request := task.state.request) and sender.key and not msg.request_id:
-            is_shown = await ShownRequests(app.store.redis).has(tenant, sender.key, request.id)
+            is_shown = await app.store.shown_requests.has(tenant, sender.key, request.id)
             sender = replace(sender, was_shown=request.id if is_shown else None)
         while True:
             now = app.now()

@@ -141,17 +141,19 @@ class ToolExecutor:
             extras["result"] = subject.value
         write = is_write(flow, call)
         return Attempt(
-            call.tool,
-            call.role,
-            call.effective,
-            extras,
-            subject.arguments,
-            write and (call.resolved is not None or bool(call.votes)),
-            self._context(task, call, subject if call.role != "undo" else call),
-            write,
-            tool_of(flow, call).timeout,
-            self._redactor(task.accepted.tenant),
-            partial(self._require_by, call.started.send_by if write and call.started else None),
+            tool=call.tool,
+            role=call.role,
+            arguments=call.effective,
+            extras=extras,
+            unresolved=subject.arguments,
+            is_binding=write and (call.resolved is not None or bool(call.votes)),
+            ctx=self._context(task, call, subject if call.role != "undo" else call),
+            write=write,
+            timeout=tool_of(flow, call).timeout,
+            redactor=self._redactor(task.accepted.tenant),
+            require_on_time=partial(
+                self._require_by, call.started.send_by if write and call.started else None
+            ),
         )
 
     def _require_by(self, deadline: Instant | None) -> None:
@@ -162,16 +164,16 @@ class ToolExecutor:
         accepted = task.accepted
         tenant = self._project.tenants[accepted.tenant]
         return Context(
-            accepted.tenant,
-            accepted.task_id,
-            task.key(keyed),
-            call.attempt,
-            accepted.requester,
-            {fact.source: as_json(fact.data) for fact in accepted.context},
-            lambda: to_datetime(self._now()),
-            dict(tenant.settings),
-            dict(tenant.secrets),
-            spans.traceparent(),
+            tenant=accepted.tenant,
+            task_id=accepted.task_id,
+            idempotency_key=task.key(keyed),
+            attempt=call.attempt,
+            requester=accepted.requester,
+            context={fact.source: as_json(fact.data) for fact in accepted.context},
+            now=lambda: to_datetime(self._now()),
+            settings=dict(tenant.settings),
+            secrets=dict(tenant.secrets),
+            traceparent=spans.traceparent(),
         )
 
     @cached_property

@@ -90,7 +90,14 @@ async def _exchange(
     """Closing the line, as a cancelled call or a dead worker does, kills the process too."""
     ctx, timeout, loop = attempt.ctx, attempt.timeout / 1000, asyncio.get_running_loop()
     ctx = replace(ctx, now=partial(_clock, ctx.now() - datetime.now(UTC)))
-    order = IsolatedCall(attempt.tool, attempt.role, offered, ctx, attempt.write, deadline)
+    order = IsolatedCall(
+        tool=attempt.tool,
+        role=attempt.role,
+        offered=offered,
+        ctx=ctx,
+        write=attempt.write,
+        deadline=deadline,
+    )
     line.setblocking(False)
     try:
         async with asyncio.timeout(timeout + _TIME_TO_REPORT):

@@ -33,7 +33,6 @@ from handrail.service.web import (
     respond_verdict,
 )
 from handrail.store import StoreUnavailable, Watch, ref_of
-from handrail.store.shown_requests import ShownRequests
 from handrail.util.errors import describe_errors
 from handrail.util.json import encode
 
@@ -158,7 +157,7 @@ class Api:
     async def _note_shown(self, caller: Caller, view: TaskView) -> None:
         """A decision that names no request is then known to mean the one that this key fetched."""
         if view.requests and caller.key:
-            shown = ShownRequests(self._app.store.redis)
+            shown = self._app.store.shown_requests
             with suppress(StoreUnavailable):
                 await shown.note(caller.tenant, caller.key, view.requests[0].request_id)
 

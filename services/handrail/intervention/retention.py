@@ -47,7 +47,7 @@ async def run(app: AppContext) -> NoReturn:
 
 async def sweep(app: AppContext) -> int:
     """One batch, by one replica at a time. Says how many tasks were due."""
-    admin_store, holder = AdminStore(app.store.redis), secrets.token_hex(8)
+    admin_store, holder = app.store.admin, secrets.token_hex(8)
     refs = await admin_store.expired(app.project.retention, BATCH)
     if not refs or not await admin_store.lead("retention", holder, HOLD):
         return 0

@@ -64,13 +64,30 @@ def judge(
         if earlier and not is_resend:
             raise Refusal("id_reused", f"{intervention_id} was the id of a different intervention")
         said_before = _was_said_before(task, msg, sender, fingerprint, now)
-        changes = _rule(InterventionContext(flow, task, msg, sender, now, environment, said_before))
+        changes = _rule(
+            InterventionContext(
+                flow=flow,
+                task=task,
+                msg=msg,
+                sender=sender,
+                now=now,
+                environment=environment,
+                said_before=said_before,
+            )
+        )
         if isinstance(changes[0], ev.SkipProposed):
             detail = "Your vote is counted. More approvers must ask for the same skip."
     except Refusal as refusal:
         reason, detail = refusal.reason, Mask.of(task).hide(refusal.detail)
     record = ev.Intervened(
-        intervention_id, fingerprint, sender.name, sender.channel, asked, not reason, reason, detail
+        intervention_id=intervention_id,
+        fingerprint=fingerprint,
+        by=sender.name,
+        channel=sender.channel,
+        message=asked,
+        applied=not reason,
+        reason=reason,
+        detail=detail,
     )
     is_news = not (earlier and is_resend and _verdict(earlier) == _verdict(record))
     if reason and not (is_news and limits.has_room_for_refusals(task)):

@@ -19,7 +19,7 @@ from handrail.util.time import CLOCK_ERROR, Instant, to_datetime
 A = TypeVar("A", bound=Act)
 
 
-class Sender(Struct, frozen=True):
+class Sender(Struct, frozen=True, kw_only=True):
     name: str
     standing: Standing
     channel: str

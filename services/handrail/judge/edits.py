@@ -129,7 +129,14 @@ def _edit_call(case: InterventionContext, call: Call) -> ev.Modified:
     calls = _agent_calls(case)
     later = {other.id for other in calls[calls.index(call) :]}
     effects = _undoable(case, later)
-    edit = ev.Modified(case.sender.name, task.visit.step, params, call.id, len(task.past), effects)
+    edit = ev.Modified(
+        by=case.sender.name,
+        step=task.visit.step,
+        params=params,
+        call=call.id,
+        visit=len(task.past),
+        undo=effects,
+    )
     return _with_approval(case, edit, call.id, changed)
 
 
@@ -158,7 +165,15 @@ def _edit_step(case: InterventionContext, name: str) -> ev.Modified:
         v.step for v in visits[index or 0 :] if index is not None and v.skip and v.step != name
     )
     by_hand = tuple(step for step in dict.fromkeys(skipped) if _writes(flow, step))
-    edit = ev.Modified(case.sender.name, name, params, None, index, effects, still_skipped=by_hand)
+    edit = ev.Modified(
+        by=case.sender.name,
+        step=name,
+        params=params,
+        call=None,
+        visit=index,
+        undo=effects,
+        still_skipped=by_hand,
+    )
     return _with_approval(case, edit, asked.call if asked and use else None, changed)
 
 

@@ -154,17 +154,17 @@ class Models:
         with spans.span("parse reply") as span:
             reading = unless_quoted(protocol, completion, prompt)
             reply = ev.ModelReplied(
-                task.next_turn,
-                reading.text,
-                reading.calls,
-                reading.problem,
-                sent,
-                completion.completion_tokens,
-                completion.took,
-                server.name,
-                style,
-                prompts.fingerprint(prompt),
-                server.model.price.of(sent, completion.completion_tokens) or 0,
+                turn=task.next_turn,
+                text=reading.text,
+                calls=reading.calls,
+                problem=reading.problem,
+                prompt_tokens=sent,
+                completion_tokens=completion.completion_tokens,
+                took=completion.took,
+                model=server.name,
+                style=style,
+                prompt=prompts.fingerprint(prompt),
+                cost=server.model.price.of(sent, completion.completion_tokens) or 0,
                 fallback_for=None if server.name == question.meant_for else question.meant_for,
             )
             reply = vet(flow, task, agent, reply)

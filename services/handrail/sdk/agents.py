@@ -73,7 +73,13 @@ class Limits:
     def compile(self) -> flow.Limits:
         deadline = millis(self.deadline) if self.deadline else None
         return flow.Limits(
-            self.steps, self.calls, self.tokens, self.errors, self.repeats, deadline, self.cost
+            steps=self.steps,
+            calls=self.calls,
+            tokens=self.tokens,
+            errors=self.errors,
+            repeats=self.repeats,
+            deadline=deadline,
+            cost=self.cost,
         )
 
 
@@ -150,23 +156,23 @@ class Agent:
             for example in self.examples
         )
         return flow.Agent(
-            self.name,
-            self.model,
-            self.instructions,
-            tuple(tool if isinstance(tool, str) else tool.name for tool in self.tools),
-            tuple(examples),
-            self.limits.compile(),
-            self.retries,
-            self.input or "{input}",
-            tuple(self.pin),
-            output or (None if self.output is None else dict(self.output)),
-            self.on_stop,
-            self.parallel_reads,
-            self.reminder,
-            flow.Intent(dict(intent.output), intent.model or self.model) if intent else None,
-            self.summarize_with,
-            flow.Conversation(self.conversation.keep, millis(self.conversation.idle)),
-            millis(self.ask_expires_in),
+            name=self.name,
+            model=self.model,
+            instructions=self.instructions,
+            tools=tuple(tool if isinstance(tool, str) else tool.name for tool in self.tools),
+            examples=tuple(examples),
+            limits=self.limits.compile(),
+            retries=self.retries,
+            input=self.input or "{input}",
+            pin=tuple(self.pin),
+            output=output or (None if self.output is None else dict(self.output)),
+            on_stop=self.on_stop,
+            parallel_reads=self.parallel_reads,
+            reminder=self.reminder,
+            intent=flow.Intent(dict(intent.output), intent.model or self.model) if intent else None,
+            summarize_with=self.summarize_with,
+            conversation=flow.Conversation(self.conversation.keep, millis(self.conversation.idle)),
+            ask_expires_in=millis(self.ask_expires_in),
         )
 
 

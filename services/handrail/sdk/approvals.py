@@ -44,14 +44,14 @@ class Approval:
         names = tuple(entry for entry in self.escalate_to if isinstance(entry, str))
         higher = (names,) if names else tuple(tuple(tier) for tier in self.escalate_to)
         return flow.Approval(
-            (tuple(self.approvers), *higher),
-            self.required,
-            millis(self.expires_in),
-            millis(self.remind_before) if self.remind_before else None,
-            self.on_expiry,
-            self.on_reject,
-            self.unless,
-            self.card,
-            self.via,
-            dict(self.buttons.items()),
+            tiers=(tuple(self.approvers), *higher),
+            required=self.required,
+            expires_in=millis(self.expires_in),
+            remind_before=millis(self.remind_before) if self.remind_before else None,
+            on_expiry=self.on_expiry,
+            on_reject=self.on_reject,
+            unless=self.unless,
+            card=self.card,
+            via=self.via,
+            buttons=dict(self.buttons.items()),
         )

@@ -270,17 +270,19 @@ class Tool(Action):
 
     def compile(self) -> flow.Tool:
         return flow.Tool(
-            self.name,
-            self.description,
-            closed(self.parameters) if self._takes_only_listed_arguments else self.parameters,
-            self.level,
-            self.idempotent,
-            millis(self.timeout),
-            self.retries,
-            self.approval.compile() if self.approval else None,
-            None if self.modifiable is None else tuple(self.modifiable),
-            self.final,
-            self.on_unknown,
+            name=self.name,
+            description=self.description,
+            parameters=closed(self.parameters)
+            if self._takes_only_listed_arguments
+            else self.parameters,
+            level=self.level,
+            idempotent=self.idempotent,
+            timeout=millis(self.timeout),
+            retries=self.retries,
+            approval=self.approval.compile() if self.approval else None,
+            modifiable=None if self.modifiable is None else tuple(self.modifiable),
+            final=self.final,
+            on_unknown=self.on_unknown,
             has_undo=self.undo is not None,
             has_guard=self.guard is not None,
             has_reconcile=self.reconcile is not None,

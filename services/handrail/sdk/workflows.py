@@ -162,5 +162,12 @@ class Workflow(Generic[S]):
             raise ValueError(f"step {name}: max_visits starts at 1, and retries at 0")
         edges = None if to is None else (to,) if isinstance(to, str) else tuple(to)
         self.steps[name] = Step(
-            does, edges, into, args or {}, approval, retries, if_empty, max_visits
+            does=does,
+            to=edges,
+            into=into,
+            args=args or {},
+            approval=approval,
+            retries=retries,
+            if_empty=if_empty,
+            max_visits=max_visits,
         )

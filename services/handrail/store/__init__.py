@@ -1,5 +1,6 @@
 """Redis, which holds the truth. Each Lua script has one typed wrapper here."""
 
+from handrail.store.admin import AdminStore
 from handrail.store.deliveries import DeliveryQueues
 from handrail.store.fleet_stats import FleetStats
 from handrail.store.formats import NewerFormat
@@ -15,6 +16,8 @@ from handrail.store.redis.connection import (
 from handrail.store.redis.safety import UnsafeStore
 from handrail.store.result_cache import ResultCache
 from handrail.store.schedule import Claim, Schedule
+from handrail.store.shown_requests import ShownRequests
+from handrail.store.tool_changes import ToolChanges
 from handrail.store.views import Sensitive, Views, Watch
 
 __all__ = [
@@ -43,6 +46,9 @@ class Store:
         self.result_cache = ResultCache(self.redis)
         self.gates = Gates(self.redis)
         self.fleet = FleetStats(self.redis)
+        self.admin = AdminStore(self.redis)
+        self.tool_changes = ToolChanges(self.redis)
+        self.shown_requests = ShownRequests(self.redis)
         self.now = self.schedule.now
 
 

@@ -92,7 +92,7 @@ class EarlierTask(Struct, frozen=True):
     terms: SubmissionTerms
 
 
-class Commit(Struct, frozen=True):
+class Commit(Struct, frozen=True, kw_only=True):
     ref: str
     version: int
     lease: str | None

@@ -38,7 +38,14 @@ class Span:
     _outer: "Span | None" = None
 
     def child(self, name: str, attributes: Attributes, kind: Kind = "INTERNAL") -> "Span":
-        return Span(self.task, f"{random.getrandbits(64):016x}", self.id, name, kind, attributes)
+        return Span(
+            task=self.task,
+            id=f"{random.getrandbits(64):016x}",
+            parent=self.id,
+            name=name,
+            kind=kind,
+            attributes=attributes,
+        )
 
     def fail(self, error_type: str, why: str) -> None:
         """The first word stands, since it comes from nearest the cause."""

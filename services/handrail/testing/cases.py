@@ -85,23 +85,23 @@ def _scenario(file: CaseFile, case: CaseEntry) -> Scenario:
     """What a case says of a tool replaces what the file does."""
     tools = {name: each for name, each in file.tools.items() if name not in case.real}
     return Scenario(
-        _agent(file, case),
-        case.input,
-        [entry.reply for entry in case.model],
-        {
+        agent=_agent(file, case),
+        input=case.input,
+        model=[entry.reply for entry in case.model],
+        tools={
             name: Stubs(tuple(e.stub for e in each))
             for name, each in {**tools, **case.tools}.items()
         },
-        {*file.real} - {*case.tools} | {*case.real},
-        case.people,
-        case.context,
-        [(exchange.input, exchange.output) for exchange in case.history],
-        case.requester,
-        case.tenant,
-        case.role,
-        case.task_id,
-        case.dry_run,
-        case.now,
+        real={*file.real} - {*case.tools} | {*case.real},
+        people=case.people,
+        context=case.context,
+        history=[(exchange.input, exchange.output) for exchange in case.history],
+        requester=case.requester,
+        tenant=case.tenant,
+        role=case.role,
+        task_id=case.task_id,
+        dry_run=case.dry_run,
+        now=case.now,
     )
 
 

@@ -96,28 +96,28 @@ class When(Who, total=False):
 
 
 def approve(**who: Unpack[Who]) -> ScriptedIntervention:
-    return ScriptedIntervention("approve", **who)
+    return ScriptedIntervention(do="approve", **who)
 
 
 def reject(**who: Unpack[Who]) -> ScriptedIntervention:
-    return ScriptedIntervention("reject", **who)
+    return ScriptedIntervention(do="reject", **who)
 
 
 def escalate(**who: Unpack[Who]) -> ScriptedIntervention:
-    return ScriptedIntervention("escalate", **who)
+    return ScriptedIntervention(do="escalate", **who)
 
 
 def happened(result: object = None, **who: Unpack[Who]) -> ScriptedIntervention:
     """Say that a write of unknown outcome, or an undo that failed, took effect."""
-    return ScriptedIntervention("happened", result=result, **who)
+    return ScriptedIntervention(do="happened", result=result, **who)
 
 
 def retry(**who: Unpack[Who]) -> ScriptedIntervention:
-    return ScriptedIntervention("retry", **who)
+    return ScriptedIntervention(do="retry", **who)
 
 
 def answer(value: object, **who: Unpack[Who]) -> ScriptedIntervention:
-    return ScriptedIntervention("answer", result=value, **who)
+    return ScriptedIntervention(do="answer", result=value, **who)
 
 
 def modify(
@@ -127,7 +127,9 @@ def modify(
     approve: bool = False,
     **when: Unpack[When],
 ) -> ScriptedIntervention:
-    return ScriptedIntervention("modify", params=dict(params), step=step, approve=approve, **when)
+    return ScriptedIntervention(
+        do="modify", params=dict(params), step=step, approve=approve, **when
+    )
 
 
 def override(
@@ -137,18 +139,20 @@ def override(
     next_step: str | None = None,
     **when: Unpack[When],
 ) -> ScriptedIntervention:
-    return ScriptedIntervention("override", result=result, step=step, next_step=next_step, **when)
+    return ScriptedIntervention(
+        do="override", result=result, step=step, next_step=next_step, **when
+    )
 
 
 def abort(*, undo: bool = True, **when: Unpack[When]) -> ScriptedIntervention:
-    return ScriptedIntervention("abort", undo=undo, **when)
+    return ScriptedIntervention(do="abort", undo=undo, **when)
 
 
 def wait(duration: Duration) -> ScriptedIntervention:
     """Nobody acts on the open request for so long."""
-    return ScriptedIntervention("wait", duration=duration)
+    return ScriptedIntervention(do="wait", duration=duration)
 
 
 def silence() -> ScriptedIntervention:
     """Nobody acts on the open request until it expires."""
-    return ScriptedIntervention("silence")
+    return ScriptedIntervention(do="silence")

@@ -45,7 +45,7 @@ MOST_EVENTS = 10_000
 _stored = msgspec.json.Decoder(list[ev.AnyEvent])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scenario:
     agent: str
     input: object
@@ -241,7 +241,13 @@ class ScenarioRunner:
         access, request = Access(self._project.tenants, None), self._task.request
         if act.do == "answer" and not act.by and request and SUBMITTER in request.approvers:
             # As on a fleet, where an answer from someone who is no approver ends a waiver.
-            return Sender("submitter", "submitter", "test", self._now, may_read=True)
+            return Sender(
+                name="submitter",
+                standing="submitter",
+                channel="test",
+                sent_by=self._now,
+                may_read=True,
+            )
         approvals = (
             len(self._task.calls[request.call].approved_by) if request and request.call else 0
         )

@@ -78,7 +78,7 @@ def _trial(
         raise TypeError(f"give an agent, a workflow or the name of one, not {type(agent).__name__}")
     name = agent if isinstance(agent, str) else agent.name
     try:
-        return ScenarioRunner(_project(agent, config), Scenario(name, input, **options))
+        return ScenarioRunner(_project(agent, config), Scenario(agent=name, input=input, **options))
     except (ValueError, ConfigError) as mistake:  # It is in the test, so only that is shown.
         raise mistake.with_traceback(None) from mistake.__cause__
 

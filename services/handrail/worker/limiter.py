@@ -167,7 +167,14 @@ def _gate(name: str, tenant: Tenant, demand: LimitRequest) -> Gate:
     rate, window = _read_rate(quota.rate) if quota.rate else (None, None)
     shares = (_share(name.partition(":")[0], budget, demand) for budget in tenant.budgets)
     budgets = tuple(share for share in shares if share.amount or share.on_spent)
-    return Gate(name, rate, window, window and _transit(window), quota.concurrency, budgets)
+    return Gate(
+        gate=name,
+        rate=rate,
+        window=window,
+        transit=window and _transit(window),
+        slots=quota.concurrency,
+        budgets=budgets,
+    )
 
 
 def _transit(window: Millis) -> Millis:
@@ -182,7 +189,14 @@ def _share(tenant: str, budget: Budget, demand: LimitRequest) -> BudgetCharge:
     on_spent: Literal["wait", "refuse"] | None = None
     if demand.writes if budget.on_spent == "read_only" else amount:
         on_spent = "wait" if budget.on_spent == "wait" else "refuse"
-    return BudgetCharge(f"{tenant}:{unit}:{window}", unit, limit, window, amount, on_spent)
+    return BudgetCharge(
+        name=f"{tenant}:{unit}:{window}",
+        unit=unit,
+        limit=limit,
+        window=window,
+        amount=amount,
+        on_spent=on_spent,
+    )
 
 
 def _turned_back(why: str, until: int | None, gate: str, demand: LimitRequest) -> Wait | Denied:

@@ -17,7 +17,6 @@ from handrail.http_client import HttpClient
 from handrail.llm import Models
 from handrail.sdk import ToolError
 from handrail.store import Store, StoreUnavailable, UnsafeStore
-from handrail.store.tool_changes import ToolChanges
 
 TIMEOUT = 10
 
@@ -72,7 +71,7 @@ async def reach_redis(project: Project | None, fleet: ServiceSettings) -> list[F
 
 async def _stored(project: Project, store: Store) -> list[Finding]:
     """Judges what Redis holds by the project that a replica would run with this file."""
-    layers = lay_over(project, await ToolChanges(store.redis).read())
+    layers = lay_over(project, await store.tool_changes.read())
     return changes.examine(layers) + await stranded.examine(layers.project, store)
 
 

@@ -62,7 +62,7 @@ class Influence:
         known = len(past)
         while known and past[known - 1].traces.get(key, (None,))[0] is not flow:
             known -= 1
-        blank = _Trace(Causes(frozenset(self._approved), {}))
+        blank = _Trace(causes=Causes(frozenset(self._approved), {}))
         self._trace: _Trace = past[known - 1].traces[key][1].copy() if known else blank
         self._causes = self._trace.causes
         for visit in past[known:]:

@@ -85,7 +85,15 @@ def finished(task: TaskState, event: ev.TaskFinished) -> TaskState:
 def _enter(task: TaskState, step: str, at: Instant) -> TaskState:
     fields, before = task.pending_edits.get(step, frozenset()), task.values
     path = in_generation(f"{len(task.past) + 1}.{step}", task.generation)
-    visit = Visit(step, path, at, before, len(task.effects), fields, entered_with=before.data)
+    visit = Visit(
+        step=step,
+        path=path,
+        entered_at=at,
+        before=before,
+        effects_before=len(task.effects),
+        changed=fields,
+        entered_with=before.data,
+    )
     task = replace(task, visit=visit, loop=Loop())
     if step not in task.pending_edits:
         return task

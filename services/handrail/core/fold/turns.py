@@ -17,7 +17,14 @@ def replied(task: TaskState, event: ev.ModelReplied) -> TaskState:
             call = replace(call, phase="failed", cause="invalid_arguments", error=asked.problem)
         task = task.with_call(call)
     tokens = event.prompt_tokens + event.completion_tokens
-    turn = Turn(event.text, ids, event.problem, tokens, event.took, event.cost)
+    turn = Turn(
+        text=event.text,
+        calls=ids,
+        problem=event.problem,
+        tokens=tokens,
+        took=event.took,
+        cost=event.cost,
+    )
     return _with(task, turns=(*task.loop.turns, turn), failures=())
 
 

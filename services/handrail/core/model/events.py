@@ -66,7 +66,7 @@ class Person(Record, frozen=True):
     groups: tuple[str, ...] = ()
 
 
-class Request(Record, frozen=True):
+class Request(Record, frozen=True, kw_only=True):
     """Something that a task needs from a person."""
 
     id: str
@@ -119,7 +119,7 @@ class Act(Event, frozen=True, kw_only=True):
     groups: tuple[str, ...] = ()
 
 
-class TaskAccepted(Event, frozen=True):
+class TaskAccepted(Event, frozen=True, kw_only=True):
     """Intake stored the task and pinned its flow."""
 
     tenant: str
@@ -153,7 +153,7 @@ class ReplyRequested(Event, frozen=True):
     reply_to: ReplyAddress
 
 
-class ModelReplied(Event, frozen=True):
+class ModelReplied(Event, frozen=True, kw_only=True):
     """The model answered, or asked for tools."""
 
     turn: str
@@ -374,7 +374,7 @@ class Intervened(Event, frozen=True):
     detail: str | None = None
 
 
-class Modified(Act, frozen=True):
+class Modified(Act, frozen=True, kw_only=True):
     """A person changed an agent's call, or the state at a step."""
 
     by: str

@@ -24,7 +24,7 @@ class Data(Struct, frozen=True, omit_defaults=True, dict=True, forbid_unknown_fi
     """An unknown field may be a newer release's safeguard, so such a flow is left to that."""
 
 
-class Approval(Data, frozen=True):
+class Approval(Data, frozen=True, kw_only=True):
     tiers: tuple[tuple[str, ...], ...] = ((),)  # An empty tier means any operator.
     required: int = 1
     expires_in: Millis = 300_000
@@ -116,7 +116,7 @@ class Intent(Data, frozen=True):
     model: str
 
 
-class Agent(Data, frozen=True):
+class Agent(Data, frozen=True, kw_only=True):
     name: str
     model: str
     instructions: str

@@ -2,7 +2,6 @@
 
 from handrail.engine.auth import Caller
 from handrail.engine.context import AppContext
-from handrail.store.admin import AdminStore
 from handrail.util.json import Json
 
 
@@ -12,4 +11,4 @@ async def record(
     """Comes before the command takes effect, so that none goes unrecorded."""
     line = {"type": "command", "command": command, "at": app.now(), "by": caller.name}
     remark = {"comment": comment} if comment else {}
-    await AdminStore(app.store.redis).note(caller.tenant, line | about | remark)
+    await app.store.admin.note(caller.tenant, line | about | remark)

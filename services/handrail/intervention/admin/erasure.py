@@ -11,7 +11,6 @@ from handrail.engine.outbox import message_ids
 from handrail.engine.task_handle import TaskHandle
 from handrail.intervention.admin.audit_log import record
 from handrail.store import ref_of
-from handrail.store.admin import AdminStore
 
 # A task that has just ended has its result in the outbox for a moment more.
 _outwaiting_delivery = retry(
@@ -24,7 +23,7 @@ _outwaiting_delivery = retry(
 
 async def erase(app: AppContext, caller: Caller, task_id: str, order: EraseOrder) -> Erased:
     """Erase a task; with `order.force`, even one with an unsettled write. Raises Refusal."""
-    admin_store = AdminStore(app.store.redis)
+    admin_store = app.store.admin
     task = await TaskHandle.read(app, ref_of(caller.tenant, task_id))
     state, accepted = task.state, task.state.accepted
     if not state.finished:

@@ -9,7 +9,7 @@ from handrail.api.responses import RequestView, TaskView, WaitingFor
 from handrail.engine.context import AppContext
 from handrail.engine.task_handle import TaskHandle, unknown_task
 from handrail.store import CommandFailed, NewerFormat, ref_of
-from handrail.store.admin import AdminStore, QueuePosition, SchedulingState
+from handrail.store.admin import QueuePosition, SchedulingState
 from handrail.store.views import for_repair, for_start
 from handrail.util.time import to_datetime
 
@@ -43,7 +43,7 @@ _WAITS: dict[str, tuple[Cause, str]] = {
 async def explain(app: AppContext, tenant: str, task_id: str) -> Explanation:
     """Raises Refusal if there is no such task."""
     store = app.store
-    if (found := await AdminStore(store.redis).place(ref_of(tenant, task_id))) is None:
+    if (found := await store.admin.place(ref_of(tenant, task_id))) is None:
         raise unknown_task(task_id)
     place, view = found[0], store.views.masked(found[1])
     try:

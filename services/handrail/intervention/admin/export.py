@@ -14,7 +14,6 @@ from handrail.engine.auth import Caller
 from handrail.engine.context import AppContext
 from handrail.intervention.admin.audit_log import record
 from handrail.store import NewerFormat, ref_of
-from handrail.store.admin import AdminStore
 from handrail.util.json import JsonObject
 from handrail.util.time import to_datetime
 
@@ -53,7 +52,7 @@ async def _journal(app: AppContext, view: TaskView) -> list[JsonObject]:
 
 
 async def _commands(app: AppContext, tenant: str, wanted: TaskFilter, start: int) -> AuditPage:
-    commands = await AdminStore(app.store.redis).commands(tenant, start, COMMANDS_PER_PAGE)
+    commands = await app.store.admin.commands(tenant, start, COMMANDS_PER_PAGE)
     tools = app.project.of(tenant).tool_data.values()
     mask = Mask({name for tool in tools for name in tool.sensitive})  # A filter holds labels.
     lines = [

@@ -23,7 +23,6 @@ from handrail.intervention.admin.audit_log import record
 from handrail.intervention.amqp import InterventionConsumer
 from handrail.service import dead_letter_signing
 from handrail.service.task_consumer import TaskConsumer
-from handrail.store.admin import AdminStore
 from handrail.util.hashing import digest
 from handrail.util.json import MAX_PAYLOAD_BYTES, Json, as_text, parse
 from handrail.util.text import shorten
@@ -91,7 +90,7 @@ async def _resend(app: AppContext, kept: DeadLetter) -> None:
 @asynccontextmanager
 async def _held(app: AppContext, tenant: str) -> AsyncIterator[tuple[list[DeadLetter], bool]]:
     """The tenant's messages, and whether those are all. Raises Refusal."""
-    admin_store, holder = AdminStore(app.store.redis), secrets.token_hex(8)
+    admin_store, holder = app.store.admin, secrets.token_hex(8)
     try:
         async with asyncio.timeout(PATIENCE):
             # A message that one reader holds is invisible to another, so they take turns.

@@ -88,14 +88,16 @@ def _chart(
     points = ("" if v is None else f"{n * step:.1f},{y(v)}" for n, v in enumerate(values))
     runs = (list(run) for has_values, run in groupby(points, bool) if has_values)
     return Chart(
-        title,
-        "–" if figure is None else spell(figure),
-        note,
-        is_healthy(figure) if is_healthy and figure is not None else None,
-        spell(high),
-        spell(low),
-        [" ".join([run[0], *run]) for run in runs],  # Doubled, a lone point is drawn as a dot.
-        None if limit is None else y(limit),
+        title=title,
+        figure="–" if figure is None else spell(figure),
+        note=note,
+        is_healthy=is_healthy(figure) if is_healthy and figure is not None else None,
+        top=spell(high),
+        bottom=spell(low),
+        lines=[
+            " ".join([run[0], *run]) for run in runs
+        ],  # Doubled, a lone point is drawn as a dot.
+        threshold=None if limit is None else y(limit),
     )
 
 

@@ -81,14 +81,14 @@ def draw(flow: Flow, task: TaskState) -> Drawing:
 
     boxes = [
         Box(
-            name,
-            labels[name],
-            x[name],
-            top(name),
-            round(widths[name], 1),
-            isinstance(step, EndStep),
-            visits[name],
-            name == task.visit.step,
+            name=name,
+            label=labels[name],
+            x=x[name],
+            y=top(name),
+            width=round(widths[name], 1),
+            is_end=isinstance(step, EndStep),
+            visits=visits[name],
+            is_present=name == task.visit.step,
         )
         for name, step in flow.steps.items()
     ]

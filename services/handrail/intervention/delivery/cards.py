@@ -65,7 +65,12 @@ class Cards:
             passing = isinstance(error, TryLater)
             CARDS.labels(self._name, "delayed" if passing else "undeliverable").inc()
             report = ev.CardSent(
-                request.id, self._name, reminder, None, shorten(str(error)), passing
+                request_id=request.id,
+                channel=self._name,
+                reminder=reminder,
+                handle=None,
+                problem=shorten(str(error)),
+                will_retry=passing,
             )
             await self._record(task, history, report)
             if passing:
