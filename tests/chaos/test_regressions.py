@@ -51,7 +51,7 @@ async def test_a_worker_that_lost_its_lease_frees_no_slot_of_the_next_owner(rig,
     await rig.enqueue("t")
     await until(lambda: world.requests)
     await rig.run("worker")
-    await rig.redis.zadd(rig.key("due"), {"acme:t": 0})
+    await rig.stored.expire_lease()
     await until(lambda: len(world.requests) == 2)
 
     await former.stop()
@@ -72,7 +72,7 @@ async def test_a_request_that_a_failover_lost_lends_its_approval_to_no_other(rig
 
     world.script(calls("pay", cents=900), says("Done."))
     await rig.redis.ltrim(rig.key("journal:acme:t"), 0, 0)  # As a replica that lagged has it.
-    await rig.redis.zadd(rig.key("due"), {"acme:t": 0})
+    await rig.stored.expire_lease()
     await until(it_asks_for_more)
     verdict = await rig.client().approve("t", request_id=shown.request_id)
     assert (verdict.reason, world.order) == ("no_open_request", [])

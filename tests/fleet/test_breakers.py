@@ -122,7 +122,7 @@ async def test_a_backlog_is_parked_probed_and_released_gradually(rig, world, sta
     assert rounds == [1, 2, 4, 8]
     await rig.all_succeed(505, timeout=60)
     assert len(world.of("work")) == len(failed) + 500
-    assert await rig.redis.keys(rig.key("breaker:*")) == []
+    assert await rig.stored.keys("breaker:*") == []
 
 
 async def test_while_it_is_open_a_workflow_takes_its_fallback(rig, world, start):

@@ -25,7 +25,7 @@ def using(tokens, reply):
 
 
 async def used(rig):
-    (key,) = await rig.redis.keys(rig.key("budget:*"))
+    (key,) = await rig.stored.keys("budget:*")
     return int(await rig.redis.hget(key, "used"))
 
 
@@ -105,9 +105,17 @@ async def test_a_model_costs_its_price(rig, world):
 
 
 async def test_the_next_period_brings_a_new_budget(rig, world):
-    await rig.start(tenants=budgeted(tokens=1, per="300ms"))
-    await rig.enqueue(range(3))
-    await rig.all_succeed(3)
+    world.model = lambda _: using(100, says("Done."))
+    await rig.start(tenants=budgeted(tokens=100))
+    await rig.submit(task_id="first")
+    await rig.enqueue(["second", "third"])
+    await rig.parked(2)
+    assert len(world.prompts) == 1
+
+    await rig.stored.begin_next_budget_period()
+    await rig.reaches("succeeded", task_id="second")
+    (third,) = await rig.parked(1)
+    assert (third.task_id, len(world.prompts), await used(rig)) == ("third", 2, 100)
 
 
 @pytest.mark.parametrize("limits", [{"cost": 2}, {"tokens": 2000}])

@@ -112,7 +112,7 @@ class Office(AsyncExitStack):
         await until(cutting)
 
     async def is_idle(self):
-        return not await self.rig.redis.keys(self.rig.key("errand*"))
+        return not await self.rig.stored.keys("errand*")
 
     async def count(self, metric, **labels):
         pairs = ",".join(f'{name}="{value}"' for name, value in labels.items())
@@ -360,7 +360,7 @@ async def test_a_task_without_a_channel_leaves_no_errand(rig, world):
     for service in ("intake", "worker"):
         await rig.run(service)
     assert (await rig.submit()).requests
-    assert await rig.redis.keys(rig.key("errand*")) == []
+    assert await rig.stored.keys("errand*") == []
 
 
 async def test_a_cards_link_names_its_request_and_holds_no_secret(rig, world, office):

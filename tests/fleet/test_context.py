@@ -28,7 +28,7 @@ async def test_stored_bytes_grow_in_step_with_the_task(rig, world):
 
 
 async def stored_bytes(rig):
-    keys = await rig.redis.keys(rig.key("*"))
+    keys = await rig.stored.keys("*")
     return sum([await rig.redis.memory_usage(key, samples=0) or 0 for key in keys])
 
 

@@ -74,7 +74,7 @@ async def test_a_failed_turn_is_left_out(rig, world, say):
 
 async def test_a_conversation_starts_afresh_after_a_silence(rig, say):
     async def is_forgotten():
-        return not await rig.redis.keys(rig.key("talk:*"))
+        return not await rig.stored.keys("talk:*")
 
     await rig.start(agent={"conversation": {"idle": "100ms"}})
     await say("a")
@@ -108,10 +108,10 @@ async def test_a_delayed_turn_joins_its_conversation_at_its_start_time(rig, worl
 async def bring_forward(rig):
     """Make the start times come. The journals hold them too."""
     for member in await rig.redis.zrange(rig.key("starts"), 0, -1):
-        journal = rig.key(f"journal:{member.decode().partition(' ')[2]}")
-        entry = json.loads(await rig.redis.lindex(journal, 0))
+        task_id = member.decode().partition(":")[2]
+        entry = json.loads((await rig.stored.entries(task_id))[0])
         entry["events"][0]["start_at"] = 1
-        await rig.redis.lset(journal, 0, json.dumps(entry))
+        await rig.stored.replace_first_entry(json.dumps(entry), task_id)
         await rig.redis.zadd(rig.key("starts"), {member: 1})
 
 
@@ -170,5 +170,5 @@ async def test_a_dry_run_that_the_first_release_stored_among_real_turns_is_left_
     await say("b", dry_run=True)
     talk = digest("agent", "c", None, None)
     assert await rig.redis.set(rig.key(f"talk:acme:{talk}"), "acme:b", get=True) == b"acme:a"
-    await rig.redis.hset(rig.key("task:acme:b"), mapping={"talk": talk, "previous": "acme:a"})
+    await rig.stored.set_fields("b", talk=talk, previous="acme:a")
     assert await say("c") == ["a", "A", "c"]

@@ -152,7 +152,7 @@ async def test_odd_properties_do_not_block_the_entrance(rig, caller, name, wire)
     except ChannelPreconditionFailed:
         if name != "delivery_mode":
             raise
-        pytest.skip("RabbitMQ 3.10 itself refuses an unknown delivery mode")
+        pytest.skip("needs RabbitMQ 4, because 3.10 itself refuses an unknown delivery mode")
     assert (await caller.ask("tasks", TASK))["status"] == "succeeded"
     await rig.all_succeed(2)
 

@@ -175,7 +175,7 @@ async def test_messages_without_ids_that_are_redelivered_while_redis_is_down_run
 
     await rig.all_succeed(20)
     await rig.intake.stop()  # Waits for any message that is still in hand.
-    assert await rig.redis.zcard(rig.key("index:acme")) == 20
+    assert await rig.stored.count() == 20
 
 
 async def test_scripts_are_loaded_again_after_a_flush(rig, world):

@@ -160,13 +160,13 @@ async def test_kills_and_aborts_at_random_moments_leak_nothing(rig, world):
         for name in dice.sample(range(60), 12):
             await asyncio.sleep(dice.random() / 50)
             await rig.client().abort(str(name))
-        await until(lambda: rig.redis.keys(rig.key("holders:*:work")))
+        await until(lambda: rig.stored.keys("holders:*:work"))
         worker.process.kill()
     all_killed.set()
     await rig.run("worker")
     for name in (*range(60), "last"):
         assert (await rig.rest(str(name))).status in ("succeeded", "aborted")
-    assert await rig.redis.keys(rig.key("hold*")) == []
+    assert await rig.stored.keys("hold*") == []
 
     release, before = world.hold("work"), len(world.requests)
     await rig.enqueue("abc")

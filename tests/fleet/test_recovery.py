@@ -70,7 +70,7 @@ async def test_sigkill_among_a_thousand_tasks_loses_none_and_repeats_no_write(ri
                 decision = "happened" if happened(view.task_id) else "retry"
                 await rig.client().confirm(view.task_id, decision, request_id=request.request_id)
                 asked.append(view.task_id)
-        return await rig.redis.zcard(rig.key("index:acme:succeeded")) == len(names)
+        return await rig.stored.count("succeeded") == len(names)
 
     asked = []
     await until(a_person_has_settled_the_rest, timeout=120)

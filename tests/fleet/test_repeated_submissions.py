@@ -109,7 +109,7 @@ async def test_an_idempotency_key_with_other_content_is_a_conflict(rig, post):
         assert (refused["reason"], "Idempotency-Key" in refused["detail"]) == ("conflict", True)
         assert (await fetched_at(1, key))["task_id"] == first["task_id"]
     assert len(await rig.tasks()) == 1
-    lifetimes = [await rig.redis.ttl(k) for k in await rig.redis.keys(rig.key("idempotency:*"))]
+    lifetimes = [await rig.redis.ttl(k) for k in await rig.stored.keys("idempotency:*")]
     assert [round(seconds / 3600) for seconds in lifetimes] == [24, 24]
 
 

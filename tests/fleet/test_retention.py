@@ -45,7 +45,7 @@ async def test_only_tasks_that_ended_long_ago_are_erased_and_wholly(rig, world):
     await age(rig, "recent", 29)
 
     async def erased():
-        return not await rig.redis.keys(rig.key("*:acme:old*"))
+        return not await rig.stored.keys("*:acme:old*")
 
     await until(erased)
     assert [view.task_id for view in (await rig.client().tasks()).tasks] == ["open", "recent"]
@@ -123,7 +123,7 @@ async def test_an_erased_id_takes_a_few_bytes_and_no_other_id(rig):
         )
         assert set(fates) == {"erased"}
 
-    sizes = [await rig.redis.memory_usage(key) for key in await rig.redis.keys(rig.key("erased:*"))]
+    sizes = [await rig.redis.memory_usage(key) for key in await rig.stored.keys("erased:*")]
     assert sum(sizes) / len(refs) < 16
     for number in range(0, len(refs), 200):
         with pytest.raises(HandrailError, match="was erased"):
@@ -137,7 +137,7 @@ async def test_nothing_is_erased_until_it_is_in_the_archive(rig, caplog):
     for name in ("one", "two", "newer"):
         await rig.submit(name, task_id=name)
         journals[name] = await rig.events(task_id=name)
-    await rig.redis.rpush(rig.key("journal:acme:newer"), '{"format":9,"commit":"c","events":[]}')
+    await rig.stored.append_newer_format("newer")
     await until(rig.has_sent_all)
     for name in journals:
         await age(rig, name, 31)
@@ -194,7 +194,7 @@ async def test_past_maxmemory_what_cannot_go_does_not_block_the_rest(rig, monkey
         await rig.submit(task_id=name)
     await until(rig.has_sent_all)
     await rig.intervention.stop()
-    await rig.redis.rpush(rig.key("journal:acme:newer"), '{"format":9,"commit":"c","events":[]}')
+    await rig.stored.append_newer_format("newer")
     await age(rig, "newer", 32)
     await age(rig, "old", 31)
     await rig.redis.config_set("maxmemory", 1)

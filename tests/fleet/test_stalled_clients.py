@@ -40,7 +40,7 @@ async def stall(rig):
 async def lengthen(rig):
     event = {"type": "model_replied", "turn": "turn", "text": "x" * (JOURNAL_BYTES // 100)}
     entry = json.dumps({"format": 1, "commit": "c", "events": [event]})
-    await rig.redis.rpush(rig.key("journal:acme:t"), *[entry] * 100)
+    await rig.stored.append(*[entry] * 100)
 
 
 @pytest.mark.parametrize("accept", [STREAM, "application/json"])

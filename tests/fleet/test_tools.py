@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 
 import pytest
 from aiohttp import web
@@ -304,9 +303,7 @@ async def price(rig, world):
 
     async def ask(older=0, sku="A", **options):
         if older:
-            (key,) = await rig.redis.keys(rig.key("cache:*"))
-            entry = json.loads(await rig.redis.get(key))
-            await rig.redis.set(key, json.dumps(entry | {"at": entry["at"] - older * 60_000}))
+            await rig.stored.age_cached_result(older * 60_000)
         world.script(calls("price", sku=sku), says("Done."))
         await rig.submit(task_id=None, **options)
         return told(world)[0]

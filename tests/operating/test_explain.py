@@ -85,13 +85,13 @@ async def test_from_no_worker_to_the_end(rig, world):
 async def test_a_suspect_and_a_newer_format(rig):
     await rig.start(workers=0)
     await rig.enqueue("tn")
-    await rig.redis.hset(rig.key("task:acme:t"), "lapses", 2)
-    await rig.redis.zadd(rig.key("due"), {"acme:t": 0})
+    await rig.stored.set_fields("t", lapses=2)
+    await rig.stored.expire_lease()
     assert "lost 2 workers" in (await because(rig, "suspect", "no_worker")).detail
-    await rig.redis.rpush(rig.key("journal:acme:n"), '{"format":9,"commit":"c","events":[]}')
+    await rig.stored.append_newer_format("n")
     await because(rig, "newer_format", task_id="n")
     await rig.enqueue("o")
-    await rig.redis.hset(rig.key("task:acme:o"), "unread", 1)
+    await rig.stored.set_fields("o", unread=1)
     assert (
         "earlier release" in (await because(rig, "newer_format", "no_worker", task_id="o")).detail
     )

@@ -121,7 +121,7 @@ async def test_erasing_leaves_no_data_and_no_way_to_run_the_task_again(rig, worl
     async def holders():
         read = {b"string": "GET", b"hash": "HGETALL", b"list": "LRANGE"}
         found = []
-        for key in await rig.redis.keys(rig.key("*")):
+        for key in await rig.stored.keys("*"):
             verb = read.get(await rig.redis.type(key))
             value = verb and await rig.redis.execute_command(
                 verb, key, *(0, -1) * (verb == "LRANGE")

@@ -29,6 +29,7 @@ from handrail.sdk.fields import millis
 from handrail.service.lifecycle import serve
 from handrail.worker import Worker
 from support.servers import redis_client
+from support.stored import Stored
 from support.waiting import until
 
 KEYS = {
@@ -89,6 +90,7 @@ class Rig:
             httpx.AsyncClient(verify=False, timeout=60)
         )
         self.redis = await self._exits.enter_async_context(redis_client(self.servers.redis_url))
+        self.stored = Stored(self.redis, self.key)
         return self
 
     async def __aexit__(self, *_):
@@ -239,7 +241,7 @@ class Rig:
         return not await self.redis.exists(self.key("outbox"))
 
     async def leftovers(self):
-        """What Redis should no longer hold: letters, and finished tasks' places in schedules."""
+        """Lists what Redis should no longer hold, such as a finished task's lease."""
         keys = [key.decode() for key in await self.redis.keys(self.key("*"))]
 
         def named(*kinds):
@@ -289,7 +291,7 @@ class Rig:
 
     async def all_succeed(self, count, who="app", timeout=30):
         async def all_have_succeeded():
-            return await self.redis.zcard(self.key(f"index:{tenant}:succeeded")) >= count
+            return await self.stored.count("succeeded", tenant) >= count
 
         tenant = (await until(lambda: self.tasks(who=who)))[0].tenant
         await until(all_have_succeeded, timeout)

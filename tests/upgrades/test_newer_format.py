@@ -23,14 +23,13 @@ LATER = "a worker of a later release"
 
 
 async def rewrite(rig, task_id, old, new):
-    key = rig.key(f"journal:acme:{task_id}")
-    entry = await rig.redis.lindex(key, 0)
+    entry, *_ = await rig.stored.entries(task_id)
     assert old in entry
-    await rig.redis.lset(key, 0, entry.replace(old, new, 1))
+    await rig.stored.replace_first_entry(entry.replace(old, new, 1), task_id)
 
 
 async def stored(rig, task_id):
-    journal = await rig.redis.lrange(rig.key(f"journal:acme:{task_id}"), 0, -1)
+    journal = await rig.stored.entries(task_id)
     return journal, await rig.redis.hmget(rig.key(f"task:acme:{task_id}"), "view", "lapses")
 
 
@@ -58,7 +57,7 @@ async def test_a_worker_puts_it_back_untouched_and_uncharged(rig, world, tidy):
     rig.configure(rig.tool("pay"), agents={n: {"tools": ["pay"]} for n in ("agent", "other")})
     await rig.run("intake")
     await rig.enqueue(["flow-field"], agent="other")
-    (flow_key,) = await rig.redis.keys(rig.key("flow:*"))
+    (flow_key,) = await rig.stored.keys("flow:*")
     flow = await rig.redis.get(flow_key)
     await rig.redis.set(flow_key, flow.replace(b'"name":"pay"', b'"name":"pay","two_keys":true'))
     await rig.enqueue(NEWER)
@@ -98,7 +97,7 @@ async def test_a_worker_that_is_overtaken_mid_step_lets_go_uncharged(rig, world)
     await rig.start(rig.tool("look", "read") | rig.tool("pay"))
     await rig.enqueue(["t"])
     await until(lambda: world.requests)
-    await rig.redis.rpush(rig.key("journal:acme:t"), NEWER_ENTRY)
+    await rig.stored.append(NEWER_ENTRY)
     before = await stored(rig, "t")
     release.set()
     await says_why(rig, "t")
