@@ -6,14 +6,16 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
+from importlib.metadata import version
 from time import time
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
-from aiohttp.http import HttpProcessingError
+from aiohttp.http import HttpProcessingError, StreamWriter
 from msgspec import Struct
 from yarl import URL
 
+from handrail.util.errors import IncompatibleLibrary
 from handrail.util.text import shorten
 from handrail.util.time import Millis
 
@@ -93,6 +95,9 @@ class HttpClient:
             # At aiohttp's 8 KB, one long cookie would make the outcome of a write unknown.
             max_field_size=_LONGEST_HEADER,
         )
+        if problem := _missing_internal(self._session):
+            self._session.detach()  # Otherwise a warning about an unclosed session follows.
+            raise IncompatibleLibrary("aiohttp", version("aiohttp"), problem)
         # aiohttp would silently repeat a PUT or DELETE whose reply was lost.
         self._session._retry_connection = False
 
@@ -147,6 +152,21 @@ class HttpClient:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+def _missing_internal(session: aiohttp.ClientSession) -> str | None:
+    """Describes an internal of aiohttp that this module needs and a new session lacks, if any.
+
+    Assigning to a renamed attribute, or overriding a renamed method, would fail silently.
+    """
+    if getattr(session, "_retry_connection", None) is not True:
+        return "ClientSession._retry_connection is gone, so a PUT or DELETE could be sent twice"
+    if not hasattr(aiohttp.BytesPayload, "write_with_length"):
+        return "BytesPayload.write_with_length is gone, so a write could be sent after its deadline"
+    # `send_headers` flushes buffered headers, so it exists only while aiohttp buffers them.
+    if not hasattr(StreamWriter, "send_headers"):
+        return "StreamWriter.send_headers is gone, so a write could be sent after its deadline"
+    return None
 
 
 def _utc(moment: datetime) -> datetime:

@@ -38,7 +38,10 @@ class ShippedRabbit(RabbitServer):
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     if os.environ.get("HANDRAIL_RABBITMQ_SERVER"):
-        pytest.skip("infra/rabbitmq.conf is for the RabbitMQ that compose.yaml names")
+        pytest.skip(
+            "needs RabbitMQ 4.2, which infra/rabbitmq.conf is written for: "
+            "unset HANDRAIL_RABBITMQ_SERVER, and the tests install it unless one is on PATH"
+        )
     directory = tmp_path_factory.mktemp("users")
     rabbit = ShippedRabbit(directory / "rabbit", users=VARIABLES)
     redis = RedisServer(directory / "redis", f"include {ROOT / 'infra/redis.conf'}")
@@ -62,7 +65,7 @@ async def fleet(rig, world):
 @pytest.fixture(scope="module")
 def publisher(tmp_path_factory):
     if not shutil.which("npm") and not os.environ.get("CI"):
-        pytest.skip("needs Node.js")
+        pytest.skip("needs node and npm on PATH: `apt-get install npm` or `brew install node`")
     directory = tmp_path_factory.mktemp("node")
     for name in ("package.json", "publish.js"):
         shutil.copy(ROOT / "examples/publishers/node" / name, directory)

@@ -26,9 +26,13 @@ RULES = [r for g in YAML(typ="safe").load(SHIPPED / "rules.yml")["groups"] for r
 
 
 def program(name):
+    """Returns the path of one of Prometheus's programs. If it is missing, skips, or fails in CI."""
     if found := shutil.which(name):
         return found
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on PATH")
+    reason = f"needs {name} on PATH: `apt-get install prometheus` or `brew install prometheus`"
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 @pytest.mark.parametrize("command", ["check config prometheus.yml", "test rules rules.test.yml"])

@@ -17,6 +17,7 @@ from handrail.dev.programs import (
     exclusively,
     install,
     is_installed,
+    missing_package,
     report,
 )
 
@@ -169,7 +170,10 @@ def _require_space(partial: Path) -> None:
 
 
 def _download(directory: Path) -> None:
-    from huggingface_hub import hf_hub_download
+    try:
+        from huggingface_hub import hf_hub_download
+    except ModuleNotFoundError as error:
+        raise missing_package("huggingface-hub", "download the model", _ADVICE) from error
 
     report(f"Downloading {_REPOSITORY} (3.4 GB) ...")
     try:

@@ -60,6 +60,14 @@ def report(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def missing_package(package: str, action: str, advice: str) -> StackError:
+    """Returns the error for a dependency that pyproject.toml lists under `not-in-image`."""
+    return StackError(
+        f"Cannot {action} without the Python package {package}, which Handrail's container image "
+        f"leaves out.\nRun `pip install {package}`, or do without it. {advice}"
+    )
+
+
 @contextmanager
 def exclusively(path: Path, doing: str) -> Iterator[None]:
     """Be the only process at work on `path`, saying so if that means waiting."""
@@ -116,8 +124,12 @@ def install(program: Executable, prefix: Path | None = None) -> Path:
 
 
 async def _download(program: Executable, prefix: Path) -> None:
-    import rattler
-    from rattler import exceptions
+    try:
+        import rattler
+        from rattler import exceptions
+    except ModuleNotFoundError as error:
+        action = f"install {program.executable}"
+        raise missing_package("py-rattler", action, program.advice) from error
 
     try:
         platform = rattler.Subdir.current()

@@ -8,6 +8,16 @@ from pydantic import ValidationError
 from handrail.util.text import shorten
 
 
+class IncompatibleLibrary(RuntimeError):
+    """The installed version of a library lacks an internal that Handrail relies on."""
+
+    def __init__(self, library: str, version: str, problem: str) -> None:
+        super().__init__(
+            f"Handrail cannot run with {library} {version}: {problem}. "
+            f"Install the version of {library} that Handrail's constraints.txt names."
+        )
+
+
 def misspelt(words: Iterable[str], known: Collection[str]) -> str | None:
     """For names that may rightly be unknown: a complaint about one that is nearly a known one."""
     for word in words:
