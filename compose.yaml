@@ -4,7 +4,7 @@ name: handrail
 x-handrail: &handrail
   build: {context: ., dockerfile: infra/Dockerfile}
   restart: unless-stopped
-  stop_grace_period: 60s  # Keep it 15 s above the longest timeout of a tool that writes.
+  stop_grace_period: 60s  # Keep this 15 s above the longest timeout of a tool that writes.
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]
@@ -55,7 +55,7 @@ services:
 
   rabbitmq:
     image: rabbitmq:4.2
-    hostname: rabbitmq  # Its data belongs to its name.
+    hostname: rabbitmq  # RabbitMQ stores its data by host name, so the name must not change.
     restart: unless-stopped
     stop_grace_period: 60s
     environment:
@@ -102,7 +102,7 @@ services:
     profiles: [monitoring]
     image: grafana/grafana:12.1.0
     restart: unless-stopped
-    environment:  # For looking only. There is no account, and so no admin/admin.
+    environment:  # Access is anonymous and read-only, so there is no default admin account.
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_AUTH_ANONYMOUS_ENABLED: "true"

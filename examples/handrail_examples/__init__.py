@@ -1,1 +1,1 @@
-"""The reference agents, which `handrail demo` runs and `handrail init` starts from."""
+"""Holds the reference agents, which `handrail demo` runs and `handrail init` starts from."""

@@ -1,4 +1,4 @@
-# What the three Deployments share.
+# Holds the settings that the three Deployments share.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: each}
@@ -9,7 +9,7 @@ spec:
     metadata:
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "7400"}
     spec:
-      # Keep it 15 s above the longest timeout of a tool that writes.
+      # Keep this 15 s above the longest timeout of a tool that writes.
       terminationGracePeriodSeconds: 60
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -31,8 +31,8 @@ spec:
           image: handrail
           ports: [{name: http, containerPort: 7400}]
           envFrom: [{secretRef: {name: handrail}}]
-          # A new pod must reach both servers. From then on, HTTP needs only Redis, and a restart
-          # would bring neither back.
+          # A new pod must reach both Redis and RabbitMQ. After that, readiness needs only Redis, as
+          # the HTTP API does. Liveness needs neither, because restarting a pod cannot fix a server.
           startupProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 2

@@ -5,7 +5,7 @@ global:
 rule_files: [rules.yml]
 
 scrape_configs:
-  # Compose answers a service's name with the address of each replica.
+  # Compose's DNS resolves a service's name to the addresses of all its replicas.
   - job_name: handrail
     dns_sd_configs:
       - {names: [intake], type: A, port: 7400, refresh_interval: 10s}

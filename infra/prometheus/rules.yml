@@ -1,4 +1,5 @@
-# For one fleet per Prometheus. Every replica reports the fleet's gauges alike, so they take `max`.
+# These rules assume one fleet per Prometheus. Every replica reports the same fleet-wide gauges, so
+# the rules take their `max`.
 groups:
   - name: handrail-health
     rules:
@@ -44,7 +45,7 @@ groups:
         annotations:
           summary: More tasks wait for a slot than there are slots. Add workers or model capacity.
       - alert: HandrailRedisUnreachable
-        # The gauge is NaN meanwhile, and only NaN differs from itself.
+        # The gauge is NaN while Redis is unreachable, and only NaN differs from itself.
         expr: count(handrail_demand != handrail_demand) > 0
         for: 1m
         labels: {severity: critical}
@@ -73,7 +74,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A tool or model is failing, and calls to it are held. The console says which.
-      # A labelled counter begins at 1, which `increase` does not see. Hence each `unless`.
+      # A labelled counter first appears at 1, which `increase` misses. Each `unless` catches that.
       - alert: HandrailConfigurationRefused
         expr: >
           count(increase(handrail_config_reloads_total{result="refused"}[15m]) > 0

@@ -1,4 +1,4 @@
-"""Outgoing HTTP for models and tools. It always knows whether a request may have been sent."""
+"""Sends HTTP requests to models and tools, and reports whether a failed one may have been sent."""
 
 import asyncio
 from codecs import BOM_UTF8
@@ -16,61 +16,58 @@ from msgspec import Struct
 from yarl import URL
 
 from handrail.util.errors import IncompatibleLibrary
-from handrail.util.text import shorten
 from handrail.util.time import Millis
 
-_LONGEST_RETRY_AFTER = 3600
-_LONGEST_HEADER = 64 << 10
-_LINES_AT_ONCE = 64
+_MAX_RETRY_AFTER_SECONDS = 3600
+_MAX_HEADER_BYTES = 64 << 10
+_LINES_PER_YIELD = 64
 
 
 class NotSent(Exception):
-    """No connection was made."""
+    """No connection was made, so the server certainly did not get the request."""
 
 
 class NoReply(Exception):
-    """The request may have been acted on."""
+    """No usable reply came, but the server may have acted on the request."""
 
 
 class StillRunning(NoReply):
-    """Nobody has seen the work stop, so its effect may land at any time."""
+    """The work may still be running, so its effect can take place at any later time."""
 
 
 class HttpResponse(Struct, frozen=True):
     status: int
     headers: Mapping[str, str]
-    body: bytes | None  # None: over the limit.
+    body: bytes | None  # None if the body was larger than `max_bytes`.
 
     @property
     def text(self) -> str:
         return (self.body or b"").decode(errors="replace")
 
     @property
-    def complaint(self) -> str:
-        return shorten(f"HTTP {self.status} {self.text.strip()}".strip(), 500)
-
-    @property
     def retry_after(self) -> Millis:
+        """Returns the delay that Retry-After asks for, up to an hour, or 0 if it is unusable."""
         value = self.headers.get("Retry-After", "0")
         try:
-            is_number = value.replace(".", "", 1).isdecimal()
-            seconds = (
-                float(value)
-                if is_number
-                else _utc(parsedate_to_datetime(value)).timestamp() - time()
-            )
+            if value.replace(".", "", 1).isdecimal():
+                seconds = float(value)
+            else:
+                seconds = _assume_utc(parsedate_to_datetime(value)).timestamp() - time()
         except (ValueError, OverflowError):
             return 0
-        return round(1000 * min(max(seconds, 0), _LONGEST_RETRY_AFTER))
+        return round(1000 * min(max(seconds, 0), _MAX_RETRY_AFTER_SECONDS))
 
 
 class _CheckedBody(aiohttp.BytesPayload):
-    """aiohttp holds a request's head back for its body, so nothing has left when `check` runs."""
+    """Runs `check` just before the request body is written, and stops the request if it raises.
+
+    aiohttp buffers the headers until it writes the body, so nothing has been sent at that point.
+    """
 
     def __init__(self, body: bytes, check: Callable[[], None]) -> None:
         super().__init__(body)
         self._check = check
-        self.objection: Exception | None = None
+        self.check_error: Exception | None = None
 
     async def write_with_length(
         self, writer: AbstractStreamWriter, content_length: int | None
@@ -78,22 +75,27 @@ class _CheckedBody(aiohttp.BytesPayload):
         try:
             self._check()
         except Exception as error:
-            self.objection = error
+            self.check_error = error
             raise
         await super().write_with_length(writer, content_length)
 
 
 class HttpClient:
+    """Sends each request at most once, with no retries, redirects or cookies.
+
+    The constructor raises IncompatibleLibrary if the installed aiohttp cannot guarantee that.
+    """
+
     def __init__(self) -> None:
-        # A server that closes an idle connection just as a write goes out makes its outcome
-        # unknown, so connections are given up sooner than common servers do (gunicorn: 2 s).
+        # If a server closes an idle connection just as a write goes out, the write's outcome is
+        # unknown. So we close idle connections sooner than common servers do (gunicorn: 2 s).
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
-        # Cookies would pass from one tenant's calls to another's.
         self._session = aiohttp.ClientSession(
             connector=connector,
+            # Stored cookies would pass from one tenant's calls to another's.
             cookie_jar=aiohttp.DummyCookieJar(),
-            # At aiohttp's 8 KB, one long cookie would make the outcome of a write unknown.
-            max_field_size=_LONGEST_HEADER,
+            # With aiohttp's limit of 8 KB, a long Set-Cookie would make a write's outcome unknown.
+            max_field_size=_MAX_HEADER_BYTES,
         )
         if problem := _missing_internal(self._session):
             self._session.detach()  # Otherwise a warning about an unclosed session follows.
@@ -112,11 +114,13 @@ class HttpClient:
         on_line: Callable[[bytes], None] | None = None,
         last_check: Callable[[], None] | None = None,
     ) -> HttpResponse:
-        """Raises NotSent or NoReply. Their messages never hold the URL, which may hold a secret.
+        """Sends one request and returns the response, whatever its status.
 
-        An event stream goes to `on_line` instead of the reply's body, and `max_bytes` is then
-        for each line. `last_check` runs as the first byte is about to leave, and what it raises
-        is raised here.
+        If the response is an event stream, each line goes to `on_line` instead of the body, and
+        `max_bytes` limits each line. `last_check` runs just before the first byte is sent. If it
+        raises, nothing is sent and its exception is raised here.
+
+        Raises NotSent or NoReply. Their messages leave out the URL, which may hold a secret.
         """
         checked = _CheckedBody(body or b"", last_check) if last_check else None
         try:
@@ -128,7 +132,7 @@ class HttpClient:
                     headers=headers,
                     data=checked or body,
                     skip_auto_headers=("Content-Type",) if checked and body is None else None,
-                    timeout=_connect_within(timeout),
+                    timeout=_connect_timeout(timeout),
                     allow_redirects=False,
                 ) as response,
             ):
@@ -146,8 +150,8 @@ class HttpClient:
         except TimeoutError:
             raise StillRunning(f"no reply within {timeout / 1000:g} s") from None
         except (aiohttp.ClientError, HttpProcessingError) as error:
-            if checked and checked.objection:
-                raise checked.objection from None
+            if checked and checked.check_error:
+                raise checked.check_error from None
             raise NoReply(f"the connection broke ({type(error).__name__})") from None
 
     async def close(self) -> None:
@@ -169,17 +173,21 @@ def _missing_internal(session: aiohttp.ClientSession) -> str | None:
     return None
 
 
-def _utc(moment: datetime) -> datetime:
+def _assume_utc(moment: datetime) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 @lru_cache
-def _connect_within(timeout: Millis) -> aiohttp.ClientTimeout:
-    """Shorter than the whole, so that a host that never answers counts as not sent to."""
+def _connect_timeout(timeout: Millis) -> aiohttp.ClientTimeout:
+    """Returns a connect timeout that expires before the request's own `timeout`.
+
+    A host that never accepts the connection then gives NotSent, and not an unknown outcome.
+    """
     return aiohttp.ClientTimeout(connect=timeout / 1000 * 0.8, ceil_threshold=float("inf"))
 
 
 async def _read(stream: aiohttp.StreamReader, max_bytes: int) -> bytes | None:
+    """Returns the whole body, or None if it is larger than `max_bytes`."""
     content = bytearray()
     async for chunk in stream.iter_any():
         content += chunk
@@ -191,6 +199,7 @@ async def _read(stream: aiohttp.StreamReader, max_bytes: int) -> bytes | None:
 async def _read_lines(
     stream: aiohttp.StreamReader, max_bytes: int, on_line: Callable[[bytes], None]
 ) -> bytes | None:
+    """Passes each line to `on_line`. Returns an empty body, or None if a line is too long."""
     line = bytearray()
     async for chunk in stream.iter_any():
         for count, piece in enumerate(chunk.splitlines(keepends=True)):
@@ -200,8 +209,9 @@ async def _read_lines(
             if piece.endswith((b"\n", b"\r")):
                 on_line(bytes(line.removeprefix(BOM_UTF8)))
                 line.clear()
-            if count % _LINES_AT_ONCE == 0:
-                await asyncio.sleep(0)  # A stream that never waits would starve the leases.
+            if count % _LINES_PER_YIELD == 0:
+                # Without this, a fast stream would block the event loop until leases expire.
+                await asyncio.sleep(0)
     if line:
         on_line(bytes(line))
     return b""

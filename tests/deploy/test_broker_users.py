@@ -1,4 +1,4 @@
-"""The users of infra/rabbitmq.conf on a real broker, and the Node publisher logging in as them."""
+"""Tests the users of infra/rabbitmq.conf on a real broker, and the Node publisher's logins."""
 
 import asyncio
 import json
@@ -74,9 +74,9 @@ def publisher(tmp_path_factory):
 
 
 async def test_a_submitter_submits_and_only_an_approver_approves(rig, world, fleet, publisher):
-    def publish(user, entrance, body):
+    def publish(user, exchange, body):
         env = os.environ | {"AMQP_URL": rig.servers.rabbit.url_for(user)}
-        command = [*publisher, entrance, json.dumps(body)]
+        command = [*publisher, exchange, json.dumps(body)]
         return asyncio.to_thread(
             subprocess.run, command, env=env, capture_output=True, text=True, timeout=100
         )
@@ -88,10 +88,10 @@ async def test_a_submitter_submits_and_only_an_approver_approves(rig, world, fle
         return body
 
     approver = await rig.amqp("approver")
-    news = await approver.subscribe("acme.agent.waiting")
+    waiting_events = await approver.subscribe("acme.agent.waiting")
     task = {"task_id": "t", "agent": "agent", "input": "请退款"}
     submitting = asyncio.create_task(publish("submitter", "tasks", task))
-    (request,) = (await approver.reply(news))["requests"]
+    (request,) = (await approver.reply(waiting_events))["requests"]
     approval = {"task_id": "t", "intervention_type": "confirm", "decision": "approve"}
     approval |= {"request_id": request["request_id"], "approver_id": "alice"}
 
@@ -121,7 +121,7 @@ async def dead_letter_to(channel, exchange):
     await channel.declare_queue(exclusive=True, arguments={"x-dead-letter-exchange": exchange})
 
 
-async def test_neither_user_reaches_the_others_entrance_or_anyones_messages(rig, fleet):
+async def test_neither_user_reaches_the_others_exchange_or_anyones_messages(rig, fleet):
     for user, own, other in (
         ("submitter", "handrail.tasks", "handrail.interventions"),
         ("approver", "handrail.interventions", "handrail.tasks"),
@@ -142,8 +142,8 @@ async def test_neither_user_reaches_the_others_entrance_or_anyones_messages(rig,
                 await attempt((await rig.amqp(user)).channel, *arguments)
 
 
-async def test_a_reply_is_not_sent_into_another_entrance(rig, fleet):
-    await rig.intervention.stop()  # So that whatever reaches its queue stays there.
+async def test_a_reply_is_not_sent_to_one_of_handrails_own_queues(rig, fleet):
+    await rig.intervention.stop()  # A message that reaches the interventions queue now stays there.
     submitter = await rig.amqp("submitter")
     await submitter.send("tasks", {}, reply_to="handrail.interventions")
     await submitter.ask("tasks", {})

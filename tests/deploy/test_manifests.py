@@ -1,4 +1,4 @@
-"""compose.yaml and the Kubernetes manifests, as their own tools read them."""
+"""Tests compose.yaml and the Kubernetes manifests, as docker-compose and kustomize read them."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def compose(project, **variables):
 
 
 def options_of(arguments):
-    """As the command line reads them. It raises on a flag that it does not have."""
+    """Parses a service's arguments as the CLI does, and raises on an unknown flag."""
     name, *flags = arguments
     return SERVICES[name].make_context(name, flags).params
 
@@ -65,7 +65,7 @@ def test_compose_has_no_default_password(tmp_path, password):
 def test_compose_publishes_on_loopback_and_mounts_what_exists(containers):
     ports = [port for container in containers.values() for port in container.get("ports", ())]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
-    assert not {"ports", "container_name"} & containers["worker"].keys()  # Either stops --scale.
+    assert not {"ports", "container_name"} & containers["worker"].keys()  # Both break --scale.
     mounts = [mount for container in containers.values() for mount in container.get("volumes", ())]
     sources = [Path(mount["source"]) for mount in mounts if mount["type"] == "bind"]
     assert [source for source in sources if not source.exists()] == []

@@ -1,4 +1,4 @@
-"""What leaves the fleet, or is confirmed to a person, first waits for the URL's `replicas`."""
+"""Tests that nothing is sent or confirmed until the Redis replicas in the URL have stored it."""
 
 import asyncio
 from dataclasses import replace
@@ -22,7 +22,7 @@ from support.waiting import until
 
 @pytest.fixture
 async def unconfirmed(rig, world, monkeypatch):
-    """A node that asks for a replica of a Redis that has none."""
+    """Yields an AppContext whose URL requires one Redis replica, on a Redis that has none."""
     monkeypatch.setattr(connection, "REPLICA_TIMEOUT", 1)
     webhooks = {"secret": "whsec_" + "a" * 32, "allow": [f"{world.url}/tools/"]}
     rig.configure(tenants={"acme": ACME | {"webhooks": webhooks}})
@@ -44,26 +44,27 @@ async def test_an_erasure_is_not_confirmed(rig, unconfirmed):
 
 async def test_a_result_webhook_is_not_sent(rig, world, unconfirmed):
     await rig.submit(webhook=(hook := f"{world.url}/tools/hook"))
-    transport, errand = HttpClient(), rig.key(f"errand:{webhook_queue('acme', hook)}:acme:t")
+    http_client = HttpClient()
+    delivery_key = rig.key(f"errand:{webhook_queue('acme', hook)}:acme:t")
     delivery_worker = DeliveryWorker(
-        unconfirmed, ChannelManager(unconfirmed, transport), transport, None
+        unconfirmed, ChannelManager(unconfirmed, http_client), http_client, None
     )
     running = asyncio.create_task(delivery_worker.run())
     try:
-        await until(lambda: world.requests or rig.redis.hget(errand, "failures"))
+        await until(lambda: world.requests or rig.redis.hget(delivery_key, "failures"))
     finally:
         running.cancel()
         await delivery_worker.drain()
-        await transport.close()
+        await http_client.close()
     assert world.requests == []
 
 
-async def test_no_rejected_message_is_sealed_under_a_secret_that_may_be_lost(unconfirmed):
+async def test_no_dead_letter_is_signed_with_a_secret_that_may_be_lost(unconfirmed):
     with pytest.raises(StoreUnavailable, match="0 of 1 replicas"):
         await dead_letter_signing._shared_secret(unconfirmed)
 
 
-async def test_a_pause_or_a_changed_tool_is_not_confirmed_and_no_letter_is_swept(unconfirmed):
+async def test_a_pause_or_a_changed_tool_is_not_confirmed_and_the_outbox_is_not_swept(unconfirmed):
     store, since = unconfirmed.store, to_datetime(unconfirmed.now())
     outcomes = await asyncio.gather(
         store.gates.pause("acme", Pause(agent=None, by="alice", since=since, comment=None)),

@@ -1,4 +1,4 @@
-"""The services follow Redis's primary, and rely on nothing that it may forget."""
+"""Tests that the services follow a Redis failover, and rely on no write that it could lose."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ from support.world import calls, says
 
 @pytest.fixture(scope="module")
 def group(tmp_path_factory):
-    """For tests that leave every member as they found it."""
+    """Yields a shared primary, Redis replica and sentinel. Tests must undo what they change."""
     with redis_group(tmp_path_factory.mktemp("group"), 1, 1, down_after=60_000) as running:
         yield running
 
@@ -85,7 +85,7 @@ async def test_a_replaced_primary_is_left_though_it_is_never_told(tmp_path):
             promoted = await asyncio.to_thread(group.fail_over)
 
             await until(lambda: len(gaps) == 2)
-            group.sentinels[0].kill()  # What it said last still holds.
+            group.sentinels[0].kill()  # The client keeps using the sentinel's last answer.
             promoted.ask("PUBLISH", connection.prefix + "news", "moved")
             assert await until(lambda: heard) == [b"moved"]
             assert await port_of(connection) == promoted.port
@@ -124,7 +124,7 @@ async def test_a_write_is_not_sent_until_a_replica_has_its_intent(servers, group
         with frozen(group.replicas[0]):
             before = waits()
             answer.set()
-            # The repeats write nothing new, and must not count as confirmed for that.
+            # A retried commit writes nothing new, but must still wait for the Redis replica.
             await until(lambda: waits() >= before + 3 or "pay" in world.order)
             assert world.order == ["look"]
         assert (await rig.rest()).status == "succeeded"

@@ -1,4 +1,4 @@
-"""TLS to both servers, under a private authority, with a certificate on each side."""
+"""Tests mutual TLS to Redis and RabbitMQ, with a private certificate authority."""
 
 import asyncio
 from contextlib import ExitStack
@@ -117,7 +117,7 @@ async def test_a_certificate_can_be_the_login_at_the_broker(servers, world, tmp_
         ("no authority", "certificate verify failed"),
         ("another authority", "certificate verify failed"),
         ("another name", "Hostname mismatch"),
-        ("no certificate", ""),  # Said by an alert, or by hanging up.
+        ("no certificate", ""),  # The server may send a TLS alert or just disconnect.
     ],
 )
 async def test_an_unproven_peer_is_refused(servers, pem, server, flaw, cause):

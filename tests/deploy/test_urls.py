@@ -1,3 +1,5 @@
+"""Tests how Redis and AMQP URLs are parsed, and how bad ones are refused."""
+
 import click
 import pytest
 

@@ -1,3 +1,5 @@
+"""Tests the local Redis and RabbitMQ, and the child processes and ports that they use."""
+
 import asyncio
 import ipaddress
 import signal
@@ -26,7 +28,7 @@ def stack(tmp_path_factory):
 
 
 def working_in(directory):
-    """Every process whose working directory is under `directory`, whoever its parent is."""
+    """Returns every process whose working directory is under `directory`, whoever its parent is."""
     return [
         process
         for process in psutil.process_iter(["cwd"])
@@ -147,11 +149,11 @@ def test_nothing_is_left_behind(tmp_path, ending):
             send(signal.SIGINT)
         parent.wait_until(lambda: not parent.alive, "exit")
 
-    # After SIGKILL the servers' watchers do the work, a moment later.
+    # After SIGKILL each server's watcher process kills it, which takes a moment.
     assert poll(lambda: not working_in(data), timeout=5), working_in(data)
 
 
-def test_a_child_that_dies_is_reported_with_its_last_words(tmp_path):
+def test_a_child_that_dies_is_reported_with_its_last_output(tmp_path):
     child = Process(["sh", "-c", "echo no such disk; exit 3"], log=tmp_path / "child.log")
     with child, pytest.raises(StackError, match=r"(?s)code 3.*no such disk"):
         child.wait_until(lambda: False, "start")

@@ -1,4 +1,4 @@
-"""What a task's tools log is masked."""
+"""Tests that sensitive values are masked in what a task's tools log."""
 
 import io
 import logging

@@ -1,4 +1,4 @@
-"""The shipped rules and dashboard, against a real Prometheus that scrapes a real fleet."""
+"""Tests the shipped rules and dashboard on a real Prometheus that scrapes a real fleet."""
 
 import asyncio
 import json
@@ -48,7 +48,7 @@ def test_every_alert_has_a_case_and_is_in_the_manual():
 
 @pytest.fixture
 def prometheus(tmp_path):
-    """Scrapes these replicas, with the shipped rules."""
+    """Yields a function that starts Prometheus on some replicas, and returns its API's URL."""
     started, executable = [], program("prometheus")
 
     def start(*replicas):
@@ -82,25 +82,25 @@ async def test_every_query_runs_and_names_metrics_that_exist(rig, world, prometh
         assert reply["status"] == "success", (params, reply)
         return reply["data"]
 
-    async def has_figures(query):
+    async def has_data(query):
         try:
             found = (await get("query", query=query))["result"]
-        except (httpx.TransportError, json.JSONDecodeError):  # It is still starting.
+        except (httpx.TransportError, json.JSONDecodeError):  # Prometheus is still starting.
             return False
         return any(series["value"][1] != "NaN" for series in found)
 
-    async def all_have_figures():
-        lacking[:] = [query for query in lacking if not await has_figures(query)]
+    async def all_have_data():
+        lacking[:] = [query for query in lacking if not await has_data(query)]
         return not lacking
 
     scraped = "sum(handrail_tasks_finished_total) and sum(handrail_submissions_total)"
-    for task_id in ("before", "after"):  # A rate takes a sample on either side.
+    for task_id in ("before", "after"):  # `rate` needs two samples that differ.
         await rig.submit(task_id=task_id)
         await rig.client().approve(task_id)
-        await until(lambda: has_figures(scraped))
+        await until(lambda: has_data(scraped))
     lacking = list(QUERIES)
-    with suppress(AssertionError):  # The assertion below says which.
-        await until(all_have_figures)
+    with suppress(AssertionError):  # The assertion below names the queries that have no data.
+        await until(all_have_data)
     assert lacking == []
 
     async def evaluated():

@@ -1,4 +1,4 @@
-"""Each task has one trace, which says why a step failed and keeps the task's content to itself."""
+"""Tests that each task has one trace, which says why a step failed but omits task content."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ def collector(monkeypatch):
 
 @pytest.fixture
 def trace(collector, monkeypatch):
-    """Turns tracing on for the replicas in this process."""
+    """Yields a function that turns tracing on for the replicas in this process."""
     with ExitStack() as exits:
 
         def start(**variables):
@@ -62,14 +62,16 @@ async def test_one_trace_spans_processes_and_a_park_and_is_flushed_on_sigterm(
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
     world.script(calls("pay"), says("Paid."))
     rig.configure(rig.tool("pay", "critical"))
-    *doors, first = await asyncio.gather(*map(rig.spawn, ("intake", "intervention", "worker")))
+    *entry_services, first = await asyncio.gather(
+        *map(rig.spawn, ("intake", "intervention", "worker"))
+    )
     await (await rig.amqp()).send("tasks", TASK, headers={"traceparent": TRACEPARENT})
     await until(lambda: rig.tasks("waiting"))
     await asyncio.to_thread(first.process.stop)
     await rig.client().approve("t")
     second = await rig.spawn("worker")
     assert (await rig.reaches("succeeded")).trace_id == TRACE
-    await asyncio.gather(*(asyncio.to_thread(r.process.stop) for r in (*doors, second)))
+    await asyncio.gather(*(asyncio.to_thread(r.process.stop) for r in (*entry_services, second)))
 
     names = {span.id: span.name for span in collector.spans} | {SENDER: "sender"}
     assert Counter((names[span.parent], span.name) for span in collector.spans) == {
@@ -124,7 +126,7 @@ def refuses(status):
 
 
 @pytest.mark.parametrize(
-    ("fault", "name", "error_type", "why"),
+    ("problem", "name", "error_type", "message"),
     [
         ("refusal", "execute_tool look", "404", "HTTP 404"),
         ("timeout", "execute_tool look", "timeout", "no reply within 0.5 s"),
@@ -137,28 +139,28 @@ def refuses(status):
     ],
 )
 async def test_a_span_says_why_it_failed_and_no_more(
-    rig, world, collector, trace, fault, name, error_type, why
+    rig, world, collector, trace, problem, name, error_type, message
 ):
     trace()
-    world.script(calls("PRIVATE" if fault == "invented" else "look", note="PRIVATE"), says("OK."))
+    world.script(calls("PRIVATE" if problem == "invented" else "look", note="PRIVATE"), says("OK."))
     world.tools["look"] = refuses(404)
-    schema = {"properties": {"note": {"type": "integer" if fault == "schema" else "string"}}}
-    timeout = 0.5 if fault == "timeout" else 30
+    schema = {"properties": {"note": {"type": "integer" if problem == "schema" else "string"}}}
+    timeout = 0.5 if problem == "timeout" else 30
     setup = {"tools": rig.tool("look", "read", parameters=schema, retries=0, timeout=timeout)}
-    if fault == "timeout":
+    if problem == "timeout":
         world.hold("look")
-    elif fault == "model":
+    elif problem == "model":
         world.model = refuses(400)
-    elif fault == "crash":
+    elif problem == "crash":
         setup = {"python": CRASHES, "agent": {"tools": ["look"]}}
-    elif fault == "declines":
+    elif problem == "declines":
         code = CRASHES.replace("return {}[note]", "raise handrail.ToolError(note)")
         setup = {"python": code, "agent": {"tools": ["look"]}}
     await rig.start(**setup)
     await rig.submit("PRIVATE")
     await collector.first(ROOT)
     span = await collector.first(name)
-    assert (span.attributes["error.type"], why in span.failure) == (error_type, True), span
+    assert (span.attributes["error.type"], message in span.failure) == (error_type, True), span
     assert b"PRIVATE" not in collector.bytes
 
 
@@ -174,9 +176,12 @@ async def test_content_that_is_asked_for_has_no_secret_or_sensitive_value(
     await rig.start(rig.tool("look", "read", sensitive=sensitive, http=http), tenants=tenants)
     await rig.submit(f"Look up {card}.")
     await collector.first(ROOT)
-    shown, tool = "****1111" if sensitive else card, collector.named("execute_tool look")[0]
-    assert json.loads(tool.attributes["gen_ai.tool.call.arguments"]) == {"card": shown, "size": 7}
-    assert tool.attributes["gen_ai.tool.call.result"] == f'{{"seen":"{shown} with [secret]"}}'
+    expected, tool = "****1111" if sensitive else card, collector.named("execute_tool look")[0]
+    assert json.loads(tool.attributes["gen_ai.tool.call.arguments"]) == {
+        "card": expected,
+        "size": 7,
+    }
+    assert tool.attributes["gen_ai.tool.call.result"] == f'{{"seen":"{expected} with [secret]"}}'
     assert b"hunter22" not in collector.bytes
     if sensitive:
         assert card.encode() not in collector.bytes

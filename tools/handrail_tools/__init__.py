@@ -1,1 +1,1 @@
-"""Ready-made tools, on the public API alone: `arithmetic`, `clock`, `files` and `web`."""
+"""Provides ready-made tools that use only the public API: `arithmetic`, `clock`, `files`, `web`."""

@@ -1,4 +1,4 @@
-"""Decimal arithmetic. Fixed precision and a short expression bound its time and memory."""
+"""Provides a decimal calculator. Limits on precision and length bound its time and memory."""
 
 import ast
 import decimal
@@ -8,16 +8,16 @@ from decimal import Decimal
 
 import handrail
 
-LONGEST = 500
-DIGITS = 34
+MAX_EXPRESSION_LENGTH = 500
+PRECISION_DIGITS = 34
 
-_ARITHMETIC = decimal.Context(prec=DIGITS, Emax=100, Emin=-100)
+_ARITHMETIC = decimal.Context(prec=PRECISION_DIGITS, Emax=100, Emin=-100)
 
 
 def _remainder(a: Decimal, b: Decimal) -> Decimal:
-    """With the divisor's sign, as in Python and in spreadsheets."""
-    rest = a % b
-    return rest + b if rest and (rest < 0) != (b < 0) else rest
+    """Returns a remainder with the divisor's sign, as Python's ints and spreadsheets do."""
+    remainder = a % b
+    return remainder + b if remainder and (remainder < 0) != (b < 0) else remainder
 
 
 def _round(value: Decimal, places: Decimal = Decimal(0)) -> Decimal:
@@ -51,12 +51,13 @@ async def calculate(expression: str) -> str:
     Args:
         expression: Numbers with + - * / // % ** ( ) and abs, min, max, round(x, places), sqrt.
     """
-    if len(expression) > LONGEST:
-        raise handrail.ToolError(f"an expression may have {LONGEST} characters")
+    if len(expression) > MAX_EXPRESSION_LENGTH:
+        raise handrail.ToolError(f"an expression may have {MAX_EXPRESSION_LENGTH} characters")
     source = " ".join(expression.replace("^", "**").split())
     try:
         with decimal.localcontext(_ARITHMETIC):
-            value = +_value(ast.parse(source, mode="eval").body, source)
+            # Unary plus rounds a Decimal to the context's precision.
+            value = +_evaluate(ast.parse(source, mode="eval").body, source)
             if not value.is_finite():
                 raise ZeroDivisionError
             return f"{value.normalize():f}"
@@ -70,15 +71,16 @@ async def calculate(expression: str) -> str:
         raise handrail.ToolError("the result is undefined") from None
 
 
-def _value(node: ast.expr, source: str) -> Decimal:
+def _evaluate(node: ast.expr, source: str) -> Decimal:
+    """Returns the value of an expression node. Raises ValueError if the syntax is not allowed."""
     match node:
         case ast.Constant(value) if type(value) in (int, float):
-            # From its spelling, because the float that was parsed is already inexact.
+            # The number is read from the source text, because the parsed float is already inexact.
             return +Decimal(ast.get_source_segment(source, node) or "")
         case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
-            return _OPERATORS[type(sign)](_value(operand, source))
+            return _OPERATORS[type(sign)](_evaluate(operand, source))
         case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
-            return _OPERATORS[type(sign)](_value(left, source), _value(right, source))
+            return _OPERATORS[type(sign)](_evaluate(left, source), _evaluate(right, source))
         case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
-            return _FUNCTIONS[name](*(_value(argument, source) for argument in arguments))
+            return _FUNCTIONS[name](*(_evaluate(argument, source) for argument in arguments))
     raise ValueError

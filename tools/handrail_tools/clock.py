@@ -1,4 +1,4 @@
-"""The time, by the fleet's clock."""
+"""Provides a tool that tells the time by the fleet's clock."""
 
 from zoneinfo import ZoneInfo
 

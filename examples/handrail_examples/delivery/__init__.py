@@ -1,4 +1,4 @@
-"""A delivery whose address a person can change until the courier has the parcel."""
+"""Shows a delivery whose address a person can change until the courier has the parcel."""
 
 from pathlib import Path
 

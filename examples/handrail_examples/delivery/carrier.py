@@ -1,4 +1,4 @@
-"""A carrier's records, in SQLite. A write that is repeated under its key is booked once."""
+"""Keeps a carrier's records in SQLite. Writes with the same idempotency key are recorded once."""
 
 import os
 import sqlite3
@@ -23,7 +23,7 @@ def hand_over(ctx: Context, order_id: str, address: str) -> None:
 
 
 def history(order_id: str) -> list[tuple[str, str]]:
-    """Each effect on an order, with its address, oldest first."""
+    """Returns each effect on an order, with its address, oldest first."""
     with _records() as db:
         query = "SELECT effect, address FROM ledger WHERE order_id = ? ORDER BY rowid"
         return db.execute(query, [order_id]).fetchall()

@@ -1,12 +1,16 @@
-"""Pack, label, wait for the courier, hand over.
+"""Defines a workflow that packs a parcel, labels it, waits for the courier and hands it over.
 
-With the order's id as the task's, this message changes the address:
+If the task was submitted with the order's id as its id, this message changes the address:
 
     {"agent_id": "ord_12345", "intervention_type": "modify", "target_step": "update_shipping",
      "new_params": {"address": "北京市朝阳区XX路1号"}}
 
-Before `update_shipping`, the change waits for that step. At it, the dispatcher is asked afresh.
-After it, the old label is voided first. Once the courier has the parcel, it is refused.
+What happens depends on how far the task has come:
+
+- Before `update_shipping`, the change is kept until the task reaches that step.
+- During `update_shipping`, the dispatcher is asked again, about the new address.
+- After `update_shipping`, the old label is voided and the step runs again.
+- Once the courier has the parcel, the change is refused.
 """
 
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""A "where is my parcel" ticket: models read and advise, and the customer gets only templates."""
+"""Answers a "where is my parcel" ticket. Models read and advise; customers get only templates."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The help desk that the parcel flow talks to, in memory. `GET /tickets/ID` shows every effect.
+"""Serves an in-memory help desk for the parcel flow. `GET /tickets/ID` shows every effect.
 
 Run it with `python -m handrail_examples.parcel.backend PORT`.
 """
@@ -41,7 +41,8 @@ Body = TypeVar("Body", bound=BaseModel)
 class HelpDesk:
     def __init__(self) -> None:
         self._notes: dict[str, dict[str, str]] = {}
-        self._sent: defaultdict[str, dict[str, str]] = defaultdict(dict)  # By ticket and key.
+        # The messages that were sent, by ticket id and then by idempotency key.
+        self._sent: defaultdict[str, dict[str, str]] = defaultdict(dict)
 
     def app(self) -> web.Application:
         app = web.Application()
@@ -89,11 +90,11 @@ def _order_id(request: web.Request) -> str:
     return order_id
 
 
-async def _read(request: web.Request, shape: type[Body]) -> Body:
+async def _read(request: web.Request, model: type[Body]) -> Body:
     try:
-        return shape.model_validate_json(await request.read())
+        return model.model_validate_json(await request.read())
     except ValidationError:
-        raise web.HTTPBadRequest(text=f"the body needs {', '.join(shape.model_fields)}") from None
+        raise web.HTTPBadRequest(text=f"the body needs {', '.join(model.model_fields)}") from None
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""Find the order in a ticket, track its parcel, advise staff, and offer the customer a message."""
+"""Finds a ticket's order, tracks its parcel, advises staff, and offers the customer a message."""
 
 import os
 from typing import Annotated, Any, Literal
@@ -59,7 +59,7 @@ async def _get(path: str) -> Any:
 
 @tool(level="read", timeout="3s")
 async def own_order(ctx: Context, order_id: OrderId) -> Next:
-    # Who is asking comes from the task, and never from the ticket's text.
+    # The customer's identity comes from the task. The ticket's text could claim any identity.
     if (await _get(f"/orders/{order_id}"))["customer"] != ctx.requester:
         raise ToolError("the order is not the requester's")
     return Next()
@@ -77,10 +77,11 @@ def check(s: Ticket) -> Next:
 
 
 def compose(s: Ticket) -> Next:
-    """The model chooses a template. The facts must bear it out, and they alone fill it in."""
+    """Corrects the model's choice of template by the tracking data, and fills in its variables."""
     assert s.draft
     variables = {"order_id": s.order_id}
-    parcel, chosen = s.parcel, s.draft.model_dump()
+    parcel = s.parcel
+    chosen = s.draft.model_dump()
     if parcel is None or (parcel.status != "delivered" and parcel.quiet_hours > 24):
         chosen |= {"template_id": "investigating", "priority": "high"}
         return Next(why="the parcel is stuck or untraceable").set(**chosen, variables=variables)

@@ -1,4 +1,4 @@
-"""The helpdesk's systems: a knowledge base, and printers that count their restarts."""
+"""Serves the helpdesk's systems: a knowledge base, and printers that count their restarts."""
 
 import asyncio
 import re
@@ -12,7 +12,7 @@ from handrail_examples.printer.tickets import FIRST_STATUS, printer_of
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-# Each article with the words that find it. The first is also the answer when none does.
+# Each article and its keywords. A search that matches no keyword returns the first article.
 ARTICLES = {
     "Check the printer's status, and restart it if it is offline.": "connect offline respond",
     "Open the rear tray and pull the paper out slowly.": "jam jammed stuck paper",
@@ -21,9 +21,10 @@ ARTICLES = {
 
 
 class Helpdesk:
-    """With `stall`, it never answers its first read or its first restart, though it acts on them.
+    """Handles the HTTP requests of the agent's tools.
 
-    That holds a worker in the middle of a call for as long as it takes to kill it.
+    With `stall`, it carries out the first read and the first restart but never answers them. That
+    keeps a worker in the middle of a call until the demo kills the worker.
     """
 
     def __init__(self, stall: bool) -> None:
@@ -58,13 +59,14 @@ class Helpdesk:
         return web.json_response({"printer_id": printer, "status": status})
 
     async def _may_restart(self, request: web.Request) -> web.Response:
-        """A guard answers `true`, or says why not."""
+        """Answers the restart tool's guard with `true`, or with the reason for refusing."""
         printer = printer_of((await _body(request)).get("arguments"))
         status = self._status.get(printer, "unknown")
         return web.json_response(status == "offline" or f"{printer} is {status}, not offline")
 
     async def _restart(self, request: web.Request) -> web.Response:
-        printer, key = printer_of(await _body(request)), request.headers.get("Idempotency-Key")
+        printer = printer_of(await _body(request))
+        key = request.headers.get("Idempotency-Key")
         if not key:
             raise web.HTTPBadRequest(text="a restart needs an Idempotency-Key")
         if printer not in self._status:
@@ -93,7 +95,7 @@ class Helpdesk:
                 self._to_stall.remove(kind)
                 self._stalled = kind
                 try:
-                    await asyncio.Future()  # Cancelled when the caller goes away.
+                    await asyncio.Future()  # aiohttp cancels this when the caller disconnects.
                 finally:
                     self._stalled = None
             return response

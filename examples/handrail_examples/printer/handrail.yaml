@@ -29,7 +29,7 @@ tools:
     level: critical
     idempotent: true  # The back end honours Idempotency-Key, so a lost attempt can be repeated.
     timeout: 30s
-    guard: {http: {url: "${HELPDESK_URL}/may-restart"}}  # Asked before and after the approval.
+    guard: {http: {url: "${HELPDESK_URL}/may-restart"}}  # Runs before and after the approval.
     approval: {expires_in: 1h}
 
 agents:

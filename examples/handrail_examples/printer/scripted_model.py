@@ -1,6 +1,6 @@
-"""A stand-in for a model, on OpenAI's protocol. It follows rules, and reads every tool result.
+"""Serves a fake model over OpenAI's protocol. It follows fixed rules and reads each tool result.
 
-It keeps no state: each request's conversation is played through a script from the start.
+It keeps no state: for each HTTP request, it replays the tool results so far through a script.
 """
 
 import json
@@ -15,25 +15,27 @@ from handrail_examples.printer.tickets import printers_in
 
 Object: TypeAlias = dict[str, Any]
 Call: TypeAlias = tuple[str, Object]
-Script: TypeAlias = Generator[Call, Object, str]  # Yields calls, is sent results, and answers.
+# A script yields tool calls, is sent their results, and returns the final answer.
+Script: TypeAlias = Generator[Call, Object, str]
 
-MOST_PRINTERS = 4  # What fits in the agent's limit of steps.
+MAX_PRINTERS = 4  # More printers would exceed the agent's limit of steps.
 
 
 def helpdesk(ticket: str, tools: list[str]) -> Script:
     advice = None
     if "search_knowledge_base" in tools:
         advice = (yield "search_knowledge_base", {"query": ticket[:200]}).get("advice")
-    printers, sentences = printers_in(ticket), []
-    for printer in printers[:MOST_PRINTERS]:
-        sentences.append((yield from _look_after(printer, advice)))
-    if rest := printers[MOST_PRINTERS:]:
+    printers = printers_in(ticket)
+    sentences = []
+    for printer in printers[:MAX_PRINTERS]:
+        sentences.append((yield from _handle_printer(printer, advice)))
+    if rest := printers[MAX_PRINTERS:]:
         sentences.append(f"Please open another ticket for {', '.join(rest)}.")
     question = "Which printer is it? Its id is on its label, as in PRN-001."
     return " ".join(sentences or filter(None, [advice, question]))
 
 
-def _look_after(printer: str, advice: str | None) -> Script:
+def _handle_printer(printer: str, advice: str | None) -> Script:
     status = (yield "check_printer_status", {"printer_id": printer}).get("status")
     if status == "online":
         tip = f" {advice}" if advice and "restart" not in advice else ""
@@ -56,6 +58,7 @@ def refund_adviser() -> Script:
 
 
 def reply_to(request: str, results: list[Object], tools: list[str]) -> Call | str:
+    """Returns the next tool call or the final answer. The offered tools select the script."""
     if {"check_printer_status", "restart_printer"} <= set(tools):
         script = helpdesk(request, tools)
     elif "refund_history" in tools:
@@ -73,19 +76,22 @@ def reply_to(request: str, results: list[Object], tools: list[str]) -> Call | st
     return call
 
 
-def _conversation(messages: list[Object]) -> tuple[str, list[Object]]:
-    """The request and the tool results since the last answer, which ended a worked example."""
-    said: list[str] = []
+def _request_and_results(messages: list[Object]) -> tuple[str, list[Object]]:
+    """Returns the user's input and the tool results so far.
+
+    Everything up to the last final answer is skipped, because it belongs to the worked examples.
+    """
+    texts: list[str] = []
     for message in messages:
         if message["role"] in ("user", "tool"):
-            said.append(message["content"])
-        elif not message.get("tool_calls") and "name" not in _read(message["content"]):
-            said = []
-    return said[0], [_read(result.removeprefix("Tool result: ")) for result in said[1:]]
+            texts.append(message["content"])
+        elif not message.get("tool_calls") and "name" not in _parse_object(message["content"]):
+            texts = []
+    return texts[0], [_parse_object(result.removeprefix("Tool result: ")) for result in texts[1:]]
 
 
-def _read(text: str) -> Object:
-    line = text.partition("\n")[0]  # Handrail's notes to the model follow it.
+def _parse_object(text: str) -> Object:
+    line = text.partition("\n")[0]  # Any later lines are Handrail's notes to the model.
     with suppress(ValueError):
         if isinstance(value := json.loads(line), dict):
             return value
@@ -93,12 +99,12 @@ def _read(text: str) -> Object:
 
 
 def _complete(body: Object) -> Object:
-    """As constrained JSON if the request asks for that, and otherwise with native calls."""
+    """Returns the reply, as JSON text if the request has a schema, or else with native calls."""
     schema = body.get("response_format", {}).get("json_schema", {}).get("schema", {})
     choices = [choice["properties"] for choice in schema.get("anyOf", ())]
     tools = [choice["name"]["const"] for choice in choices if "name" in choice]
     tools += [tool["function"]["name"] for tool in body.get("tools", ())]
-    reply = reply_to(*_conversation(body["messages"]), tools)
+    reply = reply_to(*_request_and_results(body["messages"]), tools)
     if isinstance(reply, str):
         return {"content": json.dumps({"final_answer": reply}) if schema else reply}
     name, arguments = reply

@@ -22,7 +22,7 @@ def verify(
     decisions: Sequence[tuple[RequestView, str]],
     restarts: dict[str, int],
 ) -> str | None:
-    """What is wrong, if anything, given what was decided and what the back end counted."""
+    """Returns what went wrong, if anything, by comparing the approvals with the restarts."""
     if view.status != "succeeded":
         return f"the task {view.status}: {view.error.detail if view.error else 'no reason given'}"
     asked = [(printer_of(request.arguments), decision) for request, decision in decisions]

@@ -1,4 +1,4 @@
-"""A refund: paid by rule when all is well, and reviewed by a person when it is not."""
+"""Shows a refund that a rule approves if the risk is low, and a person reviews if in doubt."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A typed client for the shop at `SHOP_URL`. Every request carries the call's idempotency key."""
+"""Calls the shop at `SHOP_URL`. Every HTTP request carries the call's idempotency key."""
 
 import os
 from urllib.parse import quote
@@ -86,7 +86,11 @@ async def _post(ctx: Context, effect: str, order_id: str, cents: int) -> Receipt
 
 
 async def _send(ctx: Context, method: str, *path: str, body: object = None) -> object:
-    """`ToolError` and `TryAgain` promise that nothing happened. Any other error leaves it open."""
+    """Sends an HTTP request to the shop, and returns the JSON reply.
+
+    Raises `ToolError` or `TryAgain` only if the request certainly had no effect. After any other
+    exception, Handrail treats a write's outcome as unknown.
+    """
     url = "/".join([os.environ["SHOP_URL"].rstrip("/"), *(quote(part, safe="") for part in path)])
     headers = {"Idempotency-Key": ctx.idempotency_key}
     try:

@@ -1,4 +1,4 @@
-"""The shop that the refund flow talks to. `GET /ledger` shows every effect.
+"""Serves the shop that the refund flow talks to. `GET /ledger` shows every effect.
 
 Run it with `python -m handrail_examples.refund.backend PORT DATABASE`.
 """
@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-_RECORDS = {
+_QUERIES = {
     "/orders/{id}": "SELECT * FROM balances WHERE order_id = ?",
     "/parcels/{id}": "SELECT * FROM parcels WHERE order_id = ?",
     "/customers/{id}/credit": "SELECT score FROM customers WHERE user_id = ?",
@@ -33,15 +33,17 @@ class Shop:
 
     def app(self) -> web.Application:
         app = web.Application()
-        app.add_routes(web.get(path, self._record(query)) for path, query in _RECORDS.items())
+        app.add_routes(
+            web.get(path, self._query_handler(query)) for path, query in _QUERIES.items()
+        )
         app.router.add_post("/orders/{id}/{effect:hold|release|pay|mark|sms}", self._book)
         app.router.add_get("/ledger", self._ledger)
         app.router.add_get("/healthz", self._health)
         return app
 
-    def _record(self, query: str) -> Handler:
+    def _query_handler(self, query: str) -> Handler:
         async def handler(request: web.Request) -> web.Response:
-            return web.json_response(dict(self._one(query, request.match_info["id"])))
+            return web.json_response(dict(self._fetch_one(query, request.match_info["id"])))
 
         return handler
 
@@ -54,14 +56,14 @@ class Shop:
         except ValidationError:
             raise web.HTTPBadRequest(text='the body must be like {"cents": 4990}') from None
         # Nothing is awaited from here on, so no other request comes between check and write.
-        if not self._db.execute(_RECORDS["/ledger/{id}"], [key]).fetchone():
-            refundable = self._one(_RECORDS["/orders/{id}"], order_id)["refundable"]
+        if not self._db.execute(_QUERIES["/ledger/{id}"], [key]).fetchone():
+            refundable = self._fetch_one(_QUERIES["/orders/{id}"], order_id)["refundable"]
             if effect in ("hold", "pay") and cents > refundable:
                 raise web.HTTPConflict(text=f"only {refundable} cents are refundable")
             with self._db:
                 insert = "INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?)"
                 self._db.execute(insert, [key, effect, order_id, cents])
-        entry = self._one(_RECORDS["/ledger/{id}"], key)
+        entry = self._fetch_one(_QUERIES["/ledger/{id}"], key)
         if (entry["effect"], entry["order_id"], entry["cents"]) != (effect, order_id, cents):
             raise web.HTTPUnprocessableEntity(text="that key was used for another request")
         return web.json_response(dict(entry))
@@ -73,7 +75,7 @@ class Shop:
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="ok")
 
-    def _one(self, query: str, name: str) -> sqlite3.Row:
+    def _fetch_one(self, query: str, name: str) -> sqlite3.Row:
         row: sqlite3.Row | None = self._db.execute(query, [name]).fetchone()
         if row is None:
             raise web.HTTPNotFound(text=f"there is no record of {name}")

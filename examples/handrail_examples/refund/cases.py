@@ -1,4 +1,4 @@
-"""Three refunds to try, and what the shop's ledger must show after each."""
+"""Defines three refunds to try, and what the shop's ledger must show after each."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -22,17 +22,18 @@ class Case:
     """What the reviewer is meant to say, or None where no review is due."""
 
     def verify(self, shop_url: str, view: TaskView, decision: Decision) -> str | None:
-        """What is wrong, if anything, given what the reviewer really said."""
+        """Returns what went wrong, if anything, given the reviewer's actual `decision`."""
         if (decision is None) != (self.decision is None):
             return "it went to a reviewer needlessly" if decision else "nobody reviewed it"
-        outcome, effects = ("declined", RELEASED) if decision == "reject" else ("refunded", PAID)
+        outcome = "declined" if decision == "reject" else "refunded"
+        effects = RELEASED if decision == "reject" else PAID
         ledger = httpx.get(f"{shop_url}/ledger", trust_env=False).raise_for_status().json()
         found = [
             (e["effect"], e["cents"]) for e in ledger if e["order_id"] == self.input["order_id"]
         ]
         if found != [(effect, self.cents) for effect in effects]:
-            shown = ", ".join(f"{effect} {cents}" for effect, cents in found) or "nothing"
-            return f"the ledger shows {shown}; expected {', '.join(effects)} of {self.cents} cents"
+            actual = ", ".join(f"{effect} {cents}" for effect, cents in found) or "nothing"
+            return f"the ledger shows {actual}; expected {', '.join(effects)} of {self.cents} cents"
         if view.outcome != outcome:
             return f"the task is {view.outcome or view.status}; expected {outcome}"
         return None

@@ -1,4 +1,4 @@
-"""Look up the order, weigh the risk, hold the money, and pay it with or without a review."""
+"""Looks up the order, weighs the risk, holds the money, and pays it with or without a review."""
 
 import os
 from datetime import UTC, datetime, timedelta
@@ -56,7 +56,7 @@ async def track(ctx: Context, order_id: str) -> Next:
 
 @tool(level="read", timeout="3s", retries=1, cache=Cache(fresh="15m", stale="30m", if_error="30d"))
 async def get_credit(ctx: Context, user_id: str) -> Next:
-    # The time is cached with the score, so the rule can tell an old one from a live one.
+    # The time is cached with the score, so that `decide` can tell whether the score is stale.
     return Next().set(credit=await api.credit(ctx, user_id), credit_at=ctx.now())
 
 
@@ -79,7 +79,7 @@ adviser = Agent(
     instructions="Look up the customer's refund history, then advise the reviewer in one line.",
     input="Customer's reason: {reason}\nUp for review because {why[decide]}.",
     tools=["refund_history"],
-    pin=["user_id"],  # So that no customer's text can fetch another customer's history.
+    pin=["user_id"],  # A customer's text cannot make the model fetch another customer's history.
     limits=Limits(steps=3),
     retries=1,
     examples=[

@@ -21,7 +21,7 @@ public class Publish {
         String exchange = System.getenv().getOrDefault("HANDRAIL_NAMESPACE", "handrail") + "." + args[0];
 
         ConnectionFactory factory = new ConnectionFactory();
-        factory.setUri(url.replaceFirst("/$", "")); // It reads a lone slash as an empty vhost.
+        factory.setUri(url.replaceFirst("/$", "")); // The client reads a lone slash as an empty vhost.
         factory.setAutomaticRecoveryEnabled(false);
 
         try (Connection connection = factory.newConnection()) {
@@ -33,7 +33,7 @@ public class Publish {
             channel.addReturnListener(
                 returned -> reply.completeExceptionally(new IOException("no queue took the message")));
 
-            // This queue ends with the connection. A service would name a durable one.
+            // This reply queue is deleted with the connection. A real service would use a durable queue.
             String queue = channel.queueDeclare().getQueue();
             String id = UUID.randomUUID().toString();
             channel.basicConsume(queue, true, (tag, message) -> {
@@ -49,7 +49,7 @@ public class Publish {
                 .correlationId(id)
                 .replyTo(queue)
                 .timestamp(new Date())
-                .userId(factory.getUsername()) // Proves the tenant.
+                .userId(factory.getUsername()) // Identifies the tenant.
                 .build();
             channel.basicPublish(exchange, "", true, properties, args[1].getBytes(StandardCharsets.UTF_8));
             channel.waitForConfirmsOrDie(30_000); // From here on, the message is not lost.

@@ -2,9 +2,9 @@
 import { randomUUID } from "node:crypto";
 import amqp from "amqplib";
 
-const [entrance, body] = process.argv.slice(2);
+const [exchange, body] = process.argv.slice(2);
 const { AMQP_URL, HANDRAIL_NAMESPACE = "handrail" } = process.env;
-if (!AMQP_URL || !["tasks", "interventions"].includes(entrance) || !body) {
+if (!AMQP_URL || !["tasks", "interventions"].includes(exchange) || !body) {
   console.error("usage: AMQP_URL=amqp://... node publish.js tasks|interventions JSON");
   process.exit(2);
 }
@@ -22,10 +22,10 @@ try {
   // The broker confirms a message that no queue took, but returns it first.
   channel.on("return", () => fail(new Error("no queue took the message")));
 
-  // This queue ends with the connection. A service would name a durable one.
+  // This reply queue is deleted with the connection. A real service would use a durable queue.
   const { queue } = await channel.assertQueue("", { exclusive: true });
   const id = randomUUID();
-  channel.publish(`${HANDRAIL_NAMESPACE}.${entrance}`, "", Buffer.from(body), {
+  channel.publish(`${HANDRAIL_NAMESPACE}.${exchange}`, "", Buffer.from(body), {
     contentType: "application/json",
     persistent: true,
     mandatory: true,
@@ -33,7 +33,7 @@ try {
     correlationId: id,
     replyTo: queue,
     timestamp: Math.floor(Date.now() / 1000),
-    userId: decodeURIComponent(new URL(AMQP_URL).username), // Proves the tenant.
+    userId: decodeURIComponent(new URL(AMQP_URL).username), // Identifies the tenant.
   });
   await channel.waitForConfirms(); // From here on, the message is not lost.
 

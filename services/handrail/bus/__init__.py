@@ -1,4 +1,4 @@
-"""RabbitMQ, which carries messages and spreads the work."""
+"""Talks to RabbitMQ, which carries tasks, interventions, results and wakeups."""
 
 from handrail.bus.connection import Broker, BrokerUnavailable
 from handrail.bus.inbox import AmqpMessage, Inbox

@@ -1,4 +1,4 @@
-"""What a broker URL may say. aiormq ignores what it does not understand, TLS settings included."""
+"""Validates broker URLs, because aiormq silently ignores unknown options, even TLS settings."""
 
 from yarl import URL
 
@@ -8,7 +8,7 @@ _OPTIONS = {"amqp": ("heartbeat",), "amqps": ("heartbeat", *TLS_FILES, "auth")}
 
 
 def parse_url(text: str) -> URL:
-    """Raises ValueError, which never quotes the URL."""
+    """Parses an AMQP URL. Raises ValueError without quoting the URL, which may hold a password."""
     try:
         url = URL(text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""The broker's exchanges and queues, and a connection that comes back with all of them."""
+"""Declares the broker's exchanges and queues, and keeps a connection to the broker open."""
 
 import asyncio
 import logging
@@ -18,91 +18,105 @@ log = logging.getLogger(__name__)
 
 tolerate_odd_fields()
 
-TIMEOUT = 10.0
-HEARTBEAT = 10  # A silent broker is left after three. The client's own choice is a minute.
-ENTRANCES = ("tasks", "interventions")
-QUEUES = (*ENTRANCES, "rejected", "work", "store")
+TIMEOUT_SECONDS = 10.0
+# The client drops the connection after three missed heartbeats. Its default interval is a minute.
+HEARTBEAT_SECONDS = 10
+INBOUND_QUEUES = ("tasks", "interventions")
+QUEUES = (*INBOUND_QUEUES, "rejected", "work", "store")
 
-# Past a delivery limit, 20 by default, a quorum queue drops the message.
-_KEPT: FieldTable = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
+# A quorum queue drops a message after 20 deliveries by default, so the limit is set out of reach.
+_QUORUM_ARGUMENTS: FieldTable = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
 
 
 class BrokerUnavailable(Exception):
-    """The broker did not confirm a message, which it may have all the same."""
+    """The broker is unreachable, or did not confirm a message that it may still have received."""
 
 
 @dataclass(frozen=True)
 class Broker:
+    """Holds a broker's URL, and the namespace that prefixes the fleet's queues and exchanges."""
+
     url: str
     namespace: str
 
     def name(self, part: str) -> str:
+        """Returns the full name of a queue or exchange, such as `handrail.tasks` for `tasks`."""
         return f"{self.namespace}.{part}"
 
     async def connect(self, purpose: str) -> AbstractConnection:
+        """Opens a connection, which RabbitMQ's tools list as `<namespace>.<purpose>`."""
         properties: FieldTable = {"connection_name": self.name(purpose)}
         url = URL(self.url)
-        url = url.with_query({"heartbeat": HEARTBEAT, **url.query})
-        return await aio_pika.connect(url, timeout=TIMEOUT, client_properties=properties)
+        url = url.with_query({"heartbeat": HEARTBEAT_SECONDS, **url.query})
+        return await aio_pika.connect(url, timeout=TIMEOUT_SECONDS, client_properties=properties)
 
     async def declare(self, channel: AbstractChannel) -> None:
-        """Every service declares all that keeps messages, so that they can start in any order."""
+        """Declares the exchanges, and the queues whose messages must not be lost.
+
+        Every service declares all of them, so that the services can start in any order.
+        """
         await channel.declare_exchange(self.name("events"), "topic", durable=True)
-        await channel.declare_queue(self.name("rejected"), durable=True, arguments=_KEPT)
-        for entrance in map(self.name, ENTRANCES):
-            queue = await channel.declare_queue(entrance, durable=True, arguments=_KEPT)
-            await queue.bind(await channel.declare_exchange(entrance, "topic", durable=True), "#")
+        await channel.declare_queue(
+            self.name("rejected"), durable=True, arguments=_QUORUM_ARGUMENTS
+        )
+        for name in map(self.name, INBOUND_QUEUES):
+            queue = await channel.declare_queue(name, durable=True, arguments=_QUORUM_ARGUMENTS)
+            exchange = await channel.declare_exchange(name, "topic", durable=True)
+            await queue.bind(exchange, "#")
 
 
 class ReconnectingConnection:
-    """One connection with one channel. Whatever goes wrong, it starts over from the beginning.
+    """Keeps one connection and one channel open, and reopens both after any failure.
 
-    Publishing and consuming use separate links, because a broker that is short of memory stops
-    reading from publishers, and would not see their acks.
+    Publishing and consuming use separate connections. A broker that is short of memory stops
+    reading from connections that publish, and would miss a consumer's acks on them.
     """
 
     def __init__(self, broker: Broker, purpose: str) -> None:
         self.broker = broker
-        self.up = asyncio.Event()
+        self.up = asyncio.Event()  # Set while the channel is ready for use.
         self._purpose = purpose
         self._lost = asyncio.Event()
-        self._complaint = ""
+        self._logged_cause = ""
 
-    async def greet(self, connection: AbstractConnection) -> None:
-        """Take up a fresh connection, before its channel is opened."""
+    async def on_connect(self, connection: AbstractConnection) -> None:
+        """Lets a subclass use each new connection before the channel is opened."""
 
-    async def prepare(self, channel: AbstractChannel) -> None:
-        """Take up a fresh channel."""
+    async def on_channel_open(self, channel: AbstractChannel) -> None:
+        """Lets a subclass set up each new channel, after the queues have been declared."""
 
     def restart(self, *_: object) -> None:
-        if self.up.is_set():  # Otherwise it would cut down the connection that is being made.
+        """Makes `run` reconnect, unless it is already doing so."""
+        if self.up.is_set():
             self.up.clear()
             self._lost.set()
 
     async def run(self) -> NoReturn:
+        """Keeps the connection open until cancelled, backing off while the broker is down."""
         wait = wait_random_exponential(0.1, max=2)
         while True:
-            async for trial in AsyncRetrying(
+            async for attempt in AsyncRetrying(
                 retry=retry_if_exception_type(BrokerUnavailable), wait=wait
             ):
-                with trial:
-                    await self._session()
-            self._complain("the connection was lost")
+                with attempt:
+                    await self._connect_until_lost()
+            self._log_outage("the connection was lost")
             await asyncio.sleep(0.1)
 
-    async def _session(self) -> None:
+    async def _connect_until_lost(self) -> None:
+        """Connects, and returns when the connection is lost. Raises BrokerUnavailable."""
         connection = None
         try:
-            # In a task of its own, because aiormq reports some losses by cancelling the caller.
+            # aiormq reports some failures by cancelling its caller, so `_open` gets its own task.
             opening = asyncio.create_task(self._open())
             connection = await opening
             self.up.set()
-            self._complaint = ""
+            self._logged_cause = ""
             await self._lost.wait()
         except (Exception, asyncio.CancelledError) as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            self._complain(str(error) or type(error).__name__)
+            self._log_outage(str(error) or type(error).__name__)
             raise BrokerUnavailable from error
         finally:
             self.up.clear()
@@ -112,25 +126,27 @@ class ReconnectingConnection:
     async def _open(self) -> AbstractConnection:
         connection = await self.broker.connect(self._purpose)
         try:
-            async with asyncio.timeout(3 * TIMEOUT):
-                await self.greet(connection)
+            async with asyncio.timeout(3 * TIMEOUT_SECONDS):
+                await self.on_connect(connection)
                 channel = await connection.channel(on_return_raises=True)
+                # Each channel gets its own event, so an old channel's callbacks cannot set it.
                 lost = self._lost = asyncio.Event()
                 channel.close_callbacks.add(lambda *_: lost.set())
-                underlay = await channel.get_underlay_channel()
-                underlay.on_consumer_cancel_callbacks.add(lambda _: lost.set())
+                aiormq_channel = await channel.get_underlay_channel()
+                aiormq_channel.on_consumer_cancel_callbacks.add(lambda _: lost.set())
                 await self.broker.declare(channel)
-                await self.prepare(channel)
+                await self.on_channel_open(channel)
         except BaseException:
             await _close(connection)
             raise
         return connection
 
-    def _complain(self, cause: str) -> None:
-        if cause != self._complaint:
+    def _log_outage(self, cause: str) -> None:
+        """Logs why the broker is unavailable, unless the previous attempt had the same cause."""
+        if cause != self._logged_cause:
             extra = {"event": "broker_unavailable", "link": self._purpose}
             log.warning("RabbitMQ is unavailable: %s", cause, extra=extra)
-        self._complaint = cause
+        self._logged_cause = cause
 
 
 async def _close(connection: AbstractConnection) -> None:

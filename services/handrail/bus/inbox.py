@@ -1,4 +1,4 @@
-"""Consumes an entrance queue, and acks each message once its handler has dealt with it."""
+"""Consumes the queue of tasks or of interventions."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -22,37 +22,44 @@ PREFETCH = 256
 
 
 class Inbox(ReconnectingConnection):
+    """Passes each message of one queue to `handle`, and acks the message when `handle` returns.
+
+    `store_fingerprint` returns a number that identifies the Redis which this replica uses.
+    """
+
     def __init__(
         self,
         broker: Broker,
-        entrance: str,
+        queue_name: str,
         handle: Callable[[AmqpMessage], Awaitable[None]],
-        mark_of_store: Callable[[], Awaitable[int]],
+        store_fingerprint: Callable[[], Awaitable[int]],
     ) -> None:
-        super().__init__(broker, entrance)
-        self._queue, self._handle = broker.name(entrance), handle
-        self._mark_of_store = mark_of_store
+        super().__init__(broker, queue_name)
+        self._queue = broker.name(queue_name)
+        self._handle = handle
+        self._store_fingerprint = store_fingerprint
         self._handlers: set[asyncio.Task[None]] = set()
         self._draining = False
 
-    async def greet(self, connection: AbstractConnection) -> None:
-        """Two fleets on one queue, each with its own Redis, would both run a task that came twice.
+    async def on_connect(self, connection: AbstractConnection) -> None:
+        """Raises BrokerUnavailable if a fleet with another Redis is using this namespace.
 
-        The broker refuses to declare a queue again with other arguments, and removes this one
-        when its last consumer goes.
+        If two such fleets shared a queue, each could run a task that was delivered twice. So each
+        replica declares the queue `store` with its Redis's fingerprint as an argument. The broker
+        refuses a declaration with other arguments, and deletes `store` when its last consumer goes.
         """
-        marked: FieldTable = {
+        arguments: FieldTable = {
             "x-queue-type": "classic",
             "x-expires": 10_000,
-            "x-max-length": await self._mark_of_store(),
+            "x-max-length": await self._store_fingerprint(),
         }
         channel = await connection.channel()
         try:
             queue = await channel.declare_queue(
-                self.broker.name("store"), durable=True, auto_delete=True, arguments=marked
+                self.broker.name("store"), durable=True, auto_delete=True, arguments=arguments
             )
         except ChannelNotFoundEntity:
-            return  # Its node of a cluster is down, which must not shut the entrance.
+            return  # The cluster node that holds `store` is down. That must not stop consuming.
         except ChannelPreconditionFailed:
             raise BrokerUnavailable(
                 f"services with another Redis use the namespace {self.broker.namespace!r} on it; "
@@ -60,33 +67,39 @@ class Inbox(ReconnectingConnection):
             ) from None
         await queue.consume(_ignore, no_ack=True)
 
-    async def prepare(self, channel: AbstractChannel) -> None:
-        channel.close_callbacks.add(self._abandon)
+    async def on_channel_open(self, channel: AbstractChannel) -> None:
+        channel.close_callbacks.add(self._cancel_handlers)
         await channel.set_qos(PREFETCH)
         queue = await channel.get_queue(self._queue, ensure=False)
         await queue.consume(self._on_delivery)
 
     async def drain(self) -> None:
-        """Finish what has begun. The broker gives the rest to another replica."""
+        """Takes no new messages, and waits up to 5 s for the running handlers.
+
+        The broker later gives the unacked messages to another replica.
+        """
         self._draining = True
         if self._handlers:
             await asyncio.wait(self._handlers, timeout=5)
 
-    def _abandon(self, *_: object) -> None:
-        """The messages in hand come again. One without an id would be taken once for each copy."""
+    def _cancel_handlers(self, *_: object) -> None:
+        """Cancels the running handlers when the channel closes.
+
+        The broker delivers their messages again, and a message with no id would be accepted twice.
+        """
         for handler in self._handlers:
             handler.cancel()
 
     async def _on_delivery(self, amqp_message: AmqpMessage) -> None:
         if not self._draining:
-            # In a task of our own, which `drain` can wait for.
+            # The handler runs in a separate task, so that `drain` can wait for it.
             handler = asyncio.create_task(self._handle_and_ack(amqp_message))
             self._handlers.add(handler)
             handler.add_done_callback(self._handlers.discard)
 
     async def _handle_and_ack(self, amqp_message: AmqpMessage) -> None:
         await self._handle(amqp_message)
-        # If the channel has gone, the message comes again, and handlers expect that.
+        # If the channel has closed, the broker delivers the message again. Handlers expect that.
         with suppress(AMQPError, ChannelInvalidStateError, OSError):
             await amqp_message.ack()
 

@@ -1,4 +1,4 @@
-"""Everything that a service sends to the broker."""
+"""Publishes events, replies, dead letters and wakeups to the broker."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from pamqp.commands import Basic
 
 from handrail.bus.connection import (
     QUEUES,
-    TIMEOUT,
+    TIMEOUT_SECONDS,
     Broker,
     BrokerUnavailable,
     ReconnectingConnection,
@@ -26,18 +26,19 @@ from handrail.util.text import shorten
 
 log = logging.getLogger(__name__)
 
-CONNECTING = 1.0  # A worker that has just started can finish a task before it is connected.
+# How long a publish waits for the connection. A new worker can finish a task before it connects.
+CONNECT_WAIT_SECONDS = 1.0
 
 
 class QueueRefused(BrokerUnavailable):
     """The broker is up, but a queue did not take a message, most likely because it is full.
 
-    Any other queue that the message was routed to has it.
+    Any other queue that the message was routed to did receive it.
     """
 
 
 class RejectedCopy(Struct, frozen=True):
-    """A message for the queue `rejected`, in a form that can be stored."""
+    """Holds a dead letter for the queue `rejected`, in a form that the outbox can store."""
 
     body: bytes
     headers: dict[str, str]
@@ -46,98 +47,114 @@ class RejectedCopy(Struct, frozen=True):
     timestamp: datetime | None
 
     @classmethod
-    def of(cls, amqp_message: AmqpMessage, reason: str, detail: str, seal: str) -> Self:
+    def of(cls, amqp_message: AmqpMessage, reason: str, detail: str, signature: str) -> Self:
         headers = {
             "x-handrail-reason": reason,
             "x-handrail-detail": shorten(detail, 1000),
             "x-handrail-exchange": amqp_message.exchange or "",
             "x-handrail-message-id": amqp_message.message_id or "",
             "x-handrail-user": amqp_message.user_id or "",
-            "x-handrail-seal": seal,
+            "x-handrail-seal": signature,  # The code calls the seal a signature.
         }
         return cls(
-            amqp_message.body,
-            headers,
-            amqp_message.correlation_id,
-            amqp_message.reply_to,
-            amqp_message.timestamp,
+            body=amqp_message.body,
+            headers=headers,
+            correlation_id=amqp_message.correlation_id,
+            reply_to=amqp_message.reply_to,
+            timestamp=amqp_message.timestamp,
         )
 
 
 class Publisher(ReconnectingConnection):
+    """Publishes messages and waits for the broker to confirm each one.
+
+    A message that is not confirmed raises BrokerUnavailable, unless it is a wakeup.
+    """
+
     def __init__(self, broker: Broker) -> None:
         super().__init__(broker, "publisher")
         self._channel: aiormq.Channel
-        self._turns = 0
-        self._has_turns = asyncio.Event()
+        self._unannounced = 0  # How many runnable tasks the next wakeup will announce.
+        self._has_unannounced = asyncio.Event()
 
-    async def prepare(self, channel: AbstractChannel) -> None:
+    async def on_channel_open(self, channel: AbstractChannel) -> None:
         self._channel = cast(aiormq.Channel, await channel.get_underlay_channel())
 
     async def announce(self, topic: str, body: bytes, message_id: str) -> None:
-        await self._publish(self.broker.name("events"), topic, body, _json(message_id))
+        """Publishes a message to the `events` exchange."""
+        await self._publish(self.broker.name("events"), topic, body, _json_properties(message_id))
 
     async def reply(
         self, queue: str, body: bytes, message_id: str | None, correlation_id: str | None
     ) -> None:
-        # Or a sender could write, through Handrail, to queues that its own user may not.
+        """Sends a reply to the queue that a sender named, unless that is one of Handrail's own."""
+        # A sender could otherwise use `reply_to` to write to a queue that its broker user may not.
         if queue in map(self.broker.name, QUEUES):
             log.warning(
                 "reply_to names %s, so no reply is sent", queue, extra={"event": "no_reply"}
             )
             return
-        await self._publish("", queue, body, _json(message_id, correlation_id))
+        await self._publish("", queue, body, _json_properties(message_id, correlation_id))
 
     async def keep_rejected(self, copy: RejectedCopy) -> None:
-        # Under a new id, because aiormq tells returned messages apart by theirs.
-        marks = _json(None, copy.correlation_id)
-        marks.reply_to, marks.timestamp = copy.reply_to, copy.timestamp
-        marks.headers = dict(copy.headers)
+        """Publishes a dead letter to the queue `rejected`."""
+        # The copy gets a new message id, because aiormq tells returned messages apart by their ids.
+        properties = _json_properties(None, copy.correlation_id)
+        properties.reply_to = copy.reply_to
+        properties.timestamp = copy.timestamp
+        properties.headers = dict(copy.headers)
         try:
-            await self._publish("", self.broker.name("rejected"), copy.body, marks, mandatory=True)
+            await self._publish(
+                "", self.broker.name("rejected"), copy.body, properties, mandatory=True
+            )
         except QueueRefused:
             raise
         except BrokerUnavailable:
-            self.restart()  # Declares the queue again, in case it was deleted.
+            self.restart()  # Reconnecting declares the queue again, in case it was deleted.
             raise
 
     def announce_runnable(self, count: int) -> None:
-        """Tell workers that this many tasks became runnable. If that is lost, they find out."""
+        """Schedules a wakeup that tells workers that `count` tasks became runnable.
+
+        A lost wakeup only delays the tasks, because workers also poll Redis.
+        """
         if count:
-            self._turns += count
-            self._has_turns.set()
+            self._unannounced += count
+            self._has_unannounced.set()
 
     async def send_wakeups(self) -> NoReturn:
-        """Turns that come up while one message is under way share the next."""
+        """Sends the scheduled wakeups. Those scheduled during a publish share the next message."""
         while True:
-            await self._has_turns.wait()
+            await self._has_unannounced.wait()
             await self.flush_turns()
 
     async def flush_turns(self) -> None:
-        self._has_turns.clear()
-        turns, self._turns = self._turns, 0
-        if turns:
+        """Sends one wakeup for all the tasks that have not been announced yet."""
+        self._has_unannounced.clear()
+        count, self._unannounced = self._unannounced, 0
+        if count:
             with suppress(BrokerUnavailable):
-                await self._publish("", self.broker.name("work"), encode(turns), Basic.Properties())
+                await self._publish("", self.broker.name("work"), encode(count), Basic.Properties())
 
     async def _publish(
         self,
         exchange: str,
-        key: str,
+        routing_key: str,
         body: bytes,
         properties: Basic.Properties,
         mandatory: bool = False,
     ) -> None:
         try:
             if not self.up.is_set():
-                await asyncio.wait_for(self.up.wait(), CONNECTING)
-            async with asyncio.timeout(TIMEOUT):
-                # The confirm is still awaited. aio-pika would also wait for the socket, under
-                # a lock, and so send one message in every few turns of a busy loop.
+                await asyncio.wait_for(self.up.wait(), CONNECT_WAIT_SECONDS)
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                # With `wait=False`, aiormq still waits for the broker's confirm. aio-pika's publish
+                # would also wait for the socket while it holds a lock, so a busy event loop would
+                # send only one message every few iterations.
                 await self._channel.basic_publish(
                     body,
                     exchange=exchange,
-                    routing_key=key,
+                    routing_key=routing_key,
                     properties=properties,
                     mandatory=mandatory,
                     wait=False,
@@ -146,11 +163,11 @@ class Publisher(ReconnectingConnection):
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             if isinstance(error, DeliveryError) and isinstance(error.frame, Basic.Nack):
-                raise QueueRefused(key) from error
+                raise QueueRefused(routing_key) from error
             raise BrokerUnavailable(repr(error)) from error
 
 
-def _json(message_id: str | None, correlation_id: str | None = None) -> Basic.Properties:
+def _json_properties(message_id: str | None, correlation_id: str | None = None) -> Basic.Properties:
     return Basic.Properties(
         content_type="application/json",
         delivery_mode=DeliveryMode.PERSISTENT.value,

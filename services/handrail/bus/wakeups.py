@@ -1,4 +1,4 @@
-"""A worker's ear on the work queue, whose messages each say how many tasks became runnable."""
+"""Receives wakeups from the work queue. Each wakeup says how many tasks became runnable."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,54 +7,58 @@ from typing import NoReturn
 from aio_pika.abc import AbstractChannel, AbstractIncomingMessage, AbstractQueue
 from pamqp.common import FieldTable
 
-from handrail.bus.connection import TIMEOUT, Broker, ReconnectingConnection
+from handrail.bus.connection import TIMEOUT_SECONDS, Broker, ReconnectingConnection
 
-# Turns are hints. They need no replicas, and the oldest may be dropped. Only workers declare their
-# queue, because in a cluster that fails while the queue's node is down.
-_HINTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1000}
+# Wakeups are only hints, so their queue is not replicated and may drop the oldest. Only workers
+# declare the queue, because in a cluster the declaration fails while the queue's node is down.
+_WORK_QUEUE_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1000}
 
 
 class WakeupListener(ReconnectingConnection):
-    """Turns need no acks, so no broker timeout or delivery limit can touch a long task."""
+    """Calls `on_wakeup` with the number of tasks that each wakeup announces.
+
+    Wakeups are never acked, so the broker's timeouts and delivery limits cannot affect a long task.
+    """
 
     def __init__(self, broker: Broker, on_wakeup: Callable[[int], None]) -> None:
         super().__init__(broker, "work")
         self._on_wakeup = on_wakeup
         self._queue: AbstractQueue | None = None
-        self._consumer: str | None = None
+        self._consumer_tag: str | None = None
         self._wanted = True
         self._changed = asyncio.Event()
 
-    async def prepare(self, channel: AbstractChannel) -> None:
+    async def on_channel_open(self, channel: AbstractChannel) -> None:
         self._queue = await channel.declare_queue(
-            self.broker.name("work"), durable=True, arguments=_HINTS
+            self.broker.name("work"), durable=True, arguments=_WORK_QUEUE_ARGUMENTS
         )
-        self._consumer = None
-        await self._match_wish()
+        self._consumer_tag = None
+        await self._update_consumer()
         self._changed.set()
 
     def listen(self, wanted: bool) -> None:
-        """A full worker stops listening, so that turns go to those with room."""
+        """Turns listening on or off. A full worker stops, so that wakeups go to other workers."""
         if wanted != self._wanted:
             self._wanted = wanted
             self._changed.set()
 
     async def sync_subscription(self) -> NoReturn:
+        """Applies each change that `listen` asks for, and reconnects if that fails."""
         while True:
             await self._changed.wait()
             await self.up.wait()
             self._changed.clear()
-            matching = asyncio.wait_for(self._match_wish(), TIMEOUT)
-            if any(await asyncio.gather(matching, return_exceptions=True)):
+            update = asyncio.wait_for(self._update_consumer(), TIMEOUT_SECONDS)
+            if any(await asyncio.gather(update, return_exceptions=True)):
                 self.restart()
 
-    async def _match_wish(self) -> None:
+    async def _update_consumer(self) -> None:
         assert self._queue
-        if self._wanted and not self._consumer:
-            self._consumer = await self._queue.consume(self._on_message, no_ack=True)
-        elif self._consumer and not self._wanted:
-            await self._queue.cancel(self._consumer)
-            self._consumer = None
+        if self._wanted and not self._consumer_tag:
+            self._consumer_tag = await self._queue.consume(self._on_message, no_ack=True)
+        elif self._consumer_tag and not self._wanted:
+            await self._queue.cancel(self._consumer_tag)
+            self._consumer_tag = None
 
     async def _on_message(self, message: AbstractIncomingMessage) -> None:
         self._on_wakeup(int(message.body) if message.body.isdigit() else 1)

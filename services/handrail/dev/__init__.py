@@ -1,1 +1,1 @@
-"""A private stack on this machine, for the demo, `handrail dev` and the tests."""
+"""Runs Redis, RabbitMQ, a model and the services locally, for `demo`, `dev` and the tests."""

@@ -1,4 +1,4 @@
-"""Files that hold passwords."""
+"""Creates files and directories that only their owner can read, because they hold passwords."""
 
 from pathlib import Path
 
@@ -15,8 +15,8 @@ def private_directory(directory: Path) -> Path:
 
 
 def write_private(file: Path, text: str) -> None:
-    # Renamed into place, so an interruption leaves no half-written file.
-    draft = file.with_name(f"{file.name}.new")
-    draft.touch(mode=0o600)
-    draft.write_text(text)
-    draft.replace(file)
+    # The file is renamed into place, so an interruption cannot leave it half written.
+    temporary = file.with_name(f"{file.name}.new")
+    temporary.touch(mode=0o600)
+    temporary.write_text(text)
+    temporary.replace(file)

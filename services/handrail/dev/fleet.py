@@ -1,4 +1,4 @@
-"""The three services as child processes, on servers that are already running."""
+"""Runs the three services as child processes, on a Redis and RabbitMQ that are already running."""
 
 import secrets
 import sys
@@ -17,6 +17,8 @@ from handrail.engine.auth import tenant_dev_key
 
 @dataclass(frozen=True)
 class Replica:
+    """Holds one running service process and its HTTP port."""
+
     process: Process
     port: int
 
@@ -39,7 +41,7 @@ class Replica:
 
 
 def console_link(url: str, dev_key: str) -> str:
-    """A link that signs in once, and so may be shown where the key may not."""
+    """Returns a sign-in link for the console. It works once, so it is safer to print than a key."""
     headers = {"Authorization": f"Bearer {dev_key}"}
     try:
         reply = httpx.post(f"{url}/ticket", headers=headers, trust_env=False, timeout=30)
@@ -49,7 +51,7 @@ def console_link(url: str, dev_key: str) -> str:
 
 
 class Fleet:
-    """Stops every replica that it started when its `with` block ends."""
+    """Starts replicas of the services, and stops them all when its `with` block ends."""
 
     def __init__(
         self,
@@ -59,7 +61,9 @@ class Fleet:
         redis_url: str,
         env: Mapping[str, str] | None = None,
     ) -> None:
-        self._logs, self._numbers, self._exits = logs, count(1), ExitStack()
+        self._logs = logs
+        self._log_numbers = count(1)
+        self._exits = ExitStack()
         self._processes: list[Process] = []
         self.env = {
             "HANDRAIL_CONFIG": str(config.absolute()),
@@ -76,19 +80,19 @@ class Fleet:
         self._exits.close()
 
     def kill(self) -> None:
-        """End every replica at once, without draining."""
+        """Kills every replica at once, without draining."""
         for process in self._processes:
             process.kill()
 
     def key(self, tenant: str) -> str:
-        """The key that submits, reads, and stands in for any approver of a tenant."""
+        """Returns a tenant's dev key, which can submit, read, and act as any approver."""
         return tenant_dev_key(self.env["HANDRAIL_DEV_KEY"], tenant)
 
     def launch(self, service: str, *flags: str, port: int | None = None) -> Replica:
-        """Start one replica, on `port` if that is free, without waiting for it."""
+        """Starts one replica, on `port` if that is free, and does not wait until it is ready."""
         port = free_port(port)
         command = [sys.executable, "-P", "-m", "handrail", service, "--port", str(port), *flags]
-        log = self._logs / f"{service}-{next(self._numbers)}.log"
+        log = self._logs / f"{service}-{next(self._log_numbers)}.log"
         process = Process(command, log=log, env=self.env, name=service, grace=30)
         self._processes.append(process)
         return Replica(self._exits.enter_context(process), port)

@@ -1,4 +1,4 @@
-"""A small real model on the CPU, served by a private Ollama and cached after its first use."""
+"""Serves a small real model on the CPU with a private Ollama, and caches it after its first use."""
 
 import os
 import re
@@ -32,10 +32,11 @@ _FILES = [
     "tokenizer_config.json",
 ]
 _QUANTISATION = "q4_K_M"
-_PEAK_BYTES = 12e9  # The download, Ollama's copy of it, an F16 conversion and the result.
+# This covers the download, Ollama's copy of it, an F16 conversion and the quantised result.
+_PEAK_DISK_BYTES = 12e9
 
-# Never taken from PATH: how a model is imported differs between Ollama's versions.
 _ADVICE = "Serve a model yourself and pass --model URL, or use --model scripted."
+# These programs are never taken from PATH, because Ollama's versions import a model differently.
 _OLLAMA = Executable("ollama", "ollama 0.24.* cpu*", _ADVICE)
 _QUANTIZE = Executable("llama-quantize", "llama.cpp 9222.* cpu*", _ADVICE)
 
@@ -43,35 +44,35 @@ _QUANTIZE = Executable("llama-quantize", "llama.cpp 9222.* cpu*", _ADVICE)
 @dataclass(frozen=True)
 class ServedModel:
     url: str
-    """The base of its OpenAI-compatible API, ending in /v1."""
+    """The base URL of the model's OpenAI-compatible API, ending in /v1."""
     name: str
 
 
 def is_fetched() -> bool:
-    """Whether `local_model` can start without downloading anything."""
-    return _store().is_dir() and is_installed(_OLLAMA)
+    """Returns True if `local_model` can start without downloading anything."""
+    return _model_directory().is_dir() and is_installed(_OLLAMA)
 
 
 @contextmanager
 def local_model(log_directory: Path) -> Iterator[ServedModel]:
-    """Serve the model on a free loopback port, fetching it first if need be."""
+    """Serves the model on a free loopback port, fetching it first if need be."""
     log_directory = log_directory.absolute()
     install(_OLLAMA)
-    with exclusively(_store(), "fetching the model"):
-        if not _store().is_dir():
+    with exclusively(_model_directory(), "fetching the model"):
+        if not _model_directory().is_dir():
             _fetch(log_directory)
-    with _Ollama(_store(), log_directory).serving() as ollama:
-        # Load the weights now, so that the first task's timeout does not pay for it.
+    with _Ollama(_model_directory(), log_directory).serving() as ollama:
+        # Loading the weights now keeps the loading time out of the first task's timeout.
         ollama.post("/api/generate", model=NAME)
         yield ServedModel(f"{ollama.url}/v1", NAME)
 
 
-def _store() -> Path:
+def _model_directory() -> Path:
     return cache_directory() / "models" / f"{NAME}-{_QUANTISATION}"
 
 
 class _Ollama:
-    """An Ollama with its models, and its home, in `store`."""
+    """Runs a private Ollama that uses `store` as its home and as its model directory."""
 
     def __init__(self, store: Path, log_directory: Path) -> None:
         self.url = f"http://{LOOPBACK}:{free_port()}"
@@ -85,7 +86,7 @@ class _Ollama:
             "OLLAMA_HOST": self.url,
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_KEEP_ALIVE": "-1",
-            # All the model has. Ollama's default is half, and it cuts longer prompts silently.
+            # This is the model's full context. Ollama defaults to half, and truncates silently.
             "OLLAMA_CONTEXT_LENGTH": "8192",
         }
 
@@ -93,15 +94,17 @@ class _Ollama:
     def serving(self) -> Iterator["_Ollama"]:
         self._store.mkdir(parents=True, exist_ok=True)
         with self._run("serve") as server:
-            server.wait_until(self._answers, "accept connections")
+            server.wait_until(self._is_ready, "accept connections")
             yield self
 
     def create(self, source: Path, *options: str) -> None:
+        """Imports the model from `source`, which is a GGUF file or a directory of weights."""
         modelfile = source.parent / "Modelfile"
         modelfile.write_text(f"FROM ./{source.name}\n")
         self._run("create", NAME, "-f", str(modelfile), *options).finish()
 
     def weights(self) -> Path:
+        """Returns the path of the imported model's GGUF file."""
         modelfile = self.post("/api/show", model=NAME).json()["modelfile"]
         return Path(re.findall(r"^FROM (.+)$", modelfile, re.MULTILINE)[0])
 
@@ -119,7 +122,7 @@ class _Ollama:
         command = [str(self._program), action, *arguments]
         return Process(command, log=log, env=self._env, inherit_env=False)
 
-    def _answers(self) -> bool:
+    def _is_ready(self) -> bool:
         try:
             return httpx.get(self.url, trust_env=False).is_success
         except httpx.TransportError:
@@ -127,9 +130,12 @@ class _Ollama:
 
 
 def _fetch(log_directory: Path) -> None:
-    """Build the store aside and move it in whole, so that one which exists is complete."""
-    partial = Path(f"{_store()}.partial")
-    # An interrupted attempt keeps its download; the rest is done again.
+    """Downloads and converts the model.
+
+    The model's directory is built elsewhere and then renamed, so it is complete if it exists.
+    """
+    partial = Path(f"{_model_directory()}.partial")
+    # After an interruption the download is reused, and the conversion starts again.
     download, scratch = partial / "download", partial / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     _require_space(partial)
@@ -152,20 +158,21 @@ def _fetch(log_directory: Path) -> None:
 
         with _Ollama(scratch / "store", log_directory).serving() as ollama:
             ollama.create(corrected)
-        (scratch / "store").rename(_store())
+        (scratch / "store").rename(_model_directory())
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     shutil.rmtree(partial)
-    report(f"The model is cached in {_store()}.")
+    report(f"The model is cached in {_model_directory()}.")
 
 
 def _require_space(partial: Path) -> None:
     downloaded = sum(file.stat().st_size for file in partial.rglob("*"))
     free = shutil.disk_usage(partial.parent).free + downloaded
-    if free < _PEAK_BYTES:
+    if free < _PEAK_DISK_BYTES:
         raise StackError(
-            f"Converting the model needs {_PEAK_BYTES / 1e9:.0f} GB for a few minutes (1 GB stays),"
-            f" and {partial.parent} has {free / 1e9:.1f} GB. Set HANDRAIL_CACHE to a larger disk."
+            f"Converting the model needs {_PEAK_DISK_BYTES / 1e9:.0f} GB for a few minutes "
+            f"(1 GB stays), and {partial.parent} has {free / 1e9:.1f} GB. "
+            "Set HANDRAIL_CACHE to a larger disk."
         )
 
 
@@ -177,8 +184,8 @@ def _download(directory: Path) -> None:
 
     report(f"Downloading {_REPOSITORY} (3.4 GB) ...")
     try:
-        # One by one: the threads of a snapshot download would keep Ctrl-C waiting.
+        # Files are fetched one by one, because the threads of `snapshot_download` delay Ctrl-C.
         for file in _FILES:
             hf_hub_download(_REPOSITORY, file, local_dir=directory)
-    except Exception as error:  # The hub's client, its transports and the disk share no base.
+    except Exception as error:  # Hub, network and disk errors have no narrower base class.
         raise StackError(f"Could not download {_REPOSITORY}: {error}\n{_ADVICE}") from error

@@ -1,4 +1,4 @@
-"""Child processes that never outlive their parent, and ports for them to listen on."""
+"""Runs child processes that never outlive their parent, and finds free ports for them."""
 
 import os
 import random
@@ -17,11 +17,12 @@ import psutil
 
 LOOPBACK = "127.0.0.1"
 
-_BLOCK = 32
-_EPHEMERAL = Path("/proc/sys/net/ipv4/ip_local_port_range")
+_PORTS_PER_BLOCK = 32
+_EPHEMERAL_RANGE_FILE = Path("/proc/sys/net/ipv4/ip_local_port_range")
 
-# Becomes the command, leaving a watcher in its process group. The watcher reads a pipe that only
-# the parent holds, so however the parent ends, SIGKILL included, the group ends with it.
+# This script starts a watcher in its process group, and then execs the command. The watcher reads
+# a pipe that only the parent holds. When the parent ends, even by SIGKILL, the pipe closes and the
+# watcher kills the group.
 _LAUNCHER = """exec 3<&0 </dev/null
 ( { trap '' HUP INT TERM; read -r _ <&3; kill -s KILL 0; } & )
 exec "$@" 3<&-"""
@@ -33,7 +34,7 @@ class StackError(Exception):
 
 def is_free(port: int) -> bool:
     with socket.socket() as probe:
-        # As the servers do: connections lingering from an earlier run do not hold the port.
+        # The servers set this option too, so lingering connections do not make a port busy.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((LOOPBACK, port))
@@ -48,42 +49,49 @@ def accepts_connections(port: int) -> bool:
 
 
 def free_port(preferred: int | None = None) -> int:
-    """`preferred` if it is free on loopback, or else a free port that no other call, in this
-    process or another, is given."""
-    with _choosing:
-        if port := next(filter(is_free, chain([preferred] if preferred else [], _own_ports)), None):
-            return port
+    """Returns `preferred` if it is free on loopback, or else another free port.
+
+    That other port is given to no other caller, in this process or in any other running one.
+    """
+    with _port_lock:
+        for port in chain([preferred] if preferred else [], _own_ports):
+            if is_free(port):
+                return port
     raise StackError(f"Found no free port on {LOOPBACK}.")
 
 
 def _claim_ports() -> Iterator[int]:
-    """Ports from blocks that are this process's for as long as it lives.
+    """Yields ports from blocks that this process reserves until it exits.
 
-    A block is claimed by holding its first port for UDP, which hinders no TCP server.
+    A block is reserved by binding its first port for UDP, which does not hinder a TCP server.
     """
-    # An outgoing connection could take an ephemeral port while its server is down.
-    low, high = map(int, _EPHEMERAL.read_text().split()) if _EPHEMERAL.exists() else (0, 0)
-    starts = list(range(12_000, 32_768, _BLOCK))
+    # Ephemeral ports come last, because an outgoing connection can take one from a stopped server.
+    low = high = 0
+    if _EPHEMERAL_RANGE_FILE.exists():
+        low, high = map(int, _EPHEMERAL_RANGE_FILE.read_text().split())
+    starts = list(range(12_000, 32_768, _PORTS_PER_BLOCK))
     random.SystemRandom().shuffle(starts)
     with ExitStack() as claims:
-        for start in sorted(starts, key=lambda start: low - _BLOCK < start <= high):
+        for start in sorted(starts, key=lambda start: low - _PORTS_PER_BLOCK < start <= high):
             claim = claims.enter_context(socket.socket(type=socket.SOCK_DGRAM))
             try:
                 claim.bind((LOOPBACK, start))
             except OSError:
                 claim.close()
             else:
-                yield from range(start, start + _BLOCK)
+                yield from range(start, start + _PORTS_PER_BLOCK)
 
 
-_own_ports, _choosing = _claim_ports(), threading.Lock()
+_own_ports = _claim_ports()
+_port_lock = threading.Lock()
 
 
 class Process:
-    """A child, started at once, whose output is appended to `log`.
+    """Starts a child process at once, and appends its output to `log`.
 
-    It has its own session, so Ctrl-C reaches only the parent, which stops children in order.
-    `env` is laid over the parent's environment, or replaces it if `inherit_env` is false.
+    The child has its own session, so Ctrl-C reaches only the parent, which stops children in order.
+    `env` is added to the parent's environment, or replaces it if `inherit_env` is false. `grace` is
+    how many seconds `stop` waits between SIGTERM and SIGKILL.
     """
 
     def __init__(
@@ -100,10 +108,10 @@ class Process:
         self.name = name or Path(command[0]).name
         self.log = log
         self._grace = grace
-        self._helpers: set[psutil.Process] = set()
+        self._descendants: set[psutil.Process] = set()
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as output:
-            self._log_start = self._log_read = output.tell()
+            self._log_start = self._log_offset = output.tell()
             self._child = subprocess.Popen(
                 ["/bin/sh", "-c", _LAUNCHER, "handrail", *command],
                 stdin=subprocess.PIPE,
@@ -129,22 +137,25 @@ class Process:
         return self._child.poll() is None
 
     def tail(self, lines: int = 20) -> str:
-        """The end of what this child has written."""
+        """Returns the last lines that this child has written."""
         with self.log.open("rb") as log:
             log.seek(max(self._log_start, self.log.stat().st_size - 8192))
             return "\n".join(log.read().decode(errors="replace").splitlines()[-lines:])
 
     def new_lines(self) -> list[str]:
-        """The whole lines that this child has written since the last call."""
+        """Returns the complete lines that this child has written since the last call."""
         with suppress(FileNotFoundError), self.log.open("rb") as log:
-            log.seek(self._log_read)
+            log.seek(self._log_offset)
             whole, newline, _ = log.read().rpartition(b"\n")
-            self._log_read += len(whole + newline)
+            self._log_offset += len(whole + newline)
             return [line.decode(errors="replace") for line in whole.splitlines()]
         return []
 
     def wait_until(self, condition: Callable[[], object], what: str, timeout: float = 60) -> None:
-        """Poll `condition`. `what` completes "waiting for it to", as in "accept connections"."""
+        """Waits until `condition` is true. Raises StackError on a timeout or if the child exits.
+
+        `what` completes the error message "did not …", as in "accept connections".
+        """
         if not poll(lambda: condition() or not self.alive, timeout):
             raise self._failure(f"did not {what} within {timeout:g} s")
         if not self.alive and not condition():
@@ -155,7 +166,7 @@ class Process:
             raise self._failure(f"died with code {self._child.returncode}")
 
     def finish(self) -> None:
-        """Wait for a child that ends by itself, and raise unless it succeeded."""
+        """Waits for the child to exit by itself. Raises StackError unless it succeeded."""
         try:
             code = self._child.wait()
         finally:
@@ -164,46 +175,46 @@ class Process:
             raise self._failure(f"exited with code {code}")
 
     def stop(self) -> int:
-        """Send SIGTERM, allow the grace period, kill what is left and return the exit code."""
+        """Sends SIGTERM, waits out the grace period, kills what is left, and returns the code."""
         try:
-            self._note_helpers()
-            # To the child alone, which may need its helpers while it winds down.
+            self._record_descendants()
+            # Only the child gets SIGTERM, because it may need its descendants to shut down.
             self._child.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self._child.wait(self._grace)
         finally:
-            # Also reached on a second Ctrl-C, which cuts the grace period short.
+            # This also runs on a second Ctrl-C, which cuts the grace period short.
             code = self.kill()
         return code
 
     def kill(self) -> int:
-        """Send SIGKILL to the whole tree, wait until it is gone and return the exit code."""
-        lifeline = self._child.stdin
-        assert lifeline is not None
-        # Only once: afterwards the group's number may be someone else's.
-        if not lifeline.closed:
-            self._note_helpers()
+        """Kills the child and its descendants, waits for them, and returns the exit code."""
+        watcher_pipe = self._child.stdin
+        assert watcher_pipe is not None
+        # The group is killed only once, because afterwards its id may belong to other processes.
+        if not watcher_pipe.closed:
+            self._record_descendants()
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
-            lifeline.close()
-        for helper in self._helpers:
+            watcher_pipe.close()
+        for descendant in self._descendants:
             with suppress(psutil.Error):
-                helper.kill()
-        poll(lambda: not any(map(is_running, self._helpers)), timeout=5)
+                descendant.kill()
+        poll(lambda: not any(map(is_running, self._descendants)), timeout=5)
         return self._child.wait()
 
-    def _note_helpers(self) -> None:
-        # Erlang's helpers leave the process group, and cannot be traced once their parent is gone.
+    def _record_descendants(self) -> None:
+        # Erlang's subprocesses leave the process group, and cannot be found once the child is gone.
         if self.alive:
             with suppress(psutil.Error):
-                self._helpers.update(psutil.Process(self.pid).children(recursive=True))
+                self._descendants.update(psutil.Process(self.pid).children(recursive=True))
 
     def _failure(self, problem: str) -> StackError:
         return StackError(f"{self.name} {problem}. The end of {self.log}:\n{self.tail()}")
 
 
 def is_running(process: psutil.Process) -> bool:
-    """Zombies do not count: in a container, nothing may ever reap an orphan."""
+    """Returns True if the process is alive and not a zombie, which a container may never reap."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -211,7 +222,7 @@ def is_running(process: psutil.Process) -> bool:
 
 
 def poll(condition: Callable[[], object], timeout: float) -> bool:
-    """Whether `condition` came true within `timeout` seconds."""
+    """Returns True if `condition` comes true within `timeout` seconds."""
     deadline = time.monotonic() + timeout
     while not condition():
         if time.monotonic() > deadline:

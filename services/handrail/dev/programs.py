@@ -1,4 +1,4 @@
-"""Find a program on PATH, or install it from conda-forge into the user's cache."""
+"""Finds a program on PATH, or installs it from conda-forge into the user's cache."""
 
 import asyncio
 import os
@@ -20,20 +20,22 @@ CHANNEL = "conda-forge"
 
 @dataclass(frozen=True)
 class Executable:
+    """Describes a program that the local stack runs, and how to install it."""
+
     executable: str
     spec: str
-    """The conda-forge package, held to the series that is tested."""
+    """The conda-forge package and its tested versions, such as `redis-server 8.*`."""
     advice: str
-    """What the user can do when it cannot be installed."""
+    """What the user can do when the package cannot be installed."""
 
     @property
     def variable(self) -> str:
-        """Names another build to run, such as HANDRAIL_REDIS_SERVER=valkey-server."""
+        """Returns the variable that selects another build, such as HANDRAIL_REDIS_SERVER."""
         return "HANDRAIL_" + self.executable.upper().replace("-", "_")
 
     @property
     def prefix(self) -> Path:
-        # Named after the spec, so that moving to another series installs afresh.
+        """Returns the install directory. Its name includes `spec`, so a new spec installs again."""
         return cache_directory() / "programs" / re.sub(r"\W+", "-", self.spec).strip("-")
 
 
@@ -69,14 +71,14 @@ def missing_package(package: str, action: str, advice: str) -> StackError:
 
 
 @contextmanager
-def exclusively(path: Path, doing: str) -> Iterator[None]:
-    """Be the only process at work on `path`, saying so if that means waiting."""
+def exclusively(path: Path, activity: str) -> Iterator[None]:
+    """Holds a lock on `path` against other processes, and tells the user if it has to wait."""
     lock = filelock.FileLock(f"{path}.lock")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except filelock.Timeout:
-        report(f"Waiting for another process to finish {doing} ...")
+        report(f"Waiting for another process to finish {activity} ...")
         lock.acquire()
     except OSError as error:
         raise StackError(f"{error}. Set HANDRAIL_CACHE to a directory you can write to.") from error
@@ -87,11 +89,11 @@ def exclusively(path: Path, doing: str) -> Iterator[None]:
 
 
 def find(program: Executable) -> Path:
-    """The program that its variable names, the one on PATH, or else the cache's copy."""
-    return _chosen(program) or _on_path(program.executable) or install(program)
+    """Returns a program's path: from its variable, or else from PATH, or else from the cache."""
+    return _from_variable(program) or _on_path(program.executable) or install(program)
 
 
-def _chosen(program: Executable) -> Path | None:
+def _from_variable(program: Executable) -> Path | None:
     chosen = os.environ.get(program.variable)
     if chosen and not _on_path(chosen):
         raise StackError(f"{program.variable} is {chosen}, which is not a program.")
@@ -108,15 +110,15 @@ def is_installed(program: Executable, prefix: Path | None = None) -> bool:
 
 
 def install(program: Executable, prefix: Path | None = None) -> Path:
-    """The executable in `prefix` (by default in the cache), installed first if need be."""
+    """Returns the program's path in `prefix` or the cache, installing it first if need be."""
     if os.name != "posix":
         raise StackError("The local stack needs Linux or macOS. On Windows, run it under WSL 2.")
     prefix = prefix or program.prefix
     if not is_installed(program, prefix):
         with exclusively(prefix, f"installing {program.executable}"):
             if not is_installed(program, prefix):
-                # Packages record their prefix, so they cannot be built aside and moved in.
-                # Instead the marker comes last, and a prefix without it is thrown away.
+                # Conda packages record their prefix, so they cannot be installed elsewhere and
+                # renamed. Instead `.complete` is written last, and a prefix without it is deleted.
                 shutil.rmtree(prefix, ignore_errors=True)
                 asyncio.run(_download(program, prefix))
                 (prefix / ".complete").touch()
@@ -164,7 +166,7 @@ def _no_build(program: Executable, platform: str) -> StackError:
 
 @dataclass(frozen=True)
 class RabbitInstall:
-    """What it takes to boot RabbitMQ without its start scripts.
+    """Holds the paths that are needed to boot RabbitMQ without its start scripts.
 
     Debian's script switches to the rabbitmq user or refuses to run, and the upstream ones read
     /etc/rabbitmq and break on a path with a space. All they do in the end is run `erl`.
@@ -176,19 +178,21 @@ class RabbitInstall:
 
 
 def find_rabbitmq() -> RabbitInstall:
-    if chosen := _chosen(RABBITMQ):
-        if found := _behind(chosen):
+    """Finds RabbitMQ as `find` does, but passes over one on PATH that lacks plugins or Erlang."""
+    if chosen := _from_variable(RABBITMQ):
+        if found := _install_of(chosen):
             return found
         raise StackError(f"Found no RabbitMQ plugins, or no erl and epmd, for {chosen}.")
     on_path = _on_path(RABBITMQ.executable)
-    found = (on_path and _behind(on_path)) or _behind(install(RABBITMQ))
+    found = (on_path and _install_of(on_path)) or _install_of(install(RABBITMQ))
     if not found:
         raise StackError(f"The RabbitMQ in {RABBITMQ.prefix} is damaged. Delete it and try again.")
     return found
 
 
-def _behind(script: Path) -> RabbitInstall | None:
-    # Debian and Fedora keep the real script here, behind the wrapper on PATH.
+def _install_of(script: Path) -> RabbitInstall | None:
+    """Returns the installation that a `rabbitmq-server` script belongs to, if it is complete."""
+    # On Debian and Fedora, the script on PATH is a wrapper around this one.
     unwrapped = script.parent.parent / "lib/rabbitmq/bin" / script.name
     homes = (candidate.resolve().parent.parent for candidate in (script, unwrapped))
     plugins = next((h / "plugins" for h in homes if any(h.glob("plugins/rabbit_common-*"))), None)

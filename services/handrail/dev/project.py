@@ -1,4 +1,4 @@
-"""What `handrail dev` keeps in a project's `.handrail/`, beside the servers' data."""
+"""Manages the files that `handrail dev` keeps in a project's `.handrail/` directory."""
 
 import json
 import secrets
@@ -11,14 +11,16 @@ from handrail.dev.files import private_directory, write_private
 
 
 class DevDirectory:
+    """Creates a project's `.handrail/` directory, which is private and ignored by Git."""
+
     def __init__(self, project: Path) -> None:
-        self._note = project / DEV_FILE
-        self.path = private_directory(self._note.parent)
+        self._stack_file = project / DEV_FILE
+        self.path = private_directory(self._stack_file.parent)
         self.logs = self.path / "logs"
         write_private(self.path / ".gitignore", "*\n")
 
     def dev_key(self) -> str:
-        """The same on every start, so that a script which was given it goes on working."""
+        """Returns the dev key. It is stored, so scripts that use it still work after a restart."""
         file = self.path / "key"
         if not file.exists():
             write_private(file, secrets.token_hex(16))
@@ -26,9 +28,9 @@ class DevDirectory:
 
     @contextmanager
     def announced(self, stack: Mapping[str, object]) -> Iterator[None]:
-        """Let `find_dev_stack` find the stack while it runs."""
+        """Writes the file that `find_dev_stack` reads, and deletes it when the block ends."""
         try:
-            write_private(self._note, json.dumps(stack, indent=2))
+            write_private(self._stack_file, json.dumps(stack, indent=2))
             yield
         finally:
-            self._note.unlink(missing_ok=True)
+            self._stack_file.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from handrail.dev.processes import LOOPBACK, Process, accepts_connections, free_
 
 @contextmanager
 def python_server(module: str, *arguments: str | Path, logs: Path) -> Iterator[str]:
-    """Run `python -m MODULE PORT ARGUMENTS`, and give its URL once it listens."""
+    """Runs `python -m MODULE PORT ARGUMENTS`, and yields its URL once it listens."""
     port = free_port()
     command = [sys.executable, "-P", "-m", module, str(port), *arguments]
     with Process(command, log=logs / f"{module}.log", name=module, grace=1) as server:

@@ -1,14 +1,14 @@
-"""The configuration files of the local Redis and RabbitMQ."""
+"""Builds the configuration files of the local Redis and RabbitMQ."""
 
 import json
 from collections.abc import Mapping
 
-# rabbitmq.conf has no name for these and refuses to boot on an unknown one.
+# These settings go in advanced.config. RabbitMQ refuses to boot if they are in rabbitmq.conf.
 _ADVANCED_SETTINGS = {"channel_tick_interval"}
 
 
 def redis_conf(address: str, port: int, password: str) -> str:
-    """Every acknowledged write is on disk, and nothing is ever evicted."""
+    """Returns a redis.conf that puts every acknowledged write on disk and evicts nothing."""
     return (
         f"bind {address}\n"
         f"port {port}\n"
@@ -21,11 +21,16 @@ def redis_conf(address: str, port: int, password: str) -> str:
 
 
 def rabbit_files(passwords: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
-    """File contents by name. `settings` must point `load_definitions` at definitions.json."""
+    """Returns the contents of RabbitMQ's configuration files, by file name.
+
+    `settings` must point `load_definitions` at definitions.json.
+    """
     # A node that loads definitions creates no guest user.
     definitions = {
         "vhosts": [{"name": "/"}],
-        "users": [{"name": user, "password": word, "tags": ""} for user, word in passwords.items()],
+        "users": [
+            {"name": user, "password": password, "tags": ""} for user, password in passwords.items()
+        ],
         "permissions": [
             {"user": user, "vhost": "/", "configure": ".*", "write": ".*", "read": ".*"}
             for user in passwords

@@ -1,4 +1,4 @@
-"""A private Redis and RabbitMQ: loopback only, random passwords, data in one directory."""
+"""Runs a private Redis and RabbitMQ on loopback, with random passwords and one data directory."""
 
 import json
 import os
@@ -30,7 +30,7 @@ RABBIT_USER = "handrail"
 
 
 def redis_answers(url: str) -> bool:
-    """True once Redis has loaded its data."""
+    """Returns True once Redis answers, which it does after it has loaded its data."""
     try:
         with redis.Redis.from_url(url, socket_timeout=1) as client:
             return bool(client.ping())
@@ -39,7 +39,7 @@ def redis_answers(url: str) -> bool:
 
 
 def rabbit_answers(port: int) -> bool:
-    """True once RabbitMQ speaks AMQP, which is the last step of its boot."""
+    """Returns True once RabbitMQ speaks AMQP, which is the last step of its boot."""
     try:
         with socket.create_connection((LOOPBACK, port), timeout=1) as connection:
             connection.sendall(b"AMQP\x00\x00\x09\x01")
@@ -49,7 +49,7 @@ def rabbit_answers(port: int) -> bool:
 
 
 class _Server(ABC):
-    """A server that keeps its data, ports and passwords in `directory`."""
+    """Runs a server that keeps its data, ports and passwords in `directory`."""
 
     def __init__(self, directory: Path, ports: Iterable[str], passwords: Iterable[str]) -> None:
         self.directory = private_directory(directory)
@@ -77,7 +77,7 @@ class _Server(ABC):
         self._processes[-1].require_alive()
 
     def start(self) -> None:
-        """Start, unless already running, and return once clients can connect."""
+        """Starts the server unless it is running, and returns once clients can connect."""
         _start_together(self)
 
     def stop(self) -> None:
@@ -94,18 +94,19 @@ class _Server(ABC):
     def _launch(self) -> None: ...
 
     @abstractmethod
-    def _answers(self) -> bool: ...
+    def _is_ready(self) -> bool: ...
 
     def _write(self, name: str, text: str) -> None:
         write_private(self.directory / name, text)
 
 
 class RedisServer(_Server):
-    """`settings` are extra redis.conf lines, which win over the usual ones."""
+    """Runs Redis. `settings` are extra lines of redis.conf, which override the defaults."""
 
     def __init__(self, directory: Path, *settings: str) -> None:
         super().__init__(directory, ports=["redis"], passwords=["default"])
-        self.port, self.password = self._ports["redis"], self._passwords["default"]
+        self.port = self._ports["redis"]
+        self.password = self._passwords["default"]
         self.settings = list(settings)
 
     @property
@@ -123,15 +124,15 @@ class RedisServer(_Server):
         # Redis will not start under a locale that is not installed.
         self._processes.append(Process(command, log=log, env={"LC_ALL": "C"}, cwd=self.directory))
 
-    def _answers(self) -> bool:
+    def _is_ready(self) -> bool:
         return redis_answers(self.url)
 
 
 class RabbitServer(_Server):
-    """`settings` are extra rabbitmq.conf lines; `users` get full access to the default vhost.
+    """Runs RabbitMQ. Each of the `users` gets full access to the default vhost.
 
-    `channel_tick_interval`, which is how often `consumer_timeout` is checked, may be given as a
-    setting too. Both are in milliseconds.
+    `settings` are extra lines of rabbitmq.conf. They may also include `channel_tick_interval`,
+    which is how often `consumer_timeout` is checked. Both of those are in milliseconds.
     """
 
     def __init__(
@@ -149,17 +150,17 @@ class RabbitServer(_Server):
         return f"amqp://{login}@{LOOPBACK}:{self._ports['amqp']}/"
 
     def kill(self) -> None:
-        # RabbitMQ saves its register of quorum queues a second after a declaration. Killed before
-        # that, it comes back with the queue empty and refusing publishes, confirms or not.
+        # RabbitMQ saves its registry of quorum queues a second after a queue is declared. If it is
+        # killed sooner, that queue loses even confirmed messages and refuses new ones.
         try:
-            poll(lambda: not self.alive or self._queue_register_is_saved(), timeout=3)
+            poll(lambda: not self.alive or self._queue_registry_is_saved(), timeout=3)
         finally:
             super().kill()
 
-    def _queue_register_is_saved(self) -> bool:
+    def _queue_registry_is_saved(self) -> bool:
         # Bytes 8 to 11 of a DETS file are zero while it has unsaved changes.
-        registers = self.directory.glob("data/*/quorum/*/names.dets")
-        return all(register.read_bytes()[8:12] != bytes(4) for register in registers)
+        registries = self.directory.glob("data/*/quorum/*/names.dets")
+        return all(registry.read_bytes()[8:12] != bytes(4) for registry in registries)
 
     def _launch(self) -> None:
         install = programs.find_rabbitmq()
@@ -173,8 +174,8 @@ class RabbitServer(_Server):
             )
             return self._processes[-1]
 
-        # Left to itself, Erlang starts epmd as a daemon that stays for ever.
-        run("epmd", install.epmd).wait_until(self._epmd_answers, "accept connections")
+        # Erlang would otherwise start epmd as a daemon, which would outlive the local stack.
+        run("epmd", install.epmd).wait_until(self._epmd_is_ready, "accept connections")
         run(
             "rabbitmq",
             install.erl,
@@ -187,7 +188,7 @@ class RabbitServer(_Server):
     def _write_configuration(self) -> None:
         settings = {
             "listeners.tcp.default": f"{LOOPBACK}:{self._ports['amqp']}",
-            # Relative, because this file's syntax cannot express every path.
+            # The path is relative, because rabbitmq.conf's syntax cannot express every path.
             "load_definitions": "definitions.json",
             **self._settings,
         }
@@ -196,7 +197,7 @@ class RabbitServer(_Server):
         self._write(".erlang.cookie", secrets.token_hex(16))
 
     def _environment(self, install: programs.RabbitInstall) -> dict[str, str]:
-        """Built from nothing, so that the user's own RabbitMQ settings have no effect."""
+        """Returns RabbitMQ's whole environment, which leaves out the user's RabbitMQ settings."""
         return {
             "PATH": f"{install.erl.parent}:{os.environ.get('PATH', os.defpath)}",
             "HOME": str(self.directory),
@@ -204,11 +205,11 @@ class RabbitServer(_Server):
             "ERL_EPMD_ADDRESS": LOOPBACK,
             "ERL_EPMD_PORT": str(self._ports["epmd"]),
             "ERL_CRASH_DUMP_SECONDS": "0",
-            # Here and not on the command line, so that they also bind the short-lived nodes
-            # RabbitMQ starts. Busy-waiting schedulers would take CPU from the workers.
+            # Unlike command-line flags, these also apply to the short-lived nodes that RabbitMQ
+            # starts. The `+sbwt` flags stop Erlang's busy-waiting from taking CPU from the workers.
             "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} "
             "+fnu +sbwt none +sbwtdcpu none +sbwtdio none",
-            # The data belongs to the node's name, so that must not follow the host's.
+            # RabbitMQ stores its data by node name, so the name must not change with the host name.
             "RABBITMQ_NODENAME": "handrail@localhost",
             "RABBITMQ_DIST_PORT": str(self._ports["distribution"]),
             "RABBITMQ_LOGS": "-",
@@ -222,10 +223,10 @@ class RabbitServer(_Server):
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.directory / "enabled_plugins"),
         }
 
-    def _epmd_answers(self) -> bool:
+    def _epmd_is_ready(self) -> bool:
         return accepts_connections(self._ports["epmd"])
 
-    def _answers(self) -> bool:
+    def _is_ready(self) -> bool:
         return rabbit_answers(self._ports["amqp"])
 
 
@@ -247,7 +248,7 @@ class Servers:
 def local_servers(
     directory: Path, rabbit_settings: Mapping[str, str] | None = None, users: Iterable[str] = ()
 ) -> Iterator[Servers]:
-    """Run both servers on the data in `directory`, which is kept afterwards."""
+    """Runs both servers on the data in `directory`, which is kept afterwards."""
     directory = private_directory(directory)
     with ExitStack() as stack:
         try:
@@ -268,12 +269,13 @@ def local_servers(
 
 
 def _start_together(*servers: _Server) -> None:
+    """Starts the stopped servers in parallel and waits for all. On failure, kills those started."""
     with ExitStack() as on_failure:
         for server in servers:
             if not server.alive:
-                server.kill()  # A server that died by itself leaves its helpers.
+                server.kill()  # A server that crashed can leave processes such as epmd behind.
                 on_failure.callback(server.kill)
                 server._launch()
         for server in servers:
-            server._processes[-1].wait_until(server._answers, "accept connections", timeout=120)
+            server._processes[-1].wait_until(server._is_ready, "accept connections", timeout=120)
         on_failure.pop_all()

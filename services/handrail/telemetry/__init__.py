@@ -1,1 +1,1 @@
-"""Logs, metrics and traces. None holds what a task is about, unless traces are asked to."""
+"""Produces logs, metrics and traces. Only traces can hold a task's content, and only on request."""

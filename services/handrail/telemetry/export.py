@@ -1,4 +1,4 @@
-"""Turns tracing on, if the standard variables ask for it."""
+"""Turns tracing on if the standard `OTEL_` environment variables ask for it."""
 
 import logging
 import os
@@ -12,15 +12,16 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def traces_exported(service: str) -> Iterator[None]:
-    """What is still buffered is sent when the block ends."""
-    if not _wanted():
+    """Exports spans while the block runs, and flushes the buffered spans when it ends."""
+    if not _tracing_is_on():
         yield
         return
     from handrail.telemetry.otlp import Otlp
 
     try:
         sink = Otlp(service)
-    except Exception as error:  # These variables are often set for a whole cluster.
+    except Exception as error:
+        # `OTEL_` variables are often set for a whole cluster, so a bad one must not stop a service.
         log.error("no traces are sent: %s", error, extra={"event": "tracing_refused"})
         yield
         return
@@ -29,12 +30,12 @@ def traces_exported(service: str) -> Iterator[None]:
 
 
 def setting(*names: str) -> str:
-    """The first of these `OTEL_` variables that is not empty."""
+    """Returns the value of the first variable `OTEL_<name>` that is not empty, if there is one."""
     return next(filter(None, (os.environ.get(f"OTEL_{name}", "").strip() for name in names)), "")
 
 
-def _wanted() -> bool:
-    asked = setting(
+def _tracing_is_on() -> bool:
+    exporter_or_endpoint = setting(
         "TRACES_EXPORTER", "EXPORTER_OTLP_TRACES_ENDPOINT", "EXPORTER_OTLP_ENDPOINT"
     ).lower()
-    return asked not in ("", "none") and setting("SDK_DISABLED").lower() != "true"
+    return exporter_or_endpoint not in ("", "none") and setting("SDK_DISABLED").lower() != "true"

@@ -1,4 +1,4 @@
-"""What `/metrics` reports. Every label comes from a fixed set or from the configuration."""
+"""Defines the Prometheus metrics. Label values come from a fixed set or from the configuration."""
 
 from functools import cache
 
@@ -11,7 +11,7 @@ SUBMISSIONS = Counter("handrail_submissions", "Task messages, by what became of 
 FINISHED = Counter("handrail_tasks_finished", "Tasks that ended.", ["status"])
 VERDICTS = Counter("handrail_interventions", "Verdicts given.", ["type", "result"])
 DECISIONS = Counter("handrail_decisions", "Commits that workers tried.")
-CONFLICTS = Counter("handrail_commit_conflicts", "Those that met a state they did not expect.")
+CONFLICTS = Counter("handrail_commit_conflicts", "Commits that met an unexpected state.")
 COST = Counter("handrail_cost", "What calls cost, by model or tool.", ["kind", "name"])
 LEASES_LOST = Counter("handrail_leases_lost", "Tasks that were taken from this worker.")
 THROTTLED = Counter("handrail_throttled", "Calls that were held back at a gate.", ["why"])
@@ -21,21 +21,25 @@ RELOADS = Counter("handrail_config_reloads", "Changes of the configuration.", ["
 WRONG_KEYS = Counter("handrail_wrong_keys", "Wrong API keys and console sign-ins.", ["result"])
 RUNNING = Gauge("handrail_tasks_running", "Tasks that this worker holds.")
 
-_KINDS, _RESULTS = ("model", "tool"), ("succeeded", "failed")
+_KINDS = ("model", "tool")
+_RESULTS = ("succeeded", "failed")
 _BUCKETS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120)
 _steps = Counter("handrail_steps", "Attempts at a model or tool call.", ["kind", "result"])
-_seconds = Histogram("handrail_step_seconds", "How long they took.", ["kind"], buckets=_BUCKETS)
+_seconds = Histogram(
+    "handrail_step_seconds", "How long model and tool calls took.", ["kind"], buckets=_BUCKETS
+)
 _tokens = Counter("handrail_tokens", "Tokens to and from models.", ["model", "direction"])
 STEPS = {(kind, result): _steps.labels(kind, result) for kind in _KINDS for result in _RESULTS}
 STEP_SECONDS = {kind: _seconds.labels(kind) for kind in _KINDS}
 
-# Of the whole namespace, and so the same from every replica.
+# These gauges describe the whole fleet, so every replica reports the same values.
 FLEET_GAUGES = {
     name: Gauge(f"handrail_{name}", meaning)
     for name, meaning in {
         "demand": "Tasks that run, or could if a worker had a free slot.",
         "capacity": "The slots of all live workers.",
         "open_requests": "Tasks that wait for a person.",
+        # The code calls a letter an outbox message.
         "outbox_letters": "Results that the broker has not confirmed yet.",
         "redis_memory_ratio": "The share of its memory that Redis uses.",
     }.items()

@@ -1,4 +1,7 @@
-"""The spans that follow from the journal. Whoever commits their last event sends them."""
+"""Builds spans from journal events, for stretches of a task that no single process sees whole.
+
+The replica that commits the event which ends such a span sends it, with an earlier start time.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -13,8 +16,8 @@ from handrail.util.time import Instant
 
 log = logging.getLogger(__name__)
 
-_NANOS = 1_000_000
-_NOT_RUN = {
+_NANOS_PER_MILLI = 1_000_000
+_NOT_RUN_MESSAGES = {
     "invalid_arguments": "not run: its arguments do not fit its schema",
     "forbidden": "not run: its own rules forbid these arguments",
     "guard": "not run: its guard did not allow it",
@@ -24,11 +27,12 @@ _NOT_RUN = {
 
 
 def accepted(task: ev.TaskAccepted, exchange: str | None = None) -> None:
-    """`exchange` is where the message came from, if that was the broker."""
+    """Sends the span for accepting a task. `exchange` is given if the task came over AMQP."""
     if (root := spans.root(task)) is None:
         return
-    span, reply_to = root.child("accept", {}), task.reply_to
+    span = root.child("accept", {})
     if exchange:
+        reply_to = task.reply_to
         attributes: spans.Attributes = {
             "messaging.system": "rabbitmq",
             "messaging.operation.type": "process",
@@ -37,25 +41,31 @@ def accepted(task: ev.TaskAccepted, exchange: str | None = None) -> None:
             "messaging.message.conversation_id": reply_to.correlation_id if reply_to else None,
         }
         span = root.child(f"process {exchange}", attributes, "CONSUMER")
-    _end(span, task.at)
+    _backdate_and_end(span, task.at)
 
 
-def claimed(task: TaskState, since: Instant, lapses: int) -> None:
-    """`since` is the time of the last event, so this covers back-off, quotas and the queue."""
+def claimed(task: TaskState, since: Instant, expired_leases: int) -> None:
+    """Sends the span for a task's wait before its claim, and spans for calls that lost a worker.
+
+    `since` is the time of the task's last event, so the wait covers back-off, quotas and queueing.
+    """
     if (root := spans.current()) is None:
         return
     if not task.asking:
-        _end(root.child("wait", {"handrail.lapsed_leases": lapses}), since)
-    for call in task.calls.values() if lapses else ():
-        if call.phase == "running" and call.started:  # Its span went with its worker.
-            span = steps.of_call(root, task, call)
+        _backdate_and_end(root.child("wait", {"handrail.lapsed_leases": expired_leases}), since)
+    if not expired_leases:
+        return
+    for call in task.calls.values():
+        if call.phase == "running" and call.started:  # The lost worker never sent the call's span.
+            span = steps.call_span(root, task, call)
             span.fail("worker_lost", "its worker was lost")
-            _end(span, call.started.at)
+            _backdate_and_end(span, call.started.at)
 
 
 def committed(
     flow: Flow, before: TaskState, after: TaskState, events: Sequence[ev.AnyEvent]
 ) -> None:
+    """Sends the spans that the committed events end, and logs the task's failure if it failed."""
     finished = None if before.finished else after.finished
     if finished and finished.ending.error and finished.ending.status == "failed":
         _log_failure(after.accepted, finished.ending.error)
@@ -63,18 +73,18 @@ def committed(
         return
     for event in events:
         if isinstance(event, ev.Intervened):
-            _intervention(root, event)
-        elif isinstance(event, ev.CallAbandoned) and event.cause in _NOT_RUN:
-            span = steps.of_call(root, after, after.calls[event.call])
-            content.fail(span, after, event.error, event.cause, _NOT_RUN[event.cause])
-            _end(span, event.at)
+            _send_intervention_span(root, event)
+        elif isinstance(event, ev.CallAbandoned) and event.cause in _NOT_RUN_MESSAGES:
+            span = steps.call_span(root, after, after.calls[event.call])
+            content.fail(span, after, event.error, event.cause, _NOT_RUN_MESSAGES[event.cause])
+            _backdate_and_end(span, event.at)
     if before.asking and before.asking != after.asking:
-        _request(root, before.asking, events)
+        _send_request_span(root, before.asking, events)
     if finished:
-        _task(root, flow, after, finished)
+        _send_root_span(root, flow, after, finished)
 
 
-def _intervention(root: Span, event: ev.Intervened) -> None:
+def _send_intervention_span(root: Span, event: ev.Intervened) -> None:
     attributes: spans.Attributes = {
         "handrail.intervention.channel": event.channel,
         "handrail.intervention.decision": event.message.get("decision"),
@@ -83,43 +93,44 @@ def _intervention(root: Span, event: ev.Intervened) -> None:
     span = root.child(f"intervention {event.message.get('intervention_type')}", attributes)
     if not event.applied:
         span.fail(event.reason or "refused", f"refused: {event.reason}")
-    _end(span, event.at)
+    _backdate_and_end(span, event.at)
 
 
-def _request(root: Span, opened: ev.RequestOpened, events: Sequence[ev.AnyEvent]) -> None:
+def _send_request_span(root: Span, opened: ev.RequestOpened, events: Sequence[ev.AnyEvent]) -> None:
     request = opened.request
     span = root.child(f"wait for {request.kind}", {"handrail.request.tool": request.tool})
     if any(isinstance(event, ev.RequestExpired) for event in events):
         span.fail("expired", "nobody answered in time")
-    _end(span, opened.at)
+    _backdate_and_end(span, opened.at)
 
 
-def _task(root: Span, flow: Flow, task: TaskState, finished: ev.TaskFinished) -> None:
-    first, ending = task.accepted, finished.ending
+def _send_root_span(root: Span, flow: Flow, task: TaskState, finished: ev.TaskFinished) -> None:
+    accepted_event = task.accepted
+    ending = finished.ending
     operation = "invoke_workflow" if flow.version else "invoke_agent"
-    root.name = f"{operation} {first.agent}"
+    root.name = f"{operation} {accepted_event.agent}"
     root.attributes = {
         "gen_ai.operation.name": operation,
-        f"gen_ai.{operation.removeprefix('invoke_')}.name": first.agent,
-        "gen_ai.conversation.id": first.conversation,
+        f"gen_ai.{operation.removeprefix('invoke_')}.name": accepted_event.agent,
+        "gen_ai.conversation.id": accepted_event.conversation,
         "handrail.status": ending.status,
         "handrail.outcome": ending.outcome,
         "handrail.step": task.visit.step,
         "handrail.not_undone": len(finished.not_undone),
     }
     if ending.error:
-        why = f"{ending.error.reason} in step {task.visit.step}"
-        root.fail(ending.error.reason, why)
+        message = f"{ending.error.reason} in step {task.visit.step}"
+        root.fail(ending.error.reason, message)
     if content.shows_text(task):
         content.capture(
-            root, task, {"handrail.input": first.state, "handrail.output": ending.output}
+            root, task, {"handrail.input": accepted_event.state, "handrail.output": ending.output}
         )
-    _end(root, first.at)
+    _backdate_and_end(root, accepted_event.at)
 
 
-def _end(span: Span, began: Instant) -> None:
-    # The journal has Redis's time, which may be ahead of this machine's.
-    span.began = min(span.began, began * _NANOS)
+def _backdate_and_end(span: Span, start: Instant) -> None:
+    # Redis's clock may be ahead of this machine's, and a span must not start after it ends.
+    span.start_ns = min(span.start_ns, start * _NANOS_PER_MILLI)
     span.end()
 
 

@@ -1,4 +1,4 @@
-"""Hands finished spans to the OpenTelemetry SDK. Imported only when traces are wanted."""
+"""Hands finished spans to the OpenTelemetry SDK. It is imported only if tracing is on."""
 
 import threading
 from importlib.metadata import version
@@ -18,11 +18,14 @@ from handrail.sdk.fields import require_http_url
 from handrail.telemetry.export import setting
 from handrail.telemetry.spans import Span
 
-FLUSH_WITHIN = 3.0
+FLUSH_TIMEOUT_SECONDS = 3.0
 
 
-class _Given(IdGenerator):
-    """A span's ids are settled long before the SDK sees it, a root's even by another replica."""
+class _PresetIds(IdGenerator):
+    """Gives the SDK the ids that a span already has, instead of random ones.
+
+    The ids are chosen before the SDK sees the span, and other replicas refer to a root span's id.
+    """
 
     trace = span = 0
 
@@ -34,10 +37,12 @@ class _Given(IdGenerator):
 
 
 class Otlp:
+    """Samples and exports spans, as the `OTEL_` environment variables configure."""
+
     def __init__(self, service: str) -> None:
-        own = {"service.name": f"handrail-{service}", "service.version": version("handrail")}
-        resource = Resource.create(own).merge(OTELResourceDetector().detect())
-        self._ids = _Given()
+        defaults = {"service.name": f"handrail-{service}", "service.version": version("handrail")}
+        resource = Resource.create(defaults).merge(OTELResourceDetector().detect())
+        self._ids = _PresetIds()
         self._provider = TracerProvider(
             resource=resource, id_generator=self._ids, shutdown_on_exit=False
         )
@@ -45,29 +50,36 @@ class Otlp:
         self._tracer = self._provider.get_tracer("handrail")
 
     def samples(self, task: TaskAccepted) -> bool:
-        verdict = self._provider.sampler.should_sample(_sender(task), int(trace_id(task), 16), "")
-        return verdict.decision is Decision.RECORD_AND_SAMPLE
+        sampling = self._provider.sampler.should_sample(
+            _sender_context(task), int(trace_id(task), 16), ""
+        )
+        return sampling.decision is Decision.RECORD_AND_SAMPLE
 
-    def take(self, span: Span) -> None:
+    def export(self, span: Span) -> None:
         task = span.task
-        self._ids.trace, self._ids.span = int(trace_id(task), 16), int(span.id, 16)
+        self._ids.trace = int(trace_id(task), 16)
+        self._ids.span = int(span.id, 16)
+        if span.parent:
+            parent = _parent_context(trace_id(task), span.parent, sampled=True, remote=False)
+        else:
+            parent = _sender_context(task)
         attributes = {"handrail.tenant": task.tenant, "handrail.task.id": task.task_id}
-        made = self._tracer.start_span(
+        sdk_span = self._tracer.start_span(
             span.name,
-            _under(trace_id(task), span.parent, True, False) if span.parent else _sender(task),
+            parent,
             trace.SpanKind[span.kind],
             attributes | {name: v for name, v in span.attributes.items() if v is not None},
-            start_time=span.began,
+            start_time=span.start_ns,
         )
         if span.failure is not None:
-            made.set_status(trace.StatusCode.ERROR, span.failure)
-        made.end()
+            sdk_span.set_status(trace.StatusCode.ERROR, span.failure)
+        sdk_span.end()
 
     def close(self) -> None:
-        """The SDK would wait half a minute for a collector that is down."""
+        """Flushes the buffered spans, but gives up sooner than the SDK's 30 s."""
         flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
         flushing.start()
-        flushing.join(FLUSH_WITHIN)
+        flushing.join(FLUSH_TIMEOUT_SECONDS)
 
 
 def _exporter() -> SpanExporter:
@@ -87,12 +99,14 @@ def _exporter() -> SpanExporter:
     return OTLPSpanExporter()
 
 
-def _sender(task: TaskAccepted) -> Context:
-    parent = parent_of(task)
-    return _under(parent.trace_id, parent.span_id, parent.sampled, True) if parent else Context()
+def _sender_context(task: TaskAccepted) -> Context:
+    """Returns the context of the task's `traceparent`, or an empty context if it has none."""
+    if (parent := parent_of(task)) is None:
+        return Context()
+    return _parent_context(parent.trace_id, parent.span_id, parent.sampled, remote=True)
 
 
-def _under(trace_hex: str, span_hex: str, sampled: bool, remote: bool) -> Context:
+def _parent_context(trace_hex: str, span_hex: str, sampled: bool, remote: bool) -> Context:
     ids = trace.SpanContext(
         int(trace_hex, 16), int(span_hex, 16), remote, trace.TraceFlags(sampled)
     )

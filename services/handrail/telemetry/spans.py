@@ -1,6 +1,7 @@
-"""Spans, and the task that the running code works for.
+"""Records spans, and tracks which task the running code is working on.
 
-They go to a provider of Handrail's own. Libraries report to the global one, and quote errors whole.
+Spans go to Handrail's own tracer provider. The global provider is not used, because libraries
+report to it, and their spans quote whole error messages, which may hold task content.
 """
 
 import random
@@ -19,23 +20,25 @@ Attributes: TypeAlias = dict[str, str | int | float | list[str] | None]
 
 
 class Sink(Protocol):
+    """Decides which tasks are traced, and receives their finished spans."""
+
     def samples(self, task: TaskAccepted) -> bool: ...
-    def take(self, span: "Span") -> None: ...
+    def export(self, span: "Span") -> None: ...
 
 
 @dataclass(slots=True)
 class Span:
-    """As a context, it is the parent of the spans made inside, and ends with the block."""
+    """Holds one span. In a `with` block it is the current span, and it ends with the block."""
 
     task: TaskAccepted
     id: str
-    parent: str | None = None  # None: the task's root span.
+    parent: str | None = None  # The parent's id, or None for the task's root span.
     name: str = ""
     kind: Kind = "INTERNAL"
     attributes: Attributes = field(default_factory=dict)
-    began: int = field(default_factory=time.time_ns)
+    start_ns: int = field(default_factory=time.time_ns)
     failure: str | None = None
-    _outer: "Span | None" = None
+    _outer: "Span | None" = None  # The span that was current before this span's `with` block.
 
     def child(self, name: str, attributes: Attributes, kind: Kind = "INTERNAL") -> "Span":
         return Span(
@@ -47,30 +50,33 @@ class Span:
             attributes=attributes,
         )
 
-    def fail(self, error_type: str, why: str) -> None:
-        """The first word stands, since it comes from nearest the cause."""
+    def fail(self, error_type: str, message: str) -> None:
+        """Marks the span as failed. Only the first call counts, since it is nearest the cause."""
         if self.failure is None:
-            self.attributes["error.type"], self.failure = error_type, why
+            self.attributes["error.type"] = error_type
+            self.failure = message
 
     def end(self) -> None:
         if _sink:
-            _sink.take(self)
+            _sink.export(self)
 
     def __enter__(self) -> Self:
         self._outer = _span.get()
         _span.set(self)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
         _span.set(self._outer)
-        if kind and issubclass(kind, Exception):
-            self.fail(kind.__name__, f"it raised {kind.__name__}")
-        elif kind:
+        if raised and issubclass(raised, Exception):
+            self.fail(raised.__name__, f"it raised {raised.__name__}")
+        elif raised:
             self.attributes["handrail.cancelled"] = True
         self.end()
 
 
 class _Unrecorded:
+    """Replaces a span in a `with` statement when the task is not traced."""
+
     def __enter__(self) -> None:
         pass
 
@@ -83,11 +89,13 @@ _sink: Sink | None = None
 _task: ContextVar[TaskAccepted | None] = ContextVar("task", default=None)
 _span: ContextVar[Span | None] = ContextVar("span", default=None)
 
-current_task, current = _task.get, _span.get
+current_task = _task.get
+current = _span.get
 
 
 @contextmanager
 def sent_to(sink: Sink) -> Iterator[None]:
+    """Sends finished spans to `sink` while the block runs."""
     global _sink
     _sink = sink
     try:
@@ -97,26 +105,29 @@ def sent_to(sink: Sink) -> Iterator[None]:
 
 
 def root(task: TaskAccepted) -> Span | None:
-    """None if the task's trace is not recorded."""
+    """Returns the task's root span, or None if the task is not traced."""
     return Span(task, root_span_id(task)) if _sink and _sink.samples(task) else None
 
 
 def work_for(task: TaskAccepted) -> None:
-    """From here on, the logs and spans of this asyncio task and its children are that task's."""
+    """Attributes later logs and spans of this asyncio task, and of its children, to `task`."""
     _task.set(task)
     _span.set(root(task))
 
 
 def span(name: str, kind: Kind = "INTERNAL") -> Span | _Unrecorded:
-    """For `with`, which gives None if nothing is recorded."""
+    """Returns a child of the current span. In `with … as`, it gives None if nothing is traced."""
     parent = _span.get()
     return parent.child(name, {}, kind) if parent else _UNRECORDED
 
 
 def traceparent() -> str | None:
-    """For whoever is called next. Where no span is recorded, the sender's goes on."""
-    if now := _span.get():
-        return f"00-{trace_id(now.task)}-{now.id}-01"
+    """Returns the W3C `traceparent` for an outgoing call.
+
+    If the task was not sampled, the value says so. If tracing is off, it is the submitter's value.
+    """
+    if current_span := _span.get():
+        return f"00-{trace_id(current_span.task)}-{current_span.id}-01"
     task = _task.get()
     if task and _sink:
         return f"00-{trace_id(task)}-{root_span_id(task)}-00"

@@ -1,4 +1,4 @@
-"""The span of one piece of work on a worker: a model's turn, or an attempt of a call."""
+"""Builds the span for one piece of work on a worker: a model's turn, or an attempt at a call."""
 
 from collections.abc import Awaitable, Callable
 
@@ -14,16 +14,19 @@ _SEE_JOURNAL = "; `handrail show` has its message"
 
 
 def traced(job: _Job, work: Work, task: TaskState) -> _Job:
-    """Wrap a job so that it has a span, and so that what it logs is masked."""
+    """Wraps a job so that it has a span, and so that what it logs is masked."""
     job = _with_masked_logs(job, task) if task.accepted.sensitive else job
     if (root := spans.current()) is None or isinstance(work, Recall):
         return job
 
     async def in_a_span() -> ev.AnyEvent:
-        span = of_call(root, task, work.call) if isinstance(work, Invoke) else _of_turn(root, task)
+        if isinstance(work, Invoke):
+            span = call_span(root, task, work.call)
+        else:
+            span = _turn_span(root, task)
         with span:
             outcome = await job()
-            _note(span, task, outcome)
+            _record_outcome(span, task, outcome)
         return outcome
 
     return in_a_span
@@ -37,7 +40,7 @@ def _with_masked_logs(job: _Job, task: TaskState) -> _Job:
     return masked
 
 
-def of_call(root: Span, task: TaskState, call: Call) -> Span:
+def call_span(root: Span, task: TaskState, call: Call) -> Span:
     attributes: spans.Attributes = {
         "handrail.step": task.visit.step,
         "handrail.call.role": call.role,
@@ -58,12 +61,12 @@ def of_call(root: Span, task: TaskState, call: Call) -> Span:
     return span
 
 
-def _of_turn(root: Span, task: TaskState) -> Span:
+def _turn_span(root: Span, task: TaskState) -> Span:
     step = task.visit.step
     return root.child(f"turn {step}", {"handrail.step": step, "handrail.turn": task.next_turn})
 
 
-def _note(span: Span, task: TaskState, outcome: ev.AnyEvent) -> None:
+def _record_outcome(span: Span, task: TaskState, outcome: ev.AnyEvent) -> None:
     match outcome:
         case ev.CallSucceeded(result=result, next=route):
             value = route.updates if route else result

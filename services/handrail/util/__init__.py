@@ -1,1 +1,1 @@
-"""Small helpers that know nothing about tasks. They do no I/O."""
+"""Holds small helpers that know nothing about tasks and do no I/O."""

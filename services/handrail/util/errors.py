@@ -19,28 +19,31 @@ class IncompatibleLibrary(RuntimeError):
 
 
 def misspelt(words: Iterable[str], known: Collection[str]) -> str | None:
-    """For names that may rightly be unknown: a complaint about one that is nearly a known one."""
+    """Returns an error message for the first word that looks like a typo of a known name.
+
+    Use it where unknown names are allowed: a word that resembles no known name gives no error.
+    """
     for word in words:
-        if word not in known and (near := get_close_matches(word, known, n=1, cutoff=0.75)):
-            return f"{word!r} is unknown; did you mean {near[0]!r}?"
+        if word not in known and (matches := get_close_matches(word, known, n=1, cutoff=0.75)):
+            return f"{word!r} is unknown; did you mean {matches[0]!r}?"
     return None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of an error message about an unknown name."""
+    """Returns a hint for an error about an unknown name: the closest choice, or all the choices."""
     known = sorted(choices)
-    if near := get_close_matches(word[:200], known, n=1):
-        return f"did you mean {near[0]!r}?"
+    if matches := get_close_matches(word[:200], known, n=1):
+        return f"did you mean {matches[0]!r}?"
     return shorten("the choices are " + ", ".join(known)) if known else "there are none"
 
 
 def describe_errors(error: ValidationError) -> list[str]:
-    """One line per fault, naming its field and never its value, which may be a secret."""
+    """Returns one line per problem. A line names the field but not its possibly secret value."""
     lines = []
-    for fault in error.errors(include_url=False, include_input=False):
-        message = fault["msg"].removeprefix("Value error, ")
-        if fault["type"] == "sequence_str":
+    for problem in error.errors(include_url=False, include_input=False):
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "sequence_str":
             message = "must be a list, such as [one, two]"
-        path = ".".join(shorten(str(part), 80) for part in fault["loc"])
+        path = ".".join(shorten(str(part), 80) for part in problem["loc"])
         lines.append(f"{path}: {message}" if path else message)
     return lines

@@ -8,5 +8,5 @@ _canonical = msgspec.json.Encoder(order="sorted")
 
 
 def digest(*parts: object) -> str:
-    """A 128-bit name for JSON values that ignores the order of keys."""
+    """Returns a 128-bit hash of JSON values, in hex. The order of keys does not affect it."""
     return hashlib.sha256(_canonical.encode(parts)).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Users' Jinja2 templates, which run in a sandbox, and text that must not pass for a marker."""
+"""Renders users' Jinja2 templates in a sandbox, and escapes models' control tokens in text."""
 
 import re
 from functools import lru_cache
@@ -11,19 +11,22 @@ if TYPE_CHECKING:
 
 VARIABLES = ("input", "state", "summary", "context", "requester", "tenant")
 
-_TAGS = "tool_call|tool_response|tools|think|s|bos|eos|start_of_turn|end_of_turn|</?SYS>"
-_MARKER = re.compile(
-    rf"<(?=[|｜]|/?(?:{_TAGS})>)"
+_CONTROL_TAGS = "tool_call|tool_response|tools|think|s|bos|eos|start_of_turn|end_of_turn|</?SYS>"
+_CONTROL_TOKEN_START = re.compile(
+    rf"<(?=[|｜]|/?(?:{_CONTROL_TAGS})>)"
     r"|\[(?=/?(?:INST|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS|SYSTEM_PROMPT|ARGS)\])"
 )
 _LOOKALIKES = {"<": "＜", "[": "［"}
 
 
 def defuse(text: str) -> str:
-    """Swaps a marker's bracket for a lookalike. Removing markers could assemble new ones."""
-    if "<" not in text and "[" not in text:  # Far quicker than the pattern.
+    """Replaces the opening bracket of each control token, such as `[INST]`, with a lookalike.
+
+    Deleting tokens would be unsafe: `[IN[INST]ST]` would become `[INST]`.
+    """
+    if "<" not in text and "[" not in text:  # This test is much faster than the regex.
         return text
-    return _MARKER.sub(lambda match: _LOOKALIKES[match[0]], text)
+    return _CONTROL_TOKEN_START.sub(lambda match: _LOOKALIKES[match[0]], text)
 
 
 def is_template(source: str) -> bool:
@@ -31,7 +34,7 @@ def is_template(source: str) -> bool:
 
 
 def render(source: str, variables: JsonObject) -> str:
-    """Raises ValueError."""
+    """Renders a template, escaping control tokens in the inserted values. Raises ValueError."""
     try:
         return _compile(source).render(variables)
     except Exception as error:
@@ -39,7 +42,7 @@ def render(source: str, variables: JsonObject) -> str:
 
 
 def require_template(source: str, known: tuple[str, ...]) -> str:
-    """Raises ValueError."""
+    """Returns `source`. Raises ValueError if it has bad syntax or a variable not in `known`."""
     if not is_template(source):
         return source
     from jinja2 import TemplateError, meta
@@ -58,8 +61,8 @@ def _compile(source: str) -> "Template":
     from jinja2 import StrictUndefined, Undefined
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    def inserted(value: object) -> object:
+    def escape_value(value: object) -> object:
         return value if isinstance(value, Undefined) else defuse(as_text(value))
 
-    sandbox = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=inserted)
+    sandbox = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=escape_value)
     return sandbox.from_string(source)

@@ -17,15 +17,16 @@ encode = msgspec.json.Encoder().encode
 
 
 class RepeatedKey(ValueError):
-    pass
+    """A JSON object has the same key twice, with different values."""
 
 
 def parse(data: bytes | str) -> Json:
-    """Read JSON from outside. Raises ValueError, also past 100 levels of nesting."""
+    """Parses untrusted JSON. Raises ValueError if it is invalid or deeper than MAX_DEPTH."""
     text = data.encode() if isinstance(data, str) else data.removeprefix(codecs.BOM_UTF8)
     try:
         value = msgspec.json.decode(text)
-        # Pydantic reads 200 levels, and the value must still be readable inside events and views.
+        # Pydantic reads at most 200 levels, and events and views nest the value more deeply.
+        # Counting brackets first avoids walking most values.
         brackets = text.count(b"[") + text.count(b"{")
         too_deep = (
             brackets > MAX_DEPTH and isinstance(value, dict | list) and _depth(value) > MAX_DEPTH
@@ -38,13 +39,17 @@ def parse(data: bytes | str) -> Json:
 
 
 def parse_unambiguous(data: bytes | str) -> Json:
-    """`parse`, for what is acted on: readers disagree about which of a repeated key counts."""
+    """Parses like `parse`, but also raises RepeatedKey if a key has two different values.
+
+    Use it for input that Handrail acts on, because parsers disagree about which value counts.
+    """
     value = parse(data)
-    _repeats.decode(data if isinstance(data, str) else data.removeprefix(codecs.BOM_UTF8).decode())
+    text = data if isinstance(data, str) else data.removeprefix(codecs.BOM_UTF8).decode()
+    _conflict_detector.decode(text)
     return value
 
 
-def _agreed(pairs: list[tuple[str, Json]]) -> JsonObject:
+def _refuse_conflicting_keys(pairs: list[tuple[str, Json]]) -> JsonObject:
     if len(members := dict(pairs)) < len(pairs):
         for key, value in pairs:
             if value != members[key]:
@@ -52,7 +57,7 @@ def _agreed(pairs: list[tuple[str, Json]]) -> JsonObject:
     return members
 
 
-_repeats = json.JSONDecoder(object_pairs_hook=_agreed)
+_conflict_detector = json.JSONDecoder(object_pairs_hook=_refuse_conflicting_keys)
 
 
 def _depth(value: Json) -> int:
@@ -61,11 +66,12 @@ def _depth(value: Json) -> int:
 
 
 def as_text(value: Json) -> str:
+    """Returns a string unchanged, and any other value as JSON."""
     return value if isinstance(value, str) else encode(value).decode()
 
 
 def leaves(value: Json, name: str = "") -> Iterator[tuple[str, Json]]:
-    """Yield each plain value, with the name of the nearest key above it."""
+    """Yields `(key, value)` for each scalar in a JSON value, with the nearest key above it."""
     if isinstance(value, dict | list):
         items = value.items() if isinstance(value, dict) else ((name, item) for item in value)
         for key, item in items:

@@ -21,87 +21,106 @@ from handrail.util.hashing import digest
 from handrail.util.json import Json, JsonObject
 from handrail.util.text import is_typo, normalize, shorten
 
-MATCH_SECONDS = 0.5  # Of processor time. A worker that is stuck for long loses all its leases.
+# The processor time that one regex match may take. A worker that blocks for long loses its leases.
+MATCH_TIMEOUT_SECONDS = 0.5
 
 _ANNOTATIONS = ("$schema", "title", "description")
 _KEYWORDS = {normalize(name): name for name in Draft202012Validator.VALIDATORS if len(name) > 3}
-_OPEN_ENDED = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf", "if"}
-_FAULTS_COMPARED = 20
-_MOST_NAMES = 10_000
-_DOLLAR = regex.compile(r"(?:\\.|\[(?:\\.|[^\\\]])*\])(*SKIP)(*FAIL)|\$")
-_OWN_FORMATS = FormatChecker(formats=())
+_MAY_ALLOW_OTHER_PROPERTIES = {
+    "additionalProperties",
+    "patternProperties",
+    "$ref",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "if",
+}
+_MAX_ERRORS_COMPARED = 20
+_MAX_LISTED_NAMES = 10_000
+# Matches a `$` that is neither escaped nor inside a character class.
+_END_ANCHOR = regex.compile(r"(?:\\.|\[(?:\\.|[^\\\]])*\])(*SKIP)(*FAIL)|\$")
+_SCHEMA_FORMATS = FormatChecker(formats=())
 
-Faults = Iterator[ValidationError]
+_Errors = Iterator[ValidationError]
 
 
 class Schema:
+    """Validates values against one JSON Schema."""
+
     def __init__(self, schema: JsonObject) -> None:
-        dialect = _bounded(validator_for(schema, Draft202012Validator))
-        # A `$ref` to a root that names its dialect would go on in the library's own class.
+        dialect = _with_safe_keywords(validator_for(schema, Draft202012Validator))
+        # If the root kept `$schema`, jsonschema would follow a `$ref` to the root with its standard
+        # validator, which lacks our safe keywords.
         root = {key: value for key, value in schema.items() if key != "$schema"}
         self._validator = dialect(root, registry=Registry(), format_checker=dialect.FORMAT_CHECKER)
 
     def with_integers(self, value: JsonObject) -> JsonObject:
-        """Return a valid value with 50 for 50.0 wherever an integer is meant. Raises ValueError."""
+        """Returns a valid value with 50.0 turned into 50 wherever the schema asks for an integer.
+
+        Raises ValueError if such a float is so large that it may have lost digits.
+        """
         if not _has_whole_float(value):
             return value
         value = copy.deepcopy(value)
-        for fault in _flattened(self._strict_about_integers.iter_errors(value)):
-            number: Json = fault.instance
-            wanted = fault.validator_value
-            if fault.validator == "type" and "integer" in str(wanted) and _is_whole_float(number):
+        for error in _with_branch_errors(self._strict_integer_validator.iter_errors(value)):
+            number: Json = error.instance
+            wants_integer = error.validator == "type" and "integer" in str(error.validator_value)
+            if wants_integer and _is_whole_float(number):
                 if abs(number) >= 2**53:
-                    place = ".".join(map(str, fault.absolute_path))
-                    raise ValueError(f"{place}: {number} may have lost digits; write the integer")
-                *path, last = fault.absolute_path
-                holder: Json = value
+                    field = ".".join(map(str, error.absolute_path))
+                    raise ValueError(f"{field}: {number} may have lost digits; write the integer")
+                *path, last = error.absolute_path
+                parent: Json = value
                 for key in path:
-                    holder = holder[key]
-                holder[last] = int(number)
+                    parent = parent[key]
+                parent[last] = int(number)
         return value
 
     @cached_property
-    def _strict_about_integers(self) -> Any:
+    def _strict_integer_validator(self) -> Any:
+        """Returns a validator for which 50.0 is not an integer."""
         dialect = type(self._validator)
         types = dialect.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int)
         strict = extend(dialect, type_checker=types)  # type: ignore[no-untyped-call]
         return strict(self._validator.schema, registry=Registry())
 
     def fault(self, value: Json) -> str | None:
-        """What is wrong with the value, if anything."""
+        """Returns a message that says how the value breaks the schema, or None if it is valid."""
         try:
-            errors = list(islice(self._validator.iter_errors(value), _FAULTS_COMPARED))
+            errors = list(islice(self._validator.iter_errors(value), _MAX_ERRORS_COMPARED))
         except TimeoutError as error:
             return shorten(f"a text takes too long to match against {error}")
         except RecursionError:
             return "it is nested too deeply for its schema"
-        except Unresolvable as error:  # An inner `$id` can lead a reference astray.
+        except Unresolvable as error:  # A nested `$id` can change what a `$ref` points to.
             return shorten(f"its schema's $ref {error.ref!r} leads nowhere")
         if not errors:
             return None
-        fault = best_match(errors)
-        # The reason comes after the value, which may be long.
-        message = fault.message.replace(shown := repr(fault.instance), shorten(shown, 120), 1)
-        path = ".".join(map(str, fault.absolute_path))
+        best = best_match(errors)
+        # The message starts with the value. Shortening the value keeps the reason from being cut.
+        quoted = repr(best.instance)
+        message = best.message.replace(quoted, shorten(quoted, 120), 1)
+        path = ".".join(map(str, best.absolute_path))
         return shorten(f"{path}: {message}" if path else message)
 
 
 def require_schema(schema: JsonObject) -> JsonObject:
-    """Raise ValueError unless this is a JSON Schema whose references all lead inside it."""
+    """Returns `schema`. Raises ValueError if it is invalid, or has a reference that leaves it."""
     try:
         if not isinstance(schema.get("$schema", ""), str):
             raise SchemaError("$schema must be a URI")
         dialect: Any = validator_for(schema, Draft202012Validator)
-        dialect.check_schema(schema, _OWN_FORMATS)
+        dialect.check_schema(schema, _SCHEMA_FORMATS)
     except SchemaError as error:
         raise ValueError(f"not a JSON Schema: {error.json_path}: {error.message}") from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     keywords = {*Draft202012Validator.VALIDATORS, *_ANNOTATIONS}
-    if schema and keywords.isdisjoint(schema):  # It would be valid, and allow anything.
+    # A schema with no known keyword is valid, but would allow any value.
+    if schema and keywords.isdisjoint(schema):
         raise ValueError("not a JSON Schema: fields go under {type: object, properties: {…}}")
     root = DRAFT202012.create_resource(schema)
-    for part in _parts(root):
+    for part in _subschemas(root):
         _require_known_keywords(part)
         for reference in filter(None, map(part.get, ("$ref", "$dynamicRef"))):
             try:
@@ -114,17 +133,22 @@ def require_schema(schema: JsonObject) -> JsonObject:
 
 
 def closed(parameters: JsonObject) -> JsonObject:
-    """With no arguments but those listed, unless the schema itself speaks of others."""
-    is_settled = parameters.keys() & _OPEN_ENDED
-    return parameters if is_settled else parameters | {"additionalProperties": False}
+    """Returns the schema with unlisted properties forbidden, unless it may have rules for them."""
+    if parameters.keys() & _MAY_ALLOW_OTHER_PROPERTIES:
+        return parameters
+    return parameters | {"additionalProperties": False}
 
 
 def listed_names(schema: JsonObject) -> set[tuple[str, ...]]:
-    """Return the path of each property that a schema lists, at any depth. Lists add no step."""
+    """Returns the path of each property that a schema lists, at any depth.
+
+    Paths have no list indexes: the `sku` of each item in `lines` is `("lines", "sku")`.
+    """
     resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
     found: set[tuple[str, ...]] = set()
+    # Each entry is a subschema, its path, and the references that were followed to reach it.
     pending: deque[tuple[Json, tuple[str, ...], tuple[str, ...]]] = deque([(schema, (), ())])
-    while pending and len(found) < _MOST_NAMES:
+    while pending and len(found) < _MAX_LISTED_NAMES:
         part, path, references = pending.popleft()
         if not isinstance(part, dict):
             continue
@@ -142,6 +166,7 @@ def listed_names(schema: JsonObject) -> set[tuple[str, ...]]:
 
 
 def has_path(value: Json, path: tuple[str, ...]) -> bool:
+    """Returns True if the value has a path from `listed_names`. In a list, any item may have it."""
     if isinstance(value, list) and path:
         return any(has_path(item, path) for item in value)
     return not path or (
@@ -159,20 +184,26 @@ def _has_whole_float(value: Json) -> bool:
     return _is_whole_float(value)
 
 
-def _flattened(faults: Iterable[ValidationError]) -> list[ValidationError]:
-    """Return the faults, with those of each branch of an `anyOf` or `oneOf`."""
-    return [inner for fault in faults for inner in (fault, *_flattened(fault.context or ()))]
+def _with_branch_errors(errors: Iterable[ValidationError]) -> list[ValidationError]:
+    """Returns the errors, each followed by the errors of its `anyOf` or `oneOf` branches."""
+    flat = []
+    for error in errors:
+        flat += [error, *_with_branch_errors(error.context or ())]
+    return flat
 
 
-def _parts(resource: SchemaResource) -> Iterator[JsonObject]:
+def _subschemas(resource: SchemaResource) -> Iterator[JsonObject]:
     if isinstance(resource.contents, dict):
         yield resource.contents
         for part in resource.subresources():
-            yield from _parts(part)
+            yield from _subschemas(part)
 
 
 def _require_known_keywords(part: JsonObject) -> None:
-    """JSON Schema ignores an unknown keyword, so `maximun: 100` would allow any amount."""
+    """Raises ValueError for a key that looks like a misspelt keyword.
+
+    JSON Schema ignores unknown keywords, so `maximun: 100` would allow any amount.
+    """
     for key in part.keys() - Draft202012Validator.VALIDATORS.keys():
         for word, meant in _KEYWORDS.items():
             if is_typo(normalize(key), word) and not key.startswith(("x-", "$def")):
@@ -180,47 +211,56 @@ def _require_known_keywords(part: JsonObject) -> None:
 
 
 @cache
-def _bounded(dialect: Any) -> Any:
-    """Without the library's keywords that backtrack, take quadratic time or round."""
-    own = {
+def _with_safe_keywords(dialect: Any) -> Any:
+    """Returns the validator class with our own versions of some keywords.
+
+    jsonschema's versions match regexes with no timeout, take quadratic time, or round floats.
+    """
+    replacements = {
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
         "uniqueItems": _unique_items,
         "multipleOf": _multiple_of,
     }
-    return extend(dialect, own)  # type: ignore[no-untyped-call]
+    return extend(dialect, replacements)  # type: ignore[no-untyped-call]
 
 
 @lru_cache(1024)
 def _compiled(pattern: str) -> regex.Pattern[str]:
-    return regex.compile(_DOLLAR.sub(r"\\Z", pattern))  # Python's `$` lets a last newline pass.
+    # Python's `$` also matches before a final newline, so it is replaced with `\Z`.
+    return regex.compile(_END_ANCHOR.sub(r"\\Z", pattern))
 
 
-@_OWN_FORMATS.checks("regex", raises=regex.error)
+@_SCHEMA_FORMATS.checks("regex", raises=regex.error)
 def _is_pattern(value: object) -> bool:
     return not isinstance(value, str) or bool(_compiled(value))
 
 
 def _matches(pattern: str, text: str) -> bool:
     try:
-        return bool(_compiled(pattern).search(text, concurrent=False, timeout=MATCH_SECONDS))
+        return bool(
+            _compiled(pattern).search(text, concurrent=False, timeout=MATCH_TIMEOUT_SECONDS)
+        )
     except (TimeoutError, MemoryError):
         raise TimeoutError(repr(pattern)) from None
 
 
-def _pattern(_: Any, pattern: str, value: Json, __: JsonObject) -> Faults:
+def _pattern(_: Any, pattern: str, value: Json, __: JsonObject) -> _Errors:
     if isinstance(value, str) and not _matches(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _pattern_properties(validator: Any, patterns: JsonObject, value: Json, _: JsonObject) -> Faults:
+def _pattern_properties(
+    validator: Any, patterns: JsonObject, value: Json, _: JsonObject
+) -> _Errors:
     for pattern, part in patterns.items() if isinstance(value, dict) else ():
         for key in (key for key in value if _matches(pattern, key)):
             yield from validator.descend(value[key], part, path=key, schema_path=pattern)
 
 
-def _additional_properties(validator: Any, part: Json, value: Json, schema: JsonObject) -> Faults:
+def _additional_properties(validator: Any, part: Json, value: Json, schema: JsonObject) -> _Errors:
+    """Matches `patternProperties` with a timeout, and leaves the other keys to jsonschema."""
     if isinstance(value, dict) and (patterns := schema.get("patternProperties")):
         value = {k: v for k, v in value.items() if not any(_matches(p, k) for p in patterns)}
         schema = {"properties": schema.get("properties", {})}
@@ -228,14 +268,14 @@ def _additional_properties(validator: Any, part: Json, value: Json, schema: Json
     yield from check(validator, part, value, schema)
 
 
-def _unique_items(_: Any, unique: bool, value: Json, __: JsonObject) -> Faults:
+def _unique_items(_: Any, unique: bool, value: Json, __: JsonObject) -> _Errors:
     if unique and isinstance(value, list):
         items = (int(v) if isinstance(v, float) and v.is_integer() else v for v in value)
         if len(set(map(digest, items))) < len(value):
             yield ValidationError(f"{value!r} has non-unique elements")
 
 
-def _multiple_of(_: Any, step: float, value: Json, __: JsonObject) -> Faults:
-    """In decimal: as floats, 19.99 is no multiple of 0.01."""
+def _multiple_of(_: Any, step: float, value: Json, __: JsonObject) -> _Errors:
+    """Checks `multipleOf` in decimal, because as floats 19.99 is not a multiple of 0.01."""
     if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value!r} is not a multiple of {step}")

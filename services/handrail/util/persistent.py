@@ -1,4 +1,4 @@
-"""Immutable collections that grow without being copied, so that tasks fold in linear time."""
+"""Defines immutable collections that grow without copying, so that tasks fold in linear time."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Log(Sequence[T]):
-    """An append-only sequence. Its versions share one list, and each knows its own length."""
+    """Holds an append-only sequence. Its versions share one list, and each has its own length."""
 
     __slots__ = ("_items", "_length")
 
@@ -19,8 +19,10 @@ class Log(Sequence[T]):
         self._length = len(self._items)
 
     def plus(self, item: T) -> "Log[T]":
+        """Returns a new log with `item` appended."""
         longer: Log[T] = Log.__new__(Log)
-        # An empty log may be a shared default, and another version may have taken the next place.
+        # The list is copied if another version has already appended to it. It is also copied if it
+        # is empty, because an empty log may be a default value that all tasks share.
         can_share = 0 < self._length == len(self._items)
         longer._items = self._items if can_share else self._items[: self._length]
         longer._items.append(item)
@@ -38,10 +40,10 @@ class Log(Sequence[T]):
     @overload
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> T | list[T]:
-        places = range(self._length)
+        positions = range(self._length)
         if isinstance(index, slice):
-            return [self._items[place] for place in places[index]]
-        return self._items[places[index]]
+            return [self._items[position] for position in positions[index]]
+        return self._items[positions[index]]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Log) and list(self) == list(other)
@@ -51,7 +53,7 @@ class Log(Sequence[T]):
 
 
 class Table(Mapping[str, T]):
-    """A mapping that remembers the order in which its keys were added."""
+    """Holds an immutable mapping that iterates in the order in which its keys were added."""
 
     __slots__ = ("_entries", "_keys")
 
@@ -60,6 +62,7 @@ class Table(Mapping[str, T]):
         self._keys = Log() if keys is None else keys
 
     def with_item(self, key: str, value: T) -> "Table[T]":
+        """Returns a new table in which `key` maps to `value`."""
         keys = self._keys if key in self._entries else self._keys.plus(key)
         return Table(self._entries.insert(key, value), keys)
 

@@ -6,15 +6,19 @@ def shorten(text: str, limit: int = 300) -> str:
 
 
 def normalize(name: str) -> str:
-    """Equal for `dry_run`, `dryRun`, `DRY-RUN` and `dry run`."""
+    """Returns a name's letters and digits in lower case, so `dry_run` equals `dryRun`."""
     return "".join(filter(str.isalnum, name[:100])).lower()
 
 
 def is_typo(word: str, meant: str) -> bool:
-    """They differ by no more than one letter added, lost or changed, or two swapped."""
+    """Returns True if the words are equal, or one edit apart.
+
+    An edit adds, drops or changes one letter, or swaps two neighbouring letters.
+    """
     if abs(len(word) - len(meant)) > 1:
         return False
-    same = next((n for n, (a, b) in enumerate(zip(word, meant, strict=False)) if a != b), len(word))
-    one, other = word[same:], meant[same:]
-    swapped = one[1::-1] + one[2:]
-    return other in (one[1:], swapped) or other[1:] in (one, one[1:])
+    pairs = enumerate(zip(word, meant, strict=False))
+    first_difference = next((index for index, (a, b) in pairs if a != b), len(word))
+    word_rest, meant_rest = word[first_difference:], meant[first_difference:]
+    swapped = word_rest[1::-1] + word_rest[2:]
+    return meant_rest in (word_rest[1:], swapped) or meant_rest[1:] in (word_rest, word_rest[1:])

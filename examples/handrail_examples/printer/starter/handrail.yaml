@@ -15,7 +15,7 @@ agents:
       restart_printer. Then give the user a final answer. Make one call at a time.
     tools: [check_printer_status, restart_printer]
     limits: {steps: 10}
-    examples:  # A small model needs to be shown the procedure. A large one does without.
+    examples:  # A small model needs to be shown the procedure. A large model does not.
       - input: Is something wrong with LAB-3? My job is slow.
         calls:
           - tool: check_printer_status

@@ -1,8 +1,8 @@
-"""The agent's tools. The model sees each function's name, parameters and docstring."""
+"""Defines the agent's tools. The model sees each function's name, parameters and docstring."""
 
 import handrail
 
-# Stands in for your own systems. It lives in the worker, and starts afresh with it.
+# This dict replaces your real systems. It is in the worker's memory, so a restart resets it.
 PRINTERS = {"PRN-001": "offline", "PRN-002": "online", "PRN-003": "offline"}
 
 
@@ -12,7 +12,7 @@ def check_printer_status(printer_id: str) -> dict[str, str]:
     return {"printer_id": printer_id, "status": PRINTERS.get(printer_id, "unknown")}
 
 
-# A critical tool runs only after a person has approved these very arguments.
+# A critical tool runs only after a person has approved its exact arguments.
 @handrail.tool(level="critical", approval=handrail.Approval(expires_in="1h"))
 def restart_printer(printer_id: str) -> dict[str, str]:
     """Restart a printer that is offline."""
