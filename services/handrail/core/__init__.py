@@ -1,5 +1,11 @@
-"""What a task means, with no I/O: time and randomness are arguments.
+"""Defines how a task runs. The package does no I/O: time and randomness are arguments.
 
-`fold.apply` is the only way state changes, `decide.decide` says what happens next, and
-`judge.judge` rules on what a person asks for.
+A task is its journal, which is a list of events. A worker repeats three things:
+
+1. `fold` computes the task's `TaskState` from the events. State changes in no other way.
+2. `decide` reads that state, and returns events to record, work to do, or a wait.
+3. The worker commits the events, does the work, and records each outcome as another event.
+
+Read `model.events` first, then `decide`, then `calls.machine`. People's interventions become
+events in `handrail.judge`, outside this package.
 """

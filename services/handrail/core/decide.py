@@ -1,4 +1,4 @@
-"""What a task does next."""
+"""Decides what a task does next. Workers enter the core here, mainly through `advance`."""
 
 from msgspec import Struct
 
@@ -16,36 +16,40 @@ from handrail.util.time import Instant
 
 
 class Plan(Struct, frozen=True):
-    """Decisions to commit, the state they lead to, and what to do once they are committed."""
+    """Holds the events to commit, and the work to start or the wait to begin after the commit."""
 
-    task: TaskState
+    task: TaskState  # The state after `events`.
     events: list[ev.AnyEvent]
     work: list[Work] = []
     wait: Wait | None = None
 
 
-def decide(at: DecisionContext) -> list[Command]:
-    flow, task, now = at.flow, at.task, at.now
+def decide(context: DecisionContext) -> list[Command]:
+    """Returns the task's next commands, or an empty list if the task has finished.
+
+    Stopping, an open request and a rewind each take precedence over running the current step.
+    """
+    flow, task, now = context.flow, context.task, context.now
     if task.finished:
         return []
     if task.stop:
-        return undo.wind_down(at, task.stop)
+        return undo.wind_down(context, task.stop)
     if request := task.request:
         if requests.has_expired(request, now):
-            return _expire(at, request)
+            return _expire(context, request)
         return [requests.wait(task, request, now)]
     if task.rewind:
-        return undo.unwind(at, task.rewind.undo) or [ev.Rewound()]
+        return undo.undo_effects(context, task.rewind.undo) or [ev.Rewound()]
     if (start := task.accepted.start_at) and now < start:
         return [Wait(start, "its start time")]
-    commands = workflow.decide(at)
-    if error := limits.outgrown(flow, task, commands):
-        return [undo.fail(at, ev.Ending("failed", error=error))]
+    commands = workflow.decide(context)
+    if error := limits.journal_limit_reached(flow, task, commands):
+        return [undo.fail(context, ev.Ending("failed", error=error))]
     return commands
 
 
 def advance(flow: Flow, task: TaskState, now: Instant, environment: Environment = NO_CODE) -> Plan:
-    """Decide until the task needs the outside world."""
+    """Decides and folds repeatedly, until the task needs work done, must wait, or has finished."""
     decided: list[ev.AnyEvent] = []
     while True:
         commands = decide(DecisionContext(flow, task, now, environment))
@@ -59,17 +63,27 @@ def advance(flow: Flow, task: TaskState, now: Instant, environment: Environment 
     return Plan(task, decided, work, min(waits, key=lambda wait: wait.until or 0, default=None))
 
 
-def hold_back(plan: Plan, before: TaskState, held: list[Work], wait: Wait | None) -> Plan:
-    """The plan without some of its work, for which no intent may then be recorded."""
-    calls = {work.call.id for work in held if isinstance(work, Invoke)}
+def hold_back(plan: Plan, before: TaskState, postponed: list[Work], wait: Wait | None) -> Plan:
+    """Returns the plan without the `postponed` work, and with `wait` as its wait.
+
+    The start records of that work are dropped too, because its attempts will not be made. `before`
+    is the state from which the plan was made.
+    """
+    calls = {work.call.id for work in postponed if isinstance(work, Invoke)}
     events = [e for e in plan.events if not (isinstance(e, ev.CallStarted) and e.call in calls)]
-    return Plan(apply_all(before, events), events, [w for w in plan.work if w not in held], wait)
+    return Plan(
+        apply_all(before, events), events, [w for w in plan.work if w not in postponed], wait
+    )
 
 
 def recover(
     flow: Flow, task: TaskState, now: Instant, environment: Environment = NO_CODE
 ) -> list[ev.AnyEvent]:
-    """What a new owner must record first. Reads in flight need nothing: they just run again."""
+    """Returns the events that a worker must record first when it claims the task.
+
+    Each write that was left running gets an unknown outcome. A read that was left running needs no
+    event, because it simply runs again.
+    """
     return [
         ev.CallUnknown(
             write.id,
@@ -85,21 +99,28 @@ def recover(
 
 
 def give_up(flow: Flow, task: TaskState, now: Instant) -> list[ev.AnyEvent]:
-    """What to record of a task that goes on killing its workers."""
+    """Returns the events that end a task whose workers keep dying.
+
+    If the task was already stopping, its undo is abandoned. A task with an open request is left to
+    wait for the person.
+    """
     if task.request:
         return []
     if task.stop:
         return [ev.Stopping(task.stop.ending, undo=False, at=now)]
     error = ev.Problem("kills_workers", f"its worker was lost again and again in {task.visit.step}")
-    return [
-        ev.stamp(undo.fail(DecisionContext(flow, task, now), ev.Ending("failed", error=error)), now)
-    ]
+    failure = undo.fail(DecisionContext(flow, task, now), ev.Ending("failed", error=error))
+    return [ev.stamp(failure, now)]
 
 
-def _expire(at: DecisionContext, request: ev.Request) -> list[Command]:
-    expiry = requests.expire(at.flow, at.task, request)
+def _expire(context: DecisionContext, request: ev.Request) -> list[Command]:
+    """Returns the request's expiry, and also fails the task if the expiry means `abort`."""
+    expiry = requests.expire(context.flow, context.task, request)
     if expiry.then != "abort":
         return [expiry]
     assert request.call
     error = ev.Problem("approval_expired", f"nobody approved {request.tool} in time")
-    return [expiry, undo.fail(at, ev.Ending("aborted", error=error), at.task.calls[request.call])]
+    return [
+        expiry,
+        undo.fail(context, ev.Ending("aborted", error=error), context.task.calls[request.call]),
+    ]

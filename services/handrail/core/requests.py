@@ -1,4 +1,4 @@
-"""Opens requests to people, and decides what silence means."""
+"""Builds the requests that a task puts to people, and handles their reminders and expiry."""
 
 from handrail.core.approvals import approval_steps, changes
 from handrail.core.approvals import policy as approvals
@@ -11,27 +11,31 @@ from handrail.core.model.state import Call, TaskState
 from handrail.util.hashing import digest
 from handrail.util.time import Instant
 
+# Who may answer a question that names no answerers.
 DEFAULT_ANSWERERS = (SUBMITTER, REQUESTER, ANY_OPERATOR)
 
 
 def for_approval(
     flow: Flow, task: TaskState, call: Call, need: approvals.Need, now: Instant
 ) -> ev.RequestOpened:
-    approval, earlier = need
-    tier, deadline = task.tier(earlier or (task.visit.step, call.tool)), now + approval.expires_in
+    """Returns the event that asks the current tier of approvers to approve the call."""
+    approval, earlier_step = need
+    tier = task.tier(earlier_step or (task.visit.step, call.tool))
+    can_escalate = tier + 1 < len(approval.tiers)
+    deadline = now + approval.expires_in
     decisions: tuple[ev.Decision, ...] = ("approve", "reject", "escalate")
     lines = changes.summary(task)
-    if lines and not earlier and task.values.data.get(approval.unless or "") is True:
+    if lines and not earlier_step and task.values.data.get(approval.unless or "") is True:
         lines.append(f"So {approval.unless} does not waive this approval.")
-    if earlier:
-        lines.append(f"So the approvers of step {earlier[0]} must approve this too.")
+    if earlier_step:
+        lines.append(f"So the approvers of step {earlier_step[0]} must approve this too.")
     elif approval.card:
         lines.append(fill(approval.card, task, call.effective))
     lines += repeats.warnings(flow, task, call)
     request = ev.Request(
         id=_next_id(task, call),
         kind="approval",
-        decisions=decisions if tier + 1 < len(approval.tiers) else decisions[:2],
+        decisions=decisions if can_escalate else ("approve", "reject"),
         call=call.id,
         tool=call.tool,
         arguments=call.effective,
@@ -42,7 +46,7 @@ def for_approval(
         remind_at=deadline - approval.remind_before if approval.remind_before else None,
         via=approval.via,
         buttons=approval.buttons,
-        approval_step=earlier,
+        approval_step=earlier_step,
     )
     return ev.RequestOpened(request)
 
@@ -55,6 +59,7 @@ def for_answer(
     answerers: tuple[str, ...] = (),
     into: str | None = None,
 ) -> ev.RequestOpened:
+    """Returns the event that asks a person a question."""
     request = ev.Request(
         id=_next_id(task, call),
         kind="question",
@@ -69,6 +74,7 @@ def for_answer(
 
 
 def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOpened:
+    """Returns the event that asks a person whether a write took place."""
     need = approvals.governing(flow, task, call)
     then = "sent again" if call.role == "undo" else "sent again, or dropped if the task is stopping"
     text = (
@@ -92,6 +98,10 @@ def for_unknown_outcome(flow: Flow, task: TaskState, call: Call) -> ev.RequestOp
 
 
 def for_failure(task: TaskState, text: str, call: Call | None) -> ev.RequestOpened:
+    """Returns the event that asks a person how to go on after a failure.
+
+    `call` is the call that a retry would run again. It is None if an agent failed as a whole.
+    """
     if call is None:
         return ev.RequestOpened(
             ev.Request(id=_next_id(task, None), kind="failure", decisions=("retry",), text=text)
@@ -113,7 +123,10 @@ def for_failure(task: TaskState, text: str, call: Call | None) -> ev.RequestOpen
 
 
 def approvers(flow: Flow, task: TaskState, call: Call) -> tuple[str, ...]:
-    """Who decides about a call today. Saying `retry` can repeat it, so that is theirs too."""
+    """Returns who may now decide about a call. An empty tuple means any operator.
+
+    They also decide its unknown outcome, because the decision `retry` can repeat the write.
+    """
     if call.role != "tool" or not (need := approvals.governing(flow, task, call)):
         return ()
     return approval_steps.approvers(
@@ -122,6 +135,7 @@ def approvers(flow: Flow, task: TaskState, call: Call) -> tuple[str, ...]:
 
 
 def wait(task: TaskState, request: ev.Request, now: Instant) -> Command:
+    """Returns the request's reminder if it is due, and otherwise a wait for reminder or expiry."""
     remind_at = None if task.reminded else request.remind_at
     if remind_at is not None and now >= remind_at:
         return ev.RequestReminded(request.id)
@@ -133,6 +147,7 @@ def has_expired(request: ev.Request, now: Instant) -> bool:
 
 
 def expire(flow: Flow, task: TaskState, request: ev.Request) -> ev.RequestExpired:
+    """Returns the event for an expired request. Escalating from the last tier means `abort`."""
     assert request.call
     if request.kind == "question":
         return ev.RequestExpired(request.id, "reject")
@@ -143,5 +158,9 @@ def expire(flow: Flow, task: TaskState, request: ev.Request) -> ev.RequestExpire
 
 
 def _next_id(task: TaskState, call: Call | None) -> str:
-    """A failover can lose a request that was shown. Its answer must not fit another call."""
+    """Returns the id for the task's next request.
+
+    The id covers the call as well as a counter. A Redis failover can lose a request that a person
+    has already seen, and their decision must not then match a request about a different call.
+    """
     return digest(task.accepted.run_id, task.requests_opened, call and task.key(call))[:20]

@@ -1,4 +1,4 @@
-"""A task's place in a trace. It follows from the first event, so every replica agrees on it."""
+"""Derives a task's trace and span ids from its first event, so that all replicas agree."""
 
 from msgspec import Struct
 
@@ -13,15 +13,17 @@ class ParentSpan(Struct, frozen=True):
 
 
 def parent_of(accepted: TaskAccepted) -> ParentSpan | None:
-    """The sender's span. Intake has dropped a `traceparent` that is malformed."""
+    """Returns the submitter's span, if the task came with a `traceparent`."""
     if not accepted.traceparent:
         return None
+    # Intake drops a malformed `traceparent`, so this one has all its parts.
     _, trace, span, flags, *_ = accepted.traceparent.split("-")
     return ParentSpan(trace, span, bool(int(flags, 16) & 1))
 
 
 def trace_id(accepted: TaskAccepted) -> str:
-    # Hashed, because the run id is a part of every idempotency key.
+    """Returns the id of the submitter's trace, or else an id that is derived from the run id."""
+    # The run id is hashed so that traces do not reveal it: idempotency keys are computed from it.
     return parent.trace_id if (parent := parent_of(accepted)) else digest("trace", accepted.run_id)
 
 

@@ -1,4 +1,4 @@
-"""What decisions need to know about the deployed code and the process that runs it."""
+"""Defines what decisions may ask about the deployed code, and about the process that runs it."""
 
 from handrail.core.model.flow import Flow, Tool
 from handrail.core.model.state import Call, Values
@@ -6,26 +6,35 @@ from handrail.util.json import JsonObject
 
 
 class Unrepeatable(Exception):
-    """A tool's validators give other arguments each time, so nobody can be shown what will run."""
+    """Signals that a tool's validators give different arguments each time that they run.
+
+    Such a call cannot be approved, because nobody can be shown the arguments that it will get.
+    """
 
 
 class Environment:
-    """This base knows of no user code. `config.environment` has the one that services use."""
+    """Gives the answers that hold when there is no user code.
+
+    The services use a subclass from `config.environment`, which runs a project's validators.
+    """
 
     def resolve(self, tool: Tool, call: Call) -> JsonObject:
-        """Return the arguments that the tool would get now. Raises ValueError or Unrepeatable."""
+        """Returns the call's arguments after the tool's current defaults and validators.
+
+        Raises ValueError if the arguments are invalid, and Unrepeatable if the result varies.
+        """
         return tool.schema.with_integers(call.arguments)
 
     def state_fault(self, flow: Flow, values: Values) -> str | None:
-        """Say what the workflow's own validators find wrong with a state, if anything."""
+        """Returns what the workflow's own validators find wrong with the state, or None."""
         return None
 
     def process(self, tool: Tool) -> str | None:
-        """Name this process, if its death would show that a write by the tool has stopped."""
+        """Returns an id of this process, if its death would prove that the tool has stopped."""
         return None
 
     def has_stopped(self, tool: Tool, call: Call) -> bool:
-        """Say whether an attempt whose worker was lost is sure to be over by its `settles_at`."""
+        """Returns True if an attempt whose worker was lost is sure to end by its `settles_at`."""
         return tool.settles_within is not None
 
 

@@ -1,4 +1,7 @@
-"""What a tool's own rules forbid, whoever would approve it."""
+"""Enforces a tool's `needs_requester`, `pin`, `allow` and `blocked_words`.
+
+No approval can override these restrictions.
+"""
 
 import unicodedata
 from collections.abc import Iterator
@@ -10,61 +13,65 @@ from handrail.core.model.flow import Tool
 from handrail.util.json import Json, JsonObject, as_text
 
 
-def trusted(tool: Tool, accepted: TaskAccepted) -> JsonObject:
-    """The tool's pinned arguments, as far as the task has them."""
-    known = {
+def pinned_values(tool: Tool, accepted: TaskAccepted) -> JsonObject:
+    """Returns the values of the tool's pinned arguments, omitting any that the task lacks."""
+    trusted_data = {
         "tenant": accepted.tenant,
         "requester": accepted.requester,
         "task_id": accepted.task_id,
         "context": {fact.source: fact.data for fact in accepted.context},
     }
-    found: JsonObject = {}
+    values: JsonObject = {}
     for name, path in tool.pin.items():
-        value: Json = known
+        value: Json = trusted_data
         for part in path.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         if value is not None:
-            found[name] = value
-    return found
+            values[name] = value
+    return values
 
 
-def objection(tool: Tool, accepted: TaskAccepted, arguments: JsonObject) -> str | None:
+def violation(tool: Tool, accepted: TaskAccepted, arguments: JsonObject) -> str | None:
+    """Returns why the tool's restrictions forbid the call, or None if they allow it."""
     if tool.needs_requester and not accepted.requester:
         return "it needs a signed-in user, and this task has no requester"
     if tool.pin:
-        given = trusted(tool, accepted)
+        expected = pinned_values(tool, accepted)
         for name, path in tool.pin.items():
-            if name not in given or arguments.get(name) != given[name]:
+            if name not in expected or arguments.get(name) != expected[name]:
                 return f"it needs the task's {path}"
-    return objection_to_values(tool, arguments)
+    return value_violation(tool, arguments)
 
 
-def objection_to_values(tool: Tool, arguments: JsonObject) -> str | None:
+def value_violation(tool: Tool, arguments: JsonObject) -> str | None:
+    """Returns why `allow` or `blocked_words` forbids the arguments, or None if neither does."""
     for name, patterns in (*tool.allow.items(), *tool.also_allow.items()):
-        for text in _texts(arguments.get(name)):
-            if _climbs(text) or not any(fnmatchcase(text, pattern) for pattern in patterns):
+        for text in _scalars(arguments.get(name)):
+            matches = (fnmatchcase(text, pattern) for pattern in patterns)
+            if _has_parent_segment(text) or not any(matches):
                 return f"{name} must match one of: {', '.join(patterns)}"
     if tool.blocked_words:
-        for text in map(_folded, _texts(arguments)):
-            if any(_folded(word) in text for word in tool.blocked_words):
+        for text in map(_normalize, _scalars(arguments)):
+            if any(_normalize(word) in text for word in tool.blocked_words):
                 return "its arguments hold a word that is not allowed"
     return None
 
 
-def _climbs(text: str) -> bool:
-    """A wildcard must not reach out of the folder or URL path that it stands in."""
+def _has_parent_segment(text: str) -> bool:
+    """Returns True if the text has a `..` segment. `/docs/*` must not match `/docs/../x`."""
     return ".." in unquote(text).replace("\\", "/").split("/")
 
 
-def _texts(value: Json) -> Iterator[str]:
+def _scalars(value: Json) -> Iterator[str]:
+    """Yields every scalar in a JSON value as text, except nulls."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from _scalars(item)
     elif value is not None:
         yield as_text(value)
 
 
-def _folded(text: str) -> str:
-    """So that case, full-width letters and invisible characters hide no word."""
+def _normalize(text: str) -> str:
+    """Normalises text, so that case, full-width letters and invisible characters hide no word."""
     plain = unicodedata.normalize("NFKC", text).casefold()
     return "".join(char for char in plain if unicodedata.category(char) != "Cf")

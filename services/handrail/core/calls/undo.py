@@ -1,108 +1,136 @@
-"""Takes effects back, newest first, and says what is left."""
+"""Stops a task: undoes its effects, newest first, and reports those that remain."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
 
 from handrail.core import requests
-from handrail.core.calls.machine import DecisionContext, drive, obtain
+from handrail.core.calls.machine import DecisionContext, drive, plan_or_drive
 from handrail.core.model import events as ev
 from handrail.core.model.commands import Command
 from handrail.core.model.flow import Flow
 from handrail.core.model.state import Call, TaskState
 
 
-def fail(at: DecisionContext, ending: ev.Ending, call: Call | None = None) -> ev.AnyEvent:
-    """End badly and undo; or, past the point of no return, ask a person how to go on."""
+def fail(context: DecisionContext, ending: ev.Ending, call: Call | None = None) -> ev.AnyEvent:
+    """Returns the event that stops the task with an error and undoes its effects.
+
+    Past a point of no return nothing may be undone, so it returns a request instead, with which a
+    person can retry `call`.
+    """
     assert ending.error
-    if point_of_no_return(at.flow, at.task):
-        return requests.for_failure(at.task, ending.error.detail, call)
+    if point_of_no_return(context.flow, context.task):
+        return requests.for_failure(context.task, ending.error.detail, call)
     return ev.Stopping(ending, undo=True)
 
 
-def wind_down(at: DecisionContext, stop: ev.Stopping) -> list[Command]:
-    flow, task = at.flow, at.task
+def wind_down(context: DecisionContext, stop: ev.Stopping) -> list[Command]:
+    """Returns the next commands for a task that is stopping.
+
+    A running write is always awaited. A write of unknown outcome is settled only if the undo
+    depends on it. Then the effects are undone, if that is wanted, and the task finishes.
+    """
+    flow, task = context.flow, context.task
     undoing = stop.undo and not point_of_no_return(flow, task)
     write = task.unsettled_write
     if write and write.phase == "running":
-        return drive(at, write)
+        return drive(context, write)
     if undoing and task.has_written:
-        matters = hinges_on_its_write(flow, task)
-        if task.request and (matters or not write):
-            return [requests.wait(task, task.request, at.now)]
-        if commands := drive(at, write) if write and matters else unwind(at, task.effects):
+        must_settle = hinges_on_its_write(flow, task)
+        if task.request and (must_settle or not write):
+            return [requests.wait(task, task.request, context.now)]
+        if write and must_settle:
+            commands = drive(context, write)
+        else:
+            commands = undo_effects(context, task.effects)
+        if commands:
             return commands
     return [finish(flow, task, stop)]
 
 
 def hinges_on_its_write(flow: Flow, task: TaskState) -> bool:
-    """Say whether what to undo, and whether to, depends on a write of unknown outcome."""
+    """Returns True if an unsettled write must be settled before the task can undo anything.
+
+    That is so if the write itself, or any write that is in effect, has an undo.
+    """
     writes = task.unsettled_writes
     return bool(writes) and any(flow.tools[c.tool].has_undo for c in [*writes, *task.standing])
 
 
 def takes_result(task: TaskState, call: Call) -> bool:
-    """A failed undo, of a write whose result is missing or was a person's word."""
+    """Returns True if the call is a failed undo whose retry may supply the write's result.
+
+    A person may supply the result if none was recorded, or if a person gave the recorded one.
+    """
     if call.role != "undo" or call.phase != "failed" or not call.of:
         return False
-    return bool((effect := task.calls[call.of]).by) or effect.value is None
+    effect = task.calls[call.of]
+    return bool(effect.by) or effect.value is None
 
 
-def unwind(at: DecisionContext, effects: Sequence[str]) -> list[Command]:
-    """Undo these effects, which are listed oldest first, from where the undo has got to."""
-    calls, end = at.task.calls, len(effects)
-    if at.task.undone_above is not None:
+def undo_effects(context: DecisionContext, effects: Sequence[str]) -> list[Command]:
+    """Returns the next commands to undo the effects, or an empty list once none is left to undo.
+
+    `effects` lists call ids oldest first. They are undone one at a time, newest first.
+    """
+    calls, end = context.task.calls, len(effects)
+    if context.task.undo_position is not None:
+        # The newer effects have been dealt with. Skipping them keeps a long undo fast.
         end = bisect_right(
-            effects, at.task.undone_above, key=lambda name: calls[name].position or 0
+            effects, context.task.undo_position, key=lambda name: calls[name].position or 0
         )
-    for effect in (calls[effects[place]] for place in reversed(range(end))):
-        if not can_undo(at.flow, effect):
+    for effect in (calls[effects[index]] for index in reversed(range(end))):
+        if not can_undo(context.flow, effect):
             continue
         plan = ev.CallPlanned(effect.undo_id, effect.tool, effect.effective, "undo", effect.id)
-        undo = obtain(at, plan)
+        undo = plan_or_drive(context, plan)
         if not isinstance(undo, Call):
             return undo
         if undo.phase == "failed":
             text = f"{effect.tool} could not be undone: {undo.error}"
-            if takes_result(at.task, undo):
+            if takes_result(context.task, undo):
                 text += f"\nIf the undo needs what {effect.tool} returned, retry with that result."
-            return [requests.for_failure(at.task, text, undo)]
+            return [requests.for_failure(context.task, text, undo)]
     return []
 
 
 def finish(flow: Flow, task: TaskState, stop: ev.Stopping) -> ev.TaskFinished:
-    meant_to_stand = stop.ending.status == "succeeded" and not stop.undo
-    calls = [task.calls[name] for name in task.inherited if not meant_to_stand]
-    calls += [c for c in task.standing if not meant_to_stand or c.undo_id in task.calls]
+    """Returns the task's final event, which lists the writes that were unwanted but not undone."""
+    keeps_effects = stop.ending.status == "succeeded" and not stop.undo
+    calls = [task.calls[name] for name in task.inherited if not keeps_effects]
+    calls += [c for c in task.standing if not keeps_effects or c.undo_id in task.calls]
     calls += (write for write in task.unsettled_writes if write.role == "tool")
     leftovers = (
-        ev.Leftover(call.id, call.tool, call.effective, _why_left(flow, task, stop, call))
+        ev.Leftover(call.id, call.tool, call.effective, _reason_not_undone(flow, task, stop, call))
         for call in calls
     )
     return ev.TaskFinished(stop.ending, tuple(leftovers))
 
 
 def can_undo(flow: Flow, effect: Call) -> bool:
+    """Returns True if the write is known to have happened, and has an undo that can run."""
     tool = flow.tools[effect.tool]
     lacks_result = effect.result_lost and tool.undo_takes_result
     return tool.has_undo and effect.phase == "done" and not lacks_result
 
 
 def point_of_no_return(flow: Flow, task: TaskState) -> Call | None:
+    """Returns the oldest write in effect whose tool is `final`. Nothing is undone after one."""
     tools = task.effect_tools.union(task.calls[name].tool for name in task.inherited)
     if not any(flow.tools[tool].final for tool in tools):
         return None
-    effects = [*_built_on(task), *task.standing] if task.inherited else task.standing
+    effects = [*_inherited_in_history(task), *task.standing] if task.inherited else task.standing
     return next((effect for effect in effects if flow.tools[effect.tool].final), None)
 
 
-def _built_on(task: TaskState) -> list[Call]:
-    """The inherited writes that a fork has kept as its own past."""
+def _inherited_in_history(task: TaskState) -> list[Call]:
+    """Returns the inherited writes that lie in the part of its history that a fork has kept."""
     calls = [call for visit in task.visits for call in task.calls_of(visit)]
     calls += (task.calls[name] for turn in task.loop.turns for name in turn.calls)
     return [call for call in calls if call.id in task.inherited]
 
 
-def _why_left(flow: Flow, task: TaskState, stop: ev.Stopping, call: Call) -> str:
+def _reason_not_undone(flow: Flow, task: TaskState, stop: ev.Stopping, call: Call) -> str:
+    """Returns the reason why a write was not undone."""
     if call.phase != "done":
         return "its outcome is unknown"
     if call.id in task.inherited:

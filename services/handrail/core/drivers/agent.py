@@ -1,4 +1,4 @@
-"""The agent loop: ask the model, run what it calls, and go on until it answers."""
+"""Drives an agent: asks the model, runs the calls that it wants, and repeats until it answers."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,56 +15,67 @@ from handrail.util.text import shorten
 
 
 class FinalAnswer(Struct, frozen=True):
+    """Holds the answer with which an agent ends."""
+
     value: Json
-    partial: ev.Problem | None = None
+    partial: ev.Problem | None = None  # The limit that cut the agent short, if one did.
 
 
 def decide(
-    at: DecisionContext, agent: Agent, retries: int, may_wrap_up: bool
+    context: DecisionContext, agent: Agent, retries: int, may_wrap_up: bool
 ) -> list[Command] | FinalAnswer | ev.Problem:
-    task, loop = at.task, at.task.loop
+    """Returns the agent's next commands, its final answer, or the problem that ends it.
+
+    `retries` is for failed model requests. With `may_wrap_up`, an agent that reaches a limit gets
+    one more turn in which to give a partial answer.
+    """
+    task, loop = context.task, context.task.loop
     if loop.turns:
         last = loop.turns[-1]
-        if commands := _run_calls(at, agent, last):
+        if commands := _run_calls(context, agent, last):
             return commands
         if not last.calls and not last.problem:
             return FinalAnswer(parse(last.text) if agent.output else last.text, loop.stopped)
         if loop.stopped and len(loop.turns) > loop.stopped_at:
-            return loop.stopped
+            return loop.stopped  # The agent has had its extra turn, and gave no answer.
         if not last.repeat and limits.is_repeat(task):
             return [ev.RepeatNoticed()]
-        if not loop.stopped and (why := limits.reached(at.flow, task, agent, may_wrap_up)):
+        if not loop.stopped and (limit := limits.reached(context.flow, task, agent, may_wrap_up)):
             has_a_turn_left = len(loop.turns) - loop.limits_reset_at < agent.limits.steps
-            return [ev.AgentStopped(why)] if may_wrap_up and has_a_turn_left else why
+            return [ev.AgentStopped(limit)] if may_wrap_up and has_a_turn_left else limit
     if task.accepted.conversation and task.history is None:
         return [Recall("recall", agent.conversation.keep)]
-    return _ask(at, agent, retries)
+    return _ask_model(context, agent, retries)
 
 
 def vet(flow: Flow, task: TaskState, agent: Agent, reply: ev.ModelReplied) -> ev.ModelReplied:
-    """Hold a reply to what the agent may do, before it enters the journal."""
-    if len(reply.calls) > limits.CALLS_PER_REPLY:
+    """Returns the reply as it is to be recorded, with pinned arguments filled in.
+
+    Whatever the agent may not do is marked with a `problem`, on the reply or on a single call.
+    """
+    if len(reply.calls) > limits.MAX_CALLS_PER_REPLY:
         reply = replace(reply, problem=f"make at most {limits.CALLS_PER_TURN} calls at a time")
     if reply.calls and task.loop.stopped:
         reply = replace(reply, problem="no more tools may be called")
     if reply.problem:
         return replace(reply, calls=())
     if not reply.calls:
-        return replace(reply, problem=_answer_fault(agent, reply.text))
-    calls = [_vet_call(flow, task, agent, call) for call in reply.calls]
+        return replace(reply, problem=_answer_problem(agent, reply.text))
+    calls = [_validate_call(flow, task, agent, call) for call in reply.calls]
     allowed = limits.calls_left(task, agent)
     calls[allowed:] = (replace(call, problem="that is too many calls") for call in calls[allowed:])
     return replace(reply, calls=tuple(calls))
 
 
 def pinned(flow: Flow, agent: Agent, tool: str) -> list[str]:
-    """The arguments of a tool that come from the task or its state, and the model never sees."""
+    """Returns the names of a tool's pinned arguments, whether the agent or the tool pins them."""
     if tool not in agent.tools or not (names := (*agent.pin, *flow.tools[tool].pin)):
         return []
     return [name for name in flow.tools[tool].parameters.get("properties", {}) if name in names]
 
 
 def visible_parameters(flow: Flow, agent: Agent, tool: str) -> JsonObject:
+    """Returns the tool's schema as the model sees it, without the pinned arguments."""
     schema = flow.tools[tool].parameters
     if not (hidden := pinned(flow, agent, tool)):
         return schema
@@ -74,34 +85,41 @@ def visible_parameters(flow: Flow, agent: Agent, tool: str) -> JsonObject:
     }
 
 
-def _ask(at: DecisionContext, agent: Agent, retries: int) -> list[Command] | ev.Problem:
-    task, loop = at.task, at.task.loop
+def _ask_model(context: DecisionContext, agent: Agent, retries: int) -> list[Command] | ev.Problem:
+    """Returns the next model request, a wait before its retry, or the error that ends retries."""
+    task, loop = context.task, context.task.loop
     if loop.failures:
         failure = loop.failures[-1]
         if not failure.retryable or sum(f.charged for f in loop.failures) > retries:
             return ev.Problem(failure.reason, failure.error)
         due = failure.at + max(failure.retry_after, backoff(task, failure.turn, len(loop.failures)))
-        if at.now < due:
+        if context.now < due:
             return [Wait(due, f"a retry after: {failure.error}")]
-    for_intent, layout = agent.intent is not None and loop.intent is None, loop.layout
+    for_intent = agent.intent is not None and loop.intent is None
+    layout = loop.layout
+    # The id must differ for each model request of a turn, or the worker would not start the next.
     attempt = (len(loop.failures), for_intent, layout.briefed, layout.dropped, layout.forgotten)
     return [AskModel(f"{task.next_turn} {attempt}", agent, for_intent)]
 
 
-def _run_calls(at: DecisionContext, agent: Agent, turn: Turn) -> list[Command]:
-    """Neighbouring reads run together. Anything else runs alone, in its place."""
+def _run_calls(context: DecisionContext, agent: Agent, turn: Turn) -> list[Command]:
+    """Returns the commands for a turn's unsettled calls, in the order that the model gave.
+
+    Consecutive reads run in parallel. A write or a built-in tool runs alone.
+    """
     commands: list[Command] = []
-    waiting = [call for name in turn.calls if not (call := at.task.calls[name]).settled]
-    for call in waiting[: agent.parallel_reads]:
-        if at.flow.tools[call.tool].builtin:
-            return commands or [builtins.perform(at, agent, call)]
-        if is_write(at.flow, call):
-            return commands or drive(at, call)
-        commands += drive(at, call)
+    unsettled = [call for name in turn.calls if not (call := context.task.calls[name]).settled]
+    for call in unsettled[: agent.parallel_reads]:
+        if context.flow.tools[call.tool].builtin:
+            return commands or [builtins.perform(context, agent, call)]
+        if is_write(context.flow, call):
+            return commands or drive(context, call)
+        commands += drive(context, call)
     return commands
 
 
-def _vet_call(flow: Flow, task: TaskState, agent: Agent, call: ev.ModelCall) -> ev.ModelCall:
+def _validate_call(flow: Flow, task: TaskState, agent: Agent, call: ev.ModelCall) -> ev.ModelCall:
+    """Marks a call of an unknown tool, or else sets the pinned arguments to trusted values."""
     if call.tool not in agent.tools and not builtins.is_pager(flow, call.tool):
         known = ", ".join(builtins.offered(flow, task, agent)) or "none"
         problem = f"there is no tool {shorten(call.tool, 80)!r}; the tools are: {known}"
@@ -109,12 +127,13 @@ def _vet_call(flow: Flow, task: TaskState, agent: Agent, call: ev.ModelCall) -> 
     if not (hidden := pinned(flow, agent, call.tool)):
         return call
     trusted = {name: task.values.data[name] for name in hidden if name in agent.pin}
-    trusted |= privilege.trusted(flow.tools[call.tool], task.accepted)
-    own = {name: value for name, value in call.arguments.items() if name not in hidden}
-    return replace(call, arguments=own | trusted)
+    trusted |= privilege.pinned_values(flow.tools[call.tool], task.accepted)
+    from_model = {name: value for name, value in call.arguments.items() if name not in hidden}
+    return replace(call, arguments=from_model | trusted)
 
 
-def _answer_fault(agent: Agent, text: str) -> str | None:
+def _answer_problem(agent: Agent, text: str) -> str | None:
+    """Returns why the text is not a valid final answer, or None if it is valid."""
     if not text:
         return "it was empty"
     if agent.output is None:

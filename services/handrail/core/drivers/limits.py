@@ -1,4 +1,4 @@
-"""When an agent, or a whole task, has had enough."""
+"""Checks the limits of an agent, and those on the size of a whole task."""
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -9,48 +9,56 @@ from handrail.core.model.flow import Agent, EndStep, Flow
 from handrail.core.model.state import TaskState, Turn
 from handrail.util.json import encode
 
-CALLS_PER_TURN = 64
-CALLS_PER_REPLY = 99  # Those beyond the turn's are told so. Beyond these, the reply is of no use.
+CALLS_PER_TURN = 64  # A turn runs at most this many calls. Each further call fails with an error.
+MAX_CALLS_PER_REPLY = 99  # A reply with more calls than this is rejected as a whole.
 MAX_JOURNAL_BYTES = 64 << 20
-MAX_STEPS = 20_000
+MAX_STEPS = 20_000  # The limit on a task's visits, turns and calls together.
 MAX_REFUSED_BYTES = 2 << 20
 
-_LONGEST_CYCLE = 6
+_MAX_CYCLE_TURNS = 6  # How many turns back to look for one that the last turn repeats.
 
 
-def outgrown(flow: Flow, task: TaskState, commands: Sequence[Command]) -> Problem | None:
-    """Why the task may not go on to a new turn or step. What it has begun, it may finish."""
+def journal_limit_reached(
+    flow: Flow, task: TaskState, commands: Sequence[Command]
+) -> Problem | None:
+    """Returns an error if the task is too large, and the commands would begin a turn or a step.
+
+    The task may still finish the calls that it has begun, and may still go to an end step.
+    """
     if task.size > MAX_JOURNAL_BYTES:
-        why = f"its journal has passed {MAX_JOURNAL_BYTES >> 20} MiB"
+        reason = f"its journal has passed {MAX_JOURNAL_BYTES >> 20} MiB"
     elif len(task.past) + len(task.loop.turns) + len(task.calls) > MAX_STEPS:
-        why = f"it has passed {MAX_STEPS} steps, model turns and calls"
+        reason = f"it has passed {MAX_STEPS} steps, model turns and calls"
     else:
         return None
-    goes_on = any(
+    begins_more = any(
         isinstance(command, AskModel)
         or (isinstance(command, StepFinished) and not isinstance(flow.steps[command.to], EndStep))
         for command in commands
     )
-    return Problem("journal_limit", f"the task was stopped: {why}") if goes_on else None
+    return Problem("journal_limit", f"the task was stopped: {reason}") if begins_more else None
 
 
 def has_room_for_refusals(task: TaskState) -> bool:
-    """Or anyone whose messages are refused could still fill a journal, and so end its task."""
+    """Returns True if the journal may record another refused intervention.
+
+    Without a cap, someone with no rights could end a task by filling its journal with refusals.
+    """
     refused = [verdict for verdict in task.verdicts.values() if not verdict.applied]
     return len(encode(refused)) < MAX_REFUSED_BYTES
 
 
 def is_repeat(task: TaskState) -> bool:
-    """Say whether the last turn was empty, or made a recent turn's calls with the same results.
+    """Returns True if the last turn was empty, or had a recent turn's calls and results.
 
-    Turns from before a new write do not count, because reading again shows what it changed.
+    Turns from before a new write do not count, because reading again shows what the write changed.
     """
-    *recent, last = task.loop.turns[-_LONGEST_CYCLE - 1 :]
+    *recent, last = task.loop.turns[-_MAX_CYCLE_TURNS - 1 :]
     if not last.calls:
         return not last.text
-    trace = _trace(task, last)
+    last_calls = _calls_and_results(task, last)
     for turn in reversed(recent):
-        if _trace(task, turn) == trace:
+        if _calls_and_results(task, turn) == last_calls:
             return True
         if not turn.repeat and any(task.calls[name].position is not None for name in turn.calls):
             return False
@@ -58,7 +66,11 @@ def is_repeat(task: TaskState) -> bool:
 
 
 def reached(flow: Flow, task: TaskState, agent: Agent, keep_a_turn: bool) -> Problem | None:
-    """With `keep_a_turn`, steps and tokens run out early, to leave room for a partial answer."""
+    """Returns the first of its limits that the agent has reached, or None.
+
+    With `keep_a_turn`, the step and token limits apply one turn early, which leaves room for a
+    partial answer.
+    """
     limits, turns = agent.limits, task.loop.turns[task.loop.limits_reset_at :]
     if not turns:
         return None
@@ -85,6 +97,7 @@ def reached(flow: Flow, task: TaskState, agent: Agent, keep_a_turn: bool) -> Pro
 
 
 def calls_left(task: TaskState, agent: Agent) -> int:
+    """Returns how many calls the agent may make in its next turn."""
     if agent.limits.calls is None:
         return CALLS_PER_TURN
     made = sum(len(turn.calls) for turn in task.loop.turns[task.loop.limits_reset_at :])
@@ -92,22 +105,27 @@ def calls_left(task: TaskState, agent: Agent) -> int:
 
 
 def _tokens_after(turns: Sequence[Turn], more: int) -> int:
-    """A forecast. Each prompt holds the last, and is taken to grow as that one did."""
+    """Estimates the tokens used in total after `more` further turns.
+
+    Each prompt contains the previous one, and is assumed to grow by as much as the last did.
+    """
     last = turns[-1].tokens
     growth = max(last - turns[-2].tokens, 0) if len(turns) > 1 else 0
     return sum(turn.tokens for turn in turns) + sum(last + growth * (n + 1) for n in range(more))
 
 
-def _trace(task: TaskState, turn: Turn) -> list[object]:
+def _calls_and_results(task: TaskState, turn: Turn) -> list[object]:
     calls = (task.calls[name] for name in turn.calls)
     return [(call.tool, call.arguments, call.value, call.error) for call in calls]
 
 
-def _streak(turns: Sequence[Turn], counts: Callable[[Turn], bool]) -> int:
-    return len(list(takewhile(counts, reversed(turns))))
+def _streak(turns: Sequence[Turn], predicate: Callable[[Turn], bool]) -> int:
+    """Returns how many of the latest turns in a row satisfy the predicate."""
+    return len(list(takewhile(predicate, reversed(turns))))
 
 
 def _went_wrong(task: TaskState, turn: Turn) -> bool:
+    """Returns True if all the turn's calls failed. That includes an unusable reply, with none."""
     return all(task.calls[name].phase == "failed" for name in turn.calls)
 
 
@@ -117,10 +135,13 @@ def _cost(flow: Flow, task: TaskState, turn: Turn) -> float:
 
 
 def _working_time(task: TaskState, turn: Turn) -> int:
-    """Model and tools only: waiting for a person, a retry or a worker is not work."""
+    """Returns the time that a turn spent in the model and in each call's latest attempt.
+
+    Time spent waiting for a person, a retry or a worker does not count.
+    """
     calls = (task.calls[name] for name in turn.calls)
-    worked, counted_to = turn.took, 0
+    worked, counted_until = turn.took, 0
     for began, ended in sorted((call.started.at, call.ended_at) for call in calls if call.started):
-        worked += max(ended - max(began, counted_to), 0)  # Parallel reads count once.
-        counted_to = max(counted_to, ended)
+        worked += max(ended - max(began, counted_until), 0)  # Parallel reads count once.
+        counted_until = max(counted_until, ended)
     return worked

@@ -1,4 +1,8 @@
-"""Runs the present step of a flow, and routes its answer."""
+"""Drives a workflow: runs the current step, checks its result, and chooses the next step.
+
+A tool step has one *member* for each tool that it calls in parallel. Other steps have one member.
+An agent that runs by itself is a workflow of one step with no `to`.
+"""
 
 from collections.abc import Iterator
 
@@ -8,7 +12,7 @@ from handrail.core import requests
 from handrail.core.approvals import approval_steps
 from handrail.core.approvals import policy as approvals
 from handrail.core.calls import privilege, undo
-from handrail.core.calls.machine import DecisionContext, obtain
+from handrail.core.calls.machine import DecisionContext, plan_or_drive
 from handrail.core.drivers import agent
 from handrail.core.drivers.interpolation import fill
 from handrail.core.model import events as ev
@@ -32,57 +36,66 @@ from handrail.util.json import Json, JsonObject
 
 
 class StepResult(Struct, frozen=True):
-    """A step's answer, or one member's share of it."""
+    """Holds the result of one member of a step: its state updates and its choice of next step."""
 
     next: Next
-    source: str
+    source: str  # Who produced the result, in the form of `Values.sources`.
     call: Call | None = None
-    chosen: bool = False  # Its step comes from the flow's own definition, so needs no edge in `to`.
+    # The next step comes from `otherwise`, `if_empty` or `on_reject`, so it need not be in `to`.
+    declared_route: bool = False
 
 
 class StepFailure(Struct, frozen=True):
+    """Says that a member of a step failed, and that no fallback applies."""
+
     ending: ev.Ending
     call: Call | None = None
 
 
+# How far a member has got: the commands that it still needs, or the way in which it ended.
 Progress = list[Command] | StepResult | End | StepFailure
 
 
-def decide(at: DecisionContext) -> list[Command]:
-    name = at.task.visit.step
-    step = at.flow.steps[name]
-    if skip := at.task.skips.get(name):
-        if why := approval_steps.why_lapsed(at.flow, at.task, skip):
-            return [ev.SkipLapsed(name, why)]
-        return _leave(
-            at, step, [StepResult(skip.event.next, person(skip.event.by))], skip.event.result
-        )
+def decide(context: DecisionContext) -> list[Command]:
+    """Returns the next commands for the task's current step."""
+    name = context.task.visit.step
+    step = context.flow.steps[name]
+    if skip := context.task.skips.get(name):
+        if reason := approval_steps.why_lapsed(context.flow, context.task, skip):
+            return [ev.SkipLapsed(name, reason)]
+        result = StepResult(skip.event.next, person(skip.event.by))
+        return _finish_step(context, step, [result], skip.event.result)
     match step:
         case AgentStep():
-            return _agent(at, step)
+            return _run_agent(context, step)
         case ToolStep():
-            members = list(_uses(at, step))
+            members = list(_run_tools(context, step))
         case RuleStep():
-            members = [_rule(at, name)]
+            members = [_run_rule(context, name)]
         case AskStep():
-            members = [_ask(at, step)]
+            members = [_run_question(context, step)]
         case SleepStep():
-            until = at.task.visit.entered_at + step.duration
-            members = [
-                [Wait(until, f"step {name}")] if at.now < until else StepResult(Next(), name)
-            ]
+            until = context.task.visit.entered_at + step.duration
+            if context.now < until:
+                return [Wait(until, f"step {name}")]
+            members = [StepResult(Next(), name)]
         case EndStep():
             members = [step.end]
-    return _join(at, step, members)
+    return _join(context, step, members)
 
 
 def arguments(flow: Flow, task: TaskState, use: Use, changes: JsonObject) -> JsonObject:
+    """Returns the arguments for a step's tool: state fields, then `changes`, then pinned values."""
     data = task.values.data | changes
-    trusted = privilege.trusted(flow.tools[use.tool], task.accepted)
+    trusted = privilege.pinned_values(flow.tools[use.tool], task.accepted)
     return {name: data[field] for name, field in use.args.items()} | trusted
 
 
 def has_fallback(flow: Flow, task: TaskState, call: Call) -> bool:
+    """Returns True if the current step has an `otherwise` that can take over if the call fails.
+
+    No fallback can take over from a write that may already have happened.
+    """
     uses = graph.uses(flow.steps[task.visit.step])
     return not call.outcome_in_doubt and any(
         use.tool == call.tool and use.otherwise for use in uses
@@ -90,72 +103,79 @@ def has_fallback(flow: Flow, task: TaskState, call: Call) -> bool:
 
 
 def answer_is_output(flow: Flow, task: TaskState) -> bool:
-    """Say whether the present agent's answer goes to the caller, with no step to withhold it."""
+    """Returns True if the current agent's answer goes to the caller, with no step in between."""
     step = flow.steps[task.visit.step]
     following = flow.steps[step.to[0]] if step.to else None
     return not following or (isinstance(following, EndStep) and step.into in following.end.output)
 
 
-def _agent(at: DecisionContext, step: AgentStep) -> list[Command]:
+def _run_agent(context: DecisionContext, step: AgentStep) -> list[Command]:
+    """Returns the next commands for an agent step."""
     retries = step.agent.retries if step.retries is None else step.retries
-    # A workflow acts on an answer, so it takes no partial one.
+    # Later steps act on the answer, so only an agent that runs by itself may give a partial one.
     may_wrap_up = step.agent.on_stop == "partial" and not step.to
-    match progress := agent.decide(at, step.agent, retries, may_wrap_up):
-        case agent.FinalAnswer(value, ev.Problem() as why):
-            return _end(at, ev.Ending("succeeded", value, error=why), undoing=False)
+    match progress := agent.decide(context, step.agent, retries, may_wrap_up):
+        case agent.FinalAnswer(value, ev.Problem() as problem):
+            return _end_task(context, ev.Ending("succeeded", value, error=problem), undoing=False)
         case agent.FinalAnswer(value):
-            return _leave(at, step, [_plain(step, value, f"agent:{step.agent.name}")], value)
+            result = _result_from_value(step, value, f"agent:{step.agent.name}")
+            return _finish_step(context, step, [result], value)
         case ev.Problem() if step.agent.on_stop == "handoff":
-            return [requests.for_failure(at.task, progress.detail, None)]
+            return [requests.for_failure(context.task, progress.detail, None)]
         case ev.Problem():
-            return _join(at, step, [_fall_back(step.otherwise, progress)])
+            return _join(context, step, [_fall_back(step.otherwise, progress)])
     return progress
 
 
-def _uses(at: DecisionContext, step: ToolStep) -> Iterator[Progress]:
-    """Reads run together. If a deploy has made any of them a write, all run one at a time."""
-    writes = any(at.flow.tools[use.tool].level != "read" for use in graph.uses(step))
+def _run_tools(context: DecisionContext, step: ToolStep) -> Iterator[Progress]:
+    """Yields the progress of each tool in the step.
+
+    Reads run in parallel. If a deploy has made any of them a write, all run one at a time.
+    """
+    writes = any(context.flow.tools[use.tool].level != "read" for use in graph.uses(step))
     for number, use in enumerate(step.uses):
-        yield (progress := _use(at, step, use, f"/{number + 1}"))
+        yield (progress := _run_tool(context, step, use, f"/{number + 1}"))
         if writes and not isinstance(progress, StepResult):
             return
 
 
-def _use(at: DecisionContext, step: ToolStep, use: Use, place: str) -> Progress:
-    plan = ev.CallPlanned(
-        at.task.visit.path + place, use.tool, arguments(at.flow, at.task, use, {})
-    )
-    call = obtain(at, plan)
+def _run_tool(context: DecisionContext, step: ToolStep, use: Use, suffix: str) -> Progress:
+    """Returns the progress of one tool of the step, or of its fallback once the tool has failed."""
+    flow, task = context.flow, context.task
+    plan = ev.CallPlanned(task.visit.path + suffix, use.tool, arguments(flow, task, use, {}))
+    call = plan_or_drive(context, plan)
     if not isinstance(call, Call):
         return call
     source = f"tool:{use.tool}"
     if call.next:
         return StepResult(call.next, source, call)
-    needs_result = step.into or step.if_empty or len(step.to) > 1 or at.flow.tools[use.tool].steers
+    needs_result = step.into or step.if_empty or len(step.to) > 1 or flow.tools[use.tool].steers
     if call.result_lost and needs_result:
-        why = f"{call.tool} was done, and step {at.task.visit.step} needs its result. {call.note}"
-        return StepFailure(ev.Ending("failed", error=ev.Problem("result_lost", why)), call)
+        detail = f"{call.tool} was done, and step {task.visit.step} needs its result. {call.note}"
+        return StepFailure(ev.Ending("failed", error=ev.Problem("result_lost", detail)), call)
     if call.phase == "skipped" or (call.phase == "done" and call.by and call.result is None):
-        # It gave no answer, which is not an empty one.
+        # There is no result at all. That differs from an empty result, so `if_empty` is not used.
         return StepResult(Next(step.to[0]), source, call)
     if call.phase == "done":
-        reply = _plain(step, call.result, source, call)
-        if call.by and not reply.next.step:  # A person's word names no next step.
-            return StepResult(Next(step.to[0], reply.next.updates), source, call)
-        return reply
-    problem = _problem(call)
+        result = _result_from_value(step, call.result, source, call)
+        # A person who supplies a result cannot choose a step, so the first in `to` follows.
+        if call.by and not result.next.step:
+            return StepResult(Next(step.to[0], result.next.updates), source, call)
+        return result
+    problem = _call_problem(call)
     if call.cause == "rejected":
-        approval = approvals.policy(at.flow, at.task, call)
+        approval = approvals.policy(flow, task, call)
         if approval and approval.on_reject:
-            return StepResult(Next(approval.on_reject, why=call.error), source, call, chosen=True)
+            route = Next(approval.on_reject, why=call.error)
+            return StepResult(route, source, call, declared_route=True)
         return StepFailure(ev.Ending("aborted", error=problem), call)
     if isinstance(use.otherwise, Use):
-        return _use(at, step, use.otherwise, f"{place}+")
+        return _run_tool(context, step, use.otherwise, f"{suffix}+")
     return _fall_back(use.otherwise, problem, call)
 
 
-def _rule(at: DecisionContext, name: str) -> Progress:
-    call = obtain(at, ev.CallPlanned(at.task.visit.path, name, role="rule"))
+def _run_rule(context: DecisionContext, name: str) -> Progress:
+    call = plan_or_drive(context, ev.CallPlanned(context.task.visit.path, name, role="rule"))
     if not isinstance(call, Call):
         return call
     if call.phase == "failed":
@@ -163,88 +183,109 @@ def _rule(at: DecisionContext, name: str) -> Progress:
     return StepResult(call.next or Next(), f"rule:{name}", call)
 
 
-def _ask(at: DecisionContext, step: AskStep) -> Progress:
-    call = at.task.calls.get(at.task.visit.path)
+def _run_question(context: DecisionContext, step: AskStep) -> Progress:
+    call = context.task.calls.get(context.task.visit.path)
     if call is None:
-        return [ev.CallPlanned(at.task.visit.path, at.task.visit.step, role="question")]
+        return [ev.CallPlanned(context.task.visit.path, context.task.visit.step, role="question")]
     if call.phase == "failed":
-        return _fall_back(step.otherwise, _problem(call), call)
+        return _fall_back(step.otherwise, _call_problem(call), call)
     if call.by is None:
-        question = fill(step.question, at.task)
-        deadline = at.now + step.expires_in
-        return [requests.for_answer(at.task, call, question, deadline, step.answerers, step.into)]
-    return _plain(step, call.result, person(call.by), call)
+        question = fill(step.question, context.task)
+        deadline = context.now + step.expires_in
+        return [
+            requests.for_answer(context.task, call, question, deadline, step.answerers, step.into)
+        ]
+    return _result_from_value(step, call.result, person(call.by), call)
 
 
-def _plain(step: Step, value: Json, source: str, call: Call | None = None) -> StepResult:
+def _result_from_value(
+    step: Step, value: Json, source: str, call: Call | None = None
+) -> StepResult:
+    """Returns the step's result for a plain value, applying `if_empty` and `into`."""
     if step.if_empty and value in (None, "", [], {}):
-        return StepResult(Next(step.if_empty, why="empty result"), source, call, chosen=True)
+        route = Next(step.if_empty, why="empty result")
+        return StepResult(route, source, call, declared_route=True)
     return StepResult(Next(updates={step.into: value} if step.into else {}), source, call)
 
 
-def _problem(call: Call) -> ev.Problem:
+def _call_problem(call: Call) -> ev.Problem:
     return ev.Problem(call.cause or "tool_failed", f"{call.tool}: {call.error}")
 
 
-def _fall_back(fallback: Next | End | None, why: ev.Problem, call: Call | None = None) -> Progress:
+def _fall_back(
+    fallback: Next | End | None, problem: ev.Problem, call: Call | None = None
+) -> Progress:
+    """Returns where `otherwise` leads after a problem, or a failure if there is no `otherwise`."""
     if isinstance(fallback, Next):
-        answer = Next(fallback.step, fallback.updates, fallback.why or why.detail)
-        return StepResult(answer, "fallback", call, chosen=True)
-    return fallback or StepFailure(ev.Ending("failed", error=why), call)
+        route = Next(fallback.step, fallback.updates, fallback.why or problem.detail)
+        return StepResult(route, "fallback", call, declared_route=True)
+    return fallback or StepFailure(ev.Ending("failed", error=problem), call)
 
 
-def _join(at: DecisionContext, step: Step, members: list[Progress]) -> list[Command]:
+def _join(context: DecisionContext, step: Step, members: list[Progress]) -> list[Command]:
+    """Returns the members' commands or, once every member has ended, the step's own ending."""
     if commands := [command for m in members if isinstance(m, list) for command in m]:
         return commands
     for member in members:
         if isinstance(member, StepFailure):
-            return [undo.fail(at, member.ending, member.call)]
+            return [undo.fail(context, member.ending, member.call)]
         if isinstance(member, End):
-            output = {field: at.task.values.data[field] for field in member.output} or None
-            return _end(at, ev.Ending("succeeded", output, member.outcome), member.undo)
-    return _leave(at, step, [member for member in members if isinstance(member, StepResult)], None)
+            output = {field: context.task.values.data[field] for field in member.output} or None
+            return _end_task(context, ev.Ending("succeeded", output, member.outcome), member.undo)
+    results = [member for member in members if isinstance(member, StepResult)]
+    return _finish_step(context, step, results, None)
 
 
-def _leave(
-    at: DecisionContext, step: Step, replies: list[StepResult], output: Json
+def _finish_step(
+    context: DecisionContext, step: Step, results: list[StepResult], output: Json
 ) -> list[Command]:
-    if not step.to:  # A free agent: its answer is the task's.
-        return _end(at, ev.Ending("succeeded", output), undoing=False)
-    name = at.task.visit.step
+    """Checks and merges the members' results, and returns the event that moves the task on."""
+    if not step.to:  # The agent runs by itself, so its answer is the task's output.
+        return _end_task(context, ev.Ending("succeeded", output), undoing=False)
+    name = context.task.visit.step
     updates: JsonObject = {}
     sources: dict[str, str] = {}
-    for reply in replies:
-        if fault := _fault(at, step, reply, updates, alone=len(replies) == 1):
-            error = ev.Problem("bad_answer", f"step {name}: {fault}")
-            return [undo.fail(at, ev.Ending("failed", error=error), reply.call)]
-        updates |= reply.next.updates
-        sources |= dict.fromkeys(reply.next.updates, reply.source)
-    to = replies[0].next.step or step.to[0]
-    limit = at.flow.steps[to].max_visits
-    if limit and at.task.visits_to.get(to, 0) + (to == name) >= limit:
+    for result in results:
+        if problem := _result_problem(context, step, result, updates, alone=len(results) == 1):
+            error = ev.Problem("bad_answer", f"step {name}: {problem}")
+            return [undo.fail(context, ev.Ending("failed", error=error), result.call)]
+        updates |= result.next.updates
+        sources |= dict.fromkeys(result.next.updates, result.source)
+    to = results[0].next.step or step.to[0]
+    limit = context.flow.steps[to].max_visits
+    if limit and context.task.visits_to.get(to, 0) + (to == name) >= limit:
         error = ev.Problem("visit_limit", f"step {to} has had its {limit} visits")
-        return [undo.fail(at, ev.Ending("failed", error=error), replies[0].call)]
-    why = "; ".join(reply.next.why for reply in replies if reply.next.why)
+        return [undo.fail(context, ev.Ending("failed", error=error), results[0].call)]
+    why = "; ".join(result.next.why for result in results if result.next.why)
     return [ev.StepFinished(name, to, updates, sources, why or None)]
 
 
-def _fault(
-    at: DecisionContext, step: Step, reply: StepResult, taken: JsonObject, alone: bool
+def _result_problem(
+    context: DecisionContext,
+    step: Step,
+    result: StepResult,
+    earlier_updates: JsonObject,
+    alone: bool,
 ) -> str | None:
-    answer = reply.next
+    """Returns why a member's result is invalid, or None.
+
+    `earlier_updates` holds the state updates of the members before it.
+    """
+    answer = result.next
     if answer.step and not alone and answer.step != step.to[0]:
-        return f"{reply.source} runs in parallel, so it cannot choose the next step"
+        return f"{result.source} runs in parallel, so it cannot choose the next step"
     if answer.step is None and len(step.to) > 1:
-        return f"{reply.source} must choose one of {', '.join(step.to)}"
-    if answer.step and not reply.chosen and answer.step not in step.to:
-        return f"{reply.source} chose {answer.step!r}, which is not one of {', '.join(step.to)}"
-    if twice := sorted(taken.keys() & answer.updates.keys()):
+        return f"{result.source} must choose one of {', '.join(step.to)}"
+    if answer.step and not result.declared_route and answer.step not in step.to:
+        return f"{result.source} chose {answer.step!r}, which is not one of {', '.join(step.to)}"
+    if twice := sorted(earlier_updates.keys() & answer.updates.keys()):
         return f"two parallel tools set {', '.join(twice)}"
-    if answer.updates and (fault := at.flow.state_schema.fault(answer.updates)):
-        return f"{reply.source} set invalid state: {fault}"
+    if answer.updates and (problem := context.flow.state_schema.fault(answer.updates)):
+        return f"{result.source} set invalid state: {problem}"
     return None
 
 
-def _end(at: DecisionContext, ending: ev.Ending, undoing: bool) -> list[Command]:
+def _end_task(context: DecisionContext, ending: ev.Ending, undoing: bool) -> list[Command]:
+    """Returns the event that finishes the task, or that begins to stop it if it must undo first."""
     stop = ev.Stopping(ending, undoing)
-    return [stop if undoing else undo.finish(at.flow, at.task, stop)]
+    return [stop if undoing else undo.finish(context.flow, context.task, stop)]

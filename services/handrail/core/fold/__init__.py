@@ -1,4 +1,7 @@
-"""State is the fold of the journal. Nothing here reads a flow, a clock or user code."""
+"""Computes a task's state by applying its events in order.
+
+Nothing here reads a flow, a clock or user code, so a journal always folds to the same state.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,9 +15,11 @@ from handrail.util.json import encode
 
 
 def _forked(task: TaskState, event: ev.Forked) -> TaskState:
+    """Replays the parent's history, then turns the resulting state into the fork's own."""
     return forks.branch(apply_all(task, event.history), event)
 
 
+# The function that folds each type of event. `TaskAccepted` has none: it starts the fold.
 TRANSITIONS: dict[type[ev.Event], Callable[[TaskState, Any], TaskState]] = {
     ev.ReplyRequested: steps.reply_requested,
     ev.ModelReplied: turns.replied,
@@ -56,6 +61,7 @@ TRANSITIONS: dict[type[ev.Event], Callable[[TaskState, Any], TaskState]] = {
 
 
 def apply(task: TaskState, event: ev.AnyEvent) -> TaskState:
+    """Returns the state after one more event."""
     return replace(TRANSITIONS[type(event)](task, event), size=task.size + len(encode(event)))
 
 
@@ -66,6 +72,7 @@ def apply_all(task: TaskState, events: Iterable[ev.AnyEvent]) -> TaskState:
 
 
 def replay(journal: Sequence[ev.AnyEvent]) -> TaskState:
+    """Returns the state of a task from its whole journal."""
     accepted, *rest = journal
     assert isinstance(accepted, ev.TaskAccepted)
     return apply_all(steps.begin(accepted), rest)

@@ -1,4 +1,4 @@
-"""How a fork turns its parent's state into its own."""
+"""Folds the events of forks."""
 
 from msgspec.structs import replace
 
@@ -9,7 +9,10 @@ from handrail.util.persistent import Log
 
 
 def branch(parent: TaskState, event: ev.Forked) -> TaskState:
-    """The parent's effects are known to the fork but are not its own, so it never undoes them."""
+    """Turns the parent's final state into the fork's first, at the point that the event names.
+
+    The parent's effects become `inherited`: the fork knows about them, but never undoes them.
+    """
     skipped = {visit.step: visit.skip for visit in parent.visits[event.visit :] if visit.skip}
     task = replace(
         parent,
@@ -19,22 +22,23 @@ def branch(parent: TaskState, event: ev.Forked) -> TaskState:
         effect_tools=frozenset(),
         has_written=False,
         open_writes=(),
-        undone_above=None,
+        undo_position=None,
         closed_requests=Log(),
         skip_votes=(),
         generation=parent.generation + 1,
-        values=_unwaived(parent.values),
-        past=Log(map(_taken_over, parent.past)),
-        visit=_taken_over(parent.visit),
-        skips=skipped | parent.skips,  # Whoever skipped a step may have done it by hand.
+        values=_without_waivers(parent.values),
+        past=Log(map(_as_inherited, parent.past)),
+        visit=_as_inherited(parent.visit),
+        # A skipped step stays skipped, because the person may have done its work by hand.
+        skips=skipped | parent.skips,
         asking=None,
         rewind=None,
-        rewound=None,
+        last_rewind=None,
         stop=None,
         finished=None,
     )
     if event.turn:
-        return turns.go_on_after(task, event.turn)
+        return turns.resume_after(task, event.turn)
     return steps.go_back(task, event.visit, event.at)
 
 
@@ -42,11 +46,14 @@ def made(task: TaskState, event: ev.ForkMade) -> TaskState:
     return replace(task, fork=event)
 
 
-def _taken_over(visit: Visit) -> Visit:
-    return replace(visit, effects_before=0, inherited=True, before=_unwaived(visit.before))
+def _as_inherited(visit: Visit) -> Visit:
+    return replace(visit, effects_before=0, inherited=True, before=_without_waivers(visit.before))
 
 
-def _unwaived(values: Values) -> Values:
-    """A rule that waived an approval did so for the parent, at that time."""
-    stale = {field: "parent" for field, by in values.sources.items() if by.startswith("rule:")}
-    return Values(values.data, values.sources | stale)
+def _without_waivers(values: Values) -> Values:
+    """Returns the values with no rule named as a source, so that they waive no approval.
+
+    A rule's waiver was for the parent, in the circumstances of that time.
+    """
+    from_rules = {field: "parent" for field, by in values.sources.items() if by.startswith("rule:")}
+    return Values(values.data, values.sources | from_rules)

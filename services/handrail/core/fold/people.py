@@ -1,9 +1,9 @@
-"""How requests, and people's answers and edits, change a task."""
+"""Folds the events of requests and interventions."""
 
 from msgspec.structs import replace
 
-from handrail.core.fold.calls import close_request, happened
-from handrail.core.fold.turns import forgive
+from handrail.core.fold.calls import close_request, mark_done
+from handrail.core.fold.turns import reset_limits
 from handrail.core.model import events as ev
 from handrail.core.model.state import Call, Change, Skip, TaskState, signatures
 
@@ -30,6 +30,7 @@ def card_sent(task: TaskState, event: ev.CardSent) -> TaskState:
 
 
 def expired(task: TaskState, event: ev.RequestExpired) -> TaskState:
+    """Closes an expired request. If the expiry aborts the task, a separate event does that."""
     assert task.request and task.request.call
     call, kind = task.calls[task.request.call], task.request.kind
     task = replace(close_request(task, event.at), expired=(*task.expired, event.request_id))
@@ -42,55 +43,50 @@ def expired(task: TaskState, event: ev.RequestExpired) -> TaskState:
 
 
 def decided(task: TaskState, event: ev.RequestDecided) -> TaskState:
-    request, closed = task.request, close_request(task, event.at, event.by)
+    """Applies a person's decision to the open request and to the call that it is about."""
+    request = task.request
     assert request
-    who = ev.author(event)
-    if request.call is None:
-        return forgive(closed.changed(Change(who, "rerun", task.visit.step)), event.comment)
+    closed = close_request(task, event.at, event.by)
+    if request.call is None:  # An agent failed as a whole, and the person lets it go on.
+        rerun = Change(ev.author(event), "rerun", task.visit.step)
+        return reset_limits(closed.with_change(rerun), event.comment)
     call = task.calls[request.call]
     match event.decision:
         case "approve":
             call = _with_votes(call, (*call.approved_by, event.by))
-            return (closed if len(call.approved_by) >= request.required else task).with_call(call)
+            has_enough_votes = len(call.approved_by) >= request.required
+            return (closed if has_enough_votes else task).with_call(call)
         case "reject":
             comment = f": {event.comment}" if event.comment else ""
             return _rejected(closed, call, f"{event.by} rejected it{comment}")
         case "escalate":
             return _escalated(closed, call)
         case "happened" | "answer":
-            note = "A person confirmed that this took effect." if call.wrote else None
-            call = replace(call, result=event.result, by=event.by, note=note)
-            if event.decision == "answer":
-                closed = closed.changed(Change(who, "answer", call.tool, {"answer": event.result}))
-            elif call.role == "tool" and event.result is not None:
-                closed = closed.changed(Change(who, "result", call.tool, {"result": event.result}))
-            return happened(closed, call, event.at)
+            return _settled_by_person(closed, call, event)
         case "retry" if call.phase == "done" and call.wrote:
             return closed  # The step failed after its write, which must not run twice.
         case "retry":
-            if call.phase == "unknown":
-                call = replace(call, denial=event)
-            elif call.role == "undo" and call.of and event.result not in (None, "", {}, []):
-                closed = closed.with_call(replace(task.calls[call.of], result=event.result))
-            call = replace(
-                call, phase="planned", failures=0, began_at=0, retry_after=0, outcome_in_doubt=False
-            )
-            return closed.with_call(
-                replace(call, manual_retries=call.manual_retries + 1, cause=None)
-            )
+            return _retried_by_person(closed, call, event)
 
 
 def intervened(task: TaskState, event: ev.Intervened) -> TaskState:
-    name = event.by, event.intervention_id  # The first verdict under it stands.
-    return task if name in task.verdicts else replace(task, verdicts=task.verdicts | {name: event})
+    """Records a verdict, unless the sender's intervention id already has one."""
+    key = event.by, event.intervention_id
+    return task if key in task.verdicts else replace(task, verdicts=task.verdicts | {key: event})
 
 
 def modified(task: TaskState, event: ev.Modified) -> TaskState:
+    """Records an edit, and begins a rewind unless the edited step is still ahead.
+
+    The new values are applied later: by the rewind, or when the task enters the step.
+    """
     who = ev.author(event)
     if event.call:
         call = task.calls[event.call]
         before = {name: call.effective.get(name) for name in event.params}
-        task = _overruled(task, call).changed(Change(who, "call", call.tool, event.params, before))
+        task = _overruled(task, call).with_change(
+            Change(who, "call", call.tool, event.params, before)
+        )
     else:
         fields = task.pending_edits.get(event.step, frozenset()).union(event.params)
         task = replace(
@@ -98,26 +94,29 @@ def modified(task: TaskState, event: ev.Modified) -> TaskState:
             pending_edits=task.pending_edits | {event.step: fields},
             last_edit=task.last_edit | dict.fromkeys(event.params, event),
         )
-        if event.visit is not None:  # The fields are recorded when the step is entered again.
-            task = task.changed(Change(who, "rerun", event.step))
+        if event.visit is not None:  # Each field gets its own `Change` when the step is entered.
+            task = task.with_change(Change(who, "rerun", event.step))
     skips = {step: skip for step, skip in task.skips.items() if step != event.step}
     if event.visit is None:
         return replace(task, skips=skips)
-    kept = (visit for visit in task.past[event.visit :] if visit.step in event.still_skipped)
-    skips = {visit.step: visit.skip for visit in kept if visit.skip} | skips
+    skipped = (visit for visit in task.past[event.visit :] if visit.step in event.still_skipped)
+    skips = {visit.step: visit.skip for visit in skipped if visit.skip} | skips
     task = close_request(task, event.at, event.by)
     generation = task.generation + 1
-    return replace(task, skips=skips, rewind=event, undone_above=None, generation=generation)
+    return replace(task, skips=skips, rewind=event, undo_position=None, generation=generation)
 
 
 def skip_proposed(task: TaskState, event: ev.SkipProposed) -> TaskState:
-    kept = (vote for vote in task.skip_votes if (vote.by, vote.target) != (event.by, event.target))
-    return replace(task, skip_votes=(*kept, event))
+    """Records a vote to skip, in place of the person's earlier vote on the same target."""
+    others = (
+        vote for vote in task.skip_votes if (vote.by, vote.target) != (event.by, event.target)
+    )
+    return replace(task, skip_votes=(*others, event))
 
 
 def skip_lapsed(task: TaskState, event: ev.SkipLapsed) -> TaskState:
     for who in task.skips[event.step].people:
-        task = task.changed(Change(who, "lapsed_skip", event.step))
+        task = task.with_change(Change(who, "lapsed_skip", event.step))
     return replace(task, skips={step: s for step, s in task.skips.items() if step != event.step})
 
 
@@ -127,16 +126,49 @@ def call_overridden(task: TaskState, event: ev.CallOverridden) -> TaskState:
         task = close_request(task, event.at, event.by)
     if call.role == "tool":
         given = {} if event.result is None else {"result": event.result}
-        task = task.changed(Change(ev.author(event), "skip", call.tool, given))
+        task = task.with_change(Change(ev.author(event), "skip", call.tool, given))
     note = f"A person ({event.by}) skipped this call, so it was not run. Do not repeat it."
     call = replace(call, phase="skipped", result=event.result, by=event.by, note=note)
     return _overruled(task, call).with_call(call)
 
 
 def step_overridden(task: TaskState, event: ev.StepOverridden) -> TaskState:
+    """Records the skip. The workflow driver acts on it when the task is at that step."""
     if event.step == task.visit.step:
         task = close_request(task, event.at, event.by)
     return replace(task, skips=task.skips | {event.step: Skip(event, len(task.changes))})
+
+
+def _settled_by_person(task: TaskState, call: Call, event: ev.RequestDecided) -> TaskState:
+    """Marks the call as done, with the answer or the result that the person gave."""
+    who = ev.author(event)
+    note = "A person confirmed that this took effect." if call.wrote else None
+    call = replace(call, result=event.result, by=event.by, note=note)
+    if event.decision == "answer":
+        task = task.with_change(Change(who, "answer", call.tool, {"answer": event.result}))
+    elif call.role == "tool" and event.result is not None:
+        task = task.with_change(Change(who, "result", call.tool, {"result": event.result}))
+    return mark_done(task, call, event.at)
+
+
+def _retried_by_person(task: TaskState, call: Call, event: ev.RequestDecided) -> TaskState:
+    """Plans the call again, with its retries and its deadline reset."""
+    if call.phase == "unknown":
+        call = replace(call, denial=event)
+    elif call.role == "undo" and call.of and event.result not in (None, "", {}, []):
+        # The person has supplied the result of the write, which its undo needs.
+        task = task.with_call(replace(task.calls[call.of], result=event.result))
+    call = replace(
+        call,
+        phase="planned",
+        failures=0,
+        began_at=0,
+        retry_after=0,
+        outcome_in_doubt=False,
+        manual_retries=call.manual_retries + 1,
+        cause=None,
+    )
+    return task.with_call(call)
 
 
 def _rejected(task: TaskState, call: Call, error: str) -> TaskState:
@@ -144,6 +176,7 @@ def _rejected(task: TaskState, call: Call, error: str) -> TaskState:
 
 
 def _escalated(task: TaskState, call: Call) -> TaskState:
+    """Moves the call's approval to the next tier, and discards the votes of the last tier."""
     approval_step = call.voting_on or (task.visit.step, call.tool)
     tiers = task.tiers | {approval_step: task.tier(approval_step) + 1}
     return replace(task, tiers=tiers).with_call(_with_votes(call, ()))
@@ -154,4 +187,5 @@ def _with_votes(call: Call, names: tuple[str, ...]) -> Call:
 
 
 def _overruled(task: TaskState, call: Call) -> TaskState:
+    """Notes that a person edited or skipped the call, so the same write now needs approval."""
     return replace(task, overruled=task.overruled | signatures(call))

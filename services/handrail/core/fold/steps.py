@@ -1,4 +1,4 @@
-"""How a task moves through steps, forward and back."""
+"""Folds the events that start a task, move it between steps, rewind it and end it."""
 
 from collections import Counter
 
@@ -14,6 +14,7 @@ from handrail.util.time import Instant
 
 
 def begin(event: ev.TaskAccepted) -> TaskState:
+    """Returns the state of a task that has just been accepted."""
     values = Values(event.state, dict.fromkeys(event.inputs, "input"))
     visit = Visit(event.step, f"1.{event.step}", event.at, values, entered_with=event.state)
     reply_to = (event.reply_to,) if event.reply_to else ()
@@ -25,9 +26,10 @@ def reply_requested(task: TaskState, event: ev.ReplyRequested) -> TaskState:
 
 
 def step_finished(task: TaskState, event: ev.StepFinished) -> TaskState:
+    """Moves the current visit to `past`, applies the step's updates, and enters the next step."""
     skip = task.skips.get(event.step)
     for who in skip.people if skip else ():
-        task = task.changed(Change(who, "skip", event.step, event.updates))
+        task = task.with_change(Change(who, "skip", event.step, event.updates))
     visit = replace(
         task.visit,
         why=event.why,
@@ -43,55 +45,61 @@ def step_finished(task: TaskState, event: ev.StepFinished) -> TaskState:
         visits_to=task.visits_to | {event.step: task.visits_to.get(event.step, 0) + 1},
         skip_votes=task.skip_votes and tuple(v for v in task.skip_votes if v.target != event.step),
         skips={step: skip for step, skip in task.skips.items() if step != event.step},
-        rewound=None,
+        last_rewind=None,
     )
     return _enter(task, event.to, event.at)
 
 
 def rewound(task: TaskState, event: ev.Rewound) -> TaskState:
+    """Goes back to the call or the step that the pending edit changed."""
     edit = task.rewind
     assert edit and edit.visit is not None
-    task = replace(task, rewind=None, rewound=edit)
+    task = replace(task, rewind=None, last_rewind=edit)
     if edit.call:
         return replan(task, edit, task.calls[edit.call])
     return go_back(task, edit.visit, event.at)
 
 
-def go_back(task: TaskState, number: int, at: Instant) -> TaskState:
-    """Forget a visit and all after it, and enter its step again."""
-    dropped = task.visits[number:]
-    # People's changes outlive a rewind: each applies again when its step is reached.
+def go_back(task: TaskState, index: int, now: Instant) -> TaskState:
+    """Drops the visit at `index` and all later ones, and enters that visit's step again."""
+    dropped = task.visits[index:]
+    # People's edits survive a rewind. Each is applied again when the task reaches its step.
     edits = dict(task.pending_edits)
     for visit in dropped:
-        edits[visit.step] = visit.changed.union(edits.get(visit.step, ()))
-    past = Log(task.past[:number])
+        edits[visit.step] = visit.edited_fields.union(edits.get(visit.step, ()))
+    past = Log(task.past[:index])
     visits_to = dict(Counter(visit.step for visit in past))
     task = replace(
         task, values=dropped[0].before, past=past, visits_to=visits_to, pending_edits=edits
     )
-    return _enter(task, dropped[0].step, at)
+    return _enter(task, dropped[0].step, now)
 
 
 def stopping(task: TaskState, event: ev.Stopping) -> TaskState:
+    """Records that the task is stopping, and cancels any rewind.
+
+    A request about an unknown outcome stays open, because the undo may depend on the answer.
+    """
     if task.request and task.request.kind != "unknown_outcome":
         task = close_request(task, event.at)
-    return replace(task, stop=event, rewind=None, undone_above=None)
+    return replace(task, stop=event, rewind=None, undo_position=None)
 
 
 def finished(task: TaskState, event: ev.TaskFinished) -> TaskState:
     return replace(close_request(task, event.at), finished=event)
 
 
-def _enter(task: TaskState, step: str, at: Instant) -> TaskState:
+def _enter(task: TaskState, step: str, now: Instant) -> TaskState:
+    """Starts a visit to the step, and applies the edits that were waiting for that step."""
     fields, before = task.pending_edits.get(step, frozenset()), task.values
     path = in_generation(f"{len(task.past) + 1}.{step}", task.generation)
     visit = Visit(
         step=step,
         path=path,
-        entered_at=at,
+        entered_at=now,
         before=before,
         effects_before=len(task.effects),
-        changed=fields,
+        edited_fields=fields,
         entered_with=before.data,
     )
     task = replace(task, visit=visit, loop=Loop())
@@ -101,7 +109,7 @@ def _enter(task: TaskState, step: str, at: Instant) -> TaskState:
         edit = task.last_edit[field]
         old, new = {field: before.data.get(field)}, {field: edit.params[field]}
         task = replace(task, values=task.values.updated(new, {field: person(edit.by)}))
-        task = task.changed(Change(ev.author(edit), "state", step, new, old))
+        task = task.with_change(Change(ev.author(edit), "state", step, new, old))
     return replace(
         task,
         visit=replace(task.visit, entered_with=task.values.data),

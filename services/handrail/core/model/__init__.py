@@ -1,1 +1,1 @@
-"""The data that the core works on: events, flows, the state of a task, and commands."""
+"""Defines the data that the core works on: events, flows, the state of a task, and commands."""

@@ -1,7 +1,7 @@
-"""What `decide` can ask for. An event is a decision to record; the rest is for a worker to do.
+"""Defines the commands that `decide` returns: events to record, work to do, and waits.
 
-Work stays in the list for as long as it is wanted, so a worker starts what is new to it and
-cancels what has gone.
+`decide` returns a piece of work again, under the same `id`, for as long as the work is needed. A
+worker starts the ids that it has not seen, and cancels those that are no longer returned.
 """
 
 from typing import TypeAlias
@@ -15,9 +15,11 @@ from handrail.util.time import Instant
 
 
 class AskModel(Struct, frozen=True):
+    """Asks the worker to get the agent's next turn from its model."""
+
     id: str
     agent: Agent
-    for_intent: bool = False
+    for_intent: bool = False  # The model is to classify the input instead of taking a turn.
 
     @property
     def model(self) -> str:
@@ -26,19 +28,27 @@ class AskModel(Struct, frozen=True):
 
 
 class Recall(Struct, frozen=True):
+    """Asks the worker to load the last `keep` exchanges of the task's conversation."""
+
     id: str
     keep: int
 
 
 class Invoke(Struct, frozen=True):
+    """Asks the worker to run the call's current attempt."""
+
     id: str
     call: Call
 
 
 class Wait(Struct, frozen=True):
-    until: Instant | None
-    reason: str | None = None  # None: for a person, as the open request says.
-    line: str | None = None  # The gate that will call the task. `until` is then only a forecast.
+    """Says that the task, or one of its calls, cannot go on yet."""
+
+    until: Instant | None  # None means that the wait has no time limit.
+    reason: str | None = None  # None means that the task waits for a person to decide its request.
+    # The gate in whose wait queue the task is parked. The gate wakes the task when it has room,
+    # so `until` is then only an estimate.
+    line: str | None = None
 
 
 Work: TypeAlias = AskModel | Recall | Invoke

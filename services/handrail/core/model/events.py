@@ -1,6 +1,7 @@
-"""The journal's vocabulary.
+"""Defines the events that a task's journal holds.
 
-This is a stored format. New fields need defaults, and existing defaults never change.
+This is a stored format. Fields keep their names, new fields need defaults, and existing defaults
+never change. A new event must be added to `AnyEvent` and to `fold.TRANSITIONS`.
 """
 
 from functools import cached_property
@@ -14,52 +15,65 @@ from handrail.core.model.flow import Next, OnExpiry
 from handrail.util.json import Json, JsonObject
 from handrail.util.time import Instant, Millis
 
+# What a call runs: a tool, one of the tool's companions, a rule, or a question to a person.
 Role: TypeAlias = Literal["tool", "undo", "guard", "reconcile", "rule", "question"]
 RequestKind: TypeAlias = Literal["approval", "question", "unknown_outcome", "failure"]
 Decision: TypeAlias = Literal["approve", "reject", "escalate", "happened", "retry", "answer"]
 FinalStatus: TypeAlias = Literal["succeeded", "failed", "aborted"]
+# Why a call failed.
 Cause: TypeAlias = Literal[
     "tool_failed", "invalid_arguments", "forbidden", "guard", "rejected", "unanswered"
 ]
+# What kind of sender an intervention came from. It determines what the sender may do.
 Standing: TypeAlias = Literal[
-    "submitter",  # Holds a key that submits and reads.
-    "outsider",  # Named by a trusted system, but not an operator; may be a task's requester.
-    "system",  # May publish interventions, and names nobody.
+    "submitter",  # An API key that may submit and read tasks.
+    "outsider",  # A person whom a trusted system names, but no operator. Often the requester.
+    "system",  # A system that may publish interventions, and has named no person.
     "operator",
-    "developer",  # Holds the key of `handrail dev`, and stands in for any approver.
+    "developer",  # The holder of the `handrail dev` key, who may act as any approver.
 ]
-ApprovalStep: TypeAlias = tuple[str, str]  # A step, and a tool that needs approval there.
+# The name of a step, and the name of a tool that needs approval in that step.
+ApprovalStep: TypeAlias = tuple[str, str]
 
 
 class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A field that this release does not know may be a safety one, so it is never ignored."""
+    """Serves as the base of everything that is stored in a journal.
+
+    Decoding fails on an unknown field, because a newer release may rely on that field for safety.
+    """
 
 
 class Problem(Record, frozen=True):
+    """Describes an error with a code for programs (`reason`) and a text for people (`detail`)."""
+
     reason: str
     detail: str
 
 
 class ReplyAddress(Record, frozen=True):
+    """Names an AMQP queue to which the task's result is sent."""
+
     queue: str
     correlation_id: str | None = None
 
 
 class Fact(Record, frozen=True):
-    """Business context, and where it came from."""
+    """Holds one piece of the task's business context, and names where it came from."""
 
     source: str
     data: Json
 
 
 class Exchange(Record, frozen=True):
+    """Holds the input and the output of an earlier task in the same conversation."""
+
     input: Json
     output: Json
-    secrets: tuple[str, ...] = ()  # The sensitive values in it, for the later task to mask.
+    secrets: tuple[str, ...] = ()  # Sensitive values in the exchange, which later tasks must mask.
 
 
 class Person(Record, frozen=True):
-    """Someone who intervened, with the rights that they had at the time."""
+    """Identifies someone who intervened, with the rights that they had at the time."""
 
     name: str
     standing: Standing = "operator"
@@ -67,33 +81,36 @@ class Person(Record, frozen=True):
 
 
 class Request(Record, frozen=True, kw_only=True):
-    """Something that a task needs from a person."""
+    """Describes something that a task waits for a person to decide."""
 
     id: str
     kind: RequestKind
-    decisions: tuple[Decision, ...]
+    decisions: tuple[Decision, ...]  # The decisions from which the person can choose.
     call: str | None = None
     tool: str | None = None
     arguments: JsonObject | None = None
     text: str | None = None
     approvers: tuple[str, ...] = ()
-    required: int = 1
+    required: int = 1  # How many different people must approve.
     expires_at: Instant | None = None
     remind_at: Instant | None = None
-    via: str | None = None
+    via: str | None = None  # The channel that gets the request's card.
     buttons: dict[str, str] = {}
-    approval_step: ApprovalStep | None = None  # Set if it asks the approvers of an earlier step.
+    # This is set if the request goes to an earlier step's approvers instead of the call's own.
+    approval_step: ApprovalStep | None = None
     into: str | None = None  # The state field that takes a question's answer.
 
 
 class ModelCall(Record, frozen=True):
+    """Holds a tool call as the model asked for it."""
+
     tool: str
     arguments: JsonObject
-    problem: str | None = None  # Why it cannot run.
+    problem: str | None = None  # Why the call cannot run, such as an unknown tool.
 
 
 class Leftover(Record, frozen=True):
-    """An effect that was not undone."""
+    """Describes a write that took place, or may have, and was not undone."""
 
     call: str
     tool: str
@@ -102,188 +119,202 @@ class Leftover(Record, frozen=True):
 
 
 class Ending(Record, frozen=True):
+    """Describes how a task ends."""
+
     status: FinalStatus
     output: Json = None
-    outcome: str | None = None
-    error: Problem | None = None  # With `succeeded`: why the output is only partial.
+    outcome: str | None = None  # The name of the workflow's `End` that was reached.
+    error: Problem | None = None  # If the task succeeded, this says why its output is partial.
 
 
 class Event(Record, frozen=True, kw_only=True, tag_field="type", tag=to_snake):
+    """Records one fact about a task."""
+
     at: Instant = 0
 
 
 class Act(Event, frozen=True, kw_only=True):
-    """Something that a person did. Later decisions depend on the rights that they had."""
+    """Records something that a person did.
+
+    It includes the rights that they had at the time, because later decisions depend on those.
+    """
 
     standing: Standing = "operator"
     groups: tuple[str, ...] = ()
 
 
 class TaskAccepted(Event, frozen=True, kw_only=True):
-    """Intake stored the task and pinned its flow."""
+    """Intake accepted the task and took a snapshot of its flow. Every journal begins with this."""
 
     tenant: str
     task_id: str
     agent: str
-    run_id: str
-    flow: str
-    step: str
+    run_id: str  # It is random, so a task id that is used again gets new idempotency keys.
+    flow: str  # The hash of the flow snapshot.
+    step: str  # The first step.
     state: JsonObject
-    inputs: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()  # The state fields that the submitter set.
     context: tuple[Fact, ...] = ()
     requester: str | None = None
     dry_run: bool = False
     reply_to: ReplyAddress | None = None
     conversation: str | None = None
-    role: str | None = None
+    role: str | None = None  # The tenant's role that limits which agents and tools may be used.
     start_at: Instant | None = None
     sensitive: tuple[str, ...] = ()
     webhook: str | None = None
     labels: dict[str, str] = {}
     traceparent: str | None = None
     forked_from: str | None = None
-    submitted_by: str | None = None  # The operator, if it was one and not a system.
+    submitted_by: str | None = None  # The submitter's name, if the submitter is an operator.
     submitted_with: str | None = None  # The name of the API key.
     metadata: JsonObject = {}
 
 
 class ReplyRequested(Event, frozen=True):
-    """The task was sent again by someone who wants the result at another address."""
+    """The task was submitted again, by a sender who wants the result at another address."""
 
     reply_to: ReplyAddress
 
 
 class ModelReplied(Event, frozen=True, kw_only=True):
-    """The model answered, or asked for tools."""
+    """The model gave its answer, or asked for tool calls."""
 
     turn: str
     text: str = ""
     calls: tuple[ModelCall, ...] = ()
-    problem: str | None = None  # Why the reply is of no use; the model is told.
+    problem: str | None = None  # Why the reply is unusable. The next prompt tells the model.
     prompt_tokens: int = 0
     completion_tokens: int = 0
     took: Millis = 0
     model: str = ""
-    style: str = ""  # The protocol, which with the journal is enough to build the prompt again.
-    prompt: str = ""  # Its hash.
+    style: str = ""  # The tool-calling protocol. It is needed to rebuild the prompt later.
+    prompt: str = ""  # The hash of the prompt.
     cost: float = 0
-    fallback_for: str | None = None  # The agent's own model, if another answered.
+    fallback_for: str | None = None  # The agent's own model, if a fallback model answered.
 
 
 class ModelFailed(Event, frozen=True):
-    """The model server gave no reply."""
+    """A model request failed, so the turn has no reply yet."""
 
     turn: str
     error: str
     retryable: bool = False
     retry_after: Millis = 0
-    charged: bool = True  # False for overload, which is a wait and costs no retry.
-    reason: str = "model_failed"  # The task's, if it ends on this.
+    charged: bool = True  # Whether the failure uses up a retry. An overloaded server does not.
+    reason: str = "model_failed"  # The task's error reason, if this failure ends the task.
 
 
 class Recalled(Event, frozen=True):
-    """The earlier exchanges of the task's conversation, oldest first."""
+    """The earlier exchanges of the task's conversation were loaded, oldest first."""
 
     exchanges: tuple[Exchange, ...]
 
 
 class IntentFound(Event, frozen=True):
-    """The request, reduced to the agent's intent schema. Null if the model could not."""
+    """A model classified the input by the agent's intent schema. `intent` is null if it failed."""
 
     turn: str
     intent: Json = None
 
 
 class Condensed(Event, frozen=True, dict=True):
-    """The prompt had outgrown the model's context. Turns are counted from the first."""
+    """The prompt outgrew the model's context, so later prompts shorten or omit the oldest turns."""
 
     turn: str = ""
-    briefed: int = 0  # These turns are one line per call,
-    dropped: int = 0  # and these are left out, or summarised.
-    summary: str | None = None
-    forgotten: int = 0  # Exchanges of the conversation that are left out.
+    briefed: int = 0  # The first `briefed` turns are shortened to one line for each call.
+    dropped: int = 0  # Of those, the first `dropped` are left out altogether.
+    summary: str | None = None  # A model's summary of the dropped turns.
+    forgotten: int = 0  # How many of the conversation's oldest exchanges are left out.
 
     @cached_property
     def texts(self) -> dict[object, list[str]]:
-        """What prompts have made of it. This is not stored."""
+        """Returns a cache for the prompt text of the shortened turns. The cache is not stored."""
         return {}
 
 
 class RepeatNoticed(Event, frozen=True):
-    """The last turn told the model nothing new, and it is reminded of that."""
+    """The last turn was empty or repeated an earlier one. The next prompt tells the model so."""
 
 
 class AgentStopped(Event, frozen=True):
-    """The agent has met a limit, and has one more turn for its best partial answer."""
+    """The agent reached a limit. It gets one more turn, in which to give a partial answer."""
 
     why: Problem
 
 
 class CallPlanned(Event, frozen=True):
-    """A call that no model asked for: a step's tool, rule or question, or a tool's companion."""
+    """Handrail planned a call for a step's tool, rule or question, or for a tool's companion.
+
+    The calls that a model asks for are in `model_replied` instead.
+    """
 
     call: str
     tool: str
     arguments: JsonObject = {}
     role: Role = "tool"
-    of: str | None = None
+    of: str | None = None  # The id of the call that this one undoes, guards or reconciles.
 
 
 class CallResolved(Event, frozen=True):
-    """The tool's defaults and validators turn the call's arguments into these, which will run."""
+    """The tool's defaults and validators changed the call's arguments. The tool will get these."""
 
     call: str
     arguments: JsonObject
 
 
 class CallStarted(Event, frozen=True):
-    """The intent to make one attempt. Only writes have a key and deadlines."""
+    """An attempt at a call is about to start. This start record is stored before a write is sent.
+
+    Only a write has a `key`, a `send_by` and a `settles_at`.
+    """
 
     call: str
     tool: str
     attempt: int
-    key: str | None = None
-    send_by: Instant = 0
-    settles_at: Instant = 0
-    process: str | None = None  # Lets a later owner find out whether the attempt has stopped.
+    key: str | None = None  # The idempotency key.
+    send_by: Instant = 0  # The worker must not send the write after this time.
+    settles_at: Instant = 0  # By this time the write should have taken place, if it ever will.
+    # The process that runs the attempt. The next worker can check whether that process is dead.
+    process: str | None = None
 
 
 class CallSucceeded(Event, frozen=True):
-    """An attempt returned."""
+    """An attempt at a call returned a result."""
 
     call: str
     attempt: int
     result: Json = None
-    next: Next | None = None
-    cleaned: str | None = None  # What a model is shown in place of the result.
+    next: Next | None = None  # The next step and the state updates, if the call returned them.
+    cleaned: str | None = None  # The text that a model is shown in place of the result.
     stale_for: Millis | None = None  # The age of a cached result that is no longer fresh.
     result_lost: str | None = None  # Why the result of a write could not be recorded.
-    read: tuple[str, ...] | None = None  # The state fields that a rule read. None: perhaps all.
+    read: tuple[str, ...] | None = None  # The state fields that a rule read, or None if unknown.
 
 
 class CallFailed(Event, frozen=True):
-    """An attempt certainly had no effect."""
+    """An attempt at a call failed, and certainly had no effect."""
 
     call: str
     attempt: int
     error: str
     retryable: bool = False
     retry_after: Millis = 0
-    charged: bool = True  # False where the fault is ours, so that it costs no retry.
+    charged: bool = True  # Whether the failure uses up a retry. One caused by Handrail does not.
 
 
 class CallUnknown(Event, frozen=True):
-    """A write may or may not have happened."""
+    """An attempt at a write ended, and nobody knows whether the write took place."""
 
     call: str
     attempt: int
     error: str
-    charged: bool = True
-    may_land_later: bool = False  # Nobody has seen the attempt stop.
+    charged: bool = True  # Whether the attempt uses up a retry. A lost worker does not.
+    may_land_later: bool = False  # The attempt may still be running, even after its `settles_at`.
 
 
 class CallReconciled(Event, frozen=True):
-    """The tool's own records settled an unknown outcome."""
+    """The tool's `reconcile` established whether a write of unknown outcome took place."""
 
     call: str
     happened: bool
@@ -292,7 +323,7 @@ class CallReconciled(Event, frozen=True):
 
 
 class CallAssumed(Event, frozen=True):
-    """The task went on without settling a write whose tool allows that."""
+    """The task went on despite a write's unknown outcome, as `on_unknown: continue` allows."""
 
     call: str
 
@@ -307,14 +338,14 @@ class CallSimulated(Event, frozen=True):
 
 
 class CallReused(Event, frozen=True):
-    """The model asked again for the write that it had just made, and got that one's result."""
+    """The model asked again for the write that it had just made, and got the first result."""
 
     call: str
-    of: str
+    of: str  # The id of the first call.
 
 
 class CallAbandoned(Event, frozen=True):
-    """The call will not be tried, or not again."""
+    """The call failed for good, because a check refused it or its retries ran out."""
 
     call: str
     cause: Cause
@@ -322,37 +353,37 @@ class CallAbandoned(Event, frozen=True):
 
 
 class RequestOpened(Event, frozen=True):
-    """The task waits for a person."""
+    """The task began to wait for a person's decision."""
 
     request: Request
 
 
 class RequestReminded(Event, frozen=True):
-    """The request is about to expire."""
+    """The open request is about to expire, so a reminder became due."""
 
     request_id: str
 
 
 class CardSent(Event, frozen=True):
-    """How far a request's card got. `problem` says who has not got it, and why."""
+    """Handrail sent a request's card, or tried to. `problem` says who did not get it, and why."""
 
     request_id: str
     channel: str
     reminder: bool = False
-    handle: Json = None  # The channel's own, for updating the card.
+    handle: Json = None  # The channel's reference to the card, which is needed to update it.
     problem: str | None = None
     will_retry: bool = False
 
 
 class RequestExpired(Event, frozen=True):
-    """Nobody answered in time."""
+    """Nobody decided the request in time. `then` says what the task does about that."""
 
     request_id: str
     then: OnExpiry
 
 
 class RequestDecided(Act, frozen=True):
-    """A person answered. An approval stays open until enough people have."""
+    """A person decided the open request. An approval stays open until enough people approve."""
 
     request_id: str
     decision: Decision
@@ -362,10 +393,10 @@ class RequestDecided(Act, frozen=True):
 
 
 class Intervened(Event, frozen=True):
-    """The verdict on an intervention. What an applied one changed follows it."""
+    """An intervention was applied or refused. If applied, the events that it caused come next."""
 
     intervention_id: str
-    fingerprint: str
+    fingerprint: str  # A hash of the message, which tells a resend from a reused id.
     by: str
     channel: str
     message: JsonObject
@@ -375,35 +406,36 @@ class Intervened(Event, frozen=True):
 
 
 class Modified(Act, frozen=True, kw_only=True):
-    """A person changed an agent's call, or the state at a step."""
+    """A person changed the arguments of an agent's call, or a workflow's state at a step."""
 
     by: str
     step: str
     params: JsonObject
     call: str | None = None
-    visit: int | None = None  # None: the step is still ahead.
-    undo: tuple[str, ...] = ()
-    approves: ModelCall | None = None
-    still_skipped: tuple[str, ...] = ()  # Later writes that people may have made by hand.
-    shown: JsonObject | None = None  # What that approval covers, with defaults filled in.
-    approval_step: ApprovalStep | None = None  # As in the request that it answers.
+    visit: int | None = None  # The index of the visit to rewind to, or None if the step is ahead.
+    undo: tuple[str, ...] = ()  # The ids of the writes to undo before the rewind, oldest first.
+    approves: ModelCall | None = None  # The edited call, if the person also approved it.
+    # Skipped steps that stay skipped after the rewind. People may have made their writes by hand.
+    still_skipped: tuple[str, ...] = ()
+    shown: JsonObject | None = None  # The arguments of `approves`, with defaults filled in.
+    approval_step: ApprovalStep | None = None  # It is copied from the request that was approved.
 
 
 class Rewound(Event, frozen=True):
-    """What followed the modified step is undone, and the step starts again."""
+    """The task went back to the modified step or call, after any later effects were undone."""
 
 
 class SkipProposed(Act, frozen=True):
-    """An approver voted to skip a step or call, and more of its approvers must do the same."""
+    """An approver voted to skip a step or call. The skip still needs more approvers' votes."""
 
     by: str
-    target: str
+    target: str  # A step's name or a call's id.
     next_step: str | None = None
     result: Json = None
 
 
 class SkipLapsed(Event, frozen=True):
-    """A skip that was asked for ahead of its step no longer counts, so the step runs."""
+    """An earlier skip was no longer valid when the task reached the step, so the step runs."""
 
     step: str
     why: str
@@ -418,53 +450,59 @@ class CallOverridden(Act, frozen=True):
 
 
 class StepOverridden(Act, frozen=True):
-    """A person skipped a step, which may still be ahead."""
+    """A person skipped the current step, or a step that the task has yet to reach."""
 
     by: str
     step: str
     next: Next
     result: Json = None
-    seconded_by: tuple[Person, ...] = ()
+    seconded_by: tuple[Person, ...] = ()  # The other approvers who voted for the skip.
 
 
 class StepFinished(Event, frozen=True):
-    """A workflow updated its state and moved on."""
+    """A workflow finished a step, updated its state, and moved to the step `to`."""
 
     step: str
     to: str
     updates: JsonObject = {}
-    sources: dict[str, str] = {}
+    sources: dict[str, str] = {}  # Who set each updated field, such as `tool:charge`.
     why: str | None = None
 
 
 class Forked(Event, frozen=True):
-    """The task takes over its parent's history, and goes back to a step or an agent's turn."""
+    """This task began as a fork: it took over its parent's history and went back to some point."""
 
     by: str
     parent: str
-    visit: int
-    turn: int = 0
+    visit: int  # How many of the parent's visits the fork keeps.
+    turn: int = 0  # How many of the agent's turns it keeps in the visit after those.
     comment: str | None = None
     history: "tuple[AnyEvent, ...]" = ()
 
 
 class ForkMade(Event, frozen=True):
-    """A person had this task's work go on under another id."""
+    """A person forked this task. `task_id` is the id of the fork."""
 
     by: str
     task_id: str
-    order_id: str | None = None
+    order_id: str | None = None  # The id of the order to fork, by which a resend is recognised.
 
 
 class Stopping(Event, frozen=True):
-    """The task takes no further step, and ends this way once it has wound down."""
+    """The task began to stop, and takes no further step.
+
+    It finishes with `ending` once no write is running and, if `undo` is set, the undos have run.
+    """
 
     ending: Ending
     undo: bool
 
 
 class TaskFinished(Event, frozen=True):
-    """The result. Only refusals, late outcomes and news of cards can follow it."""
+    """The task ended with this result.
+
+    Later events are only bookkeeping, such as refusals, late outcomes, sent cards and forks.
+    """
 
     ending: Ending
     not_undone: tuple[Leftover, ...] = ()
@@ -515,8 +553,10 @@ E = TypeVar("E", bound=Event)
 def author(
     act: RequestDecided | Modified | SkipProposed | CallOverridden | StepOverridden,
 ) -> Person:
+    """Returns the person who caused the event."""
     return Person(act.by, act.standing, act.groups)
 
 
 def stamp(event: E, now: Instant) -> E:
+    """Returns a copy of the event with its time set to `now`."""
     return replace(event, at=now)

@@ -1,4 +1,4 @@
-"""Reads a flow as a graph."""
+"""Treats a flow as a graph, and finds the steps and tools that a step can lead to."""
 
 from collections.abc import Container, Iterator
 
@@ -6,22 +6,24 @@ from handrail.core.model.flow import AgentStep, AnyStep, AskStep, End, Flow, Nex
 
 
 def chain(use: Use) -> Iterator[Use]:
-    """A use of a tool, then the tools that it falls back on."""
+    """Yields a use of a tool, then each use that it falls back on."""
     yield use
     if isinstance(use.otherwise, Use):
         yield from chain(use.otherwise)
 
 
 def uses(step: AnyStep) -> list[Use]:
+    """Returns the tool uses of a tool step, fallbacks included. Other steps have none."""
     return [link for use in step.uses for link in chain(use)] if isinstance(step, ToolStep) else []
 
 
 def tools(step: AnyStep) -> list[str]:
-    """Return the names of all the tools that a step can call."""
+    """Returns the names of all the tools that a step can call."""
     return list(step.agent.tools) if isinstance(step, AgentStep) else [u.tool for u in uses(step)]
 
 
 def fallbacks(step: AnyStep) -> list[Next | End]:
+    """Returns the step's `otherwise` values that go to another step or end the task."""
     found = [use.otherwise for use in uses(step)]
     if isinstance(step, AgentStep | AskStep):
         found.append(step.otherwise)
@@ -29,7 +31,7 @@ def fallbacks(step: AnyStep) -> list[Next | End]:
 
 
 def edges(flow: Flow, name: str) -> list[str]:
-    """Every step that can directly follow this one."""
+    """Returns every step that can directly follow the named step, `on_reject` included."""
     step = flow.steps[name]
     approvals = [flow.tools[use.tool].approval for use in uses(step)]
     if isinstance(step, ToolStep) and step.approval:
@@ -44,17 +46,21 @@ def edges(flow: Flow, name: str) -> list[str]:
 
 
 def ways_on(step: AnyStep) -> set[str]:
-    """Return the steps that can directly follow this one, unless it is rejected."""
-    fallen_to = (fallback.step for fallback in fallbacks(step) if isinstance(fallback, Next))
-    return {target for target in (*step.to, step.if_empty, *fallen_to) if target}
+    """Returns the steps that can directly follow the step, leaving out `on_reject`."""
+    fallback_steps = (fallback.step for fallback in fallbacks(step) if isinstance(fallback, Next))
+    return {target for target in (*step.to, step.if_empty, *fallback_steps) if target}
 
 
 def chooses(step: AnyStep) -> bool:
+    """Returns True if the step can lead to more than one step, not counting `on_reject`."""
     return len(ways_on(step)) > 1
 
 
 def normally_after(flow: Flow, start: str, avoiding: str | None = None) -> set[str]:
-    """Return the steps that can follow one when none fails, and none is rejected."""
+    """Returns the steps that can come after `start` along `to` edges alone.
+
+    It follows no fallback, `if_empty` or `on_reject`, and never enters the step `avoiding`.
+    """
     seen: set[str] = set()
     frontier = list(flow.steps[start].to)
     while frontier:
@@ -65,6 +71,7 @@ def normally_after(flow: Flow, start: str, avoiding: str | None = None) -> set[s
 
 
 def reachable(flow: Flow, start: str, avoiding: Container[str] = ()) -> set[str]:
+    """Returns `start` and every step that any edges lead to, never entering those in `avoiding`."""
     seen, frontier = {start}, [start]
     while frontier:
         for target in edges(flow, frontier.pop()):

@@ -1,4 +1,17 @@
-"""What is known about a task. Never stored: it is the fold of the journal."""
+"""Defines `TaskState` and its parts. State is never stored: `fold` computes it from the journal.
+
+Visits, turns and calls are named by paths:
+
+    3.pay               the task's third visit, which is to the step `pay`
+    3.pay/1             the first call of that step, or the first turn of its agent
+    3.pay/1/2           the second call of that turn
+    3.pay/1+            the call's fallback
+    3.pay/1#undo        a companion of the call
+    3.pay~1/1           the same place as `3.pay/1`, in generation 1
+
+Each rewind and each fork starts a new generation, so a call that is made again gets a new id, and
+with it a new idempotency key.
+"""
 
 import re
 from functools import cached_property
@@ -19,38 +32,42 @@ Phase: TypeAlias = Literal["planned", "running", "retrying", "unknown", "done", 
 
 
 class Call(Struct, frozen=True):
-    id: str  # The step's path and generation. A call's tool and arguments never change.
+    """Holds what is known about one call. `calls.machine` explains its phases and flags."""
+
+    id: str  # The call's path. The tool and the arguments under one id never change.
     tool: str
     arguments: JsonObject
     role: ev.Role = "tool"
-    of: str | None = None  # The call that this one undoes, guards or reconciles.
+    of: str | None = None  # The id of the call that this one undoes, guards or reconciles.
     phase: Phase = "planned"
-    resolved: JsonObject | None = None  # The arguments after defaults and validators, if other.
-    # Who has approved it: under None for its own approval, and else for that of an earlier step.
+    resolved: JsonObject | None = None  # The arguments, if defaults or validators changed them.
+    # Who has approved the call. The key is None for the call's own approval, or else names the
+    # earlier step whose approvers must also approve it.
     votes: dict[ev.ApprovalStep | None, tuple[str, ...]] = {}
-    voting_on: ev.ApprovalStep | None = None
-    started: ev.CallStarted | None = None
-    failures: int = 0
-    began_at: Instant = 0
-    ended_at: Instant = 0  # When its last attempt did.
-    retry_after: Millis = 0
-    position: int | None = None  # Its place among the task's effects.
-    manual_retries: int = 0  # How often a person asked for a retry.
-    outcome_in_doubt: bool = False  # An attempt before the latest may have had its effect.
-    late_success: bool = False  # One did, and its worker has said so late.
-    may_still_run: bool = False  # One may still be running, so "not yet" does not mean "never".
+    voting_on: ev.ApprovalStep | None = None  # The key in `votes` for the latest approval request.
+    started: ev.CallStarted | None = None  # The start record of the latest attempt.
+    failures: int = 0  # How many attempts have counted against the call's retries.
+    began_at: Instant = 0  # When the first attempt started. The tool's `deadline` runs from then.
+    ended_at: Instant = 0  # When the latest attempt ended.
+    retry_after: Millis = 0  # The delay that the tool asked for when it last failed.
+    position: int | None = None  # The call's index in `TaskState.effects`.
+    manual_retries: int = 0  # How many times a person has asked for a retry.
+    outcome_in_doubt: bool = False  # The call went on after an attempt of unknown outcome.
+    late_success: bool = False  # An earlier attempt reported success while a later one was running.
+    may_still_run: bool = False  # An attempt of unknown outcome was never seen to stop.
     result: Json = None
-    result_lost: bool = False  # It happened, and what it returned could not be recorded.
-    read: tuple[str, ...] | None = None  # The state fields that a rule read, if that is known.
-    cleaned: str | None = None
-    next: Next | None = None
+    result_lost: bool = False  # The write took place, but its result could not be recorded.
+    read: tuple[str, ...] | None = None  # The state fields that a rule read, or None if unknown.
+    cleaned: str | None = None  # The text that a model is shown in place of the result.
+    next: Next | None = None  # The next step and the state updates, if the call returned them.
     error: str | None = None
-    past_errors: frozenset[str] = frozenset()  # A mask must not forget the values in them.
+    # Every attempt's error. They are kept so that sensitive values in them stay masked.
+    past_errors: frozenset[str] = frozenset()
     cause: ev.Cause | None = None
-    note: str | None = None  # What the model must know besides the result.
-    by: str | None = None  # The person who settled it.
-    denial: ev.RequestDecided | None = None  # A person said that an attempt did not happen.
-    edit: ev.Modified | None = None  # How a person changed what the model asked for.
+    note: str | None = None  # A remark that the model is shown with the result.
+    by: str | None = None  # The person who answered, confirmed or skipped the call.
+    denial: ev.RequestDecided | None = None  # A person's statement that the write did not happen.
+    edit: ev.Modified | None = None  # A person's change to the arguments that the model gave.
 
     @property
     def settled(self) -> bool:
@@ -58,33 +75,37 @@ class Call(Struct, frozen=True):
 
     @property
     def step(self) -> str:
-        """The step in whose visit it was made, from an id such as `3.pay~1/1`."""
+        """Returns the name of the step that made the call: `pay` for the id `3.pay~1/1`."""
         return re.split("[.~/]", self.id)[1]
 
     @property
     def effective(self) -> JsonObject:
-        """The arguments that people are shown and that the tool gets."""
+        """Returns the arguments that people are shown and that the tool gets."""
         return self.arguments if self.resolved is None else self.resolved
 
     @property
     def approved_by(self) -> tuple[str, ...]:
-        """Who has approved it in its latest request."""
+        """Returns the people who have approved the call's latest approval request."""
         return self.votes.get(self.voting_on, ())
 
     @property
     def attempt(self) -> int:
+        """Returns the number of the latest attempt, or 0 if there has been none."""
         return self.started.attempt if self.started else 0
 
     @property
     def wrote(self) -> bool:
+        """Returns True if the latest attempt was started as a write, however it ended."""
         return self.started is not None and self.started.key is not None
 
     @property
     def value(self) -> Json:
+        """Returns the call's state updates if it returned a `Next`, and otherwise its result."""
         return self.next.updates if self.next else self.result
 
     @property
     def name(self) -> str:
+        """Returns the call's name for use in messages, such as "the undo of charge"."""
         return f"the {self.role} of {self.tool}" if self.of else self.tool
 
     @property
@@ -93,157 +114,176 @@ class Call(Struct, frozen=True):
 
 
 class Turn(Struct, frozen=True, dict=True):
+    """Holds one reply of the model, with the ids of the calls that it asked for."""
+
     text: str
     calls: tuple[str, ...]
-    problem: str | None
+    problem: str | None  # Why the reply was unusable.
     tokens: int = 0
     took: Millis = 0
     cost: float = 0
-    repeat: bool = False
-    advice: str | None = None  # From the person who let a stopped agent go on.
+    repeat: bool = False  # The turn was empty, or repeated an earlier turn's calls and results.
+    advice: str | None = None  # The comment of a person who let the agent go on after this turn.
 
     @cached_property
     def wording(self) -> list[Any]:
-        """What the last prompt made of it, kept for the next. No decision rests on this."""
+        """Returns a cache for the turn's text in prompts. No decision depends on the cache."""
         return []
 
 
 class Loop(Struct, frozen=True):
-    """The agent of the present step."""
+    """Holds the progress of the current step's agent. Each visit starts with an empty one."""
 
     turns: tuple[Turn, ...] = ()
-    limits_reset_at: int = 0  # Limits count from this turn.
-    failures: tuple[ev.ModelFailed, ...] = ()
+    limits_reset_at: int = 0  # The index of the first turn that counts against the agent's limits.
+    failures: tuple[ev.ModelFailed, ...] = ()  # The failed model requests since the last reply.
     intent: ev.IntentFound | None = None
-    layout: ev.Condensed = ev.Condensed()
-    stopped: ev.Problem | None = None
-    stopped_at: int = 0
+    layout: ev.Condensed = ev.Condensed()  # Which turns the prompt shortens or omits.
+    stopped: ev.Problem | None = None  # The limit that the agent has reached.
+    stopped_at: int = 0  # How many turns the agent had taken when it reached that limit.
 
 
 class Values(Struct, frozen=True):
-    """A workflow's state, with who set each field, oldest first."""
+    """Holds a workflow's state fields, and who set each of them."""
 
     data: JsonObject = {}
+    # Maps a field to its source, such as `input` or `rule:triage`. The newest update comes last.
     sources: dict[str, str] = {}
 
     def updated(self, data: JsonObject, sources: dict[str, str]) -> "Values":
-        kept = {name: source for name, source in self.sources.items() if name not in sources}
-        return Values(self.data | data, kept | sources)
+        unchanged = {name: source for name, source in self.sources.items() if name not in sources}
+        return Values(self.data | data, unchanged | sources)
 
 
 class Change(Struct, frozen=True):
-    """Something that a person did which can alter what the task goes on to do."""
+    """Describes something that a person did which can alter what the task goes on to do."""
 
     by: ev.Person
     kind: Literal["state", "call", "skip", "lapsed_skip", "answer", "result", "rerun"]
-    subject: str  # A step or a tool.
+    subject: str  # The name of the step or tool that was changed.
     after: JsonObject = {}
     before: JsonObject = {}
 
 
 class Skip(Struct, frozen=True):
+    """Holds a person's decision to skip a step."""
+
     event: ev.StepOverridden
-    changes_before: int  # How many changes the task had had when the skip was asked for.
+    changes_before: int  # The length of `TaskState.changes` when the skip was decided.
 
     @property
     def people(self) -> tuple[ev.Person, ...]:
+        """Returns everyone who voted for the skip."""
         return (*self.event.seconded_by, ev.author(self.event))
 
 
 class ClosedRequest(Struct, frozen=True):
     request: ev.Request
-    by: str | None  # Who settled or replaced it, and so knows that it is over.
+    by: str | None  # The person whose intervention closed the request, if it was closed that way.
 
 
 class Visit(Struct, frozen=True, dict=True):
-    """One stay in a step, with what a rewind needs to come back to it."""
+    """Holds one stay in a step, with what a rewind needs in order to return to it."""
 
     step: str
     path: str
     entered_at: Instant
-    before: Values
-    effects_before: int = 0
-    changed: frozenset[str] = frozenset()  # The fields that people changed on the way in.
-    why: str | None = None
-    turns: tuple[Turn, ...] = ()  # Its agent's, once the visit is over.
+    before: Values  # The state on entry, before people's edits were applied.
+    effects_before: int = 0  # The length of `TaskState.effects` on entry.
+    edited_fields: frozenset[str] = frozenset()  # The fields to which edits were applied on entry.
+    why: str | None = None  # The reason that the step gave for its choice of the next step.
+    turns: tuple[Turn, ...] = ()  # The agent's turns. They move here when the visit ends.
     skip: Skip | None = None
-    entered_with: JsonObject = {}  # The state, after the changes on the way in.
-    changes: tuple[Change, ...] = ()
-    changes_by_end: int = 0  # How many changes the task had had when the visit ended.
-    updated: tuple[str, ...] = ()  # The fields that its answer set.
-    inherited: bool = False  # It took place in a task that this one was forked from.
+    entered_with: JsonObject = {}  # The state on entry, after people's edits were applied.
+    changes: tuple[Change, ...] = ()  # What people changed during the visit.
+    changes_by_end: int = 0  # The length of `TaskState.changes` when the visit ended.
+    updated: tuple[str, ...] = ()  # The state fields that the step's result set.
+    inherited: bool = False  # The visit took place in a task that this one was forked from.
 
     @cached_property
     def traces(self) -> dict[object, Any]:
-        """What `influence` has worked out up to the end of this visit. It is only a cache."""
+        """Returns a cache for what `approvals.influence` has computed up to this visit's end."""
         return {}
 
 
 class TaskState(Struct, frozen=True):
+    """Holds everything that a task's journal says about the task."""
+
     accepted: ev.TaskAccepted
     values: Values
-    visit: Visit
+    visit: Visit  # The current visit.
     reply_to: tuple[ev.ReplyAddress, ...] = ()
-    past: Log[Visit] = field(default_factory=Log)
-    visits_to: dict[str, int] = {}  # By step, in `past`.
-    generation: int = 0
-    size: int = 0  # Of the journal's events, in bytes.
-    calls: Table[Call] = field(default_factory=Table)
-    has_written: bool = False
-    open_writes: tuple[str, ...] = ()  # Every write whose outcome may still be unknown.
+    past: Log[Visit] = field(default_factory=Log)  # Finished visits. A rewind drops the later ones.
+    visits_to: dict[str, int] = {}  # How many of the visits in `past` were to each step.
+    generation: int = 0  # How many rewinds and forks there have been.
+    size: int = 0  # The size of the journal's events, in bytes.
+    calls: Table[Call] = field(default_factory=Table)  # Every call by id. A rewind drops none.
+    has_written: bool = False  # The task has started at least one write.
+    # The ids of the writes that may be running or unknown. Settled ones are removed lazily.
+    open_writes: tuple[str, ...] = ()
+    # The ids of the writes that took place or were assumed to, oldest first, even if undone since.
     effects: Log[str] = field(default_factory=Log)
-    effect_tools: frozenset[str] = frozenset()
-    undone_above: int | None = None  # The present undo has dealt with the effects past this place.
+    effect_tools: frozenset[str] = frozenset()  # The tools of the calls in `effects`.
+    # While the task is undoing, this is the index in `effects` of the write that is being undone.
+    undo_position: int | None = None
     loop: Loop = Loop()
-    history: tuple[ev.Exchange, ...] | None = None
+    history: tuple[ev.Exchange, ...] | None = None  # The conversation so far, once it is loaded.
 
-    # People.
-    asking: ev.RequestOpened | None = None
-    reminded: bool = False
-    undelivered: str | None = None
+    # Requests and interventions.
+    asking: ev.RequestOpened | None = None  # The event that opened the request that is open now.
+    reminded: bool = False  # The open request has had its reminder.
+    undelivered: str | None = None  # Who has not got the open request's card, and why.
     requests_opened: int = 0
     request_closed_at: Instant = 0
     closed_requests: Log[ClosedRequest] = field(default_factory=Log)
-    expired: tuple[str, ...] = ()
-    tiers: dict[ev.ApprovalStep, int] = {}  # By step and tool, so no edit undoes an escalation.
-    overruled: frozenset[str] = frozenset()
-    changes: Log[Change] = field(default_factory=Log)  # All so far, whatever was rewound since.
-    pending_edits: dict[str, frozenset[str]] = {}  # The fields to change on the way into each step.
-    last_edit: dict[str, ev.Modified] = {}  # By field.
-    skips: dict[str, Skip] = {}
+    expired: tuple[str, ...] = ()  # The ids of the requests that expired.
+    # The tier to which each approval has been escalated. The key is not a call's id, because an
+    # edit creates a new call and must not reset the escalation.
+    tiers: dict[ev.ApprovalStep, int] = {}
+    overruled: frozenset[str] = frozenset()  # Hashes of the calls that people edited or skipped.
+    changes: Log[Change] = field(default_factory=Log)  # People's changes. A rewind drops none.
+    # For each step, the state fields to set from `last_edit` when the task enters that step.
+    pending_edits: dict[str, frozenset[str]] = {}
+    last_edit: dict[str, ev.Modified] = {}  # The latest edit of each state field.
+    skips: dict[str, Skip] = {}  # The skips that have yet to be used, by step.
     skip_votes: tuple[ev.SkipProposed, ...] = ()
-    rewind: ev.Modified | None = None
-    rewound: ev.Modified | None = None
-    verdicts: dict[tuple[str, str], ev.Intervened] = {}
+    rewind: ev.Modified | None = None  # An edit whose rewind is waiting for undos to finish.
+    # The edit that caused the latest rewind, kept until its approval is used or a step ends.
+    last_rewind: ev.Modified | None = None
+    verdicts: dict[tuple[str, str], ev.Intervened] = {}  # The key is (sender, intervention id).
 
-    # Forks.
-    inherited: tuple[str, ...] = ()  # What the tasks that this one was forked from left behind.
-    denied: tuple[str, ...] = ()  # Their writes that only a person says did not happen.
-    fork: ev.ForkMade | None = None
+    # Forks. An ancestor is a task that this one was forked from, directly or not.
+    inherited: tuple[str, ...] = ()  # The ids of ancestors' writes that are or may be in effect.
+    denied: tuple[str, ...] = ()  # The ids of ancestors' writes that a person says did not happen.
+    fork: ev.ForkMade | None = None  # The latest fork that was made of this task.
 
     stop: ev.Stopping | None = None
     finished: ev.TaskFinished | None = None
 
     @property
     def request(self) -> ev.Request | None:
+        """Returns the open request. A task has at most one at a time."""
         return self.asking.request if self.asking else None
 
     @property
     def next_turn(self) -> str:
+        """Returns the path of the agent's next turn."""
         return turn_path(self, len(self.loop.turns))
 
     @property
     def unsettled_writes(self) -> list[Call]:
+        """Returns the writes, undos included, that are running or have an unknown outcome."""
         writes = (self.calls[name] for name in self.open_writes)
         return [write for write in writes if write.phase in ("running", "unknown")]
 
     @property
     def unsettled_write(self) -> Call | None:
+        """Returns the oldest of the unsettled writes, if there is any."""
         return next(iter(self.unsettled_writes), None)
 
     @property
     def standing(self) -> list[Call]:
-        """The effects that have not been undone, oldest first."""
+        """Returns the task's own writes that are in effect, oldest first."""
         effects = [self.calls[call_id] for call_id in self.effects]
         undos = (self.calls.get(effect.undo_id) for effect in effects)
         return [
@@ -252,23 +292,26 @@ class TaskState(Struct, frozen=True):
 
     @property
     def left_behind(self) -> tuple[str, ...]:
-        """Every write, inherited ones too, that stands or may stand."""
+        """Returns the ids of the writes that are or may be in effect, inherited ones included."""
         unknown = [write for write in self.unsettled_writes if write.role == "tool"]
         return (*self.inherited, *(call.id for call in (*self.standing, *unknown)))
 
     @property
     def denials(self) -> list[Call]:
-        """The writes, inherited ones too, that only a person says did not happen."""
-        left = self.left_behind
+        """Returns the writes that count as not made only because a person said so.
+
+        Inherited writes are included.
+        """
+        left_behind = self.left_behind
         denied = (call for call in self.calls.values() if call.denial and call.role == "tool")
-        return [call for call in denied if call.phase != "done" and call.id not in left]
+        return [call for call in denied if call.phase != "done" and call.id not in left_behind]
 
     @property
     def visits(self) -> tuple[Visit, ...]:
         return (*self.past, self.visit)
 
     def calls_of(self, visit: Visit) -> list[Call]:
-        """The tool calls of a visit, except those of the present agent."""
+        """Returns the tool calls of a visit. The current agent's calls are in `loop` instead."""
         if visit.turns or (visit is self.visit and self.loop.turns):
             return [self.calls[name] for turn in visit.turns for name in turn.calls]
         calls: list[Call] = []
@@ -282,24 +325,29 @@ class TaskState(Struct, frozen=True):
 
     @property
     def undoing(self) -> bool:
+        """Returns True if the task is undoing its effects, either to rewind or to stop."""
         return self.rewind is not None or bool(self.stop and self.stop.undo and self.has_written)
 
     def is_denial(self, event: ev.RequestDecided) -> bool:
-        """Of an event that has just been applied."""
+        """Returns True if the event says that a write did not happen. Fold the event first."""
         return event.decision == "retry" and any(c.denial == event for c in self.calls.values())
 
     def tier(self, approval_step: ev.ApprovalStep) -> int:
+        """Returns the index of the tier of approvers that now decides for the approval step."""
         return self.tiers.get(approval_step, 0)
 
     def key(self, call: Call) -> str:
-        """The idempotency key: the same on every attempt, and for no other call."""
+        """Returns the idempotency key, which the call's attempts share and no other call has."""
         return digest(self.accepted.run_id, call.id, call.tool, call.arguments)
 
     def with_call(self, call: Call) -> "TaskState":
         return replace(self, calls=self.calls.with_item(call.id, call))
 
-    def changed(self, change: Change) -> "TaskState":
-        """Record a change. Votes for a skip were given without it, so they no longer count."""
+    def with_change(self, change: Change) -> "TaskState":
+        """Returns the state with a person's change added.
+
+        Votes for a skip are discarded, because the voters had not seen the change.
+        """
         visit = replace(self.visit, changes=(*self.visit.changes, change))
         return replace(self, visit=visit, changes=self.changes.plus(change), skip_votes=())
 
@@ -313,16 +361,19 @@ def in_generation(path: str, generation: int) -> str:
 
 
 def signatures(call: Call) -> set[str]:
-    """Calls that would do the same thing share one of these."""
+    """Returns hashes of a call, such that two calls that would do the same thing share one."""
     return {digest(call.tool, call.arguments), digest(call.tool, call.effective)}
 
 
 def cache_key(accepted: ev.TaskAccepted, call: Call) -> str:
-    """A read's name in the cache. A tool can answer by requester and context, so those count."""
-    asked = digest(call.tool, call.arguments, accepted.requester, accepted.context)
-    return f"{accepted.tenant}:{asked}"
+    """Returns the key under which a read's result is cached.
+
+    The key covers the requester and the context, because a tool's result may depend on them.
+    """
+    call_hash = digest(call.tool, call.arguments, accepted.requester, accepted.context)
+    return f"{accepted.tenant}:{call_hash}"
 
 
 def person(name: str) -> str:
-    """A person, as the source of a state field."""
+    """Returns the entry in `Values.sources` for a field that the named person set."""
     return f"person:{name}"
