@@ -494,6 +494,16 @@ def test_retrying_a_failed_step_does_not_repeat_its_write(start):
     assert (task.call("pay").phase, task.call("pay").attempt) == ("done", 1)
 
 
+def test_retrying_a_failed_step_does_not_repeat_a_write_that_was_assumed(start):
+    loop = f.ToolStep((f.Use("pay"),), to=("pay",), max_visits=1)
+    task = start(workflow(SHIP, tool("pay", on_unknown="continue"), pay=loop))
+    task.succeed()
+    task.lose_reply()
+    assert task.request.kind == "failure"
+    task.decide("retry")
+    assert (task.call("pay").phase, task.call("pay").attempt) == ("skipped", 1)
+
+
 def test_retrying_a_failed_step_of_a_dry_run_simulates_its_write_again(start):
     loop = f.ToolStep((f.Use("pay"),), to=("pay",), max_visits=1)
     parent = start(workflow(SHIP, PAY, pay=loop))

@@ -63,8 +63,9 @@ def decided(task: TaskState, event: ev.RequestDecided) -> TaskState:
             return _escalated(closed, call)
         case "happened" | "answer":
             return _settled_by_person(closed, call, event)
-        case "retry" if call.phase == "done" and call.wrote:
-            return closed  # The step failed after its write, which must not run twice.
+        case "retry" if call.wrote and call.phase in ("done", "skipped"):
+            # The step failed after its write was made or assumed. The write must not run twice.
+            return closed
         case "retry":
             return _retried_by_person(closed, call, event)
 
