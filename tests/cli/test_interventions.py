@@ -147,7 +147,7 @@ async def test_an_answer_and_what_follows_are_told_with_their_sources(rig, cli, 
     assert (await rig.rest()).output == {"zip": "10115", "size": 3}
     shown = (await cli("show", "t")).out
     for line in [
-        "refused   answer from submitter over http",
+        'Refused: answer from submitter {"result": "3"} (over http, invalid)',
         "size = 3  (person:submitter)",
         "route → small: it fits a letter",
         'zip = "10115"  (rule:route)',

@@ -71,7 +71,7 @@ async def test_from_a_failure_to_its_erasure(rig, world, cli):
     assert (await cli("pauses", "--json")).json["pauses"][0]["by"] == "alice"
     assert (await cli("resume", "agent")).out == "Nothing is paused.\n"
     await rig.rest(fork)
-    assert "alice forked it from t, at turn 2" in (await cli("show", fork)).out
+    assert "alice forked this from t, at turn 2" in (await cli("show", fork)).out
     assert "(agent, dry run)" in (await cli("fork", fork, "--dry-run")).out
     lines = (await cli("export", "--status", "failed")).out.splitlines()
     assert json.loads(lines[-1])["event"]["task_id"] == fork

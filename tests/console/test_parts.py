@@ -16,7 +16,7 @@ from handrail.core import requests
 from handrail.core.approvals.policy import Need
 from handrail.core.fold import apply, replay
 from handrail.core.model import events as ev
-from handrail.core.model.flow import Agent, AgentStep, Approval, Flow, RuleStep, Tool
+from handrail.core.model.flow import Agent, AgentStep, Approval, Flow, OnExpiry, RuleStep, Tool
 from handrail.intervention.console import graph
 from handrail.intervention.console.editor import Editor
 from handrail.intervention.console.i18n import CHINESE, Translator, as_json, legible
@@ -114,9 +114,11 @@ def test_any_graph_is_drawn_whole_with_no_step_over_another(targets):
 def test_every_phrase_has_its_chinese_with_the_same_blanks():
     package = files("handrail.intervention.console")
     sources = [*package.iterdir(), *package.joinpath("templates").iterdir()]
+    sources.append(files("handrail.api").joinpath("describe.py"))
     text = "".join(f.read_text() for f in sources if f.name.endswith((".py", ".html")))
     phrases = set(re.findall(r'\b(?:_|words)\(\s*"([^"]+)"', text))
-    assert {*phrases, *STATUSES, *get_args(Cause), *get_args(ev.Decision)} - CHINESE.keys() == set()
+    words = {*STATUSES, *get_args(Cause), *get_args(ev.Decision), *get_args(OnExpiry)}
+    assert (phrases | words) - CHINESE.keys() == set()
     assert {phrase for phrase in CHINESE if " " in phrase} - phrases == set()
     for english, chinese in CHINESE.items():
         assert set(re.findall("{.*?}", english)) == set(re.findall("{.*?}", chinese))

@@ -114,17 +114,17 @@ def test_a_result_tells_what_happened(capsys):
     [
         ({"model": [LOOK], "tools": {"look": 1}}, "`model` has no reply left", "returned 1"),
         ({"model": [DONE, LOOK]}, 'unused: the model never calls look {"sku":"A"}', "succeeded"),
-        ({"model": [PAY, DONE]}, "waits for a person to approve or reject", "approval of pay"),
+        ({"model": [PAY, DONE]}, "waits for a person to approve or reject", "pay needs approval"),
         ({"model": [DONE], "people": [approve()]}, "nobody got to approve", "succeeded"),
         ({"model": [DONE], "people": [abort(during="pay")]}, "abort during pay", "succeeded"),
         ({"model": [DONE], "tools": {"look": in_turn(1)}}, "1 more time", "succeeded"),
         ({"model": [LOOK] * 2, "tools": {"look": in_turn(1)}}, "no stub is left", "look"),
-        ({"model": [PAY], "people": [retry()]}, "refused as wrong_decision", "refused"),
+        ({"model": [PAY], "people": [retry()]}, "refused as wrong_decision", "Refused"),
         ({"model": [PAY], "people": [reject(refused="expired")]}, "was applied", "reject"),
         (
             {"model": [HOLD], "tools": {"hold": no_reply()}, "people": [silence()]},
             "never expires",
-            "unknown_outcome of hold",
+            "Unknown outcome of hold",
         ),
     ],
 )
@@ -133,7 +133,7 @@ def test_a_task_that_parts_from_its_script_fails_with_its_story(script, complain
         run(shop, "Go.", **script)
     faults, story = str(caught.value).split("\n\n")
     assert complaint in faults
-    assert story.startswith('task    shop "Go."')
+    assert story.startswith("task     Task accepted (shop): Go.")
     assert last_line in story.splitlines()[-1]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from handrail.api.admin import Explanation
+from handrail.api.describe import who_decides
 from handrail.api.responses import RequestView, TaskView
 from handrail.cli.render.screen import BAD, GOOD, PERSON, QUIET, Row, Screen
 from handrail.cli.render.text import echo_json, plain, spelled
@@ -60,7 +61,7 @@ def request_rows(request: RequestView) -> Iterator[Row]:
     if request.text:
         yield Row("text", request.text, PERSON)
     if request.approvers or request.required > 1:
-        yield Row("approvers", who_decides(request.approvers, request.required), PERSON)
+        yield Row("approvers", str(who_decides(request.approvers, request.required)), PERSON)
     if request.approved_by:
         yield Row("approved", ", ".join(request.approved_by), PERSON)
     if request.expires_at:
@@ -89,12 +90,6 @@ def gist(view: TaskView) -> str:
     if view.error:
         return view.error.detail
     return view.outcome or ("" if view.output is None else plain(view.output))
-
-
-def who_decides(approvers: list[str] | tuple[str, ...], required: int) -> str:
-    if required > 1:
-        return f"{required} of {', '.join(approvers) or 'the operators'}"
-    return " or ".join(approvers) or "any operator"
 
 
 def moment(when: datetime) -> str:

@@ -6,10 +6,11 @@ from typing import Any
 from aiohttp import web
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from handrail.api.describe import duration, number
 from handrail.api.messages import Refusal
 from handrail.engine.auth import Caller
 from handrail.engine.context import AppContext
-from handrail.intervention.console.i18n import Translator, as_json, asked, duration, legible, number
+from handrail.intervention.console.i18n import Translator, as_json, asked, legible
 from handrail.intervention.console.links import link
 from handrail.util.hashing import digest
 from handrail.util.json import encode, parse

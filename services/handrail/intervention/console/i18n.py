@@ -7,12 +7,12 @@ from importlib.resources import files
 
 import msgspec
 
+from handrail.api.describe import Phrase
 from handrail.api.responses import RequestView
 from handrail.channels.card_content import visible
 from handrail.channels.i18n import PHRASES
 from handrail.config.channels import Language
 from handrail.util.json import Json, encode
-from handrail.util.time import Millis
 
 CHINESE: dict[str, str] = tomllib.loads(files(__package__).joinpath("zh.toml").read_text("utf-8"))
 
@@ -30,8 +30,13 @@ class Translator:
         self.language, self.cards = language, PHRASES[language]
 
     def __call__(self, phrase: str, /, **values: object) -> str:
-        text = CHINESE.get(phrase, phrase) if self.language == "zh" else phrase
-        return text.format(**values) if values else text
+        return self.render(Phrase(phrase, **values))
+
+    def render(self, phrase: Phrase | str) -> str:
+        """Returns a phrase in the reader's language. A plain string is data, and is unchanged."""
+        if isinstance(phrase, str):
+            return phrase
+        return phrase.render(CHINESE if self.language == "zh" else {})
 
 
 def asked(request: RequestView, _: Translator) -> str:
@@ -61,14 +66,3 @@ def as_json(value: Json) -> str:
     if legible(text) == text:
         return text
     return "".join(c if legible(c) == c else json.dumps(c)[1:-1] for c in text)
-
-
-def duration(millis: Millis) -> str:
-    for unit, size in (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000)):
-        if millis >= size:
-            return f"{round(millis / size, 1):g} {unit}"
-    return f"{millis} ms"
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4f}".rstrip("0").rstrip(".")

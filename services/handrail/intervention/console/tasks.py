@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 from aiohttp import web
 
+from handrail.api.describe import describe, describe_journal
 from handrail.api.filters import TaskFilter
 from handrail.api.messages import Refusal
 from handrail.api.responses import STATUSES, TaskPage
@@ -17,7 +18,7 @@ from handrail.core.model import events as ev
 from handrail.core.traces import trace_id
 from handrail.engine.task_handle import TaskHandle, unknown_task
 from handrail.intervention.admin.explain import explain
-from handrail.intervention.console import graph, timeline
+from handrail.intervention.console import graph
 from handrail.intervention.console.browser import Browser
 from handrail.intervention.console.links import link
 from handrail.llm import replay_prompt
@@ -25,6 +26,8 @@ from handrail.store import ref_of
 from handrail.util.json import JsonObject, as_text
 
 EVENTS_AT_FIRST = 300
+# The timeline leaves out a call's first attempt, because the entries around it say as much.
+_HIDDEN_KINDS = ("read", "write")
 
 
 async def page_of(browser: Browser, wanted: TaskFilter, limit: int) -> TaskPage:
@@ -72,13 +75,18 @@ async def task(browser: Browser) -> web.Response:
         masked = masked_journal(opened.state, events)[1]
         state = replay(masked)
         replies = [event for event in events if isinstance(event, ev.ModelReplied)]
+        timeline = [
+            (index, masked[index], description)
+            for index, description in enumerate(describe_journal(masked))
+            if index >= start and description and description.kind not in _HIDDEN_KINDS
+        ]
         return browser.page(
             "task",
             task=view,
             state=state,
             reasons=reasons,
             trace_id=trace_id(opened.state.accepted),
-            entries=list(timeline.tell(masked, start, browser.words)),
+            entries=timeline,
             start=start,
             length=len(events),
             earlier=max(start - EVENTS_AT_FIRST, 0),
@@ -97,7 +105,6 @@ async def event(browser: Browser) -> web.Response:
 
     def render() -> web.Response:
         mask, masked = masked_journal(opened.state, events)
-        told = timeline.tell(masked[: index + 1], index, _)
         prompt = None
         if browser.caller.sees_prompts:
             prompt = _prompt(opened, mask, events[: index + 1], masked[: index + 1])
@@ -105,7 +112,7 @@ async def event(browser: Browser) -> web.Response:
             "event",
             task_id=opened.state.accepted.task_id,
             index=index,
-            entry=next((entry for *__, entry in told), None),
+            description=describe(masked[index], replay(masked[: index + 1])),
             event=msgspec.to_builtins(masked[index]),
             prompt=prompt,
         )
