@@ -28,32 +28,30 @@ _MODELS: list[type[BaseModel]] = [
     responses.Verdict,
     responses.RejectedTask,
     responses.HttpProblem,
-    *(
-        admin.EraseOrder,
-        admin.BulkOrder,
-        admin.BulkAbort,
-        admin.ForkOrder,
-        admin.PauseOrder,
-        admin.RejectedOrder,
-    ),
-    *(
-        admin.Explanation,
-        admin.Outcomes,
-        admin.Pauses,
-        admin.RejectedMessages,
-        admin.AuditPage,
-        admin.Erased,
-    ),
+    admin.EraseOrder,
+    admin.BulkOrder,
+    admin.BulkAbort,
+    admin.ForkOrder,
+    admin.PauseOrder,
+    admin.RejectedOrder,
+    admin.Explanation,
+    admin.Outcomes,
+    admin.Pauses,
+    admin.RejectedMessages,
+    admin.AuditPage,
+    admin.Erased,
     Overview,
 ]
 _DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-_INTERVENTION = {"servers": [{"url": "http://127.0.0.1:7401", "description": "Intervention"}]}
-_PROBLEM = "application/problem+json"
-_WAIT = "Seconds to wait for the task to end or need a person."
+_INTERVENTION_SERVER = {
+    "servers": [{"url": "http://127.0.0.1:7401", "description": "Intervention"}]
+}
+_PROBLEM_MEDIA_TYPE = "application/problem+json"
+_WAIT_DESCRIPTION = "Seconds to wait for the task to end or need a person."
 
 
 def generate() -> dict[str, str]:
-    """File contents by path."""
+    """Returns the text of each contract file, by its relative path."""
     documents = {_path(model): _DIALECT | _schema(model) for model in _MODELS}
     documents["schemas/event.json"] = _DIALECT | _event_schema()
     documents |= {"openapi.json": _openapi(), "asyncapi.json": _asyncapi()}
@@ -66,7 +64,7 @@ def _schema(model: type[BaseModel]) -> JsonObject:
 
 
 def _event_schema() -> JsonObject:
-    """As callers get them: numbered, and open to the fields of later releases."""
+    """Returns the schema of events as callers get them: with `seq`, and open to new fields."""
     schema = msgspec.json.schema(AnyEvent)
     for definition in schema["$defs"].values():
         definition.pop("additionalProperties", None)
@@ -81,13 +79,21 @@ def _info() -> JsonObject:
     return {"title": "Handrail", "version": version("handrail")}
 
 
-def _content(about: str, model: type[BaseModel], kind: str = "application/json") -> JsonObject:
-    return {"description": about, "content": {kind: {"schema": {"$ref": _path(model)}}}}
+def _content(
+    description: str, model: type[BaseModel], kind: str = "application/json"
+) -> JsonObject:
+    return {"description": description, "content": {kind: {"schema": {"$ref": _path(model)}}}}
 
 
-def _parameter(name: str, place: str, about: str, **schema: object) -> JsonObject:
-    required = place == "path"
-    return {"name": name, "in": place, "description": about, "required": required, "schema": schema}
+def _parameter(name: str, location: str, description: str, **schema: object) -> JsonObject:
+    required = location == "path"
+    return {
+        "name": name,
+        "in": location,
+        "description": description,
+        "required": required,
+        "schema": schema,
+    }
 
 
 def _operation(
@@ -97,29 +103,31 @@ def _operation(
     replies: JsonObject,
     body: type[BaseModel] | None = None,
 ) -> JsonObject:
-    problem = _content("Any other error.", responses.HttpProblem, _PROBLEM)
+    problem = _content("Any other error.", responses.HttpProblem, _PROBLEM_MEDIA_TYPE)
     operation = {"operationId": name, "summary": summary, "parameters": parameters}
     request = {"requestBody": _content("At most 1 MiB.", body) | {"required": True}} if body else {}
-    throttled = _content("Too many wrong keys, or a full queue.", responses.HttpProblem, _PROBLEM)
+    throttled = _content(
+        "Too many wrong keys, or a full queue.", responses.HttpProblem, _PROBLEM_MEDIA_TYPE
+    )
     throttled["headers"] = {"Retry-After": {"schema": {"type": "integer", "minimum": 1}}}
     return operation | request | {"responses": replies | {"429": throttled, "default": problem}}
 
 
 def _openapi() -> JsonObject:
     task_id = _parameter("task_id", "path", "Percent-encoded.", type="string")
-    wait = _parameter("wait", "query", _WAIT, type="number", minimum=0, maximum=3600)
+    wait = _parameter("wait", "query", _WAIT_DESCRIPTION, type="number", minimum=0, maximum=3600)
     key = _parameter("Idempotency-Key", "header", "Makes a resend harmless.", type="string")
     trace = _parameter("traceparent", "header", "The W3C trace to continue.", type="string")
-    moment = {"type": "string", "format": "date-time"}
+    timestamp = {"type": "string", "format": "date-time"}
     search = [
         _parameter("status", "query", "Only tasks in this status.", enum=list(responses.STATUSES)),
         _parameter("agent", "query", "Only this agent's or workflow's.", type="string"),
         _parameter("label", "query", "Each is key=value.", type="array", items={"type": "string"}),
-        _parameter("since", "query", "Accepted at this time or later.", **moment),
-        _parameter("until", "query", "Accepted before this time.", **moment),
+        _parameter("since", "query", "Accepted at this time or later.", **timestamp),
+        _parameter("until", "query", "Accepted before this time.", **timestamp),
         _parameter("needs_person", "query", "Only tasks with an open request.", type="boolean"),
     ]
-    cursor = _parameter("cursor", "query", "`next` of the page before.", type="string")
+    cursor = _parameter("cursor", "query", "The previous page's `next`.", type="string")
     limit = _parameter("limit", "query", "50 by default.", type="integer", minimum=1, maximum=500)
     paging = [*search, limit, cursor]
     resume = [
@@ -129,10 +137,12 @@ def _openapi() -> JsonObject:
     submitted = {
         "200": _content("With `wait`: the task has ended or needs a person.", responses.TaskView),
         "202": _content("The task is accepted.", responses.TaskView),
-        "503": _content("Redis is down or full. Send it again.", responses.HttpProblem, _PROBLEM),
+        "503": _content(
+            "Redis is down or full. Send it again.", responses.HttpProblem, _PROBLEM_MEDIA_TYPE
+        ),
     }
     refusal = _content("Refused.", responses.Verdict)
-    refusal["content"] |= _content("", responses.HttpProblem, _PROBLEM)["content"]
+    refusal["content"] |= _content("", responses.HttpProblem, _PROBLEM_MEDIA_TYPE)["content"]
     refused = dict.fromkeys(("403", "404", "409", "410", "422"), refusal)
     verdicts = {"200": _content("Applied.", responses.Verdict)} | refused
     journal = {
@@ -144,8 +154,9 @@ def _openapi() -> JsonObject:
             "text/event-stream": {"schema": {"type": "string"}},
         },
     }
-    seen = {"description": "Per turn: its model, messages, tools and schema. For operators."}
-    page, task = _content("Tasks.", responses.TaskPage), _content("The task.", responses.TaskView)
+    prompts = {"description": "Per turn: its model, messages, tools and schema. For operators."}
+    page = _content("Tasks.", responses.TaskPage)
+    task = _content("The task.", responses.TaskView)
     return {
         "openapi": "3.1.0",
         "info": _info(),
@@ -168,7 +179,7 @@ def _openapi() -> JsonObject:
                 )
             },
             "/v1/tasks/{task_id}/prompts": {
-                "get": _operation("prompts", "Read what the model saw", [task_id], {"200": seen})
+                "get": _operation("prompts", "Read what the model saw", [task_id], {"200": prompts})
             },
             "/v1/tasks/{task_id}/answers": {
                 "post": _operation(
@@ -176,19 +187,19 @@ def _openapi() -> JsonObject:
                 )
             },
             "/v1/tasks/{task_id}/interventions": {
-                **_INTERVENTION,
+                **_INTERVENTION_SERVER,
                 "post": _operation(
-                    "intervene", "Steer a task", [task_id, key], verdicts, messages.Intervention
+                    "intervene", "Intervene", [task_id, key], verdicts, messages.Intervention
                 ),
             },
-            "/v1/channels/{name}": _INTERVENTION | _callbacks(),
-            **_commands(task_id, [*search, cursor]),
+            "/v1/channels/{name}": _INTERVENTION_SERVER | _callback_operations(),
+            **_admin_paths(task_id, [*search, cursor]),
         },
     }
 
 
-def _commands(task_id: JsonObject, search: list[JsonObject]) -> JsonObject:
-    """Operators' commands. Those with a body are posted."""
+def _admin_paths(task_id: JsonObject, search: list[JsonObject]) -> JsonObject:
+    """Returns the paths of operators' commands. A command with a body is a POST, others a GET."""
     task = "tasks/{task_id}"
     commands: list[tuple[str, str, str, type[BaseModel] | None, type[BaseModel]]] = [
         ("overview", "overview", "Read the fleet's figures", None, Overview),
@@ -213,20 +224,23 @@ def _commands(task_id: JsonObject, search: list[JsonObject]) -> JsonObject:
         ("pause", "pause", "Pause an agent or the tenant", admin.PauseOrder, admin.Pauses),
         ("resume", "resume", "Lift a pause", admin.PauseOrder, admin.Pauses),
         ("rejected", "rejected", "List rejected messages", None, admin.RejectedMessages),
-        ("resend", "rejected/resend", "Judge them again", admin.RejectedOrder, admin.Outcomes),
-        ("discard", "rejected/discard", "Delete them", admin.RejectedOrder, admin.Outcomes),
-        ("audit", "audit", "Read the audit trail", None, admin.AuditPage),
+        ("resend", "rejected/resend", "Resend messages", admin.RejectedOrder, admin.Outcomes),
+        ("discard", "rejected/discard", "Delete messages", admin.RejectedOrder, admin.Outcomes),
+        ("audit", "audit", "Read the audit log", None, admin.AuditPage),
     ]
     paths = {}
     for name, path, summary, body, answer in commands:
-        parameters = [task_id] if path.startswith(task) else search if name == "audit" else []
+        parameters = [task_id] if path.startswith(task) else []
+        if name == "audit":
+            parameters = search
         replies = {"202" if name == "fork" else "200": _content("Done.", answer)}
         operation = _operation(name, summary, parameters, replies, body)
-        paths[f"/v1/{path}"] = _INTERVENTION | {"post" if body else "get": operation}
+        paths[f"/v1/{path}"] = _INTERVENTION_SERVER | {"post" if body else "get": operation}
     return paths
 
 
-def _callbacks() -> JsonObject:
+def _callback_operations() -> JsonObject:
+    """Returns the operations that chat platforms call."""
     name = _parameter("name", "path", "A channel of the configuration.", type="string")
     answer = {"200": {"description": "In the platform's own format."}}
     summaries = {
@@ -235,14 +249,14 @@ def _callbacks() -> JsonObject:
     }
     other = {"default": {"description": "No such channel, or the signature is not its own."}}
     return {
-        method: _operation(*about, [name], {}) | {"responses": answer | other, "security": []}
-        for method, about in summaries.items()
+        method: _operation(*description, [name], {}) | {"responses": answer | other, "security": []}
+        for method, description in summaries.items()
     }
 
 
-def _channel(address: str | None, about: str, *models: type[BaseModel]) -> JsonObject:
+def _channel(address: str | None, description: str, *models: type[BaseModel]) -> JsonObject:
     messages = {model.__name__: {"payload": {"$ref": _path(model)}} for model in models}
-    channel: JsonObject = {"address": address, "description": about, "messages": messages}
+    channel: JsonObject = {"address": address, "description": description, "messages": messages}
     if address:
         exchange = {"name": address, "type": "topic", "durable": True}
         channel["bindings"] = {"amqp": {"is": "routingKey", "exchange": exchange}}
@@ -284,13 +298,13 @@ def _asyncapi() -> JsonObject:
 
 
 def main(directory: Path, check: bool) -> str | None:
-    """Writes the files, or with `check` says which of them have drifted."""
+    """Writes the files. With `check`, only returns an error message if any is out of date."""
     wanted = {directory / path: text for path, text in generate().items()}
-    present = {path: path.read_text() for path in directory.rglob("*.json")}
-    drifted = sorted(path for path in wanted | present if wanted.get(path) != present.get(path))
-    if check and drifted:
-        return f"out of date: {', '.join(map(str, drifted))}; run this again without --check"
-    for path in drifted:
+    existing = {path: path.read_text() for path in directory.rglob("*.json")}
+    outdated = sorted(path for path in wanted | existing if wanted.get(path) != existing.get(path))
+    if check and outdated:
+        return f"out of date: {', '.join(map(str, outdated))}; run this again without --check"
+    for path in outdated:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
         if path in wanted:

@@ -1,4 +1,4 @@
-"""Every type of event has a description, which every layout can show safely."""
+"""Tests that every type of event has a description, which every layout can show safely."""
 
 from typing import get_args
 
@@ -14,7 +14,7 @@ from handrail.core.model.flow import Next
 from handrail.intervention.console.i18n import Translator
 from handrail.testing import format_journal
 
-TEXT = "{0.__class__} {tool} [red]\x1b[2J"  # As a format string, markup or an escape, this fails.
+TEXT = "{0.__class__} {tool} [red]\x1b[2J"  # This must never be interpreted.
 CALL = "1.a/1/1"
 ENDING = ev.Ending("failed", output=TEXT, error=ev.Problem("bad", TEXT))
 REQUEST = ev.Request(

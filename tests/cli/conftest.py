@@ -1,3 +1,5 @@
+"""Runs `handrail` commands, in this process or as a subprocess."""
+
 import asyncio
 import json
 import os
@@ -18,7 +20,7 @@ from support.rig import key_of
 
 @pytest.fixture(autouse=True)
 def own_surroundings(tmp_path, monkeypatch):
-    """No test meets the developer's own fleet, model or dev stack."""
+    """Isolates each test from the developer's own fleet, model and dev stack."""
     monkeypatch.chdir(tmp_path)
     for name in [n for n in os.environ if n.startswith("HANDRAIL_") and n != "HANDRAIL_CACHE"]:
         monkeypatch.delenv(name)
@@ -59,7 +61,7 @@ def cli(rig, invoke):
 
 
 class Launched:
-    """`handrail` as a process, with a temporary directory of its own."""
+    """Runs `handrail` as a subprocess, with a temporary directory of its own."""
 
     def __init__(self, words, directory, stdin, env):
         self.scratch = directory / uuid.uuid4().hex[:8]
@@ -80,7 +82,7 @@ class Launched:
         return self._log.read_text()
 
     def family(self):
-        """Every process that it has been seen to start."""
+        """Returns every descendant process that has been seen so far."""
         with suppress(psutil.NoSuchProcess):
             self._family.update(psutil.Process(self.process.pid).children(recursive=True))
         return self._family
@@ -90,7 +92,7 @@ class Launched:
         assert text in self.output
 
     def ends(self):
-        """Its exit code, once it is clear that it left nothing behind."""
+        """Waits for the exit code, and asserts that no process or file was left behind."""
         assert poll(self._has_ended, timeout=200), self.output
         assert [p.cmdline() for p in self._family if is_running(p)] == []
         assert list(self.scratch.iterdir()) == []

@@ -1,4 +1,4 @@
-"""handrail check."""
+"""Tests `handrail check`."""
 
 import asyncio
 

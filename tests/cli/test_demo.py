@@ -1,4 +1,4 @@
-"""handrail demo, and the printer helpdesk that it runs."""
+"""Tests `handrail demo`, and the printer helpdesk that it runs."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""The commands by which a person has a say."""
+"""Tests the commands with which a person intervenes in a task."""
 
 import pytest
 from aiohttp import web

@@ -1,4 +1,4 @@
-"""init and dev, as a newcomer uses them."""
+"""Tests `init` and `dev`, as a newcomer uses them."""
 
 import json
 import re
@@ -64,7 +64,7 @@ def test_from_init_to_an_answer_across_a_restart(project, invoke, launch):
     assert (watched.code, "alice approved" in watched.out) == (0, True)
     assert "PRN-001 was offline. I restarted it" in watched.out
 
-    # Its own worker is held still, so only one that was started by hand can do this task.
+    # The worker of `dev` is suspended, so only the worker started by hand can run this task.
     (own_worker,) = (p for p in dev.family() if p.is_running() and "worker" in p.cmdline())
     own_worker.suspend()
     launch("worker")

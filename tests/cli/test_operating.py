@@ -1,3 +1,5 @@
+"""Tests the operators' commands, such as bulk actions, pauses, forks and erasure."""
+
 import asyncio
 import json
 import os

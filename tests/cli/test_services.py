@@ -1,4 +1,4 @@
-"""What a service does to its own process."""
+"""Tests what a service does to its own process."""
 
 import resource
 import sys

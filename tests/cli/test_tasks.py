@@ -1,4 +1,4 @@
-"""submit, list, show and watch."""
+"""Tests `submit`, `list`, `show` and `watch`."""
 
 import asyncio
 import json

@@ -1,3 +1,5 @@
+"""Provides a real browser, and a plain HTTP client, that are signed in to the console."""
+
 import os
 import re
 import shutil
@@ -10,27 +12,29 @@ from support.rig import key_of
 
 expect.set_options(timeout=30_000)
 
-# So that pages look for news more often.
-HURRY = "{ const wait = setTimeout; window.setTimeout = (then, ms) => wait(then, ms / 4); }"
+# This script makes pages poll four times as often.
+FASTER_POLLING = (
+    "{ const wait = setTimeout; window.setTimeout = (then, ms) => wait(then, ms / 4); }"
+)
 
 
 @pytest.fixture
 async def open_console(rig):
-    """Gives a page in a browser of its own, signed in. A fault in any page fails the test."""
+    """Opens a signed-in page in a fresh browser context. An error in any page fails the test."""
     if not (chromium := shutil.which("chromium")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    faults = []
+    errors = []
 
     def note(message):
         if message.type == "error" and "Failed to load resource" not in message.text:
-            faults.append(message.text)  # Among them, whatever the content policy blocks.
+            errors.append(message.text)  # This includes what the content policy blocks.
 
     async def open_page(path="/", who="alice", **device):
         context = await browser.new_context(base_url=rig.urls["intervention"], **device)
-        await context.add_init_script(HURRY)
+        await context.add_init_script(FASTER_POLLING)
         page = await context.new_page()
         page.on("console", note)
-        page.on("pageerror", faults.append)
+        page.on("pageerror", errors.append)
         await page.goto(path)
         if who:
             await page.locator("[name=key]").fill(key_of(who))
@@ -43,11 +47,11 @@ async def open_console(rig):
         browser = await playwright.chromium.launch(executable_path=chromium)
         yield open_page
         await browser.close()
-    assert faults == []
+    assert errors == []
 
 
 class Visitor:
-    """What a browser sends, for the tests that need none."""
+    """Sends the HTTP requests that a browser would, for tests that need no real browser."""
 
     def __init__(self, http):
         self.http, self.get, self.csrf = http, http.get, ""

@@ -1,4 +1,4 @@
-"""No outlet shows a sensitive value, however it reached the task."""
+"""Tests that no page or endpoint shows a sensitive value, however it reached the task."""
 
 import json
 import re
@@ -15,7 +15,7 @@ BODY = json.dumps({"error": "duplicate", "ssn": SSN})
 
 
 async def leaks(rig, visitor, secret=r"078-05|05-1120"):
-    """Return the outlets that show the secret."""
+    """Returns the pages and endpoints that show the secret."""
     client, events = rig.client(), await rig.events()
     headers = {"Authorization": f"Bearer {KEYS['alice']}"}
     audit = await rig.http.get(f"{rig.urls['intervention']}/v1/audit", headers=headers)

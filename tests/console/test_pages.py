@@ -1,4 +1,4 @@
-"""What pages say, and what their forms do. These need no browser."""
+"""Tests what the console's pages say and what their forms do, without a browser."""
 
 import html
 import re
@@ -73,7 +73,7 @@ async def test_tasks_are_found_by_status_agent_label_and_time(rig, world, visit)
 
 
 async def test_a_prompt_is_shown_as_it_was_sent_less_its_secrets(rig, world, visit, monkeypatch):
-    secret = "sEcReT" * 60  # The result is cut off in the middle of it.
+    secret = "sEcReT" * 60  # The result is cut off in the middle of this secret.
     world.script(calls("find"), calls("pay", token=secret, pin=73), says("Done."))
     world.tools["find"] = lambda _: {"token": secret, "pin": 73}
     find = rig.tool("find", "read", sensitive=["token", "pin"], max_chars=200)
@@ -91,7 +91,7 @@ async def test_a_prompt_is_shown_as_it_was_sent_less_its_secrets(rig, world, vis
     for page in [*pages, await visitor.text("/task", task="t"), str(prompts)]:
         assert not re.search(r"sEcR|pin\W+73|<b>", html.unescape(page).replace("Help <b>", ""))
 
-    monkeypatch.setattr(tasks, "EVENTS_AT_FIRST", 2)
+    monkeypatch.setattr(tasks, "TIMELINE_PAGE_SIZE", 2)
     page = await visitor.text("/task", task="t")
     assert ("Task accepted" in page, "Ended: succeeded" in page) == (False, True)
     assert f"from={len(events) - 4}" in page

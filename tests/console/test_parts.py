@@ -1,4 +1,4 @@
-"""The parts of the console that need no server."""
+"""Tests the parts of the console that need no server."""
 
 import re
 from importlib.resources import files
@@ -116,7 +116,7 @@ def test_every_phrase_has_its_chinese_with_the_same_blanks():
     sources = [*package.iterdir(), *package.joinpath("templates").iterdir()]
     sources.append(files("handrail.api").joinpath("describe.py"))
     text = "".join(f.read_text() for f in sources if f.name.endswith((".py", ".html")))
-    phrases = set(re.findall(r'\b(?:_|words)\(\s*"([^"]+)"', text))
+    phrases = set(re.findall(r'\b(?:_|translator)\(\s*"([^"]+)"', text))
     words = {*STATUSES, *get_args(Cause), *get_args(ev.Decision), *get_args(OnExpiry)}
     assert (phrases | words) - CHINESE.keys() == set()
     assert {phrase for phrase in CHINESE if " " in phrase} - phrases == set()

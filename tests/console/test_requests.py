@@ -1,4 +1,4 @@
-"""Deciding in a real browser."""
+"""Tests deciding requests in a real browser."""
 
 import json
 
@@ -42,7 +42,7 @@ async def test_arguments_are_edited_around_masked_ones(rig, world, open_console)
     settings = {"parameters": PAYMENT, "sensitive": ["card", "pin"]}
     await rig.start(rig.tool("pay", "critical", **settings))
     view = await rig.submit()
-    # As a card's link does: the page asks for the key, and then is the request.
+    # As with a card's link, the page first asks for the key, and then shows the request.
     page = await open_console(f"/request?task=t&id={view.requests[0].request_id}&lang=en")
     for shown in (json.dumps(MARKUP), '"****1111"', str(LONG), '"b\\u202e"'):
         await expect(page.locator(".values")).to_contain_text(shown)
@@ -58,14 +58,14 @@ async def test_arguments_are_edited_around_masked_ones(rig, world, open_console)
         ("400", "Approve", "You have changed the arguments"),
     ]:
         await cents.fill(typed)
-        await cents.press("Enter")  # Which decides nothing.
+        await cents.press("Enter")  # Enter must decide nothing.
         await button(page, press).click()
         await expect(notice).to_contain_text(answer)
     await page.get_by_label("payee.city").fill("北京")
     await page.get_by_label("speed").select_option('"fast"')
     await page.get_by_label("Remove lines.0").check()
     await page.get_by_label("lines.2").fill("c")
-    for _ in range(2):  # The first may have been on its way already.
+    for _ in range(2):  # The first poll may have been sent before the change.
         await page.wait_for_event("requestfinished", lambda request: "live=1" in request.url)
     await keep_picture(page, "editor")
     await lose_an_answer(page)
@@ -145,7 +145,7 @@ async def test_the_inbox_keeps_up_and_moves_nothing(rig, world, open_console):
 
 @pytest.fixture
 async def proxy(rig):
-    """The console's address behind a proxy that serves it under a path."""
+    """Yields the console's address behind a proxy that serves it under a path."""
 
     async def forward(request):
         url = rig.urls["intervention"] + request.path_qs.removeprefix("/hr")
@@ -171,7 +171,7 @@ async def test_a_timeline_follows_a_task_through_doubt_and_abort(rig, world, pro
     assert [cookie["path"] for cookie in await page.context.cookies() if cookie["httpOnly"]] == [
         "/hr"
     ]
-    await expect(page.locator("#standing")).to_contain_text("Unknown outcome: hold")
+    await expect(page.locator("#state")).to_contain_text("Unknown outcome: hold")
 
     async with page.context.expect_page() as opened:
         await page.get_by_role("link", name="Review").click(modifiers=["Control"])
@@ -181,7 +181,7 @@ async def test_a_timeline_follows_a_task_through_doubt_and_abort(rig, world, pro
     await page.bring_to_front()
     await button(page, "Abort…").click()
     await page.get_by_label("Comment").fill(MARKUP)
-    await expect(page.locator("#standing")).to_contain_text("Approval: pay")
+    await expect(page.locator("#state")).to_contain_text("Approval: pay")
     await button(page, "Abort the task").click()
 
     await expect(page.locator("#timeline .title")).to_have_text(
@@ -200,7 +200,7 @@ async def test_a_timeline_follows_a_task_through_doubt_and_abort(rig, world, pro
             "Ended: aborted",
         ]
     )
-    await expect(page.locator("#standing")).to_contain_text(MARKUP)
+    await expect(page.locator("#state")).to_contain_text(MARKUP)
     await expect(page.locator(".copy")).to_have_text((await rig.rest()).trace_id)
     assert world.of("release")[0].body["result"] == {"hold_id": LONG}
 

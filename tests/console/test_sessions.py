@@ -1,4 +1,4 @@
-"""Who gets in, and what they can see."""
+"""Tests who can sign in to the console, and what they can see."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The console's pages for tools, and what they and the fleet's page keep from other tenants."""
+"""Tests the pages for tools, and what they and the fleet's page hide from other tenants."""
 
 import asyncio
 import os
@@ -39,7 +39,7 @@ async def test_an_admin_adds_a_tool_and_loosens_it_knowingly(rig, world, open_co
     await press("Save", "write")
     await confirmation.check()
     await keep_picture(page, "tool")
-    await press("Save", "read")  # Which is not what was confirmed.
+    await press("Save", "read")  # This differs from the edit that was confirmed.
     await expect(confirmation).not_to_be_checked()
     await confirmation.check()
     await press("Save", "read")

@@ -1,4 +1,4 @@
-"""Every page, over the refund example. With SCREENSHOTS=DIR it also keeps a picture of each."""
+"""Opens every page on the refund example. With SCREENSHOTS=DIR, it saves a picture of each."""
 
 import json
 import os
@@ -94,7 +94,7 @@ async def test_every_page_fits_and_is_labelled(rig, shop, open_console, name, de
     await page.locator("form.request a.button").first.click()
     await look("request")
     await page.locator(".eyebrow a").click()
-    await expect(page.locator("#standing")).to_contain_text("refunds")
+    await expect(page.locator("#state")).to_contain_text("refunds")
     path = "order → shipped → decide → advise → hold → pay"
     assert (await page.locator("svg.graph").get_attribute("aria-label")).endswith(path)
     await expect(page.locator(".graph .arrow.taken")).to_have_count(5)

@@ -1,4 +1,4 @@
-"""Answers and results are read by their field, and a request's text is shown whole."""
+"""Tests that typed answers take their field's type, and that a request's text is shown whole."""
 
 import pytest
 from aiohttp import web

@@ -1,4 +1,4 @@
-"""Files of cases: `handrail eval`, `handrail record`, and the project that `init` makes."""
+"""Tests case files: `handrail eval`, `handrail record`, and the project that `init` makes."""
 
 import asyncio
 import codecs

@@ -1,4 +1,4 @@
-"""`handrail.testing.run`, as users' tests call it."""
+"""Tests `handrail.testing.run`, as users' tests call it."""
 
 import asyncio
 from datetime import UTC, datetime, timedelta
@@ -128,13 +128,13 @@ def test_a_result_tells_what_happened(capsys):
         ),
     ],
 )
-def test_a_task_that_parts_from_its_script_fails_with_its_story(script, complaint, last_line):
+def test_a_task_that_departs_from_its_script_fails_with_its_journal(script, complaint, last_line):
     with pytest.raises(ScriptError) as caught:
         run(shop, "Go.", **script)
-    faults, story = str(caught.value).split("\n\n")
-    assert complaint in faults
-    assert story.startswith("task     Task accepted (shop): Go.")
-    assert last_line in story.splitlines()[-1]
+    problems, journal = str(caught.value).split("\n\n")
+    assert complaint in problems
+    assert journal.startswith("task     Task accepted (shop): Go.")
+    assert last_line in journal.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""The messages and views of the public API, and the functions that build them. There is no I/O."""
+"""Defines the public API's messages and views, and the functions that build them, without I/O."""

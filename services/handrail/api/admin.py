@@ -1,4 +1,4 @@
-"""What operators' commands send and receive. `contracts/` is generated from these models."""
+"""Defines what operators' commands send and receive. `contracts/` is generated from it."""
 
 from datetime import datetime
 from typing import Annotated, Literal, Self, TypeAlias
@@ -11,8 +11,9 @@ from handrail.api.messages import Incoming
 from handrail.api.responses import Outgoing, Status, Verdict
 from handrail.util.json import Json, JsonObject
 
-BATCH = 200
+BATCH = 200  # The most tasks or rejected messages that one command handles.
 
+# Why a task is not moving. `lane` is the public name of a wait in a serial queue.
 Cause: TypeAlias = Literal[
     "finished",
     "running",
@@ -35,27 +36,30 @@ Cause: TypeAlias = Literal[
 
 
 class AdminCommand(Incoming, frozen=True, extra="forbid"):
-    """An operator's command. A tenant's `ignore_fields` do not apply, as they could widen it."""
+    """Holds the fields that all operators' commands have.
+
+    A tenant's `ignore_fields` do not apply, because ignoring a condition could widen a command.
+    """
 
     approver_id: Id | None = None
-    """The person, where the key is a system's. An operator's key may name only its holder."""
+    """The person whom a system's key acts for. An operator's key may name only its holder."""
     comment: Annotated[str, Field(max_length=2000)] | None = None
 
 
 class BulkOrder(AdminCommand, frozen=True):
-    """Some tasks, by their ids or by a filter."""
+    """Selects the tasks of a bulk command, by their ids or by a filter."""
 
     task_ids: Annotated[list[Id], Field(max_length=BATCH)] | None = None
     filter: TaskFilter | None = None
     cursor: Annotated[int, Field(ge=0, lt=2**53)] | None = None
-    """`next` of the page before."""
+    """The `next` value of the previous page."""
     confirm: bool = False
-    """Without it nothing is changed, and the answer says what would be."""
+    """If false, nothing is changed, and the response is a preview."""
     order_id: Id | None = None
-    """A resend under the same id gets the same verdicts."""
+    """An idempotency key. A command that is sent again with it gets the same verdicts."""
 
     @model_validator(mode="after")
-    def _names_tasks(self) -> Self:
+    def _check_selection(self) -> Self:
         if (self.task_ids is None) == (self.filter is None):
             raise ValueError("give either task_ids or a filter")
         if self.task_ids is not None and self.cursor:
@@ -68,11 +72,13 @@ class BulkOrder(AdminCommand, frozen=True):
 
 
 class BulkAbort(BulkOrder, frozen=True):
+    """Aborts the selected tasks."""
+
     undo: bool = True
 
 
 class ForkOrder(AdminCommand, frozen=True):
-    """Where a fork begins. By default at the start."""
+    """Forks a task. The fork begins at the start, unless `step` or `turn` is given."""
 
     step: Id | None = None
     """A workflow's step. The fork begins at the last visit to it."""
@@ -80,52 +86,62 @@ class ForkOrder(AdminCommand, frozen=True):
     """The turn for which the agent's model is asked again, counted from 1."""
     dry_run: bool = False
     order_id: Id | None = None
-    """A resend of a dry run under the same id returns the first."""
+    """An idempotency key. A dry run that is sent again with it returns the first fork."""
 
 
 class EraseOrder(AdminCommand, frozen=True):
+    """Erases a task that has ended."""
+
     force: bool = False
-    """Erase it even if a write is unsettled. That takes a comment."""
+    """Whether to erase the task even if a write is unsettled. This requires a comment."""
 
 
 class PauseOrder(AdminCommand, frozen=True):
+    """Pauses or resumes an agent, or the whole tenant."""
+
     agent: Id | None = None
-    """By default the whole tenant."""
+    """If this is left out, the command applies to the whole tenant."""
 
 
 class RejectedOrder(AdminCommand, frozen=True):
+    """Selects the rejected messages to resend or discard."""
+
     ids: Annotated[list[Id], Field(min_length=1, max_length=BATCH)]
 
 
 class Reason(Outgoing, frozen=True):
+    """Gives one reason why a task is not moving."""
+
     cause: Cause
     detail: str
     remedy: str
-    """What would move the task."""
+    """What would let the task continue."""
     since: datetime | None = None
     until: datetime | None = None
 
 
 class Explanation(Outgoing, frozen=True):
-    """Why a task is where it is."""
+    """Explains why a task has its current status."""
 
     task_id: str
     status: Status
     reasons: list[Reason]
-    """The most immediate first."""
+    """The most immediate reason comes first."""
 
 
 class Outcome(Verdict, frozen=True):
-    """The verdict for one task or rejected message."""
+    """Holds the verdict for one task or rejected message."""
 
     id: str
     fork: str | None = None
-    """The task in which the work goes on."""
+    """The id of the fork that continues the task's work."""
 
 
 class Outcomes(Outgoing, frozen=True):
+    """Holds the verdicts of a command on several tasks or rejected messages."""
+
     confirmed: bool
-    """False for a preview, in which `applied` means that it would be."""
+    """False for a preview, in which `applied` means that the command would be applied."""
     outcomes: list[Outcome]
     next: str | None = None
     """The `cursor` for more tasks that match the filter."""
@@ -133,50 +149,54 @@ class Outcomes(Outgoing, frozen=True):
 
 class Pause(Outgoing, frozen=True):
     agent: str | None
-    """Null: the whole tenant."""
+    """Null if the whole tenant is paused."""
     by: str
     since: datetime
     comment: str | None
 
 
 class Pauses(Outgoing, frozen=True):
-    """All that is paused for the tenant."""
+    """Lists the tenant's pauses."""
 
     pauses: list[Pause]
     lifted: bool = False
-    """Whether this command was a resume that found its pause."""
+    """True if the command was a resume, and it lifted a pause."""
 
 
 class RejectedMessage(Outgoing, frozen=True):
+    """Describes a dead letter, which is an invalid AMQP message."""
+
     id: str
     entrance: str
-    """`tasks` or `interventions`."""
+    """The entry point that the message was sent to: `tasks` or `interventions`."""
     rejected_at: datetime
     user: str | None
-    """The broker login that sent it."""
+    """The broker login that sent the message."""
     reason: str
     detail: str
     body: Json
-    """Masked, and cut if it is long."""
+    """The message's body, masked, and cut short if it is long."""
 
 
 class RejectedMessages(Outgoing, frozen=True):
-    """The tenant's messages in the queue `rejected`, oldest first."""
+    """Lists the tenant's messages in the queue `rejected`, oldest first."""
 
     messages: list[RejectedMessage]
     complete: bool
-    """False if there may be more, which show once these are resent or discarded."""
+    """False if there may be more messages. They appear once these are resent or discarded."""
 
 
 class AuditPage(Outgoing, frozen=True):
-    """Journals' events with their task, and then operators' commands. All are masked."""
+    """Holds a masked page of the audit log: tasks' events first, then operators' commands."""
 
     lines: list[JsonObject]
     next: str | None
 
 
 class Erased(Outgoing, frozen=True):
+    """Confirms that a task was erased."""
+
     task_id: str
-    """It stays taken: a submission under it is a conflict."""
+    """The id stays reserved, so a new task with this id is refused as a conflict."""
     relatives: list[str]
-    """Its parent and its fork, which hold much the same data and are not erased with it."""
+    """The task's parent and fork. They hold much the same data, and are not erased with it."""

@@ -1,4 +1,4 @@
-"""Which of a tenant's tasks are meant."""
+"""Defines the filter that selects tasks for lists, exports and bulk commands."""
 
 from collections.abc import Iterable, Mapping
 from typing import Self
@@ -13,22 +13,22 @@ FILTER_PARAMETERS = ("status", "agent", "label", "since", "until", "needs_person
 
 
 class TaskFilter(Incoming, frozen=True, extra="forbid"):
-    """A task must meet every condition that is given."""
+    """Selects the tasks that meet every condition that is given."""
 
     status: Status | None = None
     agent: str | None = None
     labels: dict[str, str] = Field(default={})
     since: Timestamp = None
-    """Accepted at this time or later."""
+    """Only tasks that were accepted at this time or later."""
     until: Timestamp = None
-    """Accepted before this time."""
+    """Only tasks that were accepted before this time."""
     needs_person: bool = False
     """Only tasks with an open request."""
 
     @classmethod
     def from_query(cls, query: Iterable[tuple[str, str]]) -> Self:
-        """Each label is a parameter `label=key=value`. Raises Refusal."""
-        given: dict[str, object] = {}
+        """Parses a URL's query, in which each label is `label=key=value`. Raises Refusal."""
+        conditions: dict[str, object] = {}
         labels: dict[str, str] = {}
         for name, value in query:
             if value and name == "label":
@@ -36,11 +36,11 @@ class TaskFilter(Incoming, frozen=True, extra="forbid"):
                 if not equals or labels.setdefault(key, text) != text:
                     raise Refusal("invalid", "label: write key=value, once for each key")
             elif value and name in FILTER_PARAMETERS:
-                given[name] = value
-        return cls.from_object({"labels": labels} | given)
+                conditions[name] = value
+        return cls.from_object({"labels": labels} | conditions)
 
 
 def tags(agent: str | None, labels: Mapping[str, str]) -> list[str]:
-    """The names under which a task is found, besides its status."""
-    named = [f"agent={agent}"] if agent else []
-    return named + [f"label={key}={value}" for key, value in labels.items()]
+    """Returns the search tags for an agent and labels. Tasks are indexed under these tags."""
+    agent_tags = [f"agent={agent}"] if agent else []
+    return agent_tags + [f"label={key}={value}" for key, value in labels.items()]

@@ -1,4 +1,4 @@
-"""What other systems send and receive. `contracts/` is generated from these models."""
+"""Defines and parses the messages that other systems send. `contracts/` is generated from it."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -20,9 +20,7 @@ from pydantic import (
 
 from handrail.api import lenient_input
 from handrail.api.lenient_input import Id, OptionalId, Timestamp
-from handrail.api.responses import (
-    Verdict,
-)
+from handrail.api.responses import Verdict
 from handrail.core.model.events import Decision
 from handrail.util.errors import describe_errors
 from handrail.util.json import (
@@ -38,22 +36,24 @@ from handrail.util.text import normalize, shorten
 
 
 class Refusal(Exception):
-    """A message that is turned down, with a word for programs and a sentence for people."""
+    """Refuses a message, with a `reason` code for programs and a `detail` for people."""
 
     def __init__(self, reason: str, detail: str) -> None:
-        self.reason, self.detail = reason, shorten(detail, 1000)  # It may quote the message.
+        self.reason = reason
+        self.detail = shorten(detail, 1000)  # The detail may quote a long message.
         super().__init__(f"{reason}: {self.detail}")
 
     def verdict(self) -> Verdict:
         return Verdict(applied=False, reason=self.reason, detail=self.detail)
 
 
-BAD_HEADER = "header "  # Begins the detail of a refusal that is not about the body.
+BAD_HEADER = "header "  # The prefix of a refusal's detail if a header caused the refusal.
 
-# Senders that use one struct for every message write these, and they ask for nothing.
-_IDLE_FIELDS = (("dryrun", False), ("priority", 0), ("undo", True))
+# A sender that uses one struct for all messages sends these defaults even where the field does not
+# exist. They ask for nothing, so they are not refused as unknown fields.
+_HARMLESS_DEFAULTS = (("dryrun", False), ("priority", 0), ("undo", True))
 # These fields mean something only in some types of intervention.
-_ONLY_FOR = {
+_TYPES_BY_FIELD = {
     "new_params": ("modify",),
     "next_step": ("override",),
     "undo": ("abort",),
@@ -66,7 +66,7 @@ _TRACEPARENT = re.compile(
 
 
 def valid_traceparent(value: object) -> str | None:
-    """W3C Trace Context has a malformed one ignored."""
+    """Returns the traceparent, or None if it is malformed, as W3C Trace Context requires."""
     text = value.strip(" \t") if isinstance(value, str) else ""
     return text if _TRACEPARENT.fullmatch(text) else None
 
@@ -81,19 +81,21 @@ def _labels_as_text(labels: object) -> object:
     }
 
 
-def _usable_in_a_filter(key: str) -> str:
+def _require_usable_in_filter(key: str) -> str:
     if "=" in key:
         raise ValueError("must not contain '='")
     return key
 
 
 Text = Annotated[
-    Annotated[str, Field(max_length=2000)] | None, BeforeValidator(lenient_input.no_text)
+    Annotated[str, Field(max_length=2000)] | None, BeforeValidator(lenient_input.empty_as_none)
 ]
 AnyCase = BeforeValidator(lenient_input.lower_case)
 Labels = Annotated[
     dict[
-        Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_usable_in_a_filter)],
+        Annotated[
+            str, Field(min_length=1, max_length=64), AfterValidator(_require_usable_in_filter)
+        ],
         Annotated[str, Field(max_length=256)],
     ],
     Field(max_length=16),
@@ -119,23 +121,27 @@ def read_object(body: bytes) -> JsonObject:
 def require_no_dry_run_header(headers: Mapping[str, object]) -> None:
     """Refuses an HTTP or AMQP header about a dry run, since ignoring it would run the writes."""
     for name, value in headers.items():
-        words = str(value) if name.lower() == "prefer" else name
-        if value is not None and lenient_input.DRY_RUN.search(words):
+        text = str(value) if name.lower() == "prefer" else name
+        if value is not None and lenient_input.DRY_RUN.search(text):
             detail = f"{BAD_HEADER}{shorten(name, 60)!r}: dry_run is read only from the body"
             raise Refusal("invalid", detail)
 
 
 class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
-    """Null means absent, `dryRun` is `dry_run`, and an unknown field with a value is refused."""
+    """Reads a message leniently, as the base class of all that callers send.
 
-    _idle_fields: ClassVar[Collection[tuple[str, Json]]] = ()
+    Null means absent, `dryRun` means `dry_run`, and an unknown field with a value is refused.
+    """
+
+    _harmless_defaults: ClassVar[Collection[tuple[str, Json]]] = ()
 
     @model_validator(mode="before")
     @classmethod
-    def _as_meant(cls, data: Any, info: ValidationInfo) -> Any:
+    def _normalize_fields(cls, data: Any, info: ValidationInfo) -> Any:
         if not isinstance(data, dict):
             return data
-        fields, data = cls.model_fields, lenient_input.normalize_keys(data, *_spellings(cls))
+        fields = cls.model_fields
+        data = lenient_input.normalize_keys(data, *_spellings(cls))
         if data.keys() <= fields.keys():
             return data
         ignored = set(map(normalize, info.context or ()))
@@ -145,7 +151,7 @@ class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
             if key not in fields
             and lenient_input.has_value(value)
             and normalize(key) not in ignored
-            and (normalize(key), value) not in cls._idle_fields
+            and (normalize(key), value) not in cls._harmless_defaults
         ]
         if unknown:
             hint = "; your own data goes under metadata" if "metadata" in fields else ""
@@ -154,7 +160,7 @@ class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
 
     @classmethod
     def read(cls, body: bytes, ignored: Iterable[str] = (), **defaults: str) -> Self:
-        """Parses and validates a message. Raises Refusal."""
+        """Parses and validates a message, with `defaults` for unset fields. Raises Refusal."""
         message = cls.from_object(read_object(body), ignored)
         unset = {name: value for name, value in defaults.items() if not getattr(message, name)}
         return message.model_copy(update=unset) if unset else message
@@ -170,7 +176,7 @@ class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
 
 @cache
 def _spellings(model: type[BaseModel]) -> tuple[dict[str, str], set[str]]:
-    """Each field's name by what it may be called, and the fields that are required."""
+    """Returns a map from each accepted spelling to its field, and the required fields' names."""
     names: dict[str, str] = {}
     for name, field in model.model_fields.items():
         aliases = getattr(field.validation_alias, "choices", [name])
@@ -179,36 +185,38 @@ def _spellings(model: type[BaseModel]) -> tuple[dict[str, str], set[str]]:
 
 
 class BusinessContext(Incoming, frozen=True):
+    """Holds background data for a task, together with its source."""
+
     source: str
     """The system that the data came from."""
     data: Json
 
 
 class TaskMessage(Incoming, frozen=True):
-    """A task for an agent or workflow."""
+    """Submits a task to an agent or workflow."""
 
-    _idle_fields = _IDLE_FIELDS
+    _harmless_defaults = _HARMLESS_DEFAULTS
 
-    task_id: Annotated[OptionalId, BeforeValidator(lenient_input.clear_key)] = None
-    """The caller's idempotency key. Without one, an id is made."""
+    task_id: Annotated[OptionalId, BeforeValidator(lenient_input.refuse_zero_id)] = None
+    """The caller's idempotency key. If it is left out, Handrail generates an id."""
     tenant: OptionalId = None
-    """May be left out over HTTP, and where there is only one."""
+    """May be left out over HTTP, or if there is only one tenant."""
     agent: Id
     """The name of an agent or workflow."""
     input: Annotated[Json, Field(json_schema_extra={"type": ["string", "object"]})]
     context: Annotated[list[BusinessContext], Field(fail_fast=True)] = []
-    """Shown to the model and to tools, with its source."""
+    """Data that the model and tools are shown, with its source."""
     requester: OptionalId = None
     """The person the task is for, whom an approval can name as `requester`."""
     conversation_id: OptionalId = None
-    """An agent's tasks that share it run in order, and see each other's inputs and answers."""
+    """An agent's tasks with the same id run in order, and see the earlier inputs and answers."""
     priority: Annotated[int, Field(ge=-9, le=9)] = 0
-    """Within a tenant, higher goes first."""
+    """Within a tenant, tasks with a higher priority run first."""
     start_at: Timestamp = None
     webhook: Text = None
     """A URL for the result, which the tenant's configuration must allow."""
     dry_run: bool = False
-    """Record writes and do not perform them."""
+    """If true, writes are recorded but not performed."""
     labels: Labels = {}
     """Names and values to find the task by."""
     metadata: JsonObject = {}
@@ -217,63 +225,63 @@ class TaskMessage(Incoming, frozen=True):
     """The caller's W3C trace context. A malformed one is ignored."""
 
     @model_validator(mode="after")
-    def _has_input(self) -> Self:
+    def _require_input(self) -> Self:
         if not isinstance(self.input, str | dict) or self.input == "":
             raise ValueError("input: must be text or an object, and not empty text")
         return self
 
     @model_validator(mode="after")
-    def _is_dry_if_it_says_so(self) -> Self:
+    def _refuse_misplaced_dry_run(self) -> Self:
         for name, data in (("labels", self.labels), ("metadata", self.metadata)):
             if not self.dry_run and (key := lenient_input.dry_run_key(data)):
                 raise ValueError(f"{name}.{key}: this makes no dry run; set the task's dry_run")
         return self
 
 
-class Addressed(Incoming, frozen=True):
-    """A message about a task. Over HTTP the URL names the task."""
+class MessageAboutTask(Incoming, frozen=True):
+    """Holds the fields that all messages about a task have. Over HTTP the URL names the task."""
 
-    _idle_fields = _IDLE_FIELDS
+    _harmless_defaults = _HARMLESS_DEFAULTS
 
     task_id: OptionalId = Field(None, validation_alias=AliasChoices("task_id", "agent_id"))
-    """`agent_id` is accepted too."""
+    """The task's id. The name `agent_id` is accepted too."""
     request_id: OptionalId = None
-    """May be left out when the one open request is older than the message."""
+    """May be left out if the task's open request was opened before this message was sent."""
     intervention_id: OptionalId = None
-    """Makes a resend harmless."""
+    """An idempotency key, which makes it safe to send the message again."""
     expires_at: Timestamp = None
     """This message's own deadline. By default five minutes after it was sent."""
     metadata: JsonObject = {}
     """The caller's own data. Handrail journals it with the message, and does not act on it."""
 
     @model_validator(mode="after")
-    def _asks_for_no_dry_run(self) -> Self:
+    def _refuse_dry_run(self) -> Self:
         if key := lenient_input.dry_run_key(self.metadata):
             raise ValueError(f"metadata.{key}: this kind of message has no dry run")
         return self
 
 
-class Intervention(Addressed, frozen=True):
-    """A person's say in a task."""
+class Intervention(MessageAboutTask, frozen=True):
+    """Lets a person confirm, modify, override or abort a task."""
 
     intervention_type: Annotated[Literal["confirm", "modify", "override", "abort"], AnyCase]
     tenant: OptionalId = None
     approver_id: OptionalId = None
-    """The person. Over HTTP the key says who that is."""
+    """The person who intervenes. Over HTTP the API key identifies the person."""
     decision: Annotated[Decision | None, AnyCase] = None
     target_step: OptionalId = None
-    """A workflow's step, or an agent's tool or call. By default the present one."""
+    """A workflow's step, or an agent's tool or call. The default is the current step or call."""
     new_params: JsonObject = {}
     result: Json = None
     """The outcome of a skipped step or a write that happened, or the answer to a question."""
     next_step: OptionalId = None
-    """Where a workflow goes on after an override. By default the step's first edge."""
+    """Where a workflow continues after an override. The default is the step's first edge."""
     undo: bool = True
     """Whether an abort undoes the task's effects."""
     comment: Text = None
 
     @model_validator(mode="after")
-    def _is_coherent(self) -> Self:
+    def _check_fields_fit_type(self) -> Self:
         kind = self.intervention_type
         if kind == "confirm" and self.decision is None:
             raise ValueError("decision: a confirm needs one")
@@ -283,26 +291,26 @@ class Intervention(Addressed, frozen=True):
             raise ValueError("new_params: there are none to approve; use confirm")
         if self.decision == "answer" and self.result is None:
             raise ValueError("result: the answer must go by this name")
-        for name, kinds in _ONLY_FOR.items():
+        for name, kinds in _TYPES_BY_FIELD.items():
             if kind not in kinds and getattr(self, name) != Intervention.model_fields[name].default:
                 raise ValueError(f"{name}: it is only for {', '.join(kinds)}, and this is {kind}")
         return self
 
 
-class Answer(Addressed, frozen=True):
-    """The submitter's answer to a question."""
+class Answer(MessageAboutTask, frozen=True):
+    """Carries the submitter's answer to a question."""
 
     answer: Json
 
     @model_validator(mode="after")
-    def _has_an_answer(self) -> Self:
+    def _require_answer(self) -> Self:
         if self.answer is None:
             raise ValueError("answer: must not be null")
         return self
 
 
 def is_own_field(name: str) -> bool:
-    """Tells whether a task, an intervention or an answer reads this name, in any spelling."""
+    """Returns True if the name, in any spelling, is a field of a task, intervention or answer."""
     models = (TaskMessage, BusinessContext, Intervention, Answer)
     return any(normalize(name) in _spellings(model)[0] for model in models)
 
@@ -320,12 +328,14 @@ def tenant_in(data: Json) -> str | None:
     return _id_in(data, "tenant")
 
 
-_optional_ids: TypeAdapter[str | None] = TypeAdapter(OptionalId)
+_optional_id_adapter: TypeAdapter[str | None] = TypeAdapter(OptionalId)
 
 
-def _id_in(data: Json, word: str) -> str | None:
+def _id_in(data: Json, normalized_key: str) -> str | None:
     for key, value in data.items() if isinstance(data, dict) else ():
         with suppress(ValueError):
-            if normalize(key) == word and (found := _optional_ids.validate_python(value)):
+            if normalize(key) == normalized_key and (
+                found := _optional_id_adapter.validate_python(value)
+            ):
                 return found
     return None

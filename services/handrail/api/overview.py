@@ -1,16 +1,17 @@
-"""The fleet, as one tenant may see it."""
+"""Defines the overview of the fleet, which holds only what one tenant may see."""
 
 from datetime import datetime
 from typing import Literal
 
 from handrail.api.responses import Outgoing
 
+# A fleet is healthy if its step success rate is above, and its state drift below, these shares.
 HEALTHY_STEP_SUCCESS = 0.95
 HEALTHY_DRIFT = 0.005
 
 
 class WorkerView(Outgoing, frozen=True):
-    """What a worker reports about itself."""
+    """Holds what a worker reports about itself."""
 
     name: str
     release: str
@@ -20,16 +21,20 @@ class WorkerView(Outgoing, frozen=True):
 
 
 class ListedWorker(Outgoing, frozen=True):
+    """Describes a worker, without the details that the caller may not see."""
+
     name: str
-    """Host and process id for a shared admin or the key of `dev`. Others get `worker 1`."""
+    """A shared admin or the key of `dev` sees the host and process id. Others see `worker 1`."""
     release: str
     concurrency: int
     running: int | None
-    """Null where it would count other tenants' tasks, except for those same two callers."""
+    """Null if it would count other tenants' tasks, except for a shared admin or the `dev` key."""
     started_at: datetime
 
 
 class Backlog(Outgoing, frozen=True):
+    """Counts the tenant's unfinished tasks, and gives the limits on them."""
+
     queued: int
     running: int
     waiting: int
@@ -43,7 +48,7 @@ class QuotaView(Outgoing, frozen=True):
     name: str
     rate: str | None
     limit: int | None
-    """The calls that the rate allows in its window."""
+    """The number of calls that the rate allows in its window."""
     used: int
     concurrency: int | None
     in_flight: int
@@ -58,7 +63,7 @@ class BudgetView(Outgoing, frozen=True):
 
 
 class BreakerView(Outgoing, frozen=True):
-    """Only a tool or model that has failed lately has one."""
+    """Describes the circuit breaker of a tool or model that has failed recently."""
 
     kind: Literal["tool", "model"]
     name: str
@@ -76,7 +81,7 @@ class Spend(Outgoing, frozen=True):
 
 
 class Health(Outgoing, frozen=True):
-    """A figure is null where there was nothing to count."""
+    """Holds the health figures of a period. A figure is null if there was nothing to count."""
 
     since: datetime
     steps: int
@@ -89,14 +94,14 @@ class Health(Outgoing, frozen=True):
 class Overview(Outgoing, frozen=True):
     tenant: str
     workers: list[ListedWorker]
-    """All tenants share them."""
+    """The fleet's workers, which all tenants share."""
     backlog: Backlog
     quotas: list[QuotaView]
     budgets: list[BudgetView]
     breakers: list[BreakerView]
     spend_today: list[Spend]
-    """Since midnight UTC, dearest first."""
+    """The spending since midnight UTC, highest cost first."""
     spend_30_days: list[Spend]
     last_hour: Health
     minutes: list[Health]
-    """The last hour, oldest first."""
+    """The figures for each minute of the last hour, oldest first."""

@@ -1,4 +1,4 @@
-"""What other systems receive. It is imported from `messages`, with what they send."""
+"""Defines the responses that other systems receive. `contracts/` is generated from it."""
 
 from datetime import datetime
 from typing import Literal, TypeAlias, get_args
@@ -14,19 +14,19 @@ FINAL_STATUSES: tuple[Status, ...] = get_args(FinalStatus)
 
 
 class Outgoing(BaseModel, frozen=True, use_attribute_docstrings=True):
-    pass
+    pass  # This is the base class of all that callers receive.
 
 
-def _absent(value: object) -> bool:
+def _is_none(value: object) -> bool:
     return value is None
 
 
 class Verdict(Outgoing, frozen=True):
-    """The one answer that an intervention gets."""
+    """Says whether an intervention was applied, and if not, why it was refused."""
 
     applied: bool
-    reason: str | None = Field(None, exclude_if=_absent)
-    detail: str | None = Field(None, exclude_if=_absent)
+    reason: str | None = Field(None, exclude_if=_is_none)
+    detail: str | None = Field(None, exclude_if=_is_none)
 
     def __bool__(self) -> bool:
         return self.applied
@@ -38,7 +38,7 @@ class Error(Outgoing, frozen=True):
 
 
 class RejectedTask(Outgoing, frozen=True):
-    """The answer on `reply_to` to a task message that was not accepted."""
+    """Tells the sender, on its `reply_to` queue, that a task message was not accepted."""
 
     task_id: str | None
     status: Literal["rejected"]
@@ -46,7 +46,7 @@ class RejectedTask(Outgoing, frozen=True):
 
 
 class HttpProblem(Outgoing, frozen=True):
-    """An RFC 9457 problem."""
+    """Describes an HTTP error in the format of RFC 9457."""
 
     type: str
     title: str
@@ -56,7 +56,7 @@ class HttpProblem(Outgoing, frozen=True):
 
 
 class RequestView(Outgoing, frozen=True):
-    """What a task needs from a person."""
+    """Describes what a task needs from a person."""
 
     request_id: str
     kind: RequestKind
@@ -65,26 +65,28 @@ class RequestView(Outgoing, frozen=True):
     expires_at: datetime | None
     step: str
     text: str | None
-    """The approval's card, the question, or what went wrong."""
+    """The text of the approval's card, the question, or what went wrong."""
     decisions: list[Decision]
     approvers: list[str]
-    """Empty: any operator."""
+    """Who may decide. If the list is empty, any operator may."""
     required: int
     approved_by: list[str]
     undelivered: str | None = None
-    """Why its card has not reached everyone."""
-    result_schema: JsonObject | None = Field(None, exclude_if=_absent)
+    """Why the request's card has not reached everyone."""
+    result_schema: JsonObject | None = Field(None, exclude_if=_is_none)
     """The JSON Schema of the answer or result, if that goes into a field or must be text."""
 
 
 class WaitingFor(Outgoing, frozen=True):
-    """What a task waits for, other than a person."""
+    """Says what a task waits for, other than a person."""
 
     reason: str
     until: datetime | None
 
 
 class NotUndone(Outgoing, frozen=True):
+    """Describes a write that should have been undone, and says why it was not."""
+
     call: str
     tool: str
     arguments: JsonObject
@@ -92,7 +94,7 @@ class NotUndone(Outgoing, frozen=True):
 
 
 class TaskView(Outgoing, frozen=True):
-    """A task as it stands, and in the end its result."""
+    """Summarizes a task's current state, and includes its result once the task has ended."""
 
     task_id: str
     tenant: str
@@ -103,14 +105,14 @@ class TaskView(Outgoing, frozen=True):
     outcome: str | None
     """The business outcome that a workflow ended with."""
     partial: bool
-    """The agent stopped early, as `error` says, and `output` is the best that it had."""
+    """True if the agent stopped early. `error` says why, and `output` is its best answer."""
     discarded: str | None = None
-    """Text that watchers were shown of an answer that was never finished."""
+    """The part of an unfinished answer that was streamed to watchers."""
     error: Error | None
     requests: list[RequestView]
     waiting_for: WaitingFor | None
     not_undone: list[NotUndone]
-    """The effects that still stand although the task was meant to take them back."""
+    """The writes that are still in effect, although the task should have undone them."""
     dry_run: bool
     labels: dict[str, str] = {}
     metadata: JsonObject = {}
@@ -124,12 +126,12 @@ class TaskView(Outgoing, frozen=True):
 
     @property
     def at_rest(self) -> bool:
-        """The task has ended or needs a person."""
+        """Returns True if the task has ended or needs a person."""
         return self.final or bool(self.requests)
 
 
 class TaskPage(Outgoing, frozen=True):
-    """Tasks, newest first."""
+    """Holds one page of tasks, newest first."""
 
     tasks: list[TaskView]
     next: str | None

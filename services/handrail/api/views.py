@@ -1,4 +1,4 @@
-"""A task as callers see it."""
+"""Builds the view of a task, which is the masked summary that callers get."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -26,13 +26,14 @@ def view(
     flow: Flow | None = None,
     mask_of: Callable[[TaskState], Mask] = Mask.of,
 ) -> TaskView:
-    """Build a task's masked view. With `flow`, its request has the schema of its result."""
-    accepted, finished = task.accepted, task.finished
+    """Builds a task's masked view. If `flow` is given, a request includes its result's schema."""
+    accepted = task.accepted
+    finished = task.finished
     ending = finished.ending if finished else None
     waiting_for = None
     if wait and wait.reason:
-        waiting_for = WaitingFor(reason=wait.reason, until=_moment(wait.until))
-    shown = TaskView(
+        waiting_for = WaitingFor(reason=wait.reason, until=_optional_datetime(wait.until))
+    unmasked = TaskView(
         task_id=accepted.task_id,
         tenant=accepted.tenant,
         agent=accepted.agent,
@@ -42,7 +43,7 @@ def view(
         outcome=ending.outcome if ending else None,
         partial=bool(ending and ending.error and ending.status == "succeeded"),
         error=Error(**asdict(ending.error)) if ending and ending.error else None,
-        requests=[_request(task, task.request, flow)] if task.request else [],
+        requests=[_request_view(task, task.request, flow)] if task.request else [],
         waiting_for=waiting_for,
         not_undone=[NotUndone(**asdict(left)) for left in finished.not_undone] if finished else [],
         dry_run=accepted.dry_run,
@@ -50,26 +51,26 @@ def view(
         metadata=accepted.metadata,
         trace_id=trace_id(accepted),
         created_at=to_datetime(accepted.at),
-        finished_at=_moment(finished.at if finished else None),
+        finished_at=_optional_datetime(finished.at if finished else None),
     )
     # Most views of a running task hold no data, and a mask takes time to build.
-    needs_mask = accepted.sensitive and any(getattr(shown, part) for part in _MASKED_PARTS)
-    return masked_view(shown, mask_of(task)) if needs_mask else shown
+    needs_mask = accepted.sensitive and any(getattr(unmasked, part) for part in _MASKED_PARTS)
+    return masked_view(unmasked, mask_of(task)) if needs_mask else unmasked
 
 
-def masked_view(shown: TaskView, mask: Mask) -> TaskView:
-    parts = shown.model_dump(include=_MASKED_PARTS)
-    return TaskView.model_validate(dict(shown) | mask.hide(parts))
+def masked_view(unmasked: TaskView, mask: Mask) -> TaskView:
+    parts = unmasked.model_dump(include=_MASKED_PARTS)
+    return TaskView.model_validate(dict(unmasked) | mask.hide(parts))
 
 
-def _request(task: TaskState, request: ev.Request, flow: Flow | None) -> RequestView:
+def _request_view(task: TaskState, request: ev.Request, flow: Flow | None) -> RequestView:
     takes_result = request.kind != "approval"
     return RequestView(
         request_id=request.id,
         kind=request.kind,
         tool=request.tool,
         arguments=request.arguments,
-        expires_at=_moment(request.expires_at),
+        expires_at=_optional_datetime(request.expires_at),
         step=task.visit.step,
         text="\n".join(filter(None, [*changes.votes_to_skip(task, request), request.text])) or None,
         decisions=list(request.decisions),
@@ -81,5 +82,5 @@ def _request(task: TaskState, request: ev.Request, flow: Flow | None) -> Request
     )
 
 
-def _moment(instant: Instant | None) -> datetime | None:
+def _optional_datetime(instant: Instant | None) -> datetime | None:
     return None if instant is None else to_datetime(instant)

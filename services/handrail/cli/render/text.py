@@ -1,31 +1,33 @@
-"""Text from users, tools and models stays text: none of it can steer a terminal."""
+"""Escapes text so that it cannot control a terminal, and parses JSON in arguments."""
 
 import json
 import unicodedata
 
 import click
 
-# Controls, invisible formatting such as a change of direction, line separators and surrogates.
-_UNSAFE = ("Cc", "Cf", "Zl", "Zp", "Cs")
-_HARMLESS = "\n\u200c\u200d"  # Some scripts and emoji need the joiners.
+# These Unicode categories are control characters, invisible formatting such as a change of
+# direction, line and paragraph separators, and surrogates.
+_UNSAFE_CATEGORIES = ("Cc", "Cf", "Zl", "Zp", "Cs")
+_ALLOWED_CHARACTERS = "\n\u200c\u200d"  # Some scripts and emoji need the joiners.
 
 
 def printable(text: str) -> str:
-    """Unsafe characters are spelled as JSON spells them, so JSON stays valid and equal."""
+    """Replaces unsafe characters with JSON escapes, so JSON text keeps its meaning."""
     return "".join(
         json.dumps(char)[1:-1]
-        if unicodedata.category(char) in _UNSAFE and char not in _HARMLESS
+        if unicodedata.category(char) in _UNSAFE_CATEGORIES and char not in _ALLOWED_CHARACTERS
         else char
         for char in text
     )
 
 
 def spelled(value: object) -> str:
-    """JSON on one line, in which `"123"` and `123` look different."""
+    """Returns the value as printable JSON on one line, so that `"123"` and `123` look different."""
     return printable(json.dumps(value, ensure_ascii=False))
 
 
 def plain(value: object) -> str:
+    """Returns a string unchanged, and any other value as JSON."""
     return value if isinstance(value, str) else spelled(value)
 
 
@@ -33,20 +35,22 @@ def echo_json(value: object) -> None:
     click.echo(spelled(value))
 
 
-def json_or_text(given: str) -> object:
+def json_or_text(argument: str) -> object:
+    """Parses an argument as JSON, or returns it unchanged if it is not JSON."""
     from handrail.util.json import parse
 
     try:
-        return parse(given)
+        return parse(argument)
     except ValueError:
-        return given
+        return argument
 
 
-def json_object(given: str, name: str, hint: str = "") -> dict[str, object]:
+def json_object(argument: str, name: str, hint: str = "") -> dict[str, object]:
+    """Parses the argument `name` as a JSON object. Raises click.BadParameter."""
     from handrail.util.json import parse_unambiguous
 
     try:
-        value = parse_unambiguous(given)
+        value = parse_unambiguous(argument)
     except ValueError as error:
         raise click.BadParameter(f"it is not JSON ({error}){hint}", param_hint=name) from None
     if not isinstance(value, dict):

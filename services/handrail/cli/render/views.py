@@ -1,4 +1,4 @@
-"""A task, and what it needs from a person, in words."""
+"""Lays out a task's view, its requests and its explanation as rows."""
 
 import shlex
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from handrail.cli.render.text import echo_json, plain, spelled
 
 STATUS_COLOURS = {"succeeded": GOOD, "failed": BAD, "aborted": BAD, "waiting": PERSON}
 
+# The command for each decision whose command is not just `<decision> <task id>`.
 _COMMANDS = {
     "happened": "settle {} happened",
     "retry": "settle {} retry",
@@ -27,6 +28,7 @@ def print_view(view: TaskView, as_json: bool) -> None:
 
 
 def task_rows(view: TaskView) -> Iterator[Row]:
+    """Yields a task's summary, and the commands that can decide each open request."""
     yield Row("task", f"{view.task_id}  ({view.agent}{', dry run' if view.dry_run else ''})")
     place = f" at {view.step}" if view.step != view.agent and not view.final else ""
     yield Row("status", view.status + place, style=STATUS_COLOURS.get(view.status, ""))
@@ -38,12 +40,11 @@ def task_rows(view: TaskView) -> Iterator[Row]:
         yield Row("output", plain(view.output))
     if view.error:
         yield Row("error", f"{view.error.reason}: {view.error.detail}", BAD)
-    for left in view.not_undone:
-        yield Row("stands", f"{left.tool} {spelled(left.arguments)}: {left.why}", BAD)
+    for effect in view.not_undone:
+        yield Row("in effect", f"{effect.tool} {spelled(effect.arguments)}: {effect.why}", BAD)
     if wait := view.waiting_for:
-        yield Row(
-            "waits for", wait.reason + (f", until {moment(wait.until)}" if wait.until else "")
-        )
+        until = f", until {moment(wait.until)}" if wait.until else ""
+        yield Row("waits for", wait.reason + until)
     for request in view.requests:
         yield from request_rows(request)
         commands = [_COMMANDS.get(d, d + " {}") for d in request.decisions]
@@ -54,7 +55,7 @@ def task_rows(view: TaskView) -> Iterator[Row]:
 
 
 def request_rows(request: RequestView) -> Iterator[Row]:
-    """The arguments are whole: they are what a person consents to."""
+    """Yields a request's rows. The arguments are never cut, because a person consents to them."""
     yield Row("request", f"{request.request_id}  ({request.kind.replace('_', ' ')})", PERSON)
     if request.tool:
         yield Row("tool", f"{request.tool} {spelled(request.arguments)}", PERSON, "bold")
@@ -82,7 +83,7 @@ def explanation_rows(explanation: Explanation) -> Iterator[Row]:
 
 
 def gist(view: TaskView) -> str:
-    """What matters most about a task, for a list."""
+    """Returns the most important fact about a task, for its line in a list."""
     for request in view.requests:
         return f"{request.kind.replace('_', ' ')}: {request.tool or request.text}"
     if view.waiting_for:
@@ -93,4 +94,5 @@ def gist(view: TaskView) -> str:
 
 
 def moment(when: datetime) -> str:
+    """Formats a date and time in the local time zone."""
     return f"{when.astimezone():%F %T}"

@@ -1,4 +1,4 @@
-"""The web console: pages made on the server, and one script that sends forms and keeps up."""
+"""Serves the web console: server-rendered pages, and a script that sends forms and polls."""
 
 import hmac
 from collections.abc import Awaitable, Callable
@@ -17,9 +17,9 @@ from handrail.store import StoreUnavailable
 
 __all__ = ["link_to", "routes", "sessions"]
 
-Page: TypeAlias = Callable[[Browser], Awaitable[web.Response]]
+PageHandler: TypeAlias = Callable[[Browser], Awaitable[web.Response]]
 
-_PAGES: dict[tuple[str, str], Page] = {
+_PAGES: dict[tuple[str, str], PageHandler] = {
     ("GET", "/"): inbox.inbox,
     ("GET", "/request"): inbox.request,
     ("POST", "/request"): inbox.decide,
@@ -35,9 +35,13 @@ _PAGES: dict[tuple[str, str], Page] = {
     ("POST", "/sign-in"): sessions.sign_in,
     ("POST", "/sign-out"): sessions.sign_out,
 }
-_FOR_ANYONE = ("/sign-in", "/sign-out")
-_FILES = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
-_STATUSES = {"unknown_task": 404, "not_found": 404, "not_entitled": 403}
+_PUBLIC_PATHS = ("/sign-in", "/sign-out")
+_STATIC_FILES = {
+    "console.css": "text/css",
+    "console.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
+_HTTP_STATUS_BY_REASON = {"unknown_task": 404, "not_found": 404, "not_entitled": 403}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -54,34 +58,39 @@ _HEADERS = {
 def routes(app: AppContext) -> list[web.RouteDef]:
     return [
         *(web.route(*route, partial(_serve, app, page)) for route, page in _PAGES.items()),
-        *(_file(name, content_type) for name, content_type in _FILES.items()),
+        *(_static_route(name, content_type) for name, content_type in _STATIC_FILES.items()),
         web.post("/ticket", partial(sessions.issue_ticket, app)),
     ]
 
 
-async def _serve(app: AppContext, page: Page, request: web.Request) -> web.Response:
+async def _serve(app: AppContext, page: PageHandler, request: web.Request) -> web.Response:
+    """Serves a page with the security headers, and turns refusals and outages into errors."""
     browser = Browser(app, request)
-    _ = browser.words
+    _ = browser.translator
     try:
-        response = await _guarded(page, browser)
+        response = await _serve_if_allowed(page, browser)
     except Refusal as refusal:
-        response = _trouble(browser, refusal.detail, _STATUSES.get(refusal.reason, 422))
+        status = _HTTP_STATUS_BY_REASON.get(refusal.reason, 422)
+        response = _error_response(browser, refusal.detail, status)
     except StoreUnavailable:
-        response = _trouble(browser, _("Redis is unavailable. Please try again."), 503)
+        response = _error_response(browser, _("Redis is unavailable. Please try again."), 503)
     if "lang" in request.query and "live" not in request.query:
         response.set_cookie(LANGUAGE_COOKIE, _.language, max_age=365 * 86_400, path="")
     response.headers.update(_HEADERS)
     return response
 
 
-async def _guarded(page: Page, browser: Browser) -> web.Response:
-    request, _ = browser.request, browser.words
+async def _serve_if_allowed(page: PageHandler, browser: Browser) -> web.Response:
+    """Calls the page's handler if the CSRF token and the session are valid."""
+    request = browser.request
+    _ = browser.translator
     if request.method == "POST":
-        # No other site can send a header of its own, so this guards signing in as well.
+        # Another site cannot set a custom header, so this check also protects the sign-in form,
+        # whose token is not secret.
         given = request.headers.get("Handrail-CSRF", "").encode(errors="replace")
         if not hmac.compare_digest(given, browser.csrf_token.encode()):
             return browser.answer(_("Your sign-in has changed. Reload this page."), 403)
-    if request.path in _FOR_ANYONE:
+    if request.path in _PUBLIC_PATHS:
         return await page(browser)
     if caller := await sessions.signed_in(browser):
         browser.caller = caller
@@ -91,13 +100,13 @@ async def _guarded(page: Page, browser: Browser) -> web.Response:
     return browser.page("sign_in", is_local=bool(browser.app.settings.dev_key))
 
 
-def _trouble(browser: Browser, message: str, status: int) -> web.Response:
+def _error_response(browser: Browser, message: str, status: int) -> web.Response:
     if browser.request.method == "POST":
         return browser.answer(message, status)
-    return browser.page("trouble", status, message=message)
+    return browser.page("error", status, message=message)
 
 
-def _file(name: str, content_type: str) -> web.RouteDef:
+def _static_route(name: str, content_type: str) -> web.RouteDef:
     text = files(__name__).joinpath("static", name).read_text("utf-8")
 
     async def serve(_: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""A form made from a tool's schema.
+"""Builds the form for editing a call's arguments from the tool's schema, and reads it back.
 
 Only what a person changed is taken from the form. The rest comes from the journal, so a masked
 value survives the editing of its neighbours without ever having reached the browser.
@@ -26,25 +26,29 @@ Path: TypeAlias = tuple[str | int, ...]
 Widget: TypeAlias = Literal["group", "text", "number", "choice", "json"]
 
 _ABSENT = object()
-_MOST_PARTS = 50  # A larger list or object is edited as JSON.
-_DEEPEST_BLANK = 2  # A schema may refer to itself.
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
-_TYPES |= {dict: "object", list: "array"}
+_MAX_GROUP_SIZE = 50  # A larger list or object is edited as JSON.
+_MAX_BLANK_DEPTH = 2  # How deeply blank groups are nested. A schema may refer to itself.
+_MAX_SCHEMA_DEPTH = 8
+_SCHEMA_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
+_SCHEMA_TYPES |= {dict: "object", list: "array"}
 
 
 @dataclass(frozen=True)
 class Field:
+    """Describes one control of the form, or a group of controls for a list or an object."""
+
     path: Path
     widget: Widget
-    about: str
-    is_new: bool
+    description: str
+    is_new: bool  # The arguments have no value here yet.
     text: str = ""
-    masked: str | None = None  # What stands for a value that the form leaves blank.
+    masked: str | None = None  # The placeholder for a sensitive value, whose control is blank.
     choices: list[str] = field(default_factory=list)
     parts: list["Field"] = field(default_factory=list)
 
     @property
     def name(self) -> str:
+        """Returns the control's name in the form, which is its path as JSON."""
         return as_json(self.path).replace("\n", "")
 
     @property
@@ -53,47 +57,51 @@ class Field:
 
 
 class Editor:
-    """For the arguments of the task's open request. Without fields if none can be changed."""
+    """Edits the arguments of the task's open request. `fields` is empty if none can be changed."""
 
     def __init__(self, flow: Flow, task: TaskState) -> None:
         self.fields: list[Field] = []
         request = task.request
         if not (request and request.call and request.kind in ("approval", "failure")):
             return
-        call, step = task.calls[request.call], flow.steps[task.visit.step]
+        call = task.calls[request.call]
+        step = flow.steps[task.visit.step]
         if call.role != "tool" or call.tool not in flow.tools:
             return
         tool = flow.tools[call.tool]
+        # `_params` maps each editable argument to its name in a modify's `new_params`.
         if isinstance(step, AgentStep):
             declared = (*tool.parameters.get("properties", ()), *call.arguments)
             allowed = set(declared if tool.modifiable is None else tool.modifiable)
             allowed -= set(pinned(flow, step.agent, call.tool))
-            self.target, self._params = call.id, {n: n for n in declared if n in allowed}
+            self.target = call.id
+            self._params = {name: name for name in declared if name in allowed}
         else:  # A workflow's arguments are changed through the state fields that they come from.
             args = next((use.args for use in graph.uses(step) if use.tool == call.tool), {})
             self.target = task.visit.step
             self._params = {name: args[name] for name in args if args[name] in flow.modifiable}
         self._arguments = call.arguments
         self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(tool.parameters))
-        shown = Mask.of(task).hide_as("arguments", call.arguments)
-        schemas = self._plain(tool.parameters).get("properties", {})
+        masked = Mask.of(task).hide_as("arguments", call.arguments)
+        schemas = self._resolve(tool.parameters).get("properties", {})
         self.fields = [
-            self._field((name,), schemas.get(name), call.arguments.get(name, _ABSENT), shown, 0)
+            self._field((name,), schemas.get(name), call.arguments.get(name, _ABSENT), masked, 0)
             for name in self._params
         ]
 
     def changes(self, form: Mapping[str, str], _: Translator) -> JsonObject:
-        """The `new_params` of a modify. Raises Refusal."""
+        """Returns what the form changed, as the `new_params` of a modify. Raises Refusal."""
         if not self.fields:
             return {}
         edited = deepcopy(self._arguments)
-        # From the end, so that a removal shifts no item that is still to come.
-        for one in reversed(list(_all(self.fields))):
-            typed = form.get(one.name, one.text)
-            if f"remove{one.name}" in form and one.is_removable:
-                del _holder(edited, one.path)[one.path[-1]]
-            elif one.widget != "group" and typed != one.text:
-                _put(_holder(edited, one.path), one.path[-1], _read(one, typed, _))
+        # Go backwards, so that removing a list item does not shift those that are still to edit.
+        for control in reversed(list(_flatten(self.fields))):
+            typed = form.get(control.name, control.text)
+            if f"remove{control.name}" in form and control.is_removable:
+                del _container(edited, control.path)[control.path[-1]]
+            elif control.widget != "group" and typed != control.text:
+                container = _container(edited, control.path)
+                _put(container, control.path[-1], _parse_field(control, typed, _))
         return {
             param: edited[name]
             for name, param in self._params.items()
@@ -103,54 +111,71 @@ class Editor:
             )
         }
 
-    def _field(self, path: Path, given: Json, value: Json, around: Json, blanks: int) -> Field:
-        """`around` is the masked form of the list or object that holds the value."""
-        schema, is_new = self._plain(given), value is _ABSENT
-        shown = value if is_new else around[path[-1]]
-        about, kind = str(schema.get("description", "")), _kind(schema, value)
-        blanks += is_new
+    def _field(
+        self, path: Path, raw_schema: Json, value: Json, masked_parent: Json, blank_depth: int
+    ) -> Field:
+        """Builds the field for one value.
+
+        `masked_parent` is the masked list or object that holds the value. `blank_depth` counts the
+        enclosing groups that have no value yet.
+        """
+        schema = self._resolve(raw_schema)
+        is_new = value is _ABSENT
+        masked = value if is_new else masked_parent[path[-1]]
+        description = str(schema.get("description", ""))
+        kind = _schema_type(schema, value)
+        blank_depth += is_new
         parts = _parts(schema, kind, value)
-        is_whole = is_new or (type(shown) is type(value) and len(parts) <= _MOST_PARTS)
-        if parts and is_whole and blanks <= _DEEPEST_BLANK:
-            fields = [self._field((*path, key), s, v, shown, blanks) for key, s, v in parts]
-            return Field(path, "group", about, is_new, parts=fields)
+        # A list or object that is masked as a whole has become a string, and cannot be a group.
+        can_be_group = is_new or (type(masked) is type(value) and len(parts) <= _MAX_GROUP_SIZE)
+        if parts and can_be_group and blank_depth <= _MAX_BLANK_DEPTH:
+            fields = [self._field((*path, key), s, v, masked, blank_depth) for key, s, v in parts]
+            return Field(path, "group", description, is_new, parts=fields)
         choices = schema.get("enum") or ([True, False] if kind == "boolean" else [])
-        is_text = kind == "string" and not (isinstance(value, str) and legible(value) != value)
-        widget: Widget = "number" if kind in ("integer", "number") else "json"
-        widget = "choice" if choices else "text" if is_text else widget
+        widget = "choice" if choices else _widget(kind, value)
         options = [as_json(choice) for choice in choices]
         if is_new or (value is None and widget == "text"):
-            return Field(path, widget, about, is_new, choices=options)
-        text = shown if widget == "text" else as_json(shown)
-        if shown != value:
-            return Field(path, widget, about, False, masked=text, choices=options)
-        return Field(path, widget, about, False, text, choices=options)
+            return Field(path, widget, description, is_new, choices=options)
+        text = masked if widget == "text" else as_json(masked)
+        if masked != value:
+            return Field(path, widget, description, False, masked=text, choices=options)
+        return Field(path, widget, description, False, text, choices=options)
 
-    def _plain(self, schema: Json, depth: int = 0) -> JsonObject:
-        """Follows references, and sees through "this or null"."""
-        if not isinstance(schema, dict) or depth > 8:
+    def _resolve(self, schema: Json, depth: int = 0) -> JsonObject:
+        """Returns the schema with references followed, and with "X or null" reduced to X."""
+        if not isinstance(schema, dict) or depth > _MAX_SCHEMA_DEPTH:
             return {}
         options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf") or []
         options = [option for option in options if option != {"type": "null"}]
         if "$ref" in schema:
             options = [self._resolver.lookup(schema["$ref"]).contents]
-        return self._plain(options[0], depth + 1) | schema if len(options) == 1 else schema
+        return self._resolve(options[0], depth + 1) | schema if len(options) == 1 else schema
 
 
-def _kind(schema: JsonObject, value: Json) -> str | None:
+def _widget(kind: str | None, value: Json) -> Widget:
+    if kind in ("integer", "number"):
+        return "number"
+    # Text with invisible characters is edited as JSON, where they show as escapes.
+    has_invisible = isinstance(value, str) and legible(value) != value
+    return "text" if kind == "string" and not has_invisible else "json"
+
+
+def _schema_type(schema: JsonObject, value: Json) -> str | None:
+    """Returns the JSON Schema type to edit the value as, or None to edit it as raw JSON."""
     declared = schema.get("type", [])
     kinds = [declared] if isinstance(declared, str) else [k for k in declared if k != "null"]
-    present = _TYPES.get(type(value))
+    actual = _SCHEMA_TYPES.get(type(value))
     if len(kinds) != 1:
-        return present
+        return actual
     # A model may have given a value of the wrong type, which only JSON can show.
-    return kinds[0] if present in (None, kinds[0]) or kinds[0] in ("integer", "number") else None
+    return kinds[0] if actual in (None, kinds[0]) or kinds[0] in ("integer", "number") else None
 
 
 def _parts(schema: JsonObject, kind: str | None, value: Json) -> list[tuple[str | int, Json, Json]]:
-    """The key, schema and value of each. A list ends with a blank item, for adding one."""
+    """Returns the key, schema and value of each member. A list gets a blank item at its end."""
     if kind == "object" and value is not None:
-        known, given = schema.get("properties", {}), {} if value is _ABSENT else value
+        known = schema.get("properties", {})
+        given = {} if value is _ABSENT else value
         return [(key, known.get(key), given.get(key, _ABSENT)) for key in known | given]
     if kind == "array" and value is not None:
         items = [_ABSENT] if value is _ABSENT else [*value, _ABSENT]
@@ -158,36 +183,37 @@ def _parts(schema: JsonObject, kind: str | None, value: Json) -> list[tuple[str 
     return []
 
 
-def _all(fields: list[Field]) -> Iterator[Field]:
-    for one in fields:
-        yield one
-        yield from _all(one.parts)
+def _flatten(fields: list[Field]) -> Iterator[Field]:
+    for control in fields:
+        yield control
+        yield from _flatten(control.parts)
 
 
-def _holder(root: Json, path: Path) -> Json:
-    """The list or object that holds the end of the path, made if it is not there yet."""
-    for key, following in pairwise(path):
+def _container(root: Json, path: Path) -> Json:
+    """Returns the list or object that holds the path's last key, and creates it if necessary."""
+    for key, next_key in pairwise(path):
         if key not in (range(len(root)) if isinstance(root, list) else root):
-            _put(root, key, [] if isinstance(following, int) else {})
+            _put(root, key, [] if isinstance(next_key, int) else {})
         root = root[key]
     return root
 
 
-def _put(holder: Json, key: str | int, value: Json) -> None:
-    if isinstance(holder, list) and key == len(holder):
-        holder.append(value)
+def _put(container: Json, key: str | int, value: Json) -> None:
+    if isinstance(container, list) and key == len(container):
+        container.append(value)
     else:
-        holder[key] = value
+        container[key] = value
 
 
-def _read(one: Field, typed: str, _: Translator) -> Json:
-    label = ".".join(map(str, one.path))
-    if one.masked is not None and "****" in typed:
+def _parse_field(control: Field, typed: str, _: Translator) -> Json:
+    """Parses the text that was typed into a field. Raises Refusal."""
+    label = ".".join(map(str, control.path))
+    if control.masked is not None and "****" in typed:
         raise Refusal("invalid", _("{field} has a masked part. Type the whole value.", field=label))
     try:
-        return typed if one.widget == "text" else parse(typed.strip() or "null")
+        return typed if control.widget == "text" else parse(typed.strip() or "null")
     except ValueError:
-        if one.widget == "number":
+        if control.widget == "number":
             raise Refusal("invalid", _("{field} must be a number.", field=label)) from None
         detail = _("{field} is not JSON. Text needs its double quotes.", field=label)
         raise Refusal("invalid", detail) from None

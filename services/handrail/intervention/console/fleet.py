@@ -1,4 +1,4 @@
-"""The fleet's page, and its charts."""
+"""Serves the fleet's page, and computes its charts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,24 +16,29 @@ WIDTH, HEIGHT = 300, 80
 
 @dataclass(frozen=True)
 class Chart:
+    """Holds what `fleet.html` needs to draw one health figure over the last hour."""
+
     title: str
-    figure: str
+    figure: str  # The value for the whole hour.
     note: str
-    is_healthy: bool | None  # None: there is no standard, or nothing to hold to it.
-    top: str
-    bottom: str
-    lines: list[str]  # The points of each run of minutes that have a value.
-    threshold: float | None
+    is_healthy: bool | None  # None if the figure has no limit, or there is no data.
+    top_label: str
+    bottom_label: str
+    lines: list[str]  # SVG points, for each unbroken run of minutes that have a value.
+    threshold: float | None  # The y coordinate of the limit.
 
 
 async def fleet(browser: Browser) -> web.Response:
-    seen = await overview(browser.app, browser.caller.tenant, browser.caller.admin)
-    pauses = await browser.app.store.gates.pauses(seen.tenant)
-    return browser.page("fleet", fleet=seen, pauses=pauses, charts=_charts(seen, browser.words))
+    figures = await overview(browser.app, browser.caller.tenant, browser.caller.admin)
+    pauses = await browser.app.store.gates.pauses(figures.tenant)
+    return browser.page(
+        "fleet", fleet=figures, pauses=pauses, charts=_charts(figures, browser.translator)
+    )
 
 
-def _charts(seen: Overview, _: Translator) -> list[Chart]:
-    hour, minutes = seen.last_hour, seen.minutes
+def _charts(figures: Overview, _: Translator) -> list[Chart]:
+    hour = figures.last_hour
+    minutes = figures.minutes
     return [
         _chart(
             _("Step success"),
@@ -71,13 +76,13 @@ def _chart(
     note: str,
     figure: float | None,
     values: Sequence[float | None],
-    spell: Callable[[float], str],
+    format_value: Callable[[float], str],
     *,
     span: tuple[float, float],
     limit: float | None = None,
     is_healthy: Callable[[float], bool] | None = None,
 ) -> Chart:
-    """The axis covers `span` at least, so that noise does not look like a crisis."""
+    """Builds a chart whose axis covers at least `span`, so that noise does not look dramatic."""
     known = [*span, *(value for value in values if value is not None)]
     low, high = min(known), max(known)
 
@@ -89,14 +94,13 @@ def _chart(
     runs = (list(run) for has_values, run in groupby(points, bool) if has_values)
     return Chart(
         title=title,
-        figure="–" if figure is None else spell(figure),
+        figure="–" if figure is None else format_value(figure),
         note=note,
         is_healthy=is_healthy(figure) if is_healthy and figure is not None else None,
-        top=spell(high),
-        bottom=spell(low),
-        lines=[
-            " ".join([run[0], *run]) for run in runs
-        ],  # Doubled, a lone point is drawn as a dot.
+        top_label=format_value(high),
+        bottom_label=format_value(low),
+        # The first point is doubled, so that a run of one point is drawn as a dot.
+        lines=[" ".join([run[0], *run]) for run in runs],
         threshold=None if limit is None else y(limit),
     )
 

@@ -1,4 +1,4 @@
-"""Handrail's words in the reader's language, and users' values as text that hides nothing."""
+"""Translates the console's phrases, and formats users' values so that no character is hidden."""
 
 import json
 import re
@@ -16,7 +16,8 @@ from handrail.util.json import Json, encode
 
 CHINESE: dict[str, str] = tomllib.loads(files(__package__).joinpath("zh.toml").read_text("utf-8"))
 
-_DID_IT = re.compile(
+# This matches the English text that is stored with a request about an unknown outcome.
+_UNKNOWN_OUTCOME_QUESTION = re.compile(
     r"Did (the undo of )?(\S+) happen\? To retry is to say that it did not: it is sent again"
     r"(?:, or dropped if the task is stopping)?\.\nIts idempotency key was (\w+)\. (\(.*)",
     re.S,
@@ -24,10 +25,11 @@ _DID_IT = re.compile(
 
 
 class Translator:
-    """Called `_` where it is used. The English phrase is the key of its translation."""
+    """Translates English phrases into the reader's language. Callers name it `_`, as in gettext."""
 
     def __init__(self, language: Language) -> None:
-        self.language, self.cards = language, PHRASES[language]
+        self.language = language
+        self.cards = PHRASES[language]  # The phrases that the console shares with chat cards.
 
     def __call__(self, phrase: str, /, **values: object) -> str:
         return self.render(Phrase(phrase, **values))
@@ -39,9 +41,9 @@ class Translator:
         return phrase.render(CHINESE if self.language == "zh" else {})
 
 
-def asked(request: RequestView, _: Translator) -> str:
-    """A request's text. Handrail's own question is stored in English."""
-    found = _DID_IT.fullmatch(request.text or "")
+def request_text(request: RequestView, _: Translator) -> str:
+    """Returns a request's text. Handrail's own question about an unknown outcome is translated."""
+    found = _UNKNOWN_OUTCOME_QUESTION.fullmatch(request.text or "")
     if request.kind != "unknown_outcome" or not found:
         return request.text or ""
     is_undo, tool, key, error = found.groups()
@@ -54,12 +56,12 @@ def asked(request: RequestView, _: Translator) -> str:
 
 
 def legible(text: str) -> str:
-    """`visible`, for text with lines and tabs."""
+    """Escapes invisible and direction-changing characters, but keeps line breaks and tabs."""
     return "\n".join("\t".join(map(visible, line.split("\t"))) for line in text.split("\n"))
 
 
 def as_json(value: Json) -> str:
-    """Exact, and still JSON, with the characters that would hide or reorder others escaped."""
+    """Returns the value as exact JSON, with invisible and direction-changing characters escaped."""
     text = encode(value).decode()
     if len(text) > 60:
         text = msgspec.json.format(text)

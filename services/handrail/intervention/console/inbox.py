@@ -1,4 +1,7 @@
-"""Open requests, and what people do about them. Every form names the request that it showed."""
+"""Serves the pages of open requests, and turns their forms into interventions.
+
+Every form names the request that it showed, so that it can never decide a newer request.
+"""
 
 from aiohttp import web
 
@@ -18,7 +21,7 @@ from handrail.intervention.console.tasks import open_task, page_of
 from handrail.service.web import idempotency_key
 from handrail.util.json import JsonObject, encode
 
-_WITH_RESULT = ("answer", "happened", "retry", "skip")
+_ACTIONS_WITH_RESULT = ("answer", "happened", "retry", "skip")
 
 
 async def inbox(browser: Browser) -> web.Response:
@@ -29,56 +32,64 @@ async def inbox(browser: Browser) -> web.Response:
 
 async def request(browser: Browser) -> web.Response:
     task = await open_task(browser)
-    asked, wanted = task.state.request, browser.query.get("id")
-    if asked and not wanted:  # Only an address that names its request can be reloaded safely.
-        address = link("request", task=browser.query["task"], id=asked.id)
+    open_request = task.state.request
+    wanted_id = browser.query.get("id")
+    if open_request and not wanted_id:
+        # Name the request in the URL, so that a reload cannot show a different request.
+        address = link("request", task=browser.query["task"], id=open_request.id)
         return web.Response(status=303, headers={"Location": address})
-    # A newer request is never put where the reader expects the one that they came for.
-    is_open = asked is not None and asked.id == wanted
+    # If the named request has closed, the page says so. It never shows a newer one in its place.
+    is_open = open_request is not None and open_request.id == wanted_id
     expected = _expected(task)
     return browser.page(
         "request",
         expected=expected,
-        hint=_hint(expected, browser.words),
+        hint=_hint(expected, browser.translator),
         task=view(task.state, "waiting"),
         is_open=is_open,
-        buttons=asked.buttons if asked else {},
+        buttons=open_request.buttons if open_request else {},
         fields=Editor(task.flow, task.state).fields if is_open else [],
     )
 
 
 async def decide(browser: Browser) -> web.Response:
-    task, form, _ = await open_task(browser), await browser.form(), browser.words
-    if not (named := browser.query.get("id")):
+    """Handles a request's form: a decision, an answer, a skip or an edit of the arguments."""
+    task = await open_task(browser)
+    form = await browser.form()
+    _ = browser.translator
+    if not (request_id := browser.query.get("id")):
         raise Refusal("invalid", "id: the request must be named")
-    asked, action = task.state.request, form.get("action", "")
-    editor = Editor(task.flow, task.state) if asked and asked.id == named else None
+    open_request = task.state.request
+    action = form.get("action", "")
+    is_open = open_request is not None and open_request.id == request_id
+    editor = Editor(task.flow, task.state) if is_open else None
     if action in ("save", "save_and_approve"):
         return await _edit(browser, task, editor, form)
     if action in ("approve", "retry") and editor and editor.changes(form, _):
         return browser.answer(_("You have changed the arguments. Save that, or undo it."), 422)
-    typed = form.get("result", "").strip() if action in _WITH_RESULT else ""
+    typed = form.get("result", "").strip() if action in _ACTIONS_WITH_RESULT else ""
     if action == "answer" and not typed:
         return browser.answer(_("The answer is empty."), 422)
     if typed and editor is None:
-        return _closed(browser, task, _done(action, None, _))
+        return _respond_to_closed(browser, task, _action_label(action, None, _))
     expected = _expected(task)
     try:
-        message = {"request_id": named, "result": expected.read(typed) if typed else None}
-    except ValueError as fault:
-        why = _("{hint}. This does not fit: {fault}", hint=_hint(expected, _), fault=fault)
-        return browser.answer(why, 422)
+        message = {"request_id": request_id, "result": expected.read(typed) if typed else None}
+    except ValueError as error:
+        detail = _("{hint}. This does not fit: {error}", hint=_hint(expected, _), error=error)
+        return browser.answer(detail, 422)
     if action == "skip":
         message |= {"intervention_type": "override"}
     else:
         message |= {"intervention_type": "confirm", "decision": action}
-    return await _send(
-        browser, task, message, form, _done(action, asked.kind if asked else None, _)
-    )
+    action_label = _action_label(action, open_request.kind if open_request else None, _)
+    return await _send(browser, task, message, form, action_label)
 
 
 async def abort(browser: Browser) -> web.Response:
-    task, form, _ = await open_task(browser), await browser.form(), browser.words
+    task = await open_task(browser)
+    form = await browser.form()
+    _ = browser.translator
     message = {"intervention_type": "abort", "undo": "undo" in form}
     return await _send(browser, task, message, form, _("Aborted"))
 
@@ -86,10 +97,12 @@ async def abort(browser: Browser) -> web.Response:
 async def _edit(
     browser: Browser, task: TaskHandle, editor: Editor | None, form: dict[str, str]
 ) -> web.Response:
-    _, approves = browser.words, form["action"] == "save_and_approve"
-    done = _("Changed and approved") if approves else _("Changed")
+    """Sends the changed arguments as a modify. `editor` is None if the request has closed."""
+    _ = browser.translator
+    approves = form["action"] == "save_and_approve"
+    action_label = _("Changed and approved") if approves else _("Changed")
     if editor is None:
-        return _closed(browser, task, done)
+        return _respond_to_closed(browser, task, action_label)
     if not (changes := editor.changes(form, _)):
         return browser.answer(_("Nothing was changed."), 422)
     message = {
@@ -99,22 +112,27 @@ async def _edit(
         "new_params": changes,
         "decision": "approve" if approves else None,
     }
-    return await _send(browser, task, message, form, done)
+    return await _send(browser, task, message, form, action_label)
 
 
-def _closed(browser: Browser, task: TaskHandle, done: str) -> web.Response:
-    """Answer a form that can no longer be read, because its request and its schema are gone."""
-    cards = browser.words.cards
+def _respond_to_closed(browser: Browser, task: TaskHandle, action_label: str) -> web.Response:
+    """Responds to a form whose request has closed, so that its fields can no longer be parsed.
+
+    If the form is a resend of one that was applied, the response reports success again.
+    """
+    cards = browser.translator.cards
     sent = task.state.verdicts.get((browser.caller.name, idempotency_key(browser.request) or ""))
     if sent and sent.applied:
-        return browser.answer(cards.recorded.format(decision=done), done=True)
+        return browser.answer(cards.recorded.format(decision=action_label), done=True)
     return browser.answer(cards.refusals["no_open_request"], 409)
 
 
 async def _send(
-    browser: Browser, task: TaskHandle, message: JsonObject, form: dict[str, str], done: str
+    browser: Browser, task: TaskHandle, message: JsonObject, form: dict[str, str], action_label: str
 ) -> web.Response:
-    app, caller, cards = browser.app, browser.caller, browser.words.cards
+    """Sends the intervention and responds with its verdict."""
+    app, caller = browser.app, browser.caller
+    cards = browser.translator.cards
     envelope = {"task_id": task.state.accepted.task_id, "comment": form.get("comment") or None}
     sender = app.access.sender(
         app.access.speaking_for(caller, None),
@@ -126,26 +144,28 @@ async def _send(
         app, caller.tenant, Intervention.read(encode(message | envelope)), sender
     )
     if verdict.applied:
-        return browser.answer(cards.recorded.format(decision=done), done=True)
-    return browser.answer(_why_not(browser, task, message, verdict), 409)
+        return browser.answer(cards.recorded.format(decision=action_label), done=True)
+    return browser.answer(_refusal_text(browser, task, message, verdict), 409)
 
 
-def _why_not(browser: Browser, task: TaskHandle, message: JsonObject, verdict: Verdict) -> str:
-    cards, mask = browser.words.cards, Mask.of(task.state)
-    mask.learn(message)  # A schema's complaint quotes the value.
-    why = cards.refusals.get(verdict.reason or "") or mask.hide(verdict.detail)
-    return cards.refused.format(why=why)
+def _refusal_text(browser: Browser, task: TaskHandle, message: JsonObject, verdict: Verdict) -> str:
+    cards = browser.translator.cards
+    mask = Mask.of(task.state)
+    mask.learn(message)  # A validation error may quote a sensitive value from the message.
+    reason = cards.refusals.get(verdict.reason or "") or mask.hide(verdict.detail)
+    return cards.refused.format(why=reason)
 
 
-def _done(action: str, kind: str | None, _: Translator) -> str:
+def _action_label(action: str, kind: str | None, _: Translator) -> str:
+    """Returns the words that confirm an action, such as "Approved"."""
     if (action, kind) == ("retry", "unknown_outcome"):
         return _("Did not happen")
     return _("Skipped") if action == "skip" else _.cards.closings.get(action, "")
 
 
 def _expected(task: TaskHandle) -> Expected:
-    asked = task.state.request
-    return Expected(result_schema(task.flow, task.state, asked) if asked else None)
+    open_request = task.state.request
+    return Expected(result_schema(task.flow, task.state, open_request) if open_request else None)
 
 
 def _hint(expected: Expected, _: Translator) -> str:

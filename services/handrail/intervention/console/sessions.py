@@ -1,4 +1,4 @@
-"""Signs people in and out. A session has the present rights of its key, and ends with the key."""
+"""Signs people in and out. A session has the current rights of its key, and ends with the key."""
 
 import asyncio
 from contextlib import suppress
@@ -17,42 +17,49 @@ from handrail.store import StoreUnavailable
 from handrail.store.sessions import Sessions, end_all_except
 from handrail.util.time import Millis
 
-SESSION: Millis = 12 * 3_600_000
-REMEMBERED: Millis = 30 * 86_400_000
-TICKET: Millis = 30 * 60_000
-LOOK_EVERY = 0.1  # Much less than the time between two reloads of the configuration.
+SESSION_TTL: Millis = 12 * 3_600_000
+REMEMBERED_SESSION_TTL: Millis = 30 * 86_400_000
+TICKET_TTL: Millis = 30 * 60_000
+# In seconds. It is much shorter than the time between two reloads, so that no reload is missed.
+POLL_INTERVAL = 0.1
 
 
 async def signed_in(browser: Browser) -> Caller | None:
-    key_hash = await _sessions(browser).find(browser.token)
+    """Returns the caller of the browser's session, or None if it has no valid session."""
+    key_hash = await _sessions(browser).find(browser.session_token)
     caller = _operator(browser.app, key_hash)
     if key_hash and not caller:  # `end_with_their_keys` may not have seen the removal yet.
-        await _sessions(browser).close(browser.token)
+        await _sessions(browser).close(browser.session_token)
     return caller
 
 
 async def end_with_their_keys(app: AppContext) -> NoReturn:
-    """Ends the sessions of keys that are gone, at the start and whenever one is removed.
+    """Ends the sessions of removed keys, at startup and whenever a reload removes a key.
 
-    It does not do so at other times, when another replica may already know of a newer key.
+    At other times it ends none, because another replica may already know a newer key, whose
+    sessions this replica would take for those of a removed key.
     """
-    access, keys = app.access, _operators_keys(app)
-    survivors: set[str] | None = keys  # None once Redis has been told.
+    access = app.access
+    keys = _operator_key_hashes(app)
+    # The keys whose sessions may remain. This is None while there is nothing to end.
+    survivors: set[str] | None = keys
     while True:
         if app.access is not access:
-            access, before, keys = app.access, keys, _operators_keys(app)
-            if removed := before - keys:
+            access = app.access
+            previous_keys, keys = keys, _operator_key_hashes(app)
+            if removed := previous_keys - keys:
                 survivors = keys if survivors is None else survivors - removed
         if survivors is not None:
             with suppress(StoreUnavailable):
                 await end_all_except(app.store.redis, survivors)
                 survivors = None
-        await asyncio.sleep(LOOK_EVERY)
+        await asyncio.sleep(POLL_INTERVAL)
 
 
 async def sign_in(browser: Browser) -> web.Response:
     form = await browser.form()
-    key_hash, _ = hash_of(form.get("key", "").strip()), browser.words
+    _ = browser.translator
+    key_hash = hash_of(form.get("key", "").strip())
     if not _operator(browser.app, key_hash):
         try:
             count_wrong_key(browser.request)
@@ -61,39 +68,44 @@ async def sign_in(browser: Browser) -> web.Response:
             response.headers.update(refusal.headers)
             return response
         return browser.answer(_("This is not an operator's key."), 403)
-    return await _begin(browser, key_hash, "remember" in form, browser.answer(reload=True))
+    return await _start_session(browser, key_hash, "remember" in form, browser.answer(reload=True))
 
 
 async def sign_out(browser: Browser) -> web.Response:
-    await _sessions(browser).close(browser.token)
+    await _sessions(browser).close(browser.session_token)
     response = browser.answer(reload=True)
-    response.del_cookie(browser.cookie, path="")
+    response.del_cookie(browser.cookie_name, path="")
     return response
 
 
 async def issue_ticket(app: AppContext, request: web.Request) -> web.Response:
-    """For the links that `dev` and `demo` print. No link can sign anyone in to another fleet."""
+    """Issues a one-time ticket for the sign-in links that `dev` and `demo` print.
+
+    Only the developer's key gets a ticket, so no link can sign anyone in to a production fleet.
+    """
     if authenticate(app, request).standing != "developer":
         raise Refusal("unauthorized", "only the key of `handrail dev` gets a link that signs in")
     key_hash = hash_of(bearer_key(request.headers["Authorization"]))
-    return web.json_response({"ticket": await _tickets(app).open(key_hash, TICKET)})
+    return web.json_response({"ticket": await _tickets(app).open(key_hash, TICKET_TTL)})
 
 
 async def redeem_ticket(browser: Browser) -> web.Response:
-    onward = web.Response(status=303, headers={"Location": "./"})
+    """Signs the browser in if its ticket is valid, and redirects to the inbox either way."""
+    redirect = web.Response(status=303, headers={"Location": "./"})
     key_hash = await _tickets(browser.app).close(browser.query.get("ticket", ""))
-    return await _begin(browser, key_hash, True, onward) if key_hash else onward
+    return await _start_session(browser, key_hash, True, redirect) if key_hash else redirect
 
 
-async def _begin(
+async def _start_session(
     browser: Browser, key_hash: str, remember: bool, response: web.Response
 ) -> web.Response:
-    await _sessions(browser).close(browser.token)
+    await _sessions(browser).close(browser.session_token)
+    ttl = REMEMBERED_SESSION_TTL if remember else SESSION_TTL
     response.set_cookie(
-        browser.cookie,
-        await _sessions(browser).open(key_hash, REMEMBERED if remember else SESSION),
-        max_age=REMEMBERED // 1000 if remember else None,
-        path="",  # The browser takes the console's own, whatever a proxy has put before it.
+        browser.cookie_name,
+        await _sessions(browser).open(key_hash, ttl),
+        max_age=ttl // 1000 if remember else None,
+        path="",  # The browser then uses the console's path, including any proxy's prefix.
         secure=browser.request.headers.get("Origin", "").startswith("https:"),
         httponly=True,
         samesite="Lax",  # A card's link comes from another site, and must arrive signed in.
@@ -102,6 +114,7 @@ async def _begin(
 
 
 def _operator(app: AppContext, key_hash: str) -> Caller | None:
+    """Returns the key's caller if the key may use the console, and otherwise None."""
     caller = app.access.by_hash(key_hash)
     try:
         return caller and caller.require("read", "intervene")
@@ -109,7 +122,7 @@ def _operator(app: AppContext, key_hash: str) -> Caller | None:
         return None
 
 
-def _operators_keys(app: AppContext) -> set[str]:
+def _operator_key_hashes(app: AppContext) -> set[str]:
     return {key_hash for key_hash in app.access.key_hashes() if _operator(app, key_hash)}
 
 

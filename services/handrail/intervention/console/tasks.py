@@ -1,4 +1,4 @@
-"""Finding tasks, and reading one."""
+"""Serves the task search, a task's page and the page of one event."""
 
 import asyncio
 from collections.abc import Sequence
@@ -25,17 +25,19 @@ from handrail.llm import replay_prompt
 from handrail.store import ref_of
 from handrail.util.json import JsonObject, as_text
 
-EVENTS_AT_FIRST = 300
+TIMELINE_PAGE_SIZE = 300  # A timeline starts with this many of the latest events.
 # The timeline leaves out a call's first attempt, because the entries around it say as much.
 _HIDDEN_KINDS = ("read", "write")
 
 
-async def page_of(browser: Browser, wanted: TaskFilter, limit: int) -> TaskPage:
-    views, cursor = browser.app.store.views, _whole_number(browser, "cursor")
-    return await views.page(browser.caller.tenant, wanted, cursor, limit)
+async def page_of(browser: Browser, task_filter: TaskFilter, limit: int) -> TaskPage:
+    """Returns the page of matching tasks that the URL's cursor points to."""
+    cursor = _whole_number(browser, "cursor")
+    return await browser.app.store.views.page(browser.caller.tenant, task_filter, cursor, limit)
 
 
 async def open_task(browser: Browser) -> TaskHandle:
+    """Reads the task that the URL names."""
     return await TaskHandle.read(browser.app, _ref(browser))
 
 
@@ -43,17 +45,17 @@ async def search(browser: Browser) -> web.Response:
     app, caller, query = browser.app, browser.caller, browser.query
     if task_id := query.get("id", "").strip():
         return web.Response(status=303, headers={"Location": link("task", task=task_id)})
-    page, fault = None, None
+    page, error = None, None
     try:
         page = await page_of(browser, _filter(browser), 50)
     except Refusal as refusal:
-        fault = refusal.detail
+        error = refusal.detail
     tenant = app.project.tenants[caller.tenant]
     return browser.page(
         "tasks",
-        422 if fault else 200,
+        422 if error else 200,
         page=page,
-        fault=fault,
+        error=error,
         query=query,
         statuses=STATUSES,
         agents=[name for name in app.project.programs if tenant.allows(None, "agents", name)],
@@ -62,17 +64,18 @@ async def search(browser: Browser) -> web.Response:
 
 async def task(browser: Browser) -> web.Response:
     app, task_id = browser.app, browser.query.get("task", "")
-    # Read first, so that the page never calls a task ended and lacks the end of its journal.
+    # Read the view before the journal. Otherwise the page could show an ended task, and so stop
+    # polling, while its timeline lacks the last events.
     view = await app.store.views.get(_ref(browser))
     if view is None:
         raise unknown_task(task_id)
-    opened, events = await _journal(browser)
+    handle, events = await _read_journal(browser)
     start = _whole_number(browser, "from")
-    start = max(len(events) - EVENTS_AT_FIRST, 0) if start is None else start
+    start = max(len(events) - TIMELINE_PAGE_SIZE, 0) if start is None else start
     reasons = [] if view.final else (await explain(app, view.tenant, view.task_id)).reasons
 
     def render() -> web.Response:
-        masked = masked_journal(opened.state, events)[1]
+        masked = masked_journal(handle.state, events)[1]
         state = replay(masked)
         replies = [event for event in events if isinstance(event, ev.ModelReplied)]
         timeline = [
@@ -85,32 +88,33 @@ async def task(browser: Browser) -> web.Response:
             task=view,
             state=state,
             reasons=reasons,
-            trace_id=trace_id(opened.state.accepted),
+            trace_id=trace_id(handle.state.accepted),
             entries=timeline,
             start=start,
             length=len(events),
-            earlier=max(start - EVENTS_AT_FIRST, 0),
+            earlier=max(start - TIMELINE_PAGE_SIZE, 0),
             replies=replies,
-            drawing=graph.draw(opened.flow, state) if len(opened.flow.steps) > 1 else None,
+            drawing=graph.draw(handle.flow, state) if len(handle.flow.steps) > 1 else None,
         )
 
-    return await asyncio.to_thread(render)  # A long journal must not hold up a verdict.
+    return await asyncio.to_thread(render)  # A long journal must not block the event loop.
 
 
 async def event(browser: Browser) -> web.Response:
-    opened, events = await _journal(browser)
-    index, _ = _whole_number(browser, "n") or 0, browser.words
+    handle, events = await _read_journal(browser)
+    _ = browser.translator
+    index = _whole_number(browser, "n") or 0
     if index >= len(events):
         raise Refusal("not_found", _("The task has no such event."))
 
     def render() -> web.Response:
-        mask, masked = masked_journal(opened.state, events)
+        mask, masked = masked_journal(handle.state, events)
         prompt = None
         if browser.caller.sees_prompts:
-            prompt = _prompt(opened, mask, events[: index + 1], masked[: index + 1])
+            prompt = _prompt(handle, mask, events[: index + 1], masked[: index + 1])
         return browser.page(
             "event",
-            task_id=opened.state.accepted.task_id,
+            task_id=handle.state.accepted.task_id,
             index=index,
             description=describe(masked[index], replay(masked[: index + 1])),
             event=msgspec.to_builtins(masked[index]),
@@ -121,33 +125,37 @@ async def event(browser: Browser) -> web.Response:
 
 
 def _prompt(
-    task: TaskHandle,
+    handle: TaskHandle,
     mask: Mask,
     events: Sequence[ev.AnyEvent],
     masked: Sequence[ev.AnyEvent],
 ) -> JsonObject | None:
-    """What the model saw before the last event, if that is a reply that counted."""
+    """Returns the masked prompt of the last event, if that is a model reply that the task used."""
     if not isinstance(reply := events[-1], ev.ModelReplied):
         return None
-    if not (shown := replay_prompt(task.flow, replay(events[:-1]), replay(masked[:-1]), reply)):
+    if not (prompt := replay_prompt(handle.flow, replay(events[:-1]), replay(masked[:-1]), reply)):
         return None
-    hidden = mask.hide_as("messages", shown["messages"])
-    messages = [(message["role"], "\n".join(_lines(message))) for message in hidden]
-    return shown | {"messages": messages, "is_masked": bool(mask)}
+    masked_messages = mask.hide_as("messages", prompt["messages"])
+    messages = [
+        (message["role"], "\n".join(_message_lines(message))) for message in masked_messages
+    ]
+    return prompt | {"messages": messages, "is_masked": bool(mask)}
 
 
-def _lines(message: JsonObject) -> list[str]:
+def _message_lines(message: JsonObject) -> list[str]:
+    """Returns a prompt message's content and tool calls as lines of text."""
     calls = (call["function"] for call in message.get("tool_calls") or ())
     text = [as_text(message["content"])] if message.get("content") else []
     return text + [f"{call['name']}({as_text(call['arguments'])})" for call in calls]
 
 
-async def _journal(browser: Browser) -> tuple[TaskHandle, list[ev.AnyEvent]]:
-    tail = await browser.app.store.journal.read(_ref(browser))
-    return await TaskHandle.of(browser.app, tail), tail.events
+async def _read_journal(browser: Browser) -> tuple[TaskHandle, list[ev.AnyEvent]]:
+    journal = await browser.app.store.journal.read(_ref(browser))
+    return await TaskHandle.of(browser.app, journal), journal.events
 
 
 def _filter(browser: Browser) -> TaskFilter:
+    """Builds a filter from the search form. Raises Refusal."""
     query = browser.query
     conditions = [(name, query.get(name, "")) for name in ("status", "agent")]
     conditions += (("label", label.strip()) for label in query.get("label", "").split(","))
@@ -157,7 +165,7 @@ def _filter(browser: Browser) -> TaskFilter:
                 moment = datetime.fromisoformat(typed)
                 zone = moment.tzinfo or ZoneInfo(query.get("zone") or "UTC")
             except (ValueError, KeyError, OSError):
-                detail = browser.words("{field} is not a time in a known zone.", field=name)
+                detail = browser.translator("{field} is not a time in a known zone.", field=name)
                 raise Refusal("invalid", detail) from None
             conditions.append((name, moment.replace(tzinfo=zone).isoformat()))
     return TaskFilter.from_query(conditions)
@@ -168,8 +176,9 @@ def _ref(browser: Browser) -> str:
 
 
 def _whole_number(browser: Browser, name: str) -> int | None:
+    """Returns a numeric query parameter, or None if it is absent. Raises Refusal."""
     if not (text := browser.query.get(name)):
         return None
     if not (text.isascii() and text.isdigit() and len(text) < 16):
-        raise Refusal("invalid", browser.words("{field} must be a number.", field=name))
+        raise Refusal("invalid", browser.translator("{field} must be a number.", field=name))
     return int(text)

@@ -1,4 +1,4 @@
-"""Where an admin adds or changes a declared tool."""
+"""Serves the pages on which an admin adds or changes a declared tool."""
 
 from aiohttp import web
 from pydantic import ValidationError
@@ -21,12 +21,15 @@ async def tool(browser: Browser) -> web.Response:
     name = browser.query.get("name")
     entry = next((entry for entry in catalog.tools if entry.name == name), None)
     if name and not entry:
-        raise Refusal("not_found", browser.words("There is no such tool."))
+        raise Refusal("not_found", browser.translator("There is no such tool."))
     return browser.page("tool", catalog=catalog, tool=entry)
 
 
 async def change(browser: Browser) -> web.Response:
-    editor, form, _ = ToolEditor(browser.app, browser.caller), await browser.form(), browser.words
+    """Handles a tool's form, which checks, saves or reverts a definition."""
+    editor = ToolEditor(browser.app, browser.caller)
+    form = await browser.form()
+    _ = browser.translator
     action = form.get("action")
     try:
         edit = ToolEdit(
@@ -38,19 +41,20 @@ async def change(browser: Browser) -> web.Response:
     except ValidationError as error:
         raise Refusal("invalid", "\n".join(describe_errors(error))) from None
     review = await editor.check(edit)
-    # A confirmation is of these warnings about this text, and of no others.
-    seen = digest(edit.model_dump(), review.warnings)
+    # The digest ties a confirmation to exactly this edit and these warnings.
+    review_digest = digest(edit.model_dump(), review.warnings)
     if action in ("save", "revert"):
-        review = await editor.save(edit.model_copy(update={"confirm": form.get("confirm") == seen}))
+        is_confirmed = form.get("confirm") == review_digest
+        review = await editor.save(edit.model_copy(update={"confirm": is_confirmed}))
     if review.saved:
         return browser.answer(go=link("tools", saved=edit.name))
     if review.faults:
-        return browser.answer(_lines(_("This cannot be saved:"), review.faults), 422)
+        return browser.answer(_bullet_list(_("This cannot be saved:"), review.faults), 422)
     if review.warnings:
         heading = _("It is valid, but needs your confirmation:")
-        return browser.answer(_lines(heading, review.warnings), 409, confirm=seen)
+        return browser.answer(_bullet_list(heading, review.warnings), 409, confirm=review_digest)
     return browser.answer(_("It is valid, and changes: {names}", names=", ".join(review.changed)))
 
 
-def _lines(heading: str, items: list[str]) -> str:
+def _bullet_list(heading: str, items: list[str]) -> str:
     return "\n• ".join([heading, *items])

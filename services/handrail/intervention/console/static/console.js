@@ -1,6 +1,6 @@
 // Sends forms and keeps pages up to date. All markup comes from the server, already escaped.
 
-const LOOK_EVERY = 2000;
+const POLL_INTERVAL_MS = 2000;
 const language = document.documentElement.lang;
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const byId = (id) => document.getElementById(id);
@@ -33,34 +33,35 @@ function localise(root, selector = "time") {
 
 // Forms
 
-const attempts = new WeakMap();
+// Holds the body and idempotency key of each form that has been sent but has no verdict yet.
+const pendingPosts = new WeakMap();
 
-function tell(form, message, tone) {
+function showMessage(form, message, tone) {
   Object.assign(form.querySelector("output"), { textContent: message, className: tone });
 }
 
-function close(form, message, tone) {
+function closeForm(form, message, tone) {
   form.classList.add("closed");
   form.querySelector("fieldset").disabled = true;
-  tell(form, message, tone);
+  showMessage(form, message, tone);
 }
 
 async function post(form, body) {
-  // Sent again after a lost answer, it keeps its id and so gets its first verdict.
-  if (attempts.get(form)?.body !== body) {
-    attempts.set(form, { body, id: crypto.getRandomValues(new Uint32Array(4)).join("-") });
+  // A form that is sent again after a lost response keeps its key, and so gets its first verdict.
+  if (pendingPosts.get(form)?.body !== body) {
+    pendingPosts.set(form, { body, id: crypto.getRandomValues(new Uint32Array(4)).join("-") });
   }
   const url = new URL(form.getAttribute("action"), location);
   url.searchParams.set("lang", language);
   const headers = {
     "Content-Type": "application/json",
     "Handrail-CSRF": csrfToken(document),
-    "Idempotency-Key": attempts.get(form).id,
+    "Idempotency-Key": pendingPosts.get(form).id,
   };
   try {
     const response = await fetch(url, { method: "POST", headers, body });
     const answer = await response.json();
-    if (response.status < 500) attempts.delete(form);
+    if (response.status < 500) pendingPosts.delete(form);
     return { ok: response.ok, message: answer.detail, ...answer };
   } catch {
     return { message: document.body.dataset.unreachable };
@@ -74,12 +75,12 @@ document.addEventListener("submit", async (event) => {
   if (form.matches(".sending, .closed")) return;
   const fields = Object.fromEntries(new FormData(form));
   form.classList.add("sending");
-  tell(form, "", "");
+  showMessage(form, "", "");
   const answer = await post(form, JSON.stringify({ ...fields, action: submitter?.value ?? "" }));
   form.classList.remove("sending");
   if (answer.reload) return location.reload();
   if (answer.go) return location.assign(answer.go);
-  (answer.done ? close : tell)(form, answer.message, answer.ok ? "good" : "bad");
+  (answer.done ? closeForm : showMessage)(form, answer.message, answer.ok ? "good" : "bad");
   for (const row of all("[data-confirm]", form)) {
     row.hidden = !answer.confirm;
     Object.assign(row.control, { checked: false, value: answer.confirm });
@@ -94,9 +95,9 @@ document.addEventListener("click", (event) => {
   byId(event.target.dataset.opens)?.showModal();
 });
 
-// Keeping up
+// Live updates
 
-// Changes only what differs, so that focus and selected text stay where they are.
+// Patches only the nodes that differ, so that focus and selected text stay where they are.
 function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
   if (!old.cloneNode().isEqualNode(fresh.cloneNode())) return old.replaceWith(fresh);
@@ -105,30 +106,35 @@ function morph(old, fresh) {
   olds.slice(freshes.length).forEach((node) => node.remove());
 }
 
-// A request is never moved, replaced or emptied. One that has closed is only switched off.
+// Disables the forms of requests that have closed, and offers a link to new requests. A form is
+// never moved, replaced or cleared, because somebody may be typing in it or about to click.
 function updateRequests(fresh) {
-  const [shown, open] = [all("form.request"), all("form.request", fresh)];
+  const shown = all("form.request");
+  const open = all("form.request", fresh);
   const inbox = fresh.getElementById("inbox");
   for (const form of shown) {
-    const isBeyondThePage = Number(form.dataset.created) <= Number(inbox?.dataset.reaches);
-    // Whoever is still owed a verdict must be able to ask for it again.
-    if (attempts.has(form) || form.matches(".closed")) continue;
+    // Newer requests may have pushed this one off the fresh page, although it is still open.
+    const isBeyondThePage = Number(form.dataset.created) <= Number(inbox?.dataset.oldest);
+    // A form that still awaits its verdict stays enabled, so that it can be sent again.
+    if (pendingPosts.has(form) || form.matches(".closed")) continue;
     if (fresh.getElementById(form.id) || isBeyondThePage) continue;
-    close(form, form.closest("[data-closed]").dataset.closed, "");
+    closeForm(form, form.closest("[data-closed]").dataset.closed, "");
   }
   if (!inbox || open.every((form) => byId(form.id))) return;
-  if (shown.length) byId("news").hidden = false;
+  if (shown.length) byId("new-requests").hidden = false;
   else byId("inbox").replaceWith(inbox);
 }
 
 function updateTimeline(fresh) {
-  const [timeline, news] = [byId("timeline"), fresh.getElementById("timeline")];
+  const timeline = byId("timeline");
+  const additions = fresh.getElementById("timeline");
   if (!timeline) return;
-  timeline.append(...news.children);
-  timeline.dataset.length = news.dataset.length;
+  timeline.append(...additions.children);
+  timeline.dataset.length = additions.dataset.length;
 }
 
-// Unlike fetch, this parses markup without a sink that the content policy forbids.
+// Loads a page as a document. With fetch, the text would need DOMParser, which the content
+// security policy forbids.
 function load(url) {
   return new Promise((resolve) => {
     const request = Object.assign(new XMLHttpRequest(), { responseType: "document", timeout: 20000 });
@@ -138,17 +144,18 @@ function load(url) {
   });
 }
 
-async function look() {
+async function refresh() {
   const url = new URL(location);
   url.searchParams.set("live", "1");
   url.searchParams.set("lang", language);
   if (byId("timeline")) url.searchParams.set("from", byId("timeline").dataset.length);
   const { status, response: fresh } = await load(url);
   const { stale, signedOut } = document.body.dataset;
-  const isOthers = status === 401 || (status === 200 && csrfToken(fresh) !== csrfToken(document));
-  const trouble = isOthers ? signedOut : status === 200 ? "" : stale;
-  if (byId("connection").textContent !== trouble) byId("connection").textContent = trouble;
-  if (trouble) return;
+  const sessionChanged = status === 401 || (status === 200 && csrfToken(fresh) !== csrfToken(document));
+  let warning = status === 200 ? "" : stale;
+  if (sessionChanged) warning = signedOut;
+  if (byId("connection").textContent !== warning) byId("connection").textContent = warning;
+  if (warning) return;
   localise(fresh);
   localise(document, "form.request time");
   updateRequests(fresh);
@@ -156,13 +163,13 @@ async function look() {
   for (const part of all("[data-live]")) morph(part, fresh.getElementById(part.id));
 }
 
-async function keepUp() {
+async function pollForUpdates() {
   while (document.querySelector("[data-live]") && !document.querySelector("[data-ended]")) {
-    await new Promise((resolve) => setTimeout(resolve, LOOK_EVERY));
-    if (!document.hidden) await look();
+    await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
+    if (!document.hidden) await refresh();
   }
 }
 
 localise(document);
 for (const zone of all("[name=zone]")) zone.value = formats.date.resolvedOptions().timeZone;
-keepUp();
+pollForUpdates();
