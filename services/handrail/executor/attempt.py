@@ -1,4 +1,4 @@
-"""What every kind of tool is handed for one attempt, and the ways in which that can end."""
+"""Defines what every kind of tool is given for one attempt, and the ways an attempt can end."""
 
 import inspect
 import sysconfig
@@ -14,28 +14,37 @@ from handrail.sdk.placeholders import Filler
 from handrail.util.json import MAX_DEPTH, Json, JsonObject, parse
 from handrail.util.time import Millis
 
-_BUGS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+# A read that raises one of these is taken to have a bug, and is not retried.
+_BUG_TYPES = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 _TIMEOUT_WORDS = ("timeout", "timedout", "deadline", "cancelled")
-_DEEPEST_CAUSE = 10
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]) + "/")
+_MAX_CAUSE_DEPTH = 10
+_LIBRARY_PATHS = (
+    *map(sysconfig.get_path, ("stdlib", "purelib")),
+    str(Path(__file__).parents[1]) + "/",
+)
 
 
 @dataclass(slots=True)
 class Attempt:
+    """Holds everything that is needed to make one attempt of a call."""
+
     tool: str
     role: str
     arguments: JsonObject
-    extras: JsonObject  # What a companion is given: `arguments`, and for an undo `result`.
-    unresolved: JsonObject  # The tool's arguments before its defaults and validators.
-    is_binding: bool  # The function must get exactly `arguments`, which were shown or checked.
+    extras: JsonObject  # A companion's extra inputs: `arguments`, and for an undo `result`.
+    unresolved: JsonObject  # The tool's arguments before defaults and validators were applied.
+    # If True, `arguments` were checked or approved, so the function must get exactly those.
+    is_binding: bool
     ctx: Context
     write: bool
     timeout: Millis
     redactor: Redactor
-    require_on_time: Callable[[], None]  # Called after any wait, just before sending.
+    # Raises TooLate if a write's deadline has passed. Call it after any wait, just before sending.
+    require_on_time: Callable[[], None]
 
     @property
-    def keyed(self) -> bool:
+    def sends_key(self) -> bool:
+        """Returns True if the idempotency key is sent with the call."""
         return self.write or self.role == "reconcile"
 
     @property
@@ -44,34 +53,37 @@ class Attempt:
 
 
 class TooLate(Exception):
-    """A write's deadline passed before it could be sent."""
+    """Says that a write's deadline passed before the write could be sent."""
 
 
 @dataclass(frozen=True)
 class Crash:
-    """An exception that the tool did not mean, as text, so that it can be redacted."""
+    """Describes an unexpected exception from a tool, as text that can be redacted."""
 
     summary: str
     trace: str
     is_bug: bool
-    kind: str
-    place: str | None
-    gave_up_waiting: bool  # So what it waited for may still be running.
+    kind: str  # The name of the exception's class.
+    location: str | None
+    timed_out: bool  # If True, whatever the tool was waiting for may still be running.
 
     @classmethod
     def of(cls, error: BaseException) -> "Crash":
         trace = "".join(traceback.format_exception(error))
-        kind, is_bug = type(error).__name__, isinstance(error, _BUGS)
+        kind, is_bug = type(error).__name__, isinstance(error, _BUG_TYPES)
         try:
             summary = f"{kind}: {error}"
-        except Exception:  # Its `__str__` is users' code too.
+        except Exception:  # The exception's `__str__` is the user's code, and may itself raise.
             summary = kind
-        return cls(summary, trace, is_bug, kind, place_of(error), _is_timeout(error))
+        return cls(summary, trace, is_bug, kind, user_code_location(error), _is_timeout(error))
 
 
 def _is_timeout(error: BaseException | None, depth: int = 0) -> bool:
-    """HTTP and database clients share no base class for a timeout, but they all call it that."""
-    if error is None or depth > _DEEPEST_CAUSE:
+    """Returns True if the error, or one of its causes, is a timeout.
+
+    HTTP and database clients share no base class for timeouts, so this goes by the class's name.
+    """
+    if error is None or depth > _MAX_CAUSE_DEPTH:
         return False
     names = (kind.__name__.lower() for kind in type(error).__mro__)
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
@@ -81,27 +93,32 @@ def _is_timeout(error: BaseException | None, depth: int = 0) -> bool:
     )
 
 
-def place_of(error: BaseException) -> str | None:
-    """The last line of the user's own code, if the error passed through any."""
+def user_code_location(error: BaseException) -> str | None:
+    """Returns the innermost file and line of the user's own code in the traceback, if any."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}" if own else None
+    user_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PATHS)]
+    if not user_frames:
+        return None
+    return f"{Path(user_frames[-1].filename).name}, line {user_frames[-1].lineno}"
 
 
 @dataclass(frozen=True)
 class Unrecordable:
-    """In place of a result that is not JSON, or is too large."""
+    """Stands in for a result that is not JSON, or is too large."""
 
-    why: str
+    reason: str
 
 
-def require_all_ran(result: object, depth: int = 0) -> None:
-    """Raise TypeError if a result that could not be recorded holds work that has not finished."""
+def require_finished(result: object, depth: int = 0) -> None:
+    """Raises TypeError if a result holds a coroutine, a future or an iterator.
+
+    A write that returns one of these may not have done its work, so it cannot count as a success.
+    """
     if inspect.isawaitable(result) or isinstance(result, Iterator | AsyncIterator | Future):
         raise TypeError(f"its result holds a {type(result).__name__} that did not run to its end")
     if isinstance(result, dict | list | tuple | set) and depth < MAX_DEPTH:
         for item in result.values() if isinstance(result, dict) else result:
-            require_all_ran(item, depth + 1)
+            require_finished(item, depth + 1)
 
 
 def json_or_text(data: bytes) -> Json:

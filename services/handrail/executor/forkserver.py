@@ -1,7 +1,7 @@
-"""The process that imports a project's modules once, and forks for each isolated call.
+"""Runs as a process that imports a project's modules once, and forks for each isolated call.
 
-Each call gets two processes: one runs the function, and one only watches the time. So the timeout
-holds even if the function never lets go of the interpreter, or the worker is frozen.
+Each call gets two processes: a runner for the function, and a watchdog that kills the runner at its
+deadline. So the timeout holds even if the function never releases the GIL, or the worker is frozen.
 """
 
 import asyncio
@@ -23,75 +23,81 @@ from typing import IO
 from handrail.config import ConfigError
 from handrail.config.flows import tools_within
 from handrail.config.project import imported
-from handrail.executor.attempt import Crash, Unrecordable, require_all_ran
+from handrail.executor.attempt import Crash, Unrecordable, require_finished
 from handrail.executor.isolation import READY, IsolatedCall, IsolatedResult
-from handrail.executor.python import awaited, prepared, without_generator
+from handrail.executor.python import await_fully, bind_call, exhaust_generator
 from handrail.sdk import Next, Tool, ToolError, TryAgain
 from handrail.sdk.routing import as_json
 from handrail.util.json import MAX_PAYLOAD_BYTES, encode
 
-_MOST_PRINTED = 1 << 16
+_MAX_PRINTED_BYTES = 1 << 16
 
 _fork = multiprocessing.get_context("fork")
 
 
 def serve(control: socket.socket, config: Path, imports: list[str]) -> None:
+    """Forks a watchdog for each socket that the worker sends over `control`."""
     try:
         tools = {tool.name: tool for tool in tools_within(list(imported(config, imports)))}
     except ConfigError as error:
         control.sendall(str(error).encode())
         return
     sys.stdout.flush()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that finished children are reaped.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps finished watchdogs.
     control.sendall(READY)
-    while lines := socket.recv_fds(control, 1, 1)[1]:  # Until the worker has gone.
-        with socket.socket(fileno=lines[0]) as line:
+    # The loop ends when the worker closes its end of `control`, or dies.
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 try:
                     control.close()
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    _watch(line, tools)
+                    _watch(connection, tools)
                 finally:
                     os._exit(0)
 
 
-def _watch(line: socket.socket, tools: dict[str, Tool]) -> None:
-    with line.makefile("rb") as stream:
-        order: IsolatedCall = pickle.load(stream)
+def _watch(connection: socket.socket, tools: dict[str, Tool]) -> None:
+    """Starts the runner, kills its process group when the call is over, and sends the result."""
+    with connection.makefile("rb") as stream:
+        call: IsolatedCall = pickle.load(stream)
     with TemporaryFile() as answer, TemporaryFile() as printed:
-        runner = _fork.Process(target=_run, args=(order, tools, line, answer, printed))
+        runner = _fork.Process(target=_run, args=(call, tools, connection, answer, printed))
         runner.start()
         assert runner.pid
-        ended = runner.sentinel in wait([runner.sentinel, line], order.deadline - time.monotonic())
-        runner.kill()  # First, in case it has not yet made its group.
+        # The socket becomes readable if the worker closes it, which cancels the call.
+        ready = wait([runner.sentinel, connection], call.deadline - time.monotonic())
+        ended = runner.sentinel in ready
+        runner.kill()  # The runner is killed first, in case it has not yet made its process group.
         with suppress(ProcessLookupError):
             os.killpg(runner.pid, signal.SIGKILL)
         runner.join()
         answer.seek(0)
         printed.seek(0)
-        text = printed.read(_MOST_PRINTED).decode(errors="replace")
-        if printed.read(1):  # Half of a line may hold half of a secret.
+        text = printed.read(_MAX_PRINTED_BYTES).decode(errors="replace")
+        if printed.read(1):  # Drop a cut-off line, in which half a secret would escape redaction.
             text = text.rpartition("\n")[0]
         data = answer.read() if runner.exitcode == 0 else b""
-        line.sendall(
+        connection.sendall(
             pickle.dumps(IsolatedResult(data, text.strip(), runner.exitcode if ended else None))
         )
 
 
 def _run(
-    order: IsolatedCall,
+    call: IsolatedCall,
     tools: dict[str, Tool],
-    line: socket.socket,
+    connection: socket.socket,
     answer: IO[bytes],
     printed: IO[bytes],
 ) -> None:
+    """Calls the function in the runner process, and pickles its outcome into `answer`."""
     os.setpgid(0, 0)
-    line.close()
+    connection.close()
     for stream in (sys.stdout, sys.stderr):
         os.dup2(printed.fileno(), stream.fileno())
     outcome: object
     try:
-        outcome = _recordable(_call(order, tools))
+        outcome = _recordable(_call_function(call, tools))
     except ToolError as error:
         outcome = ToolError(str(error))
     except TryAgain as error:
@@ -101,22 +107,23 @@ def _run(
     pickle.dump(outcome, answer)
     for written in (answer, sys.stdout, sys.stderr):
         written.flush()
-    os._exit(0)  # Without waiting for threads that the function has left behind.
+    os._exit(0)  # This does not wait for any threads that the function has left behind.
 
 
-def _call(order: IsolatedCall, tools: dict[str, Tool]) -> object:
-    action = tools[order.tool].action(order.role) if order.tool in tools else None
+def _call_function(call: IsolatedCall, tools: dict[str, Tool]) -> object:
+    action = tools[call.tool].action(call.role) if call.tool in tools else None
     if action is None or action.python is None:
         raise TryAgain("its code has changed on disk since this worker started")
-    if time.monotonic() > order.deadline:
+    if time.monotonic() > call.deadline:
         raise TryAgain("its process started too late")
-    result = prepared(action.python, order.offered, order.ctx)()
+    result = bind_call(action.python, call.arguments, call.ctx)()
     if inspect.isawaitable(result) or isinstance(result, Future):
-        result = asyncio.run(awaited(result))
-    return without_generator(result, order.write)
+        result = asyncio.run(await_fully(result))
+    return exhaust_generator(result, call.write)
 
 
 def _recordable(value: object) -> object:
+    """Returns the result as plain data that the worker can unpickle, or an Unrecordable."""
     try:
         if isinstance(value, Next):
             route = value.compile()
@@ -124,7 +131,7 @@ def _recordable(value: object) -> object:
         if len(encode(result := as_json(value))) > MAX_PAYLOAD_BYTES:
             raise ValueError(f"it is over {MAX_PAYLOAD_BYTES} bytes")
     except ValueError as error:
-        require_all_ran(value)
+        require_finished(value)
         return Unrecordable(str(error))
     return result
 

@@ -1,4 +1,4 @@
-"""Calls HTTP tools, and reads from each status what can be known of the effect."""
+"""Calls HTTP tools, and works out from the reply's status whether a write took place."""
 
 from functools import lru_cache
 from urllib.parse import quote, urlencode
@@ -14,22 +14,29 @@ from handrail.sdk.placeholders import ABSENT
 from handrail.telemetry import spans
 from handrail.util.json import Json, JsonObject, as_text, encode, parse
 
-_TURNED_AWAY = (408, 425, 429)
-# A proxy answers with these when it has lost sight of the service, which may well go on.
-_FROM_A_PROXY = (502, 504, 520, 524)
+# These statuses mean that the service did not act on the request, and may accept it later.
+_TRY_AGAIN_STATUSES = (408, 425, 429)
+# A proxy gives these statuses when it gets no answer from the service, which may still be working.
+_GATEWAY_STATUSES = (502, 504, 520, 524)
 _CONTENT_TYPES = {"json": "application/json", "form": "application/x-www-form-urlencoded"}
 
 _parse_url = lru_cache(1024)(URL)
 
 
 class _Envelope(msgspec.Struct):
+    """Holds the reply of an `envelope` tool, which is the HTTP form of `Next`."""
+
     state_updates: JsonObject | None = None
     next_step: str | None = None
     why: str | None = None
 
 
 async def send(http_client: HttpClient, endpoint: Http, attempt: Attempt) -> object:
-    url, headers, body = _request(endpoint, attempt)
+    """Sends the HTTP request, and returns the tool's result.
+
+    Raises ToolError, TryAgain or NotSent if the call had no effect, and NoReply if it may have had.
+    """
+    url, headers, body = _build_request(endpoint, attempt)
     reply = await http_client.send(
         endpoint.method,
         url,
@@ -37,42 +44,51 @@ async def send(http_client: HttpClient, endpoint: Http, attempt: Attempt) -> obj
         body,
         attempt.timeout,
         endpoint.max_bytes,
-        # Connecting takes time, and a process may be paused meanwhile.
+        # The deadline is checked again after connecting, during which the process may be frozen.
         last_check=attempt.require_on_time if attempt.write else None,
     )
     if 200 <= reply.status < 300:
         if endpoint.succeeds_if:
             require_success(endpoint.succeeds_if, reply)
-        return _result(endpoint, reply, attempt.write)
+        return _read_result(endpoint, reply, attempt.write)
     if reply.status in endpoint.not_found:
         return None
-    # Whole, because shortening could cut a secret so that it is no longer found.
-    complaint = f"HTTP {reply.status} {reply.text.strip()}".strip()
-    denied = reply.headers.get("Handrail-Executed", "").lower() == "false" and reply.status >= 500
-    if denied or reply.status in (*_TURNED_AWAY, *endpoint.not_executed):
-        raise TryAgain(complaint, after=reply.retry_after / 1000)
+    # The body is not shortened until it is redacted, since half of a secret would not be found.
+    message = f"HTTP {reply.status} {reply.text.strip()}".strip()
+    not_executed = (
+        reply.headers.get("Handrail-Executed", "").lower() == "false" and reply.status >= 500
+    )
+    if not_executed or reply.status in (*_TRY_AGAIN_STATUSES, *endpoint.not_executed):
+        raise TryAgain(message, after=reply.retry_after / 1000)
     if 400 <= reply.status < 500 or (reply.status < 400 and not attempt.write):
-        raise ToolError(complaint)
+        raise ToolError(message)
     if not attempt.write:
-        raise TryAgain(complaint, after=reply.retry_after / 1000)
-    # A 5xx may come after the effect, and a redirect is how many servers say that it is done.
-    raise (StillRunning if reply.status in _FROM_A_PROXY else NoReply)(complaint)
+        raise TryAgain(message, after=reply.retry_after / 1000)
+    # A 5xx may come after the effect, and many servers answer a successful write with a redirect.
+    raise (StillRunning if reply.status in _GATEWAY_STATUSES else NoReply)(message)
 
 
 def require_success(wanted: JsonObject, reply: HttpResponse) -> None:
-    body, complaint = json_or_text(reply.body or b""), f"HTTP {reply.status} {reply.text.strip()}"
+    """Checks a reply against `succeeds_if`.
+
+    Raises ToolError if a field has another value, and NoReply if a field is missing.
+    """
+    body = json_or_text(reply.body or b"")
+    message = f"HTTP {reply.status} {reply.text.strip()}"
     for path, value in wanted.items():
         found = body
         for part in path.split("."):
             found = found.get(part, ABSENT) if isinstance(found, dict) else ABSENT
-        if found is ABSENT:  # It says neither that it worked nor that it refused.
-            raise NoReply(f"its reply has no {path}: {complaint}")
+        if found is ABSENT:  # The reply reports neither success nor refusal.
+            raise NoReply(f"its reply has no {path}: {message}")
         if as_text(found) != as_text(value):
-            raise ToolError(complaint)
+            raise ToolError(message)
 
 
-def _request(endpoint: Http, attempt: Attempt) -> tuple[URL, dict[str, str], bytes | None]:
-    ctx, used, rest = attempt.ctx, endpoint.placeholders, attempt.arguments
+def _build_request(endpoint: Http, attempt: Attempt) -> tuple[URL, dict[str, str], bytes | None]:
+    """Returns the URL, the headers and the body to send."""
+    ctx, used = attempt.ctx, endpoint.placeholders
+    rest = attempt.arguments  # The arguments that no placeholder uses go in the query or the body.
     if used:
         placed = set().union(*used.values())
         rest = {name: value for name, value in rest.items() if name not in placed}
@@ -80,12 +96,12 @@ def _request(endpoint: Http, attempt: Attempt) -> tuple[URL, dict[str, str], byt
     bodiless = endpoint.method in ("GET", "DELETE") and endpoint.body is None
     if endpoint.query is not None:
         url = url.extend_query(_pairs(attempt.filler.json(endpoint.query)))
-    elif bodiless:  # An argument never competes with what the configuration has put there.
+    elif bodiless:  # An argument cannot override a query parameter of the configured URL.
         url = url.extend_query([pair for pair in _pairs(rest) if pair[0] not in url.query])
 
     headers = {"Handrail-Tenant": ctx.tenant, "Handrail-Task-Id": quote(ctx.task_id)}
     headers |= spans.headers()
-    if attempt.keyed:
+    if attempt.sends_key:
         headers["Idempotency-Key"] = ctx.idempotency_key
     content: Json = ABSENT if bodiless else attempt.extras or rest
     if endpoint.body is not None:
@@ -100,6 +116,7 @@ def _request(endpoint: Http, attempt: Attempt) -> tuple[URL, dict[str, str], byt
 
 
 def _pairs(arguments: JsonObject) -> list[tuple[str, str]]:
+    """Returns the pairs of a query or a form. A list repeats its name, and null is left out."""
     return [
         (name, as_text(item))
         for name, value in arguments.items()
@@ -108,7 +125,7 @@ def _pairs(arguments: JsonObject) -> list[tuple[str, str]]:
     ]
 
 
-def _result(endpoint: Http, reply: HttpResponse, write: bool) -> object:
+def _read_result(endpoint: Http, reply: HttpResponse, write: bool) -> object:
     try:
         if reply.body is None:
             raise ValueError(f"it is over {endpoint.max_bytes} bytes")
@@ -119,7 +136,7 @@ def _result(endpoint: Http, reply: HttpResponse, write: bool) -> object:
         if unknown := [name for name in fields if name not in known and has_value(fields[name])]:
             raise ValueError(describe_unknown("field", unknown, known))
     except ValueError as error:
-        if write:  # It happened all the same, and must not look like a failure.
+        if write:  # The write took place, so an unreadable reply must not look like a failure.
             return Unrecordable(str(error))
         raise ToolError(f"its reply cannot be read: {error}") from None
     return Next(envelope.next_step, why=envelope.why, updates=envelope.state_updates or {})

@@ -22,46 +22,53 @@ from handrail.util.json import JsonObject
 log = logging.getLogger(__name__)
 
 READY = b"ready"
-_TIME_TO_REPORT = 5.0
+# How long after a call's deadline the worker still waits for the watchdog's report.
+_REPORT_GRACE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class IsolatedCall:
+    """Tells the forked process what to run."""
+
     tool: str
     role: str
-    offered: JsonObject
+    arguments: JsonObject
     ctx: Context
     write: bool
-    deadline: float  # On the monotonic clock, which a machine's processes share.
+    deadline: float  # A time on the monotonic clock, which a machine's processes share.
 
 
 @dataclass(frozen=True)
 class IsolatedResult:
-    """Sent once the process is dead."""
+    """Reports how an isolated call ended. It is sent only after the function's process is dead."""
 
-    answer: bytes  # Pickled: what was returned or raised. Empty if it never got that far.
+    answer: bytes  # The pickled result or exception. It is empty if the process died first.
     printed: str
-    exit_code: int | None  # None: killed at its deadline.
+    exit_code: int | None  # None means that the process was killed at its deadline.
 
 
 async def run(
-    pool: ResourcePool, project: Project, offered: JsonObject, attempt: Attempt
+    pool: ResourcePool, project: Project, arguments: JsonObject, attempt: Attempt
 ) -> object:
-    opener, key = partial(_forkserver, project), (project.path, *project.imports)
-    for _ in range(2):  # The first may find that the nursery has died.
-        async with pool.use(key, opener, "the process for isolated tools") as kept:
-            # Taken first, so that a worker that is frozen from here on gains no time by it.
+    """Runs the attempt's function in a new process, and returns its result or a Crash."""
+    opener = partial(_forkserver, project)
+    key = (project.path, *project.imports)
+    for _ in range(2):  # The first try may find that the fork server has died.
+        async with pool.use(key, opener, "the process for isolated tools") as pooled:
+            # The deadline is fixed before the check, so freezing the worker cannot extend it.
             deadline = time.monotonic() + attempt.timeout / 1000
             attempt.require_on_time()
-            if line := _new_line(kept.resource):
-                with line:
-                    return _outcome(await _exchange(line, offered, attempt, deadline), attempt)
-            kept.retire()
+            if connection := _fork_process(pooled.resource):
+                with connection:
+                    return _outcome(
+                        await _exchange(connection, arguments, attempt, deadline), attempt
+                    )
+            pooled.retire()
     raise NotSent("no process could be started for it")
 
 
-def _new_line(forkserver: socket.socket) -> socket.socket | None:
-    """To a fresh process."""
+def _fork_process(forkserver: socket.socket) -> socket.socket | None:
+    """Returns a socket to a newly forked process, or None if the fork server has died."""
     ours, theirs = socket.socketpair()
     with theirs, suppress(OSError):
         socket.send_fds(forkserver, [b"."], [theirs.fileno()])
@@ -85,25 +92,29 @@ def _outcome(report: IsolatedResult, attempt: Attempt) -> object:
 
 
 async def _exchange(
-    line: socket.socket, offered: JsonObject, attempt: Attempt, deadline: float
+    connection: socket.socket, arguments: JsonObject, attempt: Attempt, deadline: float
 ) -> IsolatedResult:
-    """Closing the line, as a cancelled call or a dead worker does, kills the process too."""
-    ctx, timeout, loop = attempt.ctx, attempt.timeout / 1000, asyncio.get_running_loop()
-    ctx = replace(ctx, now=partial(_clock, ctx.now() - datetime.now(UTC)))
-    order = IsolatedCall(
+    """Sends the call to the forked process, and waits for its report.
+
+    If the socket closes, because the call is cancelled or the worker dies, the process is killed.
+    """
+    loop = asyncio.get_running_loop()
+    # The worker's clock cannot be pickled, so the process gets its offset from the system clock.
+    ctx = replace(attempt.ctx, now=partial(_clock, attempt.ctx.now() - datetime.now(UTC)))
+    call = IsolatedCall(
         tool=attempt.tool,
         role=attempt.role,
-        offered=offered,
+        arguments=arguments,
         ctx=ctx,
         write=attempt.write,
         deadline=deadline,
     )
-    line.setblocking(False)
+    connection.setblocking(False)
     try:
-        async with asyncio.timeout(timeout + _TIME_TO_REPORT):
-            await loop.sock_sendall(line, pickle.dumps(order))
+        async with asyncio.timeout(attempt.timeout / 1000 + _REPORT_GRACE_SECONDS):
+            await loop.sock_sendall(connection, pickle.dumps(call))
             data = bytearray()
-            while chunk := await loop.sock_recv(line, 1 << 16):
+            while chunk := await loop.sock_recv(connection, 1 << 16):
                 data += chunk
         report: IsolatedResult = pickle.loads(data)
     except (OSError, EOFError, pickle.UnpicklingError):
@@ -111,12 +122,13 @@ async def _exchange(
     return report
 
 
-def _clock(ahead: timedelta) -> datetime:
-    return datetime.now(UTC) + ahead
+def _clock(offset: timedelta) -> datetime:
+    return datetime.now(UTC) + offset
 
 
 @asynccontextmanager
 async def _forkserver(project: Project) -> AsyncIterator[socket.socket]:
+    """Starts a fork server, yields its control socket, and kills the server on exit."""
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
@@ -129,9 +141,9 @@ async def _forkserver(project: Project) -> AsyncIterator[socket.socket]:
             )
         try:
             ours.setblocking(False)
-            said = await asyncio.get_running_loop().sock_recv(ours, 1 << 16)
-            if said != READY:
-                raise NotSent(said.decode(errors="replace") or "it died while starting")
+            greeting = await asyncio.get_running_loop().sock_recv(ours, 1 << 16)
+            if greeting != READY:
+                raise NotSent(greeting.decode(errors="replace") or "it died while starting")
             yield ours
         finally:
             with suppress(ProcessLookupError):

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client import session as sdk_session
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
@@ -29,13 +30,17 @@ from handrail.util.json import Json
 
 log = logging.getLogger(__name__)
 
-# Their lines quote URLs and replies, and each failure is reported here without its secrets.
-for _library in ("mcp", "client", "httpx2"):
+# These libraries log URLs and replies, which may hold secrets. Handrail reports each failure
+# itself, with the secrets redacted.
+for _library in ("mcp", "httpx2"):
     logging.getLogger(_library).setLevel(logging.CRITICAL)
+# The SDK's session module logs under the bare name "client". A user's module may have that name
+# too, so only the records that come from the SDK's file are dropped.
+logging.getLogger("client").addFilter(lambda record: record.pathname != sdk_session.__file__)
 
-_MOST_PAGES = 100
+_MAX_PAGES = 100
 _VARIABLE = "HANDRAIL_MCP_PROCESS"
-_SECONDS_TO_CLOSE = 6
+_CLOSE_TIMEOUT_SECONDS = 6
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class McpConnection:
 
 
 async def call(pool: ResourcePool, directory: Path, target: Mcp, attempt: Attempt) -> Json:
+    """Calls an MCP tool over a pooled connection, and returns its result."""
     server, filler, ctx = target.server, attempt.filler, attempt.ctx
     arguments = attempt.arguments if target.arguments is None else filler.json(target.arguments)
     values = [filler.value(name) for name in sorted(server.placeholders)]
@@ -53,36 +59,42 @@ async def call(pool: ResourcePool, directory: Path, target: Mcp, attempt: Attemp
     use = partial(pool.use, key, partial(connect, server, filler, directory, attempt.redactor))
     try:
         for _ in range(2):
-            async with use("its MCP server") as kept:
-                # A call on a connection that died while idle looks like one whose reply was lost.
-                trouble = await _sound_out(kept, target.tool, attempt) if attempt.write else None
-                if trouble is None:
+            async with use("its MCP server") as pooled:
+                # A write tests the connection first. If the connection had died while idle, the
+                # write would look as if its reply was lost, and its outcome would be unknown.
+                problem = await _probe(pooled, target.tool, attempt) if attempt.write else None
+                if problem is None:
                     attempt.require_on_time()
-                    return await _call(kept, target, arguments, attempt)
+                    return await _call(pooled, target, arguments, attempt)
     except StillRunning as error:
-        if attempt.write and server.command and await _has_ended(kept):
+        if attempt.write and server.command and await _has_ended(pooled):
             raise NoReply(f"{error}; its process has ended") from None
         raise
-    raise NotSent(f"its MCP server is unavailable: {trouble}")
+    raise NotSent(f"its MCP server is unavailable: {problem}")
 
 
-async def _has_ended(kept: Pooled[McpConnection]) -> bool:
-    """Wait for a retired stdio server to be closed, and say whether all its processes are gone."""
-    if kept.retired:
-        await asyncio.wait([kept.task], timeout=_SECONDS_TO_CLOSE)
-    name = kept.resource.process
-    return kept.task.done() and not await asyncio.to_thread(processes.any_has, _VARIABLE, name)
+async def _has_ended(pooled: Pooled[McpConnection]) -> bool:
+    """Waits for a retired stdio server to close, and returns True if all its processes are gone."""
+    if pooled.retired:
+        await asyncio.wait([pooled.task], timeout=_CLOSE_TIMEOUT_SECONDS)
+    name = pooled.resource.process
+    return pooled.task.done() and not await asyncio.to_thread(
+        processes.any_process_has, _VARIABLE, name
+    )
 
 
 @asynccontextmanager
 async def connect(
     server: McpServer, filler: Filler, directory: Path, redactor: Redactor
 ) -> AsyncIterator[McpConnection]:
-    refusals: list[int] = []
+    """Connects to an HTTP server, or starts a stdio server. Raises NotSent if that fails."""
+    error_status: list[
+        int
+    ] = []  # Holds the status of the last HTTP response, if that was an error.
     name = secrets.token_hex(8)
 
-    async def note_refusal(response: httpx2.Response) -> None:
-        refusals[:] = [response.status_code] if response.is_error else []
+    async def note_status(response: httpx2.Response) -> None:
+        error_status[:] = [response.status_code] if response.is_error else []
 
     async with AsyncExitStack() as stack:
         if server.url:
@@ -91,7 +103,7 @@ async def connect(
                 timeout=httpx2.Timeout(None, connect=5),
                 # A call that queued for a connection could be sent after its deadline.
                 limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
-                event_hooks={"response": [note_refusal]},
+                event_hooks={"response": [note_status]},
                 trust_env=False,
             )
             transport = streamable_http_client(
@@ -103,20 +115,22 @@ async def connect(
             program, *args = server.command
             env = filler.texts(server.env) | {_VARIABLE: name}
             launch = StdioServerParameters(command=program, args=args, env=env, cwd=directory)
-            transport = stdio_client(launch, await stack.enter_async_context(_logged(redactor)))
-        # A result that breaks its output schema is still the result of something that happened.
+            transport = stdio_client(
+                launch, await stack.enter_async_context(_stderr_to_log(redactor))
+            )
+        # Results are not validated, because a write with a malformed result still took place.
         client = Client(transport, cache=None, validate_tool_results=False)
         try:
             await stack.enter_async_context(client)
         except Exception as error:
-            raise NotSent(f"HTTP {refusals[0]}" if refusals else cause_of(error)) from None
+            raise NotSent(f"HTTP {error_status[0]}" if error_status else cause_of(error)) from None
         yield McpConnection(client, name)
 
 
-async def offered(client: Client) -> dict[str, types.Tool]:
+async def list_tools(client: Client) -> dict[str, types.Tool]:
     tools: dict[str, types.Tool] = {}
     cursor = None
-    for _ in range(_MOST_PAGES):
+    for _ in range(_MAX_PAGES):
         page = await client.list_tools(cursor=cursor)
         tools |= {tool.name: tool for tool in page.tools}
         if not (cursor := page.next_cursor):
@@ -124,13 +138,16 @@ async def offered(client: Client) -> dict[str, types.Tool]:
     return tools
 
 
-async def _sound_out(kept: Pooled[McpConnection], tool: str, attempt: Attempt) -> str | None:
-    """What is wrong with the connection, if anything."""
+async def _probe(pooled: Pooled[McpConnection], tool: str, attempt: Attempt) -> str | None:
+    """Returns what is wrong with the connection, or None if it works.
+
+    Raises ToolError if the server does not have the tool.
+    """
     try:
         async with asyncio.timeout(attempt.timeout / 1000):
-            tools = await offered(kept.resource.client)
+            tools = await list_tools(pooled.resource.client)
     except Exception as error:
-        kept.retire()
+        pooled.retire()
         return cause_of(error)
     if tool not in tools:
         raise ToolError(f"its MCP server has no tool {tool}")
@@ -138,35 +155,38 @@ async def _sound_out(kept: Pooled[McpConnection], tool: str, attempt: Attempt) -
 
 
 async def _call(
-    kept: Pooled[McpConnection], target: Mcp, arguments: Json, attempt: Attempt
+    pooled: Pooled[McpConnection], target: Mcp, arguments: Json, attempt: Attempt
 ) -> Json:
     ctx = attempt.ctx
     meta: Any = {"handrail/tenant": ctx.tenant, "handrail/task-id": ctx.task_id}
     meta |= spans.headers()
-    if attempt.keyed:
+    if attempt.sends_key:
         meta["handrail/idempotency-key"] = ctx.idempotency_key
-    # An error may come from the middle of a write, and the protocol does not say which do.
-    reported = NoReply if attempt.write and not target.atomic else ToolError
+    # MCP does not say whether a tool did part of its work before it reported an error. So the
+    # outcome of a write is unknown, unless the tool is declared `atomic`.
+    error_type = NoReply if attempt.write and not target.atomic else ToolError
     try:
         async with asyncio.timeout(attempt.timeout / 1000):
-            result = await kept.resource.client.call_tool(target.tool, arguments, meta=meta)
+            result = await pooled.resource.client.call_tool(target.tool, arguments, meta=meta)
     except TimeoutError:
-        kept.retire()
+        pooled.retire()
         raise StillRunning(f"no reply within {attempt.timeout / 1000:g} s") from None
     except (ConnectionClosedError, SessionNotFoundError) as error:
-        kept.retire()
+        pooled.retire()
         # A server that has lost its client may well finish the call.
         raise StillRunning(f"the connection to its MCP server broke: {error}") from None
     except MCPError as error:
         refused = error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
-        raise (reported if refused else StillRunning)(f"MCP error {error.code}: {error}") from None
+        raise (error_type if refused else StillRunning)(
+            f"MCP error {error.code}: {error}"
+        ) from None
     text = "\n".join(map(_text, result.content))
     if result.is_error:
-        raise reported(text or "it reported an error")
+        raise error_type(text or "it reported an error")
     match result.structured_content:
         case None:
             return json_or_text(text.encode())
-        case {"result": value, **others} if not others:  # How servers wrap what is not an object.
+        case {"result": value, **others} if not others:  # Servers wrap a non-object in this way.
             return value
         case value:
             return value
@@ -185,8 +205,8 @@ def _text(block: types.ContentBlock) -> str:
 
 
 @asynccontextmanager
-async def _logged(redactor: Redactor) -> AsyncIterator[TextIO]:
-    """A pipe for a server's stderr, whose lines reach the log without their secrets."""
+async def _stderr_to_log(redactor: Redactor) -> AsyncIterator[TextIO]:
+    """Yields a pipe for a server's stderr, and logs each line from it with secrets redacted."""
     reading, writing = os.pipe()
     lines = asyncio.StreamReader(limit=1 << 20)
     pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
@@ -204,5 +224,6 @@ async def _logged(redactor: Redactor) -> AsyncIterator[TextIO]:
         with os.fdopen(writing, "w") as stream:
             yield stream
     finally:
-        await asyncio.wait([relaying], timeout=0.2)  # Its last words often say why it died.
+        # A server's last lines often say why it died.
+        await asyncio.wait([relaying], timeout=0.2)
         pipe.close()

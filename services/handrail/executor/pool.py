@@ -1,4 +1,4 @@
-"""Owns the connections and child processes that outlive a call, and a configuration too."""
+"""Keeps MCP connections and fork servers open between calls, and across reloads."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Hashable
@@ -10,86 +10,97 @@ from handrail.http_client import NotSent
 
 T = TypeVar("T")
 
-OPEN_WITHIN = 30.0
-CLOSE_WHEN_IDLE_FOR = 600.0
+OPEN_TIMEOUT_SECONDS = 30.0
+IDLE_TIMEOUT_SECONDS = 600.0
 
 
 class Pooled(Generic[T]):
-    """One task opens and closes it, as the MCP SDK requires."""
+    """Holds one open resource.
+
+    A single asyncio task both opens and closes the resource, as the MCP SDK requires.
+    """
 
     def __init__(self, opener: AbstractAsyncContextManager[T]) -> None:
         self.resource: T
-        self.users, self.retired = 0, False
+        self.users = 0
+        self.retired = False
         self.failure: Exception | None = None
-        self.settled, self.released = asyncio.Event(), asyncio.Event()
-        # It outlives the task that needs it first, and must not log under that one's ids.
+        self.opened_or_failed = asyncio.Event()
+        self.released = asyncio.Event()  # Set when a user leaves, or the resource is retired.
+        # The context is empty, so that logs do not carry the ids of the resource's first user.
         self.task = asyncio.create_task(self._hold(opener), context=Context())
 
     def retire(self) -> None:
-        """Later calls get a new one. This one is closed when its present calls end."""
+        """Makes later calls open a new resource. This one is closed when its current calls end."""
         self.retired = True
         self.released.set()
 
     async def _hold(self, opener: AbstractAsyncContextManager[T]) -> None:
         try:
-            async with asyncio.timeout(OPEN_WITHIN) as opening, opener as self.resource:
+            async with asyncio.timeout(OPEN_TIMEOUT_SECONDS) as opening, opener as self.resource:
                 opening.reschedule(None)
-                self.settled.set()
-                await self._until_unwanted()
+                self.opened_or_failed.set()
+                await self._wait_until_unused()
         except Exception as error:
             self.failure = error
         finally:
             self.retired = True
-            self.settled.set()
+            self.opened_or_failed.set()
 
-    async def _until_unwanted(self) -> None:
+    async def _wait_until_unused(self) -> None:
         while self.users or not self.retired:
             self.released.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_WHEN_IDLE_FOR):
+                async with asyncio.timeout(IDLE_TIMEOUT_SECONDS):
                     await self.released.wait()
             self.retired |= not (self.users or self.released.is_set())
 
 
 class ResourcePool:
+    """Shares one open resource for each key, and closes it when it has been idle for long."""
+
     def __init__(self) -> None:
         self._current: dict[Hashable, Pooled[Any]] = {}
         self._open: set[Pooled[Any]] = set()
 
     @asynccontextmanager
     async def use(
-        self, key: Hashable, opener: Callable[[], AbstractAsyncContextManager[T]], what: str
+        self, key: Hashable, opener: Callable[[], AbstractAsyncContextManager[T]], description: str
     ) -> AsyncIterator[Pooled[T]]:
-        """What is kept under `key`, opened if need be. Raises NotSent if that fails."""
-        kept = self._current.get(key)
-        if kept is None or kept.retired:
-            kept = self._current[key] = new = Pooled(opener())
+        """Yields the resource for `key`, opening it if necessary.
+
+        Raises NotSent if it cannot be opened. `description` names the resource in that error.
+        """
+        pooled = self._current.get(key)
+        if pooled is None or pooled.retired:
+            pooled = self._current[key] = new = Pooled(opener())
             self._open.add(new)
             new.task.add_done_callback(lambda _: self._forget(key, new))
-        kept.users += 1
+        pooled.users += 1
         try:
-            await kept.settled.wait()
-            if kept.task.done():
-                raise NotSent(f"{what} is unavailable: {cause_of(kept.failure)}")
-            yield kept
+            await pooled.opened_or_failed.wait()
+            if pooled.task.done():
+                raise NotSent(f"{description} is unavailable: {cause_of(pooled.failure)}")
+            yield pooled
         finally:
-            kept.users -= 1
-            kept.released.set()
+            pooled.users -= 1
+            pooled.released.set()
 
     async def close(self) -> None:
-        for kept in self._open:
-            kept.retire()
-            if kept.users or not kept.settled.is_set():
-                kept.task.cancel()
-        await asyncio.gather(*(kept.task for kept in self._open), return_exceptions=True)
+        for pooled in self._open:
+            pooled.retire()
+            if pooled.users or not pooled.opened_or_failed.is_set():
+                pooled.task.cancel()
+        await asyncio.gather(*(pooled.task for pooled in self._open), return_exceptions=True)
 
-    def _forget(self, key: Hashable, kept: Pooled[Any]) -> None:
-        self._open.discard(kept)
-        if self._current.get(key) is kept:
+    def _forget(self, key: Hashable, pooled: Pooled[Any]) -> None:
+        self._open.discard(pooled)
+        if self._current.get(key) is pooled:
             del self._current[key]
 
 
 def cause_of(error: BaseException | None) -> str:
+    """Returns a short phrase that says why a resource failed. None means that it was closed."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, TimeoutError):

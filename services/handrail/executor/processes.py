@@ -16,7 +16,7 @@ _VARIABLE = "HANDRAIL_WORKER_PROCESS"
 
 @cache
 def this_process() -> str | None:
-    """Return a name by which other processes on this machine can see this one end.
+    """Returns a name that other processes on this machine can pass to `has_ended`.
 
     The process locks a file of that name until it ends. Its forks share the lock, and the programs
     that it starts inherit the name in their environment.
@@ -32,17 +32,17 @@ def this_process() -> str | None:
 
 
 def has_ended(name: str) -> bool:
-    """Say whether the process, and all that it started, are known to be gone."""
+    """Returns True if the process, and all that it started, are known to be gone."""
     try:
         with Path(tempfile.gettempdir(), _PREFIX + name).open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError:  # It still holds the lock, or it ran on another machine.
+    except OSError:  # The process still holds the lock, or it ran on another machine.
         return False
-    return not any_has(_VARIABLE, name)
+    return not any_process_has(_VARIABLE, name)
 
 
-def any_has(variable: str, value: str) -> bool:
-    """Say whether any process was started with this value in its environment."""
+def any_process_has(variable: str, value: str) -> bool:
+    """Returns True if any running process was started with this value in its environment."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.environ().get(variable) == value:

@@ -23,41 +23,44 @@ from handrail.util.errors import describe_errors
 from handrail.util.json import MAX_PAYLOAD_BYTES, JsonObject
 from handrail.util.time import Millis
 
-# The event loop keeps only weak references, and a function that will not be cancelled runs on.
+# A function that ignores cancellation runs on, and asyncio holds only a weak reference to it.
 _running: set[asyncio.Task[object]] = set()
 
 
 @dataclass(frozen=True)
 class ReconcileResult:
-    """What a `reconcile` returned: the write's result, or None if it did not happen."""
+    """Holds what a `reconcile` returned: the write's result, or None if it did not happen."""
 
     value: object
 
 
 @dataclass(frozen=True)
 class RuleResult:
-    """What a rule returned, and the state fields that it read if those are known."""
+    """Holds what a rule returned, and the state fields that it read if those are known."""
 
     value: Next
     read: tuple[str, ...] | None
 
 
-async def run_tool(function: Function, offered: JsonObject, attempt: Attempt) -> object:
-    call = prepared(function, offered, attempt.ctx)
+async def run_tool(function: Function, arguments: JsonObject, attempt: Attempt) -> object:
+    call = bind_call(function, arguments, attempt.ctx)
     return await _run(call, attempt.timeout, attempt.write, attempt.require_on_time)
 
 
-def input_of(tool: Tool, function: Function, attempt: Attempt) -> JsonObject:
-    """Return what to validate, so that the function gets the attempt's arguments."""
+def input_for(tool: Tool, function: Function, attempt: Attempt) -> JsonObject:
+    """Returns the input that the function's validators will turn into the attempt's arguments.
+
+    Raises ToolError if the arguments are binding, and no input gives exactly those any more.
+    """
     if attempt.role != "tool":
         given = {
             n: v for n, v in attempt.arguments.items() if v is not None or n in attempt.unresolved
         }
         if tool.python:
             # A validator that the companion shares with its tool must not be applied twice.
-            own = tool.python.input_for(attempt.unresolved, attempt.arguments) or attempt.unresolved
+            raw = tool.python.input_for(attempt.unresolved, attempt.arguments) or attempt.unresolved
             given |= {
-                n: v for n, v in own.items() if tool.python.hints.get(n) == function.hints.get(n)
+                n: v for n, v in raw.items() if tool.python.hints.get(n) == function.hints.get(n)
             }
         return given | attempt.extras
     if not attempt.is_binding:
@@ -68,9 +71,10 @@ def input_of(tool: Tool, function: Function, attempt: Attempt) -> JsonObject:
     return found
 
 
-def prepared(function: Function, offered: JsonObject, ctx: Context) -> Callable[[], Any]:
+def bind_call(function: Function, arguments: JsonObject, ctx: Context) -> Callable[[], Any]:
+    """Validates the arguments, and binds them to the function. Raises ToolError if invalid."""
     try:
-        return partial(function.call, **function.bind(offered, ctx))
+        return partial(function.call, **function.bind(arguments, ctx))
     except ValidationError as error:
         raise ToolError("; ".join(describe_errors(error))) from None
 
@@ -79,11 +83,11 @@ async def run_rule(workflow: Workflow[Any], step: str, values: Values, timeout: 
     rule = workflow.steps[step].does
     assert callable(rule)
     state = workflow.typed_state(values)
-    with ReadTracker(state) as reading:
+    with ReadTracker(state) as tracker:
         answer = await _run(partial(rule, state), timeout, False, lambda: None)
     if not isinstance(answer, Next | Crash):
         raise ToolError(f"a rule must return Next, not {type(answer).__name__}")
-    return RuleResult(answer, reading.fields) if isinstance(answer, Next) else answer
+    return RuleResult(answer, tracker.fields) if isinstance(answer, Next) else answer
 
 
 async def run_cleaner(call: Callable[[], Any], timeout: Millis) -> object:
@@ -93,15 +97,19 @@ async def run_cleaner(call: Callable[[], Any], timeout: Millis) -> object:
     return text
 
 
-async def awaited(result: object) -> object:
-    """Wait for what a function has only begun, or has forgotten to await."""
+async def await_fully(result: object) -> object:
+    """Awaits a result until it is a plain value, in case the function returned unfinished work."""
     if isinstance(result, concurrent.futures.Future):
         result = asyncio.wrap_future(result)
-    return await awaited(await result) if inspect.isawaitable(result) else result
+    return await await_fully(await result) if inspect.isawaitable(result) else result
 
 
-def without_generator(result: object, write: bool) -> object:
-    """A decorator can hide a generator, whose code has not run when it is returned."""
+def exhaust_generator(result: object, write: bool) -> object:
+    """Returns a read's generator as a list, and any result that is no generator as it is.
+
+    Raises TypeError for a write's generator or an async one, whose code has not run. A generator
+    function can get this far if a decorator hides it.
+    """
     if isinstance(result, Generator) and not write:
         return _items_of(result)
     if isinstance(result, Generator | AsyncGenerator):
@@ -110,7 +118,7 @@ def without_generator(result: object, write: bool) -> object:
 
 
 def _items_of(generator: Generator[object, None, None]) -> list[object]:
-    """Stop at the limit of a result, because the generator may never end."""
+    """Collects the items. Raises ToolError at a result's size limit, since they may never end."""
     items: list[object] = []
     size = 0
     for item in generator:
@@ -123,7 +131,11 @@ def _items_of(generator: Generator[object, None, None]) -> list[object]:
 async def _run(
     call: Callable[[], Any], timeout: Millis, write: bool, require_on_time: Callable[[], None]
 ) -> object:
-    """Run it in a task of its own, so that nothing it raises or ignores can hold up the caller."""
+    """Returns the function's result or a Crash. Raises StillRunning at the timeout.
+
+    The function gets its own asyncio task, so that it cannot hold up the caller by ignoring
+    cancellation.
+    """
     _running.add(task := asyncio.create_task(_outcome(call, write, require_on_time)))
     task.add_done_callback(_running.discard)
     try:
@@ -132,16 +144,16 @@ async def _run(
         task.cancel()
     if not task.done() or task.cancelled():
         # Cancelling stops no thread or child process, and an async function may have either.
-        late = f"no result within {timeout / 1000:g} s"
-        raise StillRunning(f"{late}, and the function may still be running")
-    if isinstance(outcome := task.result(), _Meant):
+        message = f"no result within {timeout / 1000:g} s"
+        raise StillRunning(f"{message}, and the function may still be running")
+    if isinstance(outcome := task.result(), _ExpectedError):
         raise outcome.error
     return outcome
 
 
 @dataclass(frozen=True)
-class _Meant:
-    """Carries an exception by which the call says that it did nothing."""
+class _ExpectedError:
+    """Carries an exception that means that the call had no effect, for `_run` to raise again."""
 
     error: Exception
 
@@ -152,20 +164,24 @@ async def _outcome(
     def begin() -> object:
         try:
             require_on_time()
-            return without_generator(call(), write)
+            return exhaust_generator(call(), write)
         except BaseException as error:
-            return _caught(error)
+            return _wrap_error(error)
 
     try:
         if inspect.iscoroutinefunction(call):
-            return without_generator(await awaited(begin()), write)
+            return exhaust_generator(await await_fully(begin()), write)
         # A call never queues for a thread, or it could run after its deadline.
         unlimited = CapacityLimiter(math.inf)
         result = await to_thread.run_sync(begin, abandon_on_cancel=True, limiter=unlimited)
-        return without_generator(await awaited(result), write)
-    except BaseException as error:  # Such as SystemExit, or a panic in a Rust extension.
-        return _caught(error)
+        return exhaust_generator(await await_fully(result), write)
+    except BaseException as error:  # This includes SystemExit and a Rust extension's panic.
+        return _wrap_error(error)
 
 
-def _caught(error: BaseException) -> _Meant | Crash:
-    return _Meant(error) if isinstance(error, ToolError | TryAgain | TooLate) else Crash.of(error)
+def _wrap_error(error: BaseException) -> _ExpectedError | Crash:
+    return (
+        _ExpectedError(error)
+        if isinstance(error, ToolError | TryAgain | TooLate)
+        else Crash.of(error)
+    )

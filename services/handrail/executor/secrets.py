@@ -1,4 +1,4 @@
-"""Takes secrets out of whatever a tool gives back, before anything keeps or shortens it."""
+"""Removes secrets from a tool's results and errors, before they are stored or shortened."""
 
 import html
 import json
@@ -12,7 +12,7 @@ from handrail.sdk import Tool
 from handrail.sdk.placeholders import PLACEHOLDER
 from handrail.util.json import Json, encode
 
-HIDDEN = "[secret]"
+REDACTED = "[secret]"
 
 _CREDENTIAL = re.compile(r"(auth|authorization|cookie|key|token|secret|password|signature)$", re.I)
 _DESCRIPTIVE = re.compile(r"accept|content-|user-agent|cache-control|prefer|.*version$", re.I)
@@ -21,53 +21,63 @@ _SECRET_VARIABLE = re.compile(r"(?<!PUBLIC_)(KEY|SECRET|TOKEN|PASSWORD|PASSWD|_P
 
 
 class Redactor:
+    """Replaces known secrets with `[secret]`, even if they are escaped for JSON, URLs or HTML."""
+
     def __init__(self, secrets: Iterable[str]) -> None:
         longest_first = sorted({secret.strip() for secret in secrets} - {""}, key=len, reverse=True)
-        patterns = ["".join(map(_spellings, secret)) for secret in longest_first]
+        patterns = ["".join(map(_character_pattern, secret)) for secret in longest_first]
         self._pattern = re.compile("|".join(patterns)) if patterns else None
-        # Every spelling keeps a secret's letters and digits, so one scan clears most results.
+        # Escaping leaves letters and digits alone. So a result can hold a secret only if it holds
+        # the secret's longest run of those, and a quick search for the runs clears most results.
         runs = (re.findall("[A-Za-z0-9]*", secret) for secret in longest_first)
-        self._marks = [max(found, key=len).encode() for found in runs]
+        self._fragments = [max(found, key=len).encode() for found in runs]
 
     def text(self, text: str) -> str:
-        return self._pattern.sub(HIDDEN, text) if self._pattern else text
+        return self._pattern.sub(REDACTED, text) if self._pattern else text
 
     def json(self, value: Json) -> Json:
-        encoded = encode(value) if self._marks else b""
-        return self._within(value) if any(mark in encoded for mark in self._marks) else value
+        encoded = encode(value) if self._fragments else b""
+        return (
+            self._redact(value)
+            if any(fragment in encoded for fragment in self._fragments)
+            else value
+        )
 
-    def _within(self, value: Json) -> Json:
+    def _redact(self, value: Json) -> Json:
         if self._pattern is None or isinstance(value, bool | None):
             return value
         if isinstance(value, dict):
-            return {self.text(key): self._within(item) for key, item in value.items()}
+            return {self.text(key): self._redact(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._within(item) for item in value]
+            return [self._redact(item) for item in value]
         if isinstance(value, str):
             return self.text(value)
-        return HIDDEN if self._pattern.fullmatch(str(value)) else value
+        return REDACTED if self._pattern.fullmatch(str(value)) else value
 
 
-def configured(tools: Iterable[Tool]) -> set[str]:
-    """The secrets that are written into tools' definitions."""
+def in_tools(tools: Iterable[Tool]) -> set[str]:
+    """Returns the secrets that are written into the tools' definitions."""
     found: set[str] = set()
     for action in (action for tool in tools for action in tool.actions.values()):
         url = action.url or ""
         if action.http:
-            found.update(_of_headers(action.http.headers), _named(action.http.query or {}))
+            found.update(_in_headers(action.http.headers), _credentials(action.http.query or {}))
         elif action.mcp:
             server = action.mcp.server
-            found.update(_of_headers(server.headers), _named(server.env))
-            found.update(*map(_of_login, (*server.env.values(), *server.command)))
-        found.update(_of_login(url), _named(dict(parse_qsl(url.partition("?")[2]))))
+            found.update(_in_headers(server.headers), _credentials(server.env))
+            found.update(*map(_in_login, (*server.env.values(), *server.command)))
+        found.update(_in_login(url), _credentials(dict(parse_qsl(url.partition("?")[2]))))
     # Anything shorter would be found by chance in innocent text.
     return {secret for secret in found if len(secret) >= 4 and not PLACEHOLDER.search(secret)}
 
 
-def of_environment(variables: Mapping[str, str]) -> set[str]:
-    """A Python tool may read any of these. A path, a number or a plain word is left alone."""
+def in_environment(variables: Mapping[str, str]) -> set[str]:
+    """Returns the values of variables that look like secrets, which a Python tool could read.
+
+    Paths, short numbers and short words are left out, because they occur in innocent text.
+    """
     found = {value for name, value in variables.items() if _SECRET_VARIABLE.search(name)}
-    found.update(*map(_of_login, variables.values()))
+    found.update(*map(_in_login, variables.values()))
     return {
         value
         for value in found
@@ -76,7 +86,8 @@ def of_environment(variables: Mapping[str, str]) -> set[str]:
     }
 
 
-def _of_headers(headers: Mapping[str, str]) -> Iterator[str]:
+def _in_headers(headers: Mapping[str, str]) -> Iterator[str]:
+    """Yields each credential and its parts, and the long values of unfamiliar headers."""
     for name, value in headers.items():
         if _CREDENTIAL.search(name):
             scheme, _, token = value.rpartition(" ")
@@ -88,11 +99,12 @@ def _of_headers(headers: Mapping[str, str]) -> Iterator[str]:
             yield value
 
 
-def _named(values: Mapping[str, str]) -> Iterator[str]:
+def _credentials(values: Mapping[str, str]) -> Iterator[str]:
     return (value for name, value in values.items() if _CREDENTIAL.search(name))
 
 
-def _of_login(url: str) -> Iterator[str]:
+def _in_login(url: str) -> Iterator[str]:
+    """Yields the password of a `user:password@` URL, and the login as Basic auth encodes it."""
     if login := _LOGIN.search(url):
         yield from (
             unquote(login[2]),
@@ -100,8 +112,11 @@ def _of_login(url: str) -> Iterator[str]:
         )
 
 
-def _spellings(char: str) -> str:
-    """A pattern for one character, since no two encoders escape quite the same ones."""
+def _character_pattern(char: str) -> str:
+    """Returns a pattern that matches one character, either plain or escaped in any common way.
+
+    Patterns are made for each character, because encoders differ in which characters they escape.
+    """
     if char.isascii() and char.isalnum():
         return char
     data = char.encode(errors="replace")
