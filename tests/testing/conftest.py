@@ -8,8 +8,11 @@ from handrail.cli import main
 
 
 @pytest.fixture(autouse=True)
-def own_surroundings(tmp_path, monkeypatch):
-    """`eval --model` sets variables, and a project's folder joins the import path."""
+def isolated_environment(tmp_path, monkeypatch):
+    """Gives each test its own folder, variables and import path.
+
+    `eval --model` sets variables, and loading a project adds its folder to the import path.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
     before = dict(os.environ)

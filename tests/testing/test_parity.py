@@ -33,7 +33,7 @@ ORDER = """
 """
 CENTS = {"type": "object", "properties": {"cents": {"type": "integer"}}}
 STATUSES = {"fails": 400, "unavailable": 429, "no_reply": 500}
-# Clocks, random ids, people's names, and the wording of a server's complaint.
+# These fields may differ: times, random ids, people's names, and the wording of a server's error.
 INCIDENTAL = {
     *("at", "seq", "took", "send_by", "settles_at", "expires_at", "prompt", "traceparent"),
     *("run_id", "key", "id", "request_id", "intervention_id", "fingerprint", "channel"),
@@ -41,24 +41,25 @@ INCIDENTAL = {
 }
 
 
-def essence(value):
+def comparable(value):
+    """Returns events without the fields that may differ between the kit and a fleet."""
     if isinstance(value, list):
-        return [essence(item) for item in value]
+        return [comparable(item) for item in value]
     if not isinstance(value, dict):
         return value
     names_a_key_or_person = value.get("kind") in ("unknown_outcome", "approval")
     dropped = INCIDENTAL | ({"text"} if names_a_key_or_person else set())
     dropped -= {"error"} if "status" in value else set()
-    return {key: essence(item) for key, item in value.items() if key not in dropped}
+    return {key: comparable(item) for key, item in value.items() if key not in dropped}
 
 
-class OnTheFleet:
-    """Plays one case's script from the world's servers and an operator's client."""
+class FleetPlayer:
+    """Plays one case's script on a real fleet, acting as its model, tools and people."""
 
     def __init__(self, rig, case):
-        self.rig, self.name, self.given = rig, case.name, case.scenario
-        self.replies, self.people = deque(self.given.model), deque(self.given.people)
-        self.stubs = StubRegistry(rig.project, rig.project.tenants["acme"], self.given.tools, ())
+        self.rig, self.name, self.scenario = rig, case.name, case.scenario
+        self.replies, self.people = deque(self.scenario.model), deque(self.scenario.people)
+        self.stubs = StubRegistry(rig.project, rig.project.tenants["acme"], self.scenario.tools, ())
 
     def model(self):
         match reply := self.replies.popleft():
@@ -89,8 +90,10 @@ class OnTheFleet:
         assert reply.json().get("reason") == act.refused
 
     async def play(self):
-        client, given = self.rig.client("app"), self.given
-        await client.submit(given.agent, given.input, task_id=self.name, dry_run=given.dry_run)
+        client, scenario = self.rig.client("app"), self.scenario
+        await client.submit(
+            scenario.agent, scenario.input, task_id=self.name, dry_run=scenario.dry_run
+        )
 
         async def is_over():
             view = await client.get(self.name)
@@ -118,8 +121,8 @@ async def test_cases_and_their_recordings_go_as_on_the_fleet(rig, world, tmp_pat
     agent = {"tools": [*tools, "ask_user"], "parallel_reads": 1}
     await rig.start(tools, agent=agent, model=steady, python=ORDER)
     cases = read_cases(Path(__file__).with_name("shop_cases.yaml"), config=rig.config)
-    players = {case.name: OnTheFleet(rig, case) for case in cases}
-    by_input = {json.dumps(player.given.input): player for player in players.values()}
+    players = {case.name: FleetPlayer(rig, case) for case in cases}
+    by_input = {json.dumps(player.scenario.input): player for player in players.values()}
     world.model = lambda body: by_input[json.dumps(body["messages"][1]["content"])].model()
     for name in (*tools, "hold.undo", "pay.guard", "ship.reconcile"):
         world.tools[name] = lambda r: players[r.task_id.replace("%20", " ")].tool(r)
@@ -130,10 +133,10 @@ async def test_cases_and_their_recordings_go_as_on_the_fleet(rig, world, tmp_pat
     for case, journal in zip(cases, journals, strict=True):
         task = await asyncio.to_thread(case.replay)
         journal[0]["task_id"] = "test"
-        assert essence(task.events) == essence(journal), case.name
+        assert comparable(task.events) == comparable(journal), case.name
         writing.add(recording.case_of(journal, case.name), recorded)
     for case, journal in zip(read_cases(recorded), journals, strict=True):
         task = await asyncio.to_thread(case.replay)
         applied = [event for event in journal if event.get("applied", True)]
-        assert essence(task.events) == essence(applied), case.name
+        assert comparable(task.events) == comparable(applied), case.name
     assert len(world.requests) == sent

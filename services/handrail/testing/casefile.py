@@ -1,4 +1,4 @@
-"""The shape of a file of cases, and how its words become a script."""
+"""Defines the format of a file of cases, and converts its entries to replies and stubs."""
 
 import re
 from collections import Counter
@@ -13,21 +13,32 @@ from handrail.config.documents import Number, read_yaml, validated
 from handrail.sdk import Example, Next
 from handrail.sdk.agents import Instructions
 from handrail.sdk.fields import Name, definition
-from handrail.testing.expect import Calls, Expect, listed
+from handrail.testing.expect import Calls, Expect, as_list
 from handrail.testing.model import Reply
 from handrail.testing.people import ScriptedIntervention
 from handrail.testing.script import Says, Stub, Trouble
 from handrail.util.json import Json, JsonObject
 
-CURRENT = "current"  # The prompt that the configuration has.
+CURRENT = "current"  # The name of the prompt version that is in the configuration.
 
-_ABSENT: Any = object()  # For keys whose value may be null.
-_TROUBLES = ("fails", "unavailable", "no_reply", "still_running")
-_WORDING = ("name", "input", "says", "mentions", "avoids", "task_id", "requester", "comment", "by")
+_ABSENT: Any = object()  # Marks a key that was left out, since null is a valid value.
+_FAILURE_KINDS = ("fails", "unavailable", "no_reply", "still_running")
+# A number under one of these keys is read as text, so that `says: 3.10` keeps its zero.
+_TEXT_KEYS = (
+    "name",
+    "input",
+    "says",
+    "mentions",
+    "avoids",
+    "task_id",
+    "requester",
+    "comment",
+    "by",
+)
 
 
-def _the_one(entry: Any, *others: str) -> str:
-    """Which of its alternatives an entry chose."""
+def _chosen_field(entry: Any, *others: str) -> str:
+    """Returns the one field, apart from `others`, that is set. Raises ValueError otherwise."""
     choices = [each.name for each in fields(entry) if each.name not in others]
     chosen = [name for name in choices if getattr(entry, name) is not _ABSENT]
     if len(chosen) != 1:
@@ -37,6 +48,8 @@ def _the_one(entry: Any, *others: str) -> str:
 
 @definition
 class ModelEntry:
+    """Holds one reply under `model`."""
+
     says: Json = _ABSENT
     calls: Annotated[Calls, Field(min_length=1)] = _ABSENT
     garbled: str = _ABSENT
@@ -44,18 +57,20 @@ class ModelEntry:
     unavailable: str = _ABSENT
 
     def __post_init__(self) -> None:
-        _the_one(self)
+        _chosen_field(self)
 
     @property
     def reply(self) -> Reply:
-        kind: Any = _the_one(self)
-        if kind in _TROUBLES:
+        kind: Any = _chosen_field(self)
+        if kind in _FAILURE_KINDS:
             return Trouble(kind, getattr(self, kind))
         return self.calls if kind == "calls" else Says(getattr(self, kind), kind == "garbled")
 
 
 @definition
 class Route:
+    """Holds the `Next` that a stub returns."""
+
     step: str | None = None
     updates: JsonObject = field(default_factory=dict)
     why: str | None = None
@@ -63,6 +78,8 @@ class Route:
 
 @definition
 class StubEntry:
+    """Holds one stub under `tools`."""
+
     when: JsonObject = field(default_factory=dict)
     times: PositiveInt | None = None
     returns: Json = _ABSENT
@@ -73,22 +90,25 @@ class StubEntry:
     still_running: str = _ABSENT
 
     def __post_init__(self) -> None:
-        _the_one(self, "when", "times")
+        _chosen_field(self, "when", "times")
 
     @property
     def stub(self) -> Stub:
-        kind: Any = _the_one(self, "when", "times")
+        kind: Any = _chosen_field(self, "when", "times")
         outcome = getattr(self, kind)
         if kind == "next":
             outcome = Next(outcome.step, why=outcome.why, updates=outcome.updates)
-        return Stub(Trouble(kind, outcome) if kind in _TROUBLES else outcome, self.when, self.times)
+        return Stub(
+            Trouble(kind, outcome) if kind in _FAILURE_KINDS else outcome, self.when, self.times
+        )
 
 
-def _act(given: object) -> object:
+def _expand_act(given: object) -> object:
+    """Expands the short form of an act: `approve` means `{do: approve}`."""
     return {"do": given} if isinstance(given, str) else given
 
 
-def _without_blanks(given: object) -> object:
+def _reject_blanks(given: object) -> object:
     if isinstance(given, dict) and (blank := [key for key in given if given[key] is None]):
         raise ValueError(
             f"{blank[0]} is blank, and would check nothing; for an empty list write []"
@@ -96,8 +116,8 @@ def _without_blanks(given: object) -> object:
     return given
 
 
-Tools = Mapping[str, Annotated[Sequence[StubEntry], BeforeValidator(listed)]]
-Names = Annotated[Sequence[str], BeforeValidator(listed)]
+Tools = Mapping[str, Annotated[Sequence[StubEntry], BeforeValidator(as_list)]]
+Names = Annotated[Sequence[str], BeforeValidator(as_list)]
 
 
 @definition
@@ -124,14 +144,15 @@ class CaseEntry:
     tools: Tools = field(default_factory=dict)
     real: Names = ()
     people: Annotated[
-        Sequence[Annotated[ScriptedIntervention, BeforeValidator(_act)]], BeforeValidator(listed)
+        Sequence[Annotated[ScriptedIntervention, BeforeValidator(_expand_act)]],
+        BeforeValidator(as_list),
     ] = ()
-    expect: Annotated[Expect, BeforeValidator(_without_blanks)] = field(default_factory=Expect)
+    expect: Annotated[Expect, BeforeValidator(_reject_blanks)] = field(default_factory=Expect)
 
 
 @definition
 class PromptEntry:
-    """What is left out stays as configured."""
+    """Holds one version of an agent's prompt. A field that is left out stays as configured."""
 
     agent: str | None = None
     instructions: Instructions | None = None
@@ -157,25 +178,29 @@ class CaseFile:
 
 
 def read(path: Path) -> CaseFile:
-    """Raises ConfigError."""
+    """Reads and validates a file of cases. Raises ConfigError."""
     document = read_yaml(path, "a file of cases has a list under `cases:`")
-    return validated(path, CaseFile, _plain(document, ()))
+    return validated(path, CaseFile, _to_json(document, ()))
 
 
-def _plain(node: Any, path: tuple[str, ...]) -> Any:
-    """No variable is filled in, since a recorded text may hold anything."""
+def _to_json(node: Any, path: tuple[str, ...]) -> Any:
+    """Returns parsed YAML as plain JSON values, without the blank keys of the file or of a case.
+
+    A number stays text if it has a leading zero, or stands where the format expects text. `${NAME}`
+    is not expanded, because recorded text may hold anything.
+    """
     if isinstance(node, dict):
-        items = {str(key): _plain(value, (*path, str(key))) for key, value in node.items()}
+        items = {str(key): _to_json(value, (*path, str(key))) for key, value in node.items()}
         is_section = not path or (path[0] == "cases" and len(path) == 1)
         return {k: v for k, v in items.items() if v is not None or not is_section}
     if isinstance(node, list):
-        return [_plain(item, path) for item in node]
+        return [_to_json(item, path) for item in node]
     if not isinstance(node, Number):
         return node
-    is_wording = path[:1] == ("cases",) and path[-1] in _WORDING and _is_ours(path[1:-1])
-    return node.text if is_wording or re.match(r"0[0-9]", node.text) else node.value
+    is_text = path[:1] == ("cases",) and path[-1] in _TEXT_KEYS and _has_format_keys(path[1:-1])
+    return node.text if is_text or re.match(r"0[0-9]", node.text) else node.value
 
 
-def _is_ours(within: tuple[str, ...]) -> bool:
-    """A key of the file's own, and not one in users' data."""
+def _has_format_keys(within: tuple[str, ...]) -> bool:
+    """Returns True if the keys at this path in a case belong to the format, not to user data."""
     return within in ((), ("model",), ("expect",), ("people",))

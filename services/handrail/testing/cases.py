@@ -1,4 +1,4 @@
-"""Cases from a file, checked against their project and ready to run."""
+"""Reads a file of cases, and checks each case against its project."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,65 +13,75 @@ from handrail.sdk import Agent
 from handrail.testing import casefile
 from handrail.testing.casefile import CURRENT, CaseEntry, CaseFile, PromptEntry
 from handrail.testing.expect import Expect
-from handrail.testing.project import find_config, load, offering
+from handrail.testing.project import find_config, load, with_program
 from handrail.testing.result import Result
 from handrail.testing.runner import Scenario, ScenarioRunner
-from handrail.testing.running import blocking
+from handrail.testing.running import run_blocking
 from handrail.testing.script import ScriptError, Stubs
 from handrail.util.errors import suggest
 
 
 @dataclass(frozen=True, repr=False)
 class Case:
+    """Holds one scenario and what is expected of it."""
+
     name: str
     path: str
+    """Either "good" or "bad". A report counts the two apart."""
     scenario: Scenario
     expect: Expect
     prompts: Mapping[str, Project] = field(compare=False)
-    """The project under each version of the prompt."""
+    """For each version of the prompt, the project that uses that version."""
 
     def __repr__(self) -> str:
         return self.name
 
     def replay(self) -> Result:
-        """Run it with the replies under `model`. Raises ScriptError if it does not pass."""
+        """Runs the case with its scripted replies. Raises ScriptError if it does not pass."""
         __tracebackhide__ = True
-        task, faults = blocking(lambda: self.play(CURRENT, real_model=False))
-        if faults:
-            raise ScriptError(task.error_about(faults))
+        task, problems = run_blocking(lambda: self.run(CURRENT, real_model=False))
+        if problems:
+            raise ScriptError(task.failure_message(problems))
         return task
 
-    async def play(self, prompt: str, *, real_model: bool) -> tuple[Result, list[str]]:
-        """The task, and what is wrong with it."""
-        task, faults = await self.trial(prompt, real_model=real_model).play()
-        return task, faults or [task.masked(fault) for fault in self.expect.faults(task)]
+    async def run(self, prompt: str, *, real_model: bool) -> tuple[Result, list[str]]:
+        """Runs the case under one version of the prompt, and returns the task and its problems."""
+        task, problems = await self.make_runner(prompt, real_model=real_model).run()
+        return task, problems or [task.masked(problem) for problem in self.expect.check(task)]
 
-    def trial(self, prompt: str, *, real_model: bool) -> ScenarioRunner:
+    def make_runner(self, prompt: str, *, real_model: bool) -> ScenarioRunner:
         scenario = replace(self.scenario, model="real") if real_model else self.scenario
         return ScenarioRunner(self.prompts[prompt], scenario)
 
 
 def read_cases(path: str | Path, *, config: str | Path | None = None) -> list[Case]:
-    """By default, `config` is the handrail.yaml nearest to the file. Raises ConfigError."""
+    """Returns the cases in a file. Raises ConfigError, with every problem that it finds.
+
+    By default `config` is the handrail.yaml nearest to the file.
+    """
     file = casefile.read(path := Path(path))
     project = load(Path(config) if config else find_config(path.parent))
-    prompts, cases, faults = {CURRENT: project}, [], []
+    prompts = {CURRENT: project}
+    cases = []
+    problems = []
     for name, entry in file.prompts.items():
         try:
-            prompts[name] = _reworded(project, entry, {_agent(file, c) for c in file.cases})
+            prompts[name] = _with_prompt(project, entry, {_agent(file, c) for c in file.cases})
         except ValueError as error:
-            faults.append(f"prompts.{name}: {error}")
-    for number, given in enumerate(file.cases):
+            problems.append(f"prompts.{name}: {error}")
+    for index, given in enumerate(file.cases):
         try:
             case = Case(given.name, given.path, _scenario(file, given), given.expect, prompts)
-            case.trial(CURRENT, real_model=False)
+            case.make_runner(CURRENT, real_model=False)  # This validates the scenario.
         except ValueError as error:
-            faults.append(f"cases.{number} ({given.name}): {error}")
+            problems.append(f"cases.{index} ({given.name}): {error}")
         else:
             cases.append(case)
-            faults += (f"cases.{number}.expect.{fault}" for fault in _unknown_names(case, project))
-    if faults:
-        raise ConfigError(path, faults)
+            problems += (
+                f"cases.{index}.expect.{problem}" for problem in _unknown_names(case, project)
+            )
+    if problems:
+        raise ConfigError(path, problems)
     return cases
 
 
@@ -82,7 +92,7 @@ def _agent(file: CaseFile, case: CaseEntry) -> str:
 
 
 def _scenario(file: CaseFile, case: CaseEntry) -> Scenario:
-    """What a case says of a tool replaces what the file does."""
+    """Returns a case's scenario. The case's own entry for a tool replaces the file's."""
     tools = {name: each for name, each in file.tools.items() if name not in case.real}
     return Scenario(
         agent=_agent(file, case),
@@ -106,7 +116,10 @@ def _scenario(file: CaseFile, case: CaseEntry) -> Scenario:
 
 
 def _unknown_names(case: Case, project: Project) -> Iterator[str]:
-    """Misspelt under `never`, a name would make a check that cannot fail."""
+    """Yields a problem for each tool, argument or step under `expect` that the flow lacks.
+
+    A misspelt name under `never` would otherwise make a check that cannot fail.
+    """
     flow, expect = project.programs[case.scenario.agent].flow, case.expect
     for key in ("calls", "writes", "never"):
         for call in getattr(expect, key) or ():
@@ -120,8 +133,11 @@ def _unknown_names(case: Case, project: Project) -> Iterator[str]:
     yield from checks.unknown("steps: there is no step", expect.steps or (), flow.steps)
 
 
-def _reworded(project: Project, entry: PromptEntry, names: set[str]) -> Project:
-    """The project, with the one agent that the entry means changed wherever the cases meet it."""
+def _with_prompt(project: Project, entry: PromptEntry, names: set[str]) -> Project:
+    """Returns the project with one agent's prompt replaced, in each flow that `names` lists.
+
+    Raises ValueError if the entry does not identify an agent, or makes a flow invalid.
+    """
     programs = [program for name, program in project.programs.items() if name in names]
     steps = (step for program in programs for step in program.flow.steps.values())
     agents = {step.agent.name for step in steps if isinstance(step, AgentStep)}
@@ -129,19 +145,19 @@ def _reworded(project: Project, entry: PromptEntry, names: set[str]) -> Project:
         raise ValueError(
             f"agent: name one that the cases use; {suggest(entry.agent or '', agents)}"
         )
-    meant = entry.agent or agents.pop()
+    agent_name = entry.agent or agents.pop()
     given = {key: value for key, value in vars(entry).items() if value is not None}
     given.pop("agent", None)
-    compiled = Agent(meant, **given).compile()
+    compiled = Agent(agent_name, **given).compile()
     changes = {key: getattr(compiled, key) for key in given}
     for program in programs:
         changed = {
             name: structs.replace(step, agent=structs.replace(step.agent, **changes))
             for name, step in program.flow.steps.items()
-            if isinstance(step, AgentStep) and step.agent.name == meant
+            if isinstance(step, AgentStep) and step.agent.name == agent_name
         }
         flow = structs.replace(program.flow, steps=program.flow.steps | changed)
-        for fault in checks.faults(flow, project.models):
-            raise ValueError(fault)
-        project = offering(project, Program(flow, program.workflow, program.merge_within))
+        for problem in checks.faults(flow, project.models):
+            raise ValueError(problem)
+        project = with_program(project, Program(flow, program.workflow, program.merge_within))
     return project

@@ -1,4 +1,7 @@
-"""A model that follows a script. Prompts are built, and replies vetted, as for a real one."""
+"""Provides a model that follows a script.
+
+Only the server is replaced. Prompts are built and replies are checked as they are for a real model.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,61 +20,60 @@ from handrail.util.json import as_text
 Reply: TypeAlias = ScriptedCall | Sequence[ScriptedCall] | Says | Trouble
 
 
-def checked(replies: Iterable[Reply]) -> deque[Reply]:
-    """Raises ValueError."""
+def validate_replies(replies: Iterable[Reply]) -> deque[Reply]:
+    """Returns the replies as a queue. Raises ValueError if one of them is not a reply."""
     if isinstance(replies, str | ScriptedCall | Says | Trouble):
         raise ValueError('model: must be a list of replies, such as [says("Done.")], or "real"')
-    script = deque(replies)
-    for number, reply in enumerate(script):
-        parts = reply if isinstance(reply, list | tuple) and reply else [None]
-        if not isinstance(reply, ScriptedCall | Says | Trouble) and {*map(type, parts)} != {
-            ScriptedCall
-        }:
-            raise ValueError(f"model.{number}: write says(...) or calls(...), not {reply!r}")
-    return script
+    queue = deque(replies)
+    for index, reply in enumerate(queue):
+        is_call_list = isinstance(reply, list | tuple) and {*map(type, reply)} == {ScriptedCall}
+        if not (is_call_list or isinstance(reply, ScriptedCall | Says | Trouble)):
+            raise ValueError(f"model.{index}: write says(...) or calls(...), not {reply!r}")
+    return queue
 
 
-def spelled(reply: Reply) -> str:
+def describe_reply(reply: Reply) -> str:
+    """Returns a phrase for an error message, such as `says 'Done.'`."""
     match reply:
         case Says():
             return f"says {as_text(reply.answer)!r}"
         case Trouble():
             return f"{reply.kind} {reply.message!r}"
-    return " and ".join(f"calls {c.tool} {as_text(c.arguments)}" for c in _calls(reply))
+    return " and ".join(f"calls {c.tool} {as_text(c.arguments)}" for c in _calls_of(reply))
 
 
 class ScriptedModels(Models):
-    """All of a project's models share one script, and none has a fallback."""
+    """Answers for all of a project's models from one queue of replies, with no fallbacks."""
 
     def __init__(
-        self, models: Mapping[str, Model], http_client: HttpClient, script: deque[Reply]
+        self, models: Mapping[str, Model], http_client: HttpClient, replies: deque[Reply]
     ) -> None:
         super().__init__({}, http_client)
         for name, model in models.items():
             plain = Model("openai", model.url, price=model.price)
-            self._servers[name] = _Server(name, plain, http_client, script)
+            self._servers[name] = _ScriptedServer(name, plain, http_client, replies)
 
 
-class _Server(ModelServer):
+class _ScriptedServer(ModelServer):
     def __init__(
-        self, name: str, model: Model, http_client: HttpClient, script: deque[Reply]
+        self, name: str, model: Model, http_client: HttpClient, replies: deque[Reply]
     ) -> None:
         super().__init__(name, model, http_client)
-        self._script = script
+        self._replies = replies
 
     async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Completion:
-        if not self._script:
+        if not self._replies:
             raise ScriptError("the model was asked, and `model` has no reply left")
-        match reply := self._script.popleft():
+        match reply := self._replies.popleft():
             case Trouble(kind, message):
                 raise ModelError(message, "none" if kind == "fails" else "retry")
             case Says(answer, garbled):
-                # Only an intent is asked for under a schema.
+                # Only a prompt for an intent has a schema, which puts the answer in `final_answer`.
                 text = as_text({"final_answer": answer} if prompt.constraints.schema else answer)
                 return Completion(tidy(text, ())[0], finish="length" if garbled else "stop")
-        named = [{"name": c.tool, "arguments": as_text(c.arguments)} for c in _calls(reply)]
-        return Completion(calls=named)
+        calls = [{"name": c.tool, "arguments": as_text(c.arguments)} for c in _calls_of(reply)]
+        return Completion(calls=calls)
 
 
-def _calls(reply: ScriptedCall | Sequence[ScriptedCall]) -> Sequence[ScriptedCall]:
+def _calls_of(reply: ScriptedCall | Sequence[ScriptedCall]) -> Sequence[ScriptedCall]:
     return [reply] if isinstance(reply, ScriptedCall) else reply

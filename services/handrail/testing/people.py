@@ -1,4 +1,4 @@
-"""What people do to a task under test, and when."""
+"""Defines the acts with which a test says what people do to a task, and when."""
 
 from collections.abc import Mapping
 from dataclasses import field
@@ -8,14 +8,17 @@ from handrail.api.messages import Intervention
 from handrail.core.model.state import TaskState
 from handrail.sdk.fields import Duration, definition
 from handrail.sdk.routing import as_json
-from handrail.testing.result import name_of
+from handrail.testing.result import call_name
 from handrail.util.json import Json, JsonObject
 
-_STEERING = ("modify", "override", "abort")
+# These acts are intervention types of their own. The other decisions are sent as a `confirm`.
+_NON_CONFIRM_ACTS = ("modify", "override", "abort")
 
 
 @definition
 class ScriptedIntervention:
+    """Holds one act of a person. The functions below and the files of cases both make these."""
+
     do: Literal[
         "approve",
         "reject",
@@ -44,17 +47,23 @@ class ScriptedIntervention:
     def __post_init__(self) -> None:
         if (self.do == "wait") != (self.duration is not None):
             raise ValueError("duration goes with wait, which needs one")
-        if self.during and self.do not in _STEERING:
+        if self.during and self.do not in _NON_CONFIRM_ACTS:
             raise ValueError("during is for modify, override and abort")
         if self.do not in ("wait", "silence"):
-            self.message("check", None)
+            self.message("check", None)  # This validates the other fields.
 
     def message(self, intervention_id: str, request_id: str | None) -> Intervention:
-        steers = self.do in _STEERING
+        """Returns the message that the person would send to the intervention service."""
+        kind: str
+        decision: str | None
+        if self.do in _NON_CONFIRM_ACTS:
+            kind, decision = self.do, "approve" if self.approve else None
+        else:
+            kind, decision = "confirm", self.do
         return Intervention.model_validate(
             {
-                "intervention_type": self.do if steers else "confirm",
-                "decision": ("approve" if self.approve else None) if steers else self.do,
+                "intervention_type": kind,
+                "decision": decision,
                 "intervention_id": intervention_id,
                 "request_id": request_id,
                 "target_step": self.step,
@@ -67,9 +76,9 @@ class ScriptedIntervention:
         )
 
 
-def moment(task: TaskState) -> str:
-    """Names exactly how far a task has got, for the `during` of a recorded intervention."""
-    # Not reads in flight, which end in any order on a fleet.
+def progress_marker(task: TaskState) -> str:
+    """Returns text that says how far a task has got, for a recorded intervention's `during`."""
+    # Reads in flight are left out, because on a fleet they end in any order.
     pending = (
         c for c in task.calls.values() if not c.settled and (c.wrote or c.phase != "running")
     )
@@ -78,21 +87,30 @@ def moment(task: TaskState) -> str:
 
 
 def under_way(task: TaskState) -> set[str]:
-    busy = (call for call in task.calls.values() if call.attempt and not call.settled)
-    return {moment(task), task.visit.step, *(name_of(call.tool, call.role) for call in busy)}
+    """Returns every value of `during` that matches the task now."""
+    started = (call for call in task.calls.values() if call.attempt and not call.settled)
+    return {
+        progress_marker(task),
+        task.visit.step,
+        *(call_name(call.tool, call.role) for call in started),
+    }
 
 
 class Who(TypedDict, total=False):
+    """Lists the options that every decision takes."""
+
     by: str
-    """An operator or the requester. By default someone who may decide anything."""
+    """The operator or requester who acts. The default is someone who may decide anything."""
     comment: str
     refused: str
-    """The reason for which this must be refused, such as `not_entitled`."""
+    """The reason for which the act must be refused, such as `not_entitled`."""
 
 
 class When(Who, total=False):
+    """Lists the options of `modify`, `override` and `abort`."""
+
     during: str
-    """A tool or step that is under way. By default, when the task next needs a person."""
+    """The tool or step during which to act. By default the act waits for the next request."""
 
 
 def approve(**who: Unpack[Who]) -> ScriptedIntervention:
@@ -108,15 +126,17 @@ def escalate(**who: Unpack[Who]) -> ScriptedIntervention:
 
 
 def happened(result: object = None, **who: Unpack[Who]) -> ScriptedIntervention:
-    """Say that a write of unknown outcome, or an undo that failed, took effect."""
+    """Says that a write of unknown outcome, or an undo that failed, took effect."""
     return ScriptedIntervention(do="happened", result=result, **who)
 
 
 def retry(**who: Unpack[Who]) -> ScriptedIntervention:
+    """Says that a call that failed, or whose outcome is unknown, should be tried again."""
     return ScriptedIntervention(do="retry", **who)
 
 
 def answer(value: object, **who: Unpack[Who]) -> ScriptedIntervention:
+    """Answers the open question, by default as the task's submitter."""
     return ScriptedIntervention(do="answer", result=value, **who)
 
 
@@ -149,10 +169,10 @@ def abort(*, undo: bool = True, **when: Unpack[When]) -> ScriptedIntervention:
 
 
 def wait(duration: Duration) -> ScriptedIntervention:
-    """Nobody acts on the open request for so long."""
+    """Leaves the open request unanswered for `duration`."""
     return ScriptedIntervention(do="wait", duration=duration)
 
 
 def silence() -> ScriptedIntervention:
-    """Nobody acts on the open request until it expires."""
+    """Leaves the open request unanswered until it expires."""
     return ScriptedIntervention(do="silence")

@@ -1,4 +1,8 @@
-"""Loads a project for testing, which needs none of production's secrets."""
+"""Loads a project for a test, without needing production's addresses or secrets.
+
+A connection setting whose variable is unset gets a stand-in: an invalid URL that holds the
+variable's name, so that a test that tries to use the setting can be told which variable to set.
+"""
 
 import os
 import re
@@ -23,32 +27,35 @@ Definition: TypeAlias = Agent | Workflow[Any]
 
 CONFIG = "handrail.yaml"
 
-# Under these keys is how to reach a service, which changes nothing that a task decides.
-_CONNECTION = {"url", "api_key", "headers", "query", "body", "env", "command"}
-_CONNECTION |= {"settings", "secrets"}
-_FLEET_ONLY = {"api_keys", "amqp_users", "webhooks", "weight", "max_running", "max_queued"}
-_FLEET_ONLY |= {"quotas", "budgets"}
+# These keys say how to reach a service, and so affect nothing that a task decides.
+_CONNECTION_KEYS = {"url", "api_key", "headers", "query", "body", "env", "command"}
+_CONNECTION_KEYS |= {"settings", "secrets"}
+# These keys of a tenant matter only on a fleet.
+_FLEET_ONLY_KEYS = {"api_keys", "amqp_users", "webhooks", "weight", "max_running", "max_queued"}
+_FLEET_ONLY_KEYS |= {"quotas", "budgets"}
+# A test never opens a channel, so this class need not exist.
 _NO_CHANNEL = {"kind": "handrail.testing:NeverOpened"}
 _STAND_IN = re.compile(r"http://unset\.invalid/([\w.-]+)")
 
 
 def find_config(start: Path) -> Path:
-    if named := os.environ.get("HANDRAIL_CONFIG"):
-        return Path(named)
+    """Returns $HANDRAIL_CONFIG, or else the nearest handrail.yaml in `start` or above it."""
+    if configured := os.environ.get("HANDRAIL_CONFIG"):
+        return Path(configured)
     folders = (start, *start.resolve().parents)
     return next((f / CONFIG for f in folders if (f / CONFIG).is_file()), start / CONFIG)
 
 
 def load(path: Path, *extra: Definition) -> Project:
-    """Raises ConfigError."""
+    """Returns the configured project, with the `extra` definitions added. Raises ConfigError."""
     document = read_yaml(path, "name the project's configuration with `config`")
     if isinstance(document, dict):
-        document = _with_stand_ins(_without_the_fleet(document), ())
+        document = _with_stand_ins(_without_fleet_settings(document), ())
     return assemble(path, from_document(path, document), extra)
 
 
-def around(definition: Definition) -> Project:
-    """The smallest project in which a Python object can run."""
+def minimal_project(definition: Definition) -> Project:
+    """Returns the smallest project in which an agent or workflow object can run."""
     tools = list(tools_within(definition))
     steps = definition.steps.values() if isinstance(definition, Workflow) else ()
     approvals = filter(None, [*(t.approval for t in tools), *(step.approval for step in steps)])
@@ -58,21 +65,21 @@ def around(definition: Definition) -> Project:
         tenant[kind][name] = _stand_in(value)
     model = {"kind": "openai", "url": _stand_in("config")}
     document = {
-        "models": dict.fromkeys(_models(definition), model),
+        "models": dict.fromkeys(_model_names(definition), model),
         "channels": {approval.via: _NO_CHANNEL for approval in approvals if approval.via},
         "tenants": {"default": tenant},
     }
-    path = Path(definition.name)  # What errors are said to be about.
+    path = Path(definition.name)  # There is no file, so errors name the definition instead.
     return assemble(path, from_document(path, document), [definition])
 
 
-def offering(project: Project, program: Program) -> Project:
-    """The project, with this as the version that new tasks get."""
+def with_program(project: Project, program: Program) -> Project:
+    """Returns the project with `program` as the version that new tasks get."""
     return replace(project, programs={**project.programs, program.flow.name: program})
 
 
-def missing_from(*settings: object) -> str | None:
-    """The name of what one of these settings has only a stand-in for."""
+def unset_variable(*settings: object) -> str | None:
+    """Returns the name in the first stand-in among the settings, or None if they have none."""
     found = _STAND_IN.search(to_json(settings, fallback=str).decode())
     return found[1] if found else None
 
@@ -81,23 +88,28 @@ def _stand_in(name: str) -> str:
     return f"http://unset.invalid/{name}"
 
 
-def _without_the_fleet(document: JsonObject) -> JsonObject:
-    """People and channels keep their names, which approvals use."""
-    kept = {key: value for key, value in document.items() if key not in ("retention", "archive")}
-    if isinstance(channels := kept.get("channels"), dict):
-        kept["channels"] = dict.fromkeys(channels, _NO_CHANNEL)
-    if isinstance(tenants := kept.get("tenants"), dict):
-        kept["tenants"] = {name: _tenant(tenant) for name, tenant in tenants.items()}
-    return kept
+def _without_fleet_settings(document: JsonObject) -> JsonObject:
+    """Returns the configuration without what only a fleet needs.
+
+    Operators and channels keep their names, because approvals refer to them.
+    """
+    reduced = {k: v for k, v in document.items() if k not in ("retention", "archive")}
+    if isinstance(channels := reduced.get("channels"), dict):
+        reduced["channels"] = dict.fromkeys(channels, _NO_CHANNEL)
+    if isinstance(tenants := reduced.get("tenants"), dict):
+        reduced["tenants"] = {
+            name: _tenant_without_fleet_settings(tenant) for name, tenant in tenants.items()
+        }
+    return reduced
 
 
-def _tenant(tenant: Any) -> Any:
+def _tenant_without_fleet_settings(tenant: Any) -> Any:
     if not isinstance(tenant, dict):
         return tenant
-    kept = {key: value for key, value in tenant.items() if key not in _FLEET_ONLY}
-    if isinstance(operators := kept.get("operators"), dict):
-        kept["operators"] = {name: {} for name in operators}
-    return kept
+    reduced = {key: value for key, value in tenant.items() if key not in _FLEET_ONLY_KEYS}
+    if isinstance(operators := reduced.get("operators"), dict):
+        reduced["operators"] = {name: {} for name in operators}
+    return reduced
 
 
 def _with_stand_ins(node: Any, path: tuple[object, ...]) -> Any:
@@ -107,16 +119,18 @@ def _with_stand_ins(node: Any, path: tuple[object, ...]) -> Any:
         return [_with_stand_ins(item, path) for item in node]
     if not isinstance(node, str) or not _is_connection(path):
         return node
-    needed = (m[2] for m in VARIABLE.finditer(node) if not m[1] and m[3] is None)
-    return next((_stand_in(name) for name in needed if name not in os.environ), node)
+    # These are the variables that are not escaped and have no default.
+    required = (m[2] for m in VARIABLE.finditer(node) if not m[1] and m[3] is None)
+    return next((_stand_in(name) for name in required if name not in os.environ), node)
 
 
 def _is_connection(path: tuple[object, ...]) -> bool:
-    is_models = path[0] == "models" and path[2:3] in (("name",), ("extra_body",))
-    return path[0] != "agents" and (is_models or not _CONNECTION.isdisjoint(path[2:]))
+    """Returns True if the value at this path in the file only says how to reach a service."""
+    is_model_setting = path[0] == "models" and path[2:3] in (("name",), ("extra_body",))
+    return path[0] != "agents" and (is_model_setting or not _CONNECTION_KEYS.isdisjoint(path[2:]))
 
 
-def _models(definition: Definition) -> Iterator[str]:
+def _model_names(definition: Definition) -> Iterator[str]:
     parts = (
         [s.does for s in definition.steps.values()]
         if isinstance(definition, Workflow)

@@ -1,4 +1,4 @@
-"""Turns a task's journal into a case that does the same again."""
+"""Turns a task's journal into a case that replays the task."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -8,18 +8,28 @@ import msgspec
 from handrail.core.fold import apply, replay
 from handrail.core.model import events as ev
 from handrail.core.model.state import Call, TaskState
-from handrail.testing.people import moment
-from handrail.testing.result import attempts, name_of, steps
+from handrail.testing.people import progress_marker
+from handrail.testing.result import attempts, call_name, steps
 from handrail.util.hashing import digest
 from handrail.util.json import Json, JsonObject
 from handrail.util.time import to_datetime
 
-_RENAMED = {"new_params": "params", "target_step": "step"}
-_KEPT = ("new_params", "target_step", "result", "next_step", "undo", "comment")
+# Maps each field of an intervention that is recorded to its name in a file of cases.
+_ACT_FIELDS = {
+    "new_params": "params",
+    "target_step": "step",
+    "result": "result",
+    "next_step": "next_step",
+    "undo": "undo",
+    "comment": "comment",
+}
 
 
 def case_of(events: Sequence[JsonObject], name: str | None = None) -> JsonObject:
-    """Takes events as the API gives them, so what is masked there stays so. Raises ValueError."""
+    """Returns the case for a task. Raises ValueError if the task cannot be recorded.
+
+    `events` are as the API gives them, so masked values stay masked in the case.
+    """
     unnumbered = [{key: value for key, value in e.items() if key != "seq"} for e in events]
     try:
         journal = msgspec.convert(unnumbered, list[ev.AnyEvent])
@@ -34,13 +44,13 @@ def case_of(events: Sequence[JsonObject], name: str | None = None) -> JsonObject
             f"it is a fork, which has no start of its own; record {accepted.forked_from}"
         )
     is_agent = accepted.step == accepted.agent and accepted.inputs == ("input",)
-    given = {field: accepted.state[field] for field in accepted.inputs}
-    moments = list(_moments(journal))
+    inputs = {field: accepted.state[field] for field in accepted.inputs}
+    transitions = list(_with_prior_state(journal))
     case = {
         "name": name or accepted.task_id,
         "path": None if task.finished and not task.finished.ending.error else "bad",
         "agent": accepted.agent,
-        "input": given["input"] if is_agent else given,
+        "input": inputs["input"] if is_agent else inputs,
         "context": {fact.source: fact.data for fact in accepted.context},
         "history": [{"input": e.input, "output": e.output} for e in task.history or ()],
         "requester": accepted.requester,
@@ -49,16 +59,16 @@ def case_of(events: Sequence[JsonObject], name: str | None = None) -> JsonObject
         "task_id": accepted.task_id,
         "dry_run": accepted.dry_run,
         "now": f"{to_datetime(accepted.at):%FT%TZ}",
-        "model": [reply for before, event in moments if (reply := _reply(before, event))],
+        "model": [reply for before, event in transitions if (reply := _reply(before, event))],
         "tools": _tools(task, journal),
-        "people": [act for before, event in moments if (act := _act(before, event))],
+        "people": [act for before, event in transitions if (act := _act(before, event))],
         "expect": _expect(task, journal, is_agent),
     }
     return {key: value for key, value in case.items() if value or key == "input"}
 
 
-def _moments(journal: Sequence[ev.AnyEvent]) -> Iterator[tuple[TaskState, ev.AnyEvent]]:
-    """Each event, with the state that it met."""
+def _with_prior_state(journal: Sequence[ev.AnyEvent]) -> Iterator[tuple[TaskState, ev.AnyEvent]]:
+    """Yields each event after the first, with the task's state just before the event."""
     task = replay(journal[:1])
     for event in journal[1:]:
         yield task, event
@@ -66,7 +76,9 @@ def _moments(journal: Sequence[ev.AnyEvent]) -> Iterator[tuple[TaskState, ev.Any
 
 
 def _reply(task: TaskState, event: ev.AnyEvent) -> JsonObject | None:
-    if getattr(event, "turn", None) != task.next_turn or task.stop:  # A person overtook it.
+    """Returns the entry under `model` for an event, or None if it is not a reply that was used."""
+    # A reply had no effect if an intervention moved the task on, or stopped it, before it came.
+    if getattr(event, "turn", None) != task.next_turn or task.stop:
         return None
     match event:
         case ev.ModelReplied(problem=str()):
@@ -83,20 +95,25 @@ def _reply(task: TaskState, event: ev.AnyEvent) -> JsonObject | None:
 
 
 def _tools(task: TaskState, journal: Sequence[ev.AnyEvent]) -> JsonObject:
-    # Of an attempt's outcomes the last counts, which may have come late.
+    """Returns the stubs that give each call the outcomes that it had, in order."""
+    # An attempt has a second outcome if its worker reported late. The last outcome counts.
     last = {(e.call, e.attempt): e for e in journal if isinstance(e, ev.CallOutcome) and e.attempt}
-    alike: dict[tuple[str, str], list[tuple[Call, JsonObject]]] = {}
+    by_arguments: dict[tuple[str, str], list[tuple[Call, JsonObject]]] = {}
     for event in last.values():
         if (call := task.calls[event.call]).role != "rule":
-            key = name_of(call.tool, call.role), digest(call.arguments)
-            alike.setdefault(key, []).append((call, _outcome(event)))
+            key = call_name(call.tool, call.role), digest(call.arguments)
+            by_arguments.setdefault(key, []).append((call, _outcome(event)))
     tools: JsonObject = {}
-    for (name, _), seen in alike.items():
-        when = {"when": arguments} if (arguments := seen[0][0].arguments) else {}
-        *earlier, (final, _) = [(o, len(list(run))) for o, run in groupby(o for _, o in seen)]
-        stubs = [*(when | {"times": count} | outcome for outcome, count in earlier), when | final]
-        tools.setdefault(name, []).extend(stubs)
-    # A stub for fewer arguments also fits a call with more.
+    for (name, _), results in by_arguments.items():
+        first_call, _ = results[0]
+        when = {"when": first_call.arguments} if first_call.arguments else {}
+        # Each run of equal outcomes becomes one stub. The last stub has no limit on its uses.
+        runs = groupby(outcome for _, outcome in results)
+        *earlier, (final, _) = [(outcome, len(list(run))) for outcome, run in runs]
+        stubs = tools.setdefault(name, [])
+        stubs += (when | {"times": count} | outcome for outcome, count in earlier)
+        stubs.append(when | final)
+    # A stub that names fewer arguments also matches a call with more, so it must come later.
     return {n: sorted(each, key=lambda s: -len(s.get("when", ()))) for n, each in tools.items()}
 
 
@@ -112,17 +129,20 @@ def _outcome(event: ev.CallOutcome) -> JsonObject:
 
 
 def _act(task: TaskState, event: ev.AnyEvent) -> Json:
-    """Without the person's name, so that the case outlasts their time as an approver."""
+    """Returns the entry under `people` for an event, or None if the event needs none.
+
+    The person's name is left out, so that the case still passes after the approvers change.
+    """
     if isinstance(event, ev.RequestExpired):
         return "silence"
     if not (isinstance(event, ev.Intervened) and event.applied):
         return None
     message, kind = event.message, event.message["intervention_type"]
-    act = {_RENAMED.get(key, key): message[key] for key in _KEPT if key in message}
+    act = {name: message[field] for field, name in _ACT_FIELDS.items() if field in message}
     if kind != "confirm" and message.get("decision"):
         act["approve"] = True
     if not task.request:
-        act["during"] = moment(task)
+        act["during"] = progress_marker(task)
     do = message["decision"] if kind == "confirm" else kind
     return {"do": do} | act if act else do
 
@@ -133,7 +153,7 @@ def _expect(task: TaskState, journal: Sequence[ev.AnyEvent], is_agent: bool) -> 
         "status": ending.status if ending else "waiting",
         "error": ending and ending.error and ending.error.reason,
         "outcome": ending and ending.outcome,
-        # A real model never words its answer the same way twice.
+        # An agent's output is not expected, because a real model words it differently each time.
         "output": ending.output if ending and not is_agent else None,
         "steps": None if is_agent else steps(journal),
         "writes": [_call(*call) for call in attempts(journal, writes=True)],

@@ -1,4 +1,4 @@
-"""What became of a task under test."""
+"""Holds the result of a task under test, for the test's assertions."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -22,24 +22,27 @@ from handrail.util.json import Json, JsonObject
 from handrail.util.time import Instant
 
 
-def name_of(tool: str, role: str) -> str:
+def call_name(tool: str, role: str) -> str:
+    """Returns the name by which tests refer to a tool or its companion: `pay`, `pay.undo`."""
     return tool if role == "tool" else f"{tool}.{role}"
 
 
 def attempts(journal: Sequence[ev.AnyEvent], *, writes: bool = False) -> list[ScriptedCall]:
+    """Returns every attempt of a tool or a companion; with `writes`, only of writes and undos."""
     calls = replay(journal).calls
     started = (e for e in journal if isinstance(e, ev.CallStarted) and (e.key or not writes))
     made = (calls[event.call] for event in started)
-    return [ScriptedCall(name_of(c.tool, c.role), c.arguments) for c in made if c.role != "rule"]
+    return [ScriptedCall(call_name(c.tool, c.role), c.arguments) for c in made if c.role != "rule"]
 
 
 def steps(journal: Sequence[ev.AnyEvent]) -> list[str]:
+    """Returns the steps that the task visited, without the visits that a rewind took back."""
     task = replay(journal)
     return [visit.step for visit in (*task.past, task.visit)]
 
 
 class Result(TaskView, frozen=True):
-    """The view that a client would get, and how the task got there. `print` tells its story."""
+    """Adds a task's history to the view that a client would get. Printing it shows the journal."""
 
     _flow: Flow = PrivateAttr()
     _journal: Sequence[ev.AnyEvent] = PrivateAttr()
@@ -48,33 +51,34 @@ class Result(TaskView, frozen=True):
     @classmethod
     def of(cls, flow: Flow, journal: Sequence[ev.AnyEvent], now: Instant) -> Self:
         task = replay(journal)
-        result = cls(
-            **dict(view(task, task.finished.ending.status if task.finished else "waiting"))
-        )
-        result._flow, result._journal, result._now = flow, journal, now
+        task_view = view(task, task.finished.ending.status if task.finished else "waiting")
+        result = cls(**dict(task_view))
+        result._flow = flow
+        result._journal = journal
+        result._now = now
         return result
 
     @property
     def calls(self) -> list[ScriptedCall]:
-        """Every attempt of a tool, as (name, arguments)."""
+        """Returns every attempt of a tool, as (name, arguments)."""
         return attempts(self._journal)
 
     @property
     def writes(self) -> list[ScriptedCall]:
-        """Every attempt of a write or an undo, as (name, arguments)."""
+        """Returns every attempt of a write or an undo, as (name, arguments)."""
         return attempts(self._journal, writes=True)
 
     @property
     def asked(self) -> list[ScriptedCall]:
-        """Every call that the model or a step asked for, whether or not it was let run."""
+        """Returns every call that the model or a step asked for, even if it never ran."""
         wanted = (
             call for call in self._task.calls.values() if call.role not in ("rule", "question")
         )
-        return [ScriptedCall(name_of(call.tool, call.role), call.arguments) for call in wanted]
+        return [ScriptedCall(call_name(call.tool, call.role), call.arguments) for call in wanted]
 
     @property
     def steps(self) -> list[str]:
-        """The path through a workflow, without what a modify took back."""
+        """Returns the path through a workflow, without the visits that a rewind took back."""
         return steps(self._journal)
 
     @property
@@ -83,12 +87,12 @@ class Result(TaskView, frozen=True):
 
     @property
     def raw_output(self) -> Json:
-        """`output`, with no sensitive value masked."""
+        """Returns `output` with no sensitive value masked."""
         return self._task.finished.ending.output if self._task.finished else None
 
     @property
     def elapsed(self) -> timedelta:
-        """The waits that were skipped."""
+        """Returns the total length of the waits that the clock skipped."""
         return timedelta(milliseconds=self._now - self._task.accepted.at)
 
     @property
@@ -101,20 +105,22 @@ class Result(TaskView, frozen=True):
 
     @property
     def prompts(self) -> list[JsonObject]:
-        """What the model saw at each turn: `messages` and `tools`."""
+        """Returns what the model saw at each turn: `messages` and `tools`."""
         return list(replay_prompts(self._flow, self._journal))
 
     @property
     def events(self) -> list[JsonObject]:
-        """The journal, masked as the API gives it."""
-        events: list[JsonObject] = [self.masked(event) for event in self._plain]
+        """Returns the journal, masked as the API gives it."""
+        events: list[JsonObject] = [self.masked(event) for event in self._unmasked_events]
         return events
 
     def masked(self, value: Json) -> Json:
+        """Returns the value with the task's sensitive values hidden."""
         return self._mask.hide(value)
 
-    def error_about(self, faults: Sequence[str]) -> str:
-        return "\n".join([*faults, "", str(self)])
+    def failure_message(self, problems: Sequence[str]) -> str:
+        """Returns the text of a ScriptError: the problems, and then the journal."""
+        return "\n".join([*problems, "", str(self)])
 
     def __str__(self) -> str:
         return format_journal.tell(msgspec.convert(self.events, list[ev.AnyEvent]))
@@ -127,14 +133,14 @@ class Result(TaskView, frozen=True):
         return replay(self._journal)
 
     @cached_property
-    def _plain(self) -> list[JsonObject]:
+    def _unmasked_events(self) -> list[JsonObject]:
         plain: list[JsonObject] = msgspec.json.decode(msgspec.json.encode(self._journal))
         return plain
 
     @cached_property
     def _mask(self) -> Mask:
         mask = Mask(self._task.accepted.sensitive)
-        mask.learn(self._plain)
+        mask.learn(self._unmasked_events)
         return mask
 
     @property

@@ -1,12 +1,16 @@
-"""One task from start to rest: the fleet's loop, with a list for Redis and a clock that jumps."""
+"""Runs one scripted task with the fleet's own engine and the worker's own dispatcher.
+
+The journal is a list in memory, work is performed one piece at a time, and the clock jumps over
+every wait.
+"""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -18,20 +22,18 @@ from handrail.config.environment import ProjectEnvironment
 from handrail.core.decide import advance
 from handrail.core.fold import apply_all, replay
 from handrail.core.model import events as ev
-from handrail.core.model.commands import AskModel, Invoke, Wait, Work
+from handrail.core.model.commands import Wait
 from handrail.core.model.flow import SUBMITTER, AgentStep
 from handrail.engine.auth import Access, Caller
 from handrail.engine.submit.validate import accept
-from handrail.executor import ResourcePool, ToolExecutor
-from handrail.http_client import HttpClient
 from handrail.judge import Sender, judge
 from handrail.llm import Models
-from handrail.llm.request import ModelRequest
 from handrail.sdk.fields import millis
 from handrail.sdk.routing import as_json
-from handrail.testing.model import Reply, ScriptedModels, checked, spelled
-from handrail.testing.people import ScriptedIntervention, moment, under_way
-from handrail.testing.project import missing_from
+from handrail.testing.model import Reply, ScriptedModels, describe_reply, validate_replies
+from handrail.testing.offline import NoCache, NoDrafts, NoLimits, OfflineHandle
+from handrail.testing.people import ScriptedIntervention, progress_marker, under_way
+from handrail.testing.project import unset_variable
 from handrail.testing.result import Result
 from handrail.testing.script import ScriptError
 from handrail.testing.tools import StubbedExecutor, StubRegistry
@@ -39,14 +41,17 @@ from handrail.util.errors import suggest
 from handrail.util.hashing import digest
 from handrail.util.json import Json, encode
 from handrail.util.time import Instant, to_instant
+from handrail.worker.dispatcher import Dispatcher
 
-MOST_EVENTS = 10_000
+MAX_EVENTS = 10_000
 
-_stored = msgspec.json.Decoder(list[ev.AnyEvent])
+_event_decoder = msgspec.json.Decoder(list[ev.AnyEvent])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
+    """Holds a task's submission and its script. `RunOptions` describes the fields."""
+
     agent: str
     input: object
     model: Sequence[Reply] | Literal["real"] = ()
@@ -64,9 +69,12 @@ class Scenario:
 
 
 class ScenarioRunner:
+    """Runs one scenario, once."""
+
     def __init__(self, project: Project, scenario: Scenario) -> None:
-        """Raises ValueError for a scenario that does not fit the project."""
-        self._project, self._scenario = project, scenario
+        """Accepts the task. Raises ValueError if the scenario does not fit the project."""
+        self._project = project
+        self._scenario = scenario
         if scenario.now and scenario.now.tzinfo is None:
             raise ValueError("now: needs a time zone")
         self._now: Instant = to_instant(scenario.now) if scenario.now else int(time.time() * 1000)
@@ -76,97 +84,124 @@ class ScenarioRunner:
         self._stubs = StubRegistry(
             project, project.tenants[self._tenant], scenario.tools, scenario.real
         )
-        self._script = None if scenario.model == "real" else checked(scenario.model)
-        self._people = self._checked(scenario.people)
-        self._deaf_until: Instant | None = None  # While someone's `wait` lasts.
-        for name in self.models() if self._script is None else ():
-            if lack := missing_from(project.models[name]):
-                raise ValueError(f"the real model {name} needs {lack}, which is not set")
+        self._replies = None if scenario.model == "real" else validate_replies(scenario.model)
+        self._people = self._validate_people(scenario.people)
+        self._silent_until: Instant | None = None  # The end of the current `wait` or `silence`.
+        if self._replies is None:
+            for name in self.model_names():
+                if variable := unset_variable(project.models[name]):
+                    raise ValueError(f"the real model {name} needs {variable}, which is not set")
 
-    def models(self) -> set[str]:
-        """Those that the task may ask."""
+    def model_names(self) -> set[str]:
+        """Returns the names of the models that the task may ask, including their fallbacks."""
         agents = [s.agent for s in self._flow.steps.values() if isinstance(s, AgentStep)]
-        named = [
-            n for a in agents for n in (a.model, a.summarize_with, a.intent and a.intent.model)
+        names = [
+            name
+            for agent in agents
+            for name in (agent.model, agent.summarize_with, agent.intent and agent.intent.model)
         ]
-        for name in named:
-            if name and (fallback := self._project.models[name].fallback) not in named:
-                named.append(fallback)
-        return {name for name in named if name}
+        for name in names:  # The loop also visits the fallbacks that it appends.
+            if name and (fallback := self._project.models[name].fallback) not in names:
+                names.append(fallback)
+        return {name for name in names if name}
 
-    async def play(self) -> tuple[Result, list[str]]:
-        """The task as far as it got, and where it parted from the script."""
-        async with AsyncExitStack() as stack:
-            http_client, pool, project = HttpClient(), ResourcePool(), self._project
-            stack.push_async_callback(http_client.close)
-            stack.push_async_callback(pool.close)
-            executor = StubbedExecutor(project, http_client, lambda: self._now, pool, self._stubs)
-            if self._script is None:
-                models = Models(project.models, http_client)
-            else:
-                models = ScriptedModels(project.models, http_client, self._script)
-            try:
-                while await self._move(models, executor):
-                    if len(self._journal) > MOST_EVENTS:
-                        raise ScriptError(f"the task has not ended after {MOST_EVENTS} events")
-                faults = list(self._unused())
-            except ScriptError as error:
-                faults = [str(error)]
+    async def run(self) -> tuple[Result, list[str]]:
+        """Returns the task as far as it got, and the ways in which it departed from the script."""
+        dispatcher = self._make_dispatcher()
+        try:
+            while await self._advance(dispatcher):
+                if len(self._journal) > MAX_EVENTS:
+                    raise ScriptError(f"the task has not ended after {MAX_EVENTS} events")
+            problems = list(self._describe_unused())
+        except ScriptError as error:
+            problems = [str(error)]
+        finally:
+            await dispatcher.close()
         result = Result.of(self._flow, self._journal, self._now)
-        return result, [result.masked(fault) for fault in faults]
+        return result, [result.masked(problem) for problem in problems]
+
+    def _make_dispatcher(self) -> Dispatcher[OfflineHandle]:
+        replies = self._replies
+        return Dispatcher(
+            current_project=lambda: self._project,
+            now=lambda: self._now,
+            limiter=NoLimits(),
+            cache=NoCache(),
+            drafts=NoDrafts(),
+            recall=self._recall,
+            make_models=Models if replies is None else partial(ScriptedModels, replies=replies),
+            make_executor=partial(StubbedExecutor, stubs=self._stubs),
+        )
+
+    async def _recall(self, handle: OfflineHandle, count: int) -> tuple[ev.Exchange, ...]:
+        recent = self._scenario.history[-count:]
+        return tuple(ev.Exchange(*as_json(exchange)) for exchange in recent)
 
     def _accept(self) -> None:
-        given, project = self._scenario, self._project
+        """Validates the submission as intake would, and starts the journal."""
+        scenario, project = self._scenario, self._project
         if self._tenant not in project.tenants:
             hint = suggest(self._tenant, project.tenants)
             raise ValueError(f"tenant: there is no {self._tenant!r}; {hint}")
-        if given.role and given.role not in (roles := project.tenants[self._tenant].roles):
-            raise ValueError(f"role: there is no {given.role!r}; {suggest(given.role, roles)}")
+        role, roles = scenario.role, project.tenants[self._tenant].roles
+        if role and role not in roles:
+            raise ValueError(f"role: there is no {role!r}; {suggest(role, roles)}")
         body = {
-            "agent": given.agent,
-            "input": given.input,
-            "context": [{"source": source, "data": data} for source, data in given.context.items()],
-            "requester": given.requester,
-            "conversation_id": "test" if given.history else None,
-            "dry_run": given.dry_run,
+            "agent": scenario.agent,
+            "input": scenario.input,
+            "context": [{"source": name, "data": data} for name, data in scenario.context.items()],
+            "requester": scenario.requester,
+            "conversation_id": "test" if scenario.history else None,
+            "dry_run": scenario.dry_run,
         }
         try:
-            msg = TaskMessage.read(encode(as_json(body)))
+            message = TaskMessage.read(encode(as_json(body)))
             program, accepted = accept(
-                project, self._tenant, given.task_id or "test", msg, self._now, role=given.role
+                project, self._tenant, scenario.task_id or "test", message, self._now, role=role
             )
-            if given.history:
-                program.conversation_idle()
+            if scenario.history:
+                program.conversation_idle()  # Raises Refusal for a workflow, which has no history.
         except Refusal as refusal:
             raise ValueError(refusal.detail) from None
-        # Back-off's jitter comes from the run id. So do keys, which a real service must see once.
-        accepted = accepted if given.real else replace(accepted, run_id=digest("test"))
-        self._flow, self._journal = program.flow, _stored.decode(encode([accepted]))
+        # A fixed run id makes the jitter of retries repeatable. Idempotency keys also come from
+        # the run id, so it stays random if a real service will see them.
+        if not scenario.real:
+            accepted = replace(accepted, run_id=digest("test"))
+        self._flow = program.flow
+        self._journal = _event_decoder.decode(encode([accepted]))
         self._task = replay(self._journal)
 
-    def _checked(self, people: Sequence[ScriptedIntervention]) -> deque[ScriptedIntervention]:
+    def _validate_people(
+        self, people: Sequence[ScriptedIntervention]
+    ) -> deque[ScriptedIntervention]:
         if isinstance(people, ScriptedIntervention | str):
             raise ValueError("people: must be a list, such as [approve()]")
-        for number, act in enumerate(people):
+        known = {*self._flow.steps, *self._flow.tools}
+        for index, act in enumerate(people):
             if not isinstance(act, ScriptedIntervention):
-                raise ValueError(f"people.{number}: write approve(), reject() or the like")
-            named = (act.during or "").partition(".")[0]
-            known = {*self._flow.steps, *self._flow.tools}
-            if named and not named.isdigit() and named not in known:  # Moments start with a number.
+                raise ValueError(f"people.{index}: write approve(), reject() or the like")
+            name = (act.during or "").partition(".")[0]
+            # A recorded `during` is a progress marker, which has only digits before its first dot.
+            if name and not name.isdigit() and name not in known:
                 raise ValueError(
-                    f"people.{number}.during: {named!r} is no step or tool; {suggest(named, known)}"
+                    f"people.{index}.during: {name!r} is no step or tool; {suggest(name, known)}"
                 )
         return deque(people)
 
-    async def _move(self, models: Models, executor: ToolExecutor) -> bool:
-        """False once the task has ended, or waits for a person who is not in the script."""
-        if self._people and self._people[0].during == moment(self._task):
-            self._intervene(self._people[0])  # As before a worker has taken the task up.
+    async def _advance(self, dispatcher: Dispatcher[OfflineHandle]) -> bool:
+        """Makes the next thing happen: an intervention, one job, or a jump of the clock.
+
+        Returns False once the task has ended, or waits for a person who is not in the script.
+        """
+        if self._people and self._people[0].during == progress_marker(self._task):
+            # On the fleet, this intervention arrived before a worker made its next decision.
+            self._intervene(self._people[0])
             return True
-        plan = advance(self._flow, self._task, self._now, self._environment)
+        wanted = advance(self._flow, self._task, self._now, self._environment)
+        plan, jobs = await dispatcher.prepare(OfflineHandle(self._flow), self._task, wanted)
         self._commit(plan.events)
-        if self._task.finished and self._deaf_until:
-            self._stop_waiting()
+        if self._task.finished and self._silent_until:
+            self._end_silence()
         act = self._people[0] if self._people else None
         if self._task.finished:
             if not (act and act.refused):
@@ -175,10 +210,15 @@ class ScenarioRunner:
         elif act and act.during and act.during in under_way(self._task):
             self._intervene(act)
         elif plan.work:
-            # The rest stays wanted, and has its turn in a fixed order.
-            self._commit([ev.stamp(await self._perform(plan.work[0], models, executor), self._now)])
+            # Only the first job runs, so the order is fixed. The next plan asks for the rest again.
+            outcome = await jobs[plan.work[0].id]()
+            self._commit([ev.stamp(outcome, self._now)])
+        elif wanted.work:
+            # The dispatcher lacks something, and a test has no other worker to wait for.
+            assert plan.wait
+            raise ScriptError(f"the task would wait for {plan.wait.reason}")
         elif plan.wait and plan.wait.reason:
-            await self._skip(plan.wait)
+            await self._skip_wait(plan.wait)
         elif act is None or act.during:
             return False
         elif act.do in ("wait", "silence"):
@@ -188,59 +228,58 @@ class ScenarioRunner:
         return True
 
     def _commit(self, events: Sequence[ev.AnyEvent]) -> None:
-        stored = _stored.decode(encode(events))  # So that no stub's object is shared with the task.
+        # The events are copied through JSON, as in Redis, so the task shares no object with a stub.
+        stored = _event_decoder.decode(encode(events))
         self._journal += stored
         self._task = apply_all(self._task, stored)
 
-    async def _perform(self, work: Work, models: Models, executor: ToolExecutor) -> ev.AnyEvent:
-        if isinstance(work, AskModel):
-            return await models.answer(ModelRequest(self._flow, self._task, work, self._project))
-        if isinstance(work, Invoke):
-            return await executor.invoke(self._flow, self._task, work.call)
-        earlier = self._scenario.history[-work.keep :]
-        return ev.Recalled(tuple(ev.Exchange(*as_json(exchange)) for exchange in earlier))
-
-    async def _skip(self, wait: Wait) -> None:
+    async def _skip_wait(self, wait: Wait) -> None:
         assert wait.until
         failures = self._task.loop.failures
-        if failures and not failures[-1].charged:  # A real server has asked to be left alone.
+        if failures and not failures[-1].charged:
+            # A real model server has asked for this delay, so the time must really pass.
             await asyncio.sleep((wait.until - self._now) / 1000)
         self._now = wait.until
 
-    def _stay_silent(self, act: ScriptedIntervention, due: Instant | None) -> None:
-        if self._deaf_until is None:
+    def _stay_silent(self, act: ScriptedIntervention, next_timer: Instant | None) -> None:
+        """Moves the clock to the end of a `wait` or `silence`, or to `next_timer` if sooner."""
+        if self._silent_until is None:
             request = self._task.request
             assert request
-            self._deaf_until = (
+            self._silent_until = (
                 self._now + millis(act.duration) if act.duration else request.expires_at
             )
-            if self._deaf_until is None:
+            if self._silent_until is None:
                 raise ScriptError(f"this {request.kind} never expires, so silence would never end")
-        self._now = max(self._now, min(self._deaf_until, due or self._deaf_until))
-        if self._now >= self._deaf_until:
-            self._stop_waiting()
+        self._now = max(self._now, min(self._silent_until, next_timer or self._silent_until))
+        if self._now >= self._silent_until:
+            self._end_silence()
 
-    def _stop_waiting(self) -> None:
+    def _end_silence(self) -> None:
         self._people.popleft()
-        self._deaf_until = None
+        self._silent_until = None
 
     def _intervene(self, act: ScriptedIntervention) -> None:
+        """Applies the next act. Raises ScriptError if its verdict is not the expected one."""
         request = self._task.request
-        number = str(len(self._task.verdicts) + 1)
-        msg = act.message(number, request.id if request else None)
-        ruling = judge(self._flow, self._task, msg, self._sender(act), self._now, self._environment)
+        intervention_id = str(len(self._task.verdicts) + 1)
+        message = act.message(intervention_id, request.id if request else None)
+        sender = self._sender(act)
+        ruling = judge(self._flow, self._task, message, sender, self._now, self._environment)
         self._commit(ruling.events)
         self._people.popleft()
         verdict = ruling.verdict
         if verdict.reason != act.refused:
-            got = "applied" if verdict else f"refused as {verdict.reason} ({verdict.detail})"
-            meant = f", and was to be refused as {act.refused}" if act.refused else ""
-            raise ScriptError(f"{act.do} was {got}{meant}")
+            actual = "applied" if verdict else f"refused as {verdict.reason} ({verdict.detail})"
+            expected = f", and was to be refused as {act.refused}" if act.refused else ""
+            raise ScriptError(f"{act.do} was {actual}{expected}")
 
     def _sender(self, act: ScriptedIntervention) -> Sender:
-        access, request = Access(self._project.tenants, None), self._task.request
+        """Returns the person whom the act names, or by default one who may decide anything."""
+        request = self._task.request
         if act.do == "answer" and not act.by and request and SUBMITTER in request.approvers:
-            # As on a fleet, where an answer from someone who is no approver ends a waiver.
+            # The submitter answers, as on a fleet. It matters because an answer from someone who
+            # is not an approver ends a waiver.
             return Sender(
                 name="submitter",
                 standing="submitter",
@@ -248,25 +287,28 @@ class ScenarioRunner:
                 sent_by=self._now,
                 may_read=True,
             )
-        approvals = (
-            len(self._task.calls[request.call].approved_by) if request and request.call else 0
-        )
         if act.do == "override":
-            approvals = len(self._task.skip_votes)
-        anyone = f"tester{approvals + 1}" if approvals else "tester"
-        caller = Caller(self._tenant, anyone, "system" if act.by else "developer")
+            votes = len(self._task.skip_votes)
+        elif request and request.call:
+            votes = len(self._task.calls[request.call].approved_by)
+        else:
+            votes = 0
+        # Each vote needs a different person: tester, tester2, tester3.
+        default_name = f"tester{votes + 1}" if votes else "tester"
+        caller = Caller(self._tenant, default_name, "system" if act.by else "developer")
+        access = Access(self._project.tenants, None)
         return access.sender(access.speaking_for(caller, act.by), "test", None, self._now)
 
-    def _unused(self) -> Iterator[str]:
-        left = [f"the model never {spelled(reply)}" for reply in self._script or ()]
-        left += (
-            f"nobody got to {act.do}{f' during {act.during}' if act.during else ''}"
-            for act in self._people
-        )
-        left += self._stubs.unused()
-        if left and (request := self._task.request):
+    def _describe_unused(self) -> Iterator[str]:
+        """Yields the lines of an error about the parts of the script that were never reached."""
+        unused = [f"the model never {describe_reply(reply)}" for reply in self._replies or ()]
+        for act in self._people:
+            during = f" during {act.during}" if act.during else ""
+            unused.append(f"nobody got to {act.do}{during}")
+        unused += self._stubs.unused()
+        if unused and (request := self._task.request):
             choices = " or ".join(request.decisions)
             yield f"the task waits for a person to {choices}, which `people` does not do"
-        elif left:
+        elif unused:
             yield "the task ended before the script did"
-        yield from (f"  unused: {line}" for line in left)
+        yield from (f"  unused: {line}" for line in unused)

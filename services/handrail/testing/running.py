@@ -1,4 +1,4 @@
-"""`run`, for plain tests, and `run_async`."""
+"""Provides `run` and `run_async`, with which a test runs one task."""
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
@@ -10,7 +10,7 @@ from handrail.config import ConfigError, Project
 from handrail.sdk import Agent, Workflow
 from handrail.testing.model import Reply
 from handrail.testing.people import ScriptedIntervention
-from handrail.testing.project import Definition, around, find_config, load, offering
+from handrail.testing.project import Definition, find_config, load, minimal_project, with_program
 from handrail.testing.result import Result
 from handrail.testing.runner import Scenario, ScenarioRunner
 from handrail.testing.script import ScriptError
@@ -21,10 +21,12 @@ T = TypeVar("T")
 
 
 class RunOptions(TypedDict, total=False):
+    """Lists the options of `run`. Those with no description are as in a task's submission."""
+
     model: Sequence[Reply] | Literal["real"]
     """The model's replies, in order. All must be used, and no more."""
     tools: Mapping[str, object]
-    """For each tool: a result, a function, `fails()` and the like, or `in_turn(...)`."""
+    """The stub of each tool: a result, a function, `fails()` and the like, or `in_turn(...)`."""
     real: Collection[str]
     """The tools that really run. No other does."""
     people: Sequence[ScriptedIntervention]
@@ -38,6 +40,7 @@ class RunOptions(TypedDict, total=False):
     task_id: str
     dry_run: bool
     now: datetime
+    """The time at which the task's clock starts."""
 
 
 def run(
@@ -47,13 +50,13 @@ def run(
     config: str | Path | None = None,
     **options: Unpack[RunOptions],
 ) -> Result:
-    """Run a task until it ends, or needs a person whom `people` does not provide.
+    """Runs a task until it ends, or needs a person whom `people` does not provide.
 
     A name is looked up in `config`, by default the nearest handrail.yaml. An object needs none.
-    Raises ScriptError if the task and the script part ways.
+    Raises ScriptError if the task departs from the script.
     """
     __tracebackhide__ = True
-    return _passed(*blocking(_trial(agent, input, config, options).play))
+    return _require_passed(*run_blocking(_make_runner(agent, input, config, options).run))
 
 
 async def run_async(
@@ -63,12 +66,12 @@ async def run_async(
     config: str | Path | None = None,
     **options: Unpack[RunOptions],
 ) -> Result:
-    """`run`, on the caller's event loop."""
+    """Does the same as `run`, on the caller's event loop."""
     __tracebackhide__ = True
-    return _passed(*await _trial(agent, input, config, options).play())
+    return _require_passed(*await _make_runner(agent, input, config, options).run())
 
 
-def _trial(
+def _make_runner(
     agent: str | Definition, input: object, config: str | Path | None, options: RunOptions
 ) -> ScenarioRunner:
     __tracebackhide__ = True
@@ -79,31 +82,33 @@ def _trial(
     name = agent if isinstance(agent, str) else agent.name
     try:
         return ScenarioRunner(_project(agent, config), Scenario(agent=name, input=input, **options))
-    except (ValueError, ConfigError) as mistake:  # It is in the test, so only that is shown.
-        raise mistake.with_traceback(None) from mistake.__cause__
+    except (ValueError, ConfigError) as error:
+        # The mistake is in the test, so Handrail's own frames are left out of the traceback.
+        raise error.with_traceback(None) from error.__cause__
 
 
 def _project(agent: str | Definition, config: str | Path | None) -> Project:
     if isinstance(agent, str):
         return load(Path(config) if config else find_config(Path()))
-    project = load(Path(config), agent) if config else around(agent)
+    project = load(Path(config), agent) if config else minimal_project(agent)
     if isinstance(agent, Workflow):
-        return offering(project, project.versions[agent.name, agent.version])
+        return with_program(project, project.versions[agent.name, agent.version])
     return project
 
 
-def _passed(task: Result, faults: list[str]) -> Result:
+def _require_passed(task: Result, problems: list[str]) -> Result:
     __tracebackhide__ = True
-    if faults:
-        raise ScriptError(task.error_about(faults))
-    print(task)  # pytest shows it if an assertion then fails.
+    if problems:
+        raise ScriptError(task.failure_message(problems))
+    print(task)  # pytest shows the journal if one of the test's assertions then fails.
     return task
 
 
-def blocking(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+def run_blocking(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Runs a coroutine function on a new event loop. Raises RuntimeError in an async test."""
     if _is_async():
         raise RuntimeError("in an async test, use `await run_async(...)`")
-    # With a factory, the runner leaves the thread's own loop alone.
+    # Given a factory, the runner does not replace the thread's current event loop.
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         return runner.run(work())
 

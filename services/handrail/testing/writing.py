@@ -1,4 +1,4 @@
-"""Writes cases to the files that people keep them in."""
+"""Writes a recorded case as YAML, or appends it to a hand-written file of cases."""
 
 import io
 import json
@@ -16,7 +16,7 @@ from handrail.util.json import JsonObject, encode, parse
 
 
 class _Emitter(RoundTripEmitter):
-    """Quotes all but plain words, and spells out what cannot be seen."""
+    """Quotes every string that is not plain words, and escapes unprintable characters."""
 
     def choose_scalar_style(self) -> Any:
         is_text = str(self.event.tag).endswith(":str")
@@ -25,28 +25,30 @@ class _Emitter(RoundTripEmitter):
 
     def write_double_quoted(self, text: str, split: bool = True) -> None:
         quoted = json.dumps(text, ensure_ascii=False)
-        spelled = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in quoted)
-        self.write_indicator(spelled, True)
+        escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in quoted)
+        self.write_indicator(escaped, True)
 
 
 def as_yaml(case: JsonObject) -> str:
+    """Returns the text of a file that holds only this case."""
     return "cases:\n" + _item(case, 2, "\n")
 
 
 def add(case: JsonObject, path: Path) -> None:
-    """Append to a file of cases, and change nothing that it has. Raises ConfigError."""
+    """Adds a case to a file, leaving the existing text as it is. Raises ConfigError."""
     try:
         is_new = not (path.exists() and path.stat().st_size)
         data = as_yaml(case).encode() if is_new else _extended(path, case)
-        # In one step, so that a full disk costs none of the earlier cases.
-        draft = path.resolve().with_name(f".{path.name}.new")
-        draft.write_bytes(data)
-        draft.replace(path.resolve())
+        # The file is replaced atomically, so that a full disk cannot destroy the earlier cases.
+        temporary = path.resolve().with_name(f".{path.name}.new")
+        temporary.write_bytes(data)
+        temporary.replace(path.resolve())
     except OSError as error:
         raise ConfigError(path, [f"cannot write it: {error.strerror}"]) from None
 
 
 def _extended(path: Path, case: JsonObject) -> bytes:
+    """Returns the file's bytes with the case added, in its encoding, line ends and indentation."""
     if any(other.name == case["name"] for other in casefile.read(path).cases):
         raise ConfigError(path, [f"it has a case {case['name']!r}; choose another --name"])
     encoding = json.detect_encoding(data := path.read_bytes())
@@ -67,8 +69,13 @@ def _extended(path: Path, case: JsonObject) -> bytes:
 
 
 def _item(case: JsonObject, indent: int, newline: str) -> str:
-    yaml, text = YAML(), io.StringIO()
-    yaml.Emitter, yaml.default_flow_style, yaml.width = _Emitter, None, 1 << 30
+    """Returns the case as an item of a YAML list, whose dash is in column `indent`."""
+    yaml = YAML()
+    yaml.Emitter = _Emitter
+    yaml.default_flow_style = None
+    yaml.width = 1 << 30  # Lines are never wrapped.
     yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.dump([parse(encode(case))], text)  # A value that occurs twice would become an alias.
+    text = io.StringIO()
+    # The case is copied through JSON, because an object that occurs twice would become an alias.
+    yaml.dump([parse(encode(case))], text)
     return "".join(" " * indent + line[2:] + newline for line in text.getvalue().splitlines())

@@ -1,5 +1,16 @@
-"""The worker: claims tasks while it has free slots, and runs them."""
+"""Claims tasks while there are free slots, and runs them."""
 
-from handrail.worker.service import Worker
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = ["Worker"]
+
+if TYPE_CHECKING:
+    from handrail.worker.service import Worker
+else:
+
+    def __getattr__(name: str) -> object:
+        # The test kit imports the dispatcher, and should not load Redis's client and a web server.
+        if name != "Worker":
+            raise AttributeError(f"handrail.worker has no {name!r}")
+        return import_module("handrail.worker.service").Worker

@@ -1,157 +1,220 @@
-"""Makes jobs of the work that `decide` asks for, if this worker can and may do it now."""
+"""Turns the work that `decide` asks for into jobs, or says what the work must wait for.
 
-from dataclasses import replace as replace_field
+Everything that happens between deciding on a call and making it is here, and both the worker and
+the test kit go through it. A new kind of work is added in `Dispatcher._prepare`.
+"""
+
+import dataclasses
+from collections.abc import Awaitable, Callable, Container, Mapping
 from functools import partial
+from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
-from handrail.config import Project, Tenant
+from handrail.config import Model, Project, Tenant
 from handrail.core.calls.machine import retries_end
+from handrail.core.decide import Plan, hold_back
 from handrail.core.drivers.workflow import answer_is_output, has_fallback
 from handrail.core.model import events as ev
 from handrail.core.model.commands import AskModel, Invoke, Recall, Wait, Work
 from handrail.core.model.state import Call, TaskState
-from handrail.engine.context import AppContext
-from handrail.engine.task_handle import TaskHandle
 from handrail.executor import ResourcePool, ToolExecutor
 from handrail.http_client import HttpClient
 from handrail.llm import Models
 from handrail.llm.request import ModelRequest
-from handrail.store import Watch, retry_while_unavailable
-from handrail.worker.cache import CachedRead
-from handrail.worker.draft import Draft
-from handrail.worker.limiter import BREAKER_OPEN, Denied, Job, Limiter, LimitRequest
-from handrail.worker.liveness import WorkerEnvironment
+from handrail.telemetry import steps
+from handrail.util.time import Instant, Millis
+from handrail.worker.interfaces import (
+    BREAKER_OPEN,
+    Denied,
+    Drafts,
+    Handle,
+    Job,
+    LimitRequest,
+    Limits,
+    ReadCache,
+    job_returning,
+)
 
-LOOK_AGAIN_AFTER = 2_000  # When the task needs a worker that has something this one lacks.
+# How long a task is parked when it needs something that this worker lacks.
+OTHER_WORKER_DELAY: Millis = 2_000
+
+H = TypeVar("H", bound=Handle)
 
 
-class Dispatcher:
-    def __init__(self, app: AppContext) -> None:
-        self._app, self._http_client, self._limiter = app, HttpClient(), Limiter(app)
+class Dispatcher(Generic[H]):
+    """Prepares jobs for any number of tasks, and owns the connections that the jobs use."""
+
+    def __init__(
+        self,
+        *,
+        current_project: Callable[[], Project],
+        now: Callable[[], Instant],
+        limiter: Limits[H],
+        cache: ReadCache[H],
+        drafts: Drafts[H],
+        recall: Callable[[H, int], Awaitable[tuple[ev.Exchange, ...]]],
+        make_models: Callable[[Mapping[str, Model], HttpClient], Models] = Models,
+        make_executor: Callable[
+            [Project, HttpClient, Callable[[], Instant], ResourcePool], ToolExecutor
+        ] = ToolExecutor,
+    ) -> None:
+        """`recall(handle, n)` returns the last `n` exchanges of the task's conversation."""
+        self._current_project = current_project
+        self._now = now
+        self._limiter = limiter
+        self._cache = cache
+        self._drafts = drafts
+        self._recall = recall
+        self._make_models = make_models
+        self._make_executor = make_executor
+        self._http_client = HttpClient()
         self._pool = ResourcePool()
-        self._project, self._models = app.project, Models(app.project.models, self._http_client)
-        self._executors: dict[int, ToolExecutor] = {}
+        self._project = current_project()
+        self._models = make_models(self._project.models, self._http_client)
+        self._executors: dict[int, ToolExecutor] = {}  # The key is the id() of a project.
 
-    async def prepare(self, held: TaskHandle, task: TaskState, work: Work) -> Job | Wait:
-        """`task` is the state as it will be once the plan is committed."""
-        if self._project is not self._app.project:
-            self._equip(self._app.project)
-        if isinstance(work, Recall):
-            return partial(self._recall, held.ref, work.keep)
-        project = self._project.of(task.accepted.tenant)
-        if isinstance(work, AskModel):
-            lack = project.lacks(held.flow, "model", work.model)
-        else:
-            call = work.call
-            given = task.calls[call.of].arguments if call.of else call.arguments
-            lack = project.lacks(held.flow, call.role, call.tool, given)
-        tenant = self._project.tenants.get(task.accepted.tenant)
-        if tenant is None or lack:
-            reason = f"a worker that has {lack or f'tenant {task.accepted.tenant}'}"
-            return Wait(self._app.now() + LOOK_AGAIN_AFTER, reason)
-        if isinstance(work, AskModel):
-            return self._prepare_model(held, task, work, tenant)
-        job = partial(self._executor(project).invoke, held.flow, task, work.call)
-        if work.call.role == "undo":
-            return self._limiter.unless_paused(held, job, writes=True)
-        if work.call.role != "tool":
-            return job  # No quota or budget may keep an effect from being settled or undone.
-        return await self._prepare_tool(held, task, work, tenant, job)
+    async def prepare(
+        self,
+        handle: H,
+        before: TaskState,
+        plan: Plan,
+        *,
+        running: Container[str] = (),
+        may_start: bool = True,
+    ) -> tuple[Plan, dict[str, Job]]:
+        """Returns the plan to commit, and the jobs to start after the commit, by work id.
 
-    def environment(self, tenant: str) -> WorkerEnvironment:
-        return WorkerEnvironment(self._app.project.of(tenant))
+        `before` is the state that `plan` was made from. Work whose id is in `running` needs no new
+        job. Work that cannot start now is taken out of the plan, with the new work that follows it.
+        """
+        new_work = [work for work in plan.work if work.id not in running]
+        jobs: dict[str, Job] = {}
+        wait = None
+        for work in new_work if may_start else ():
+            job = await self._prepare(handle, plan.task, work)
+            if isinstance(job, Wait):
+                wait = job
+                break
+            jobs[work.id] = steps.traced(job, work, plan.task)
+        if len(jobs) == len(new_work):
+            return plan, jobs
+        postponed = [work for work in new_work if work.id not in jobs]
+        return hold_back(plan, before, postponed, wait), jobs
 
     async def close(self) -> None:
         await self._pool.close()
         await self._http_client.close()
 
-    def _equip(self, project: Project) -> None:
-        if project.models is not self._project.models:  # They stay when an admin saves a tool.
-            self._models = Models(project.models, self._http_client)
-        self._project, self._executors = project, {}
+    async def _prepare(self, handle: H, task: TaskState, work: Work) -> Job | Wait:
+        """Prepares one piece of work. `task` is the state as it will be after the commit."""
+        if (project := self._current_project()) is not self._project:
+            self._switch_to(project)
+        if isinstance(work, Recall):
+            return partial(self._recall_history, handle, work.keep)
+        tenant = project.tenants.get(task.accepted.tenant)
+        project = project.of(task.accepted.tenant)
+        if isinstance(work, AskModel):
+            missing = project.lacks(handle.flow, "model", work.model)
+        else:
+            call = work.call
+            arguments = task.calls[call.of].arguments if call.of else call.arguments
+            missing = project.lacks(handle.flow, call.role, call.tool, arguments)
+        if tenant is None or missing:
+            missing = missing or f"tenant {task.accepted.tenant}"
+            return Wait(self._now() + OTHER_WORKER_DELAY, f"a worker that has {missing}")
+        if isinstance(work, AskModel):
+            return self._prepare_model(handle, task, work, tenant)
+        job = partial(self._executor_for(project).invoke, handle.flow, task, work.call)
+        # No quota or budget may keep an effect from being undone or settled.
+        if work.call.role == "undo":
+            return self._limiter.unless_paused(handle, job, writes=True)
+        if work.call.role != "tool":
+            return job
+        return await self._prepare_tool(handle, task, work, tenant, job)
 
-    def _executor(self, project: Project) -> ToolExecutor:
-        """A tenant that has added tools has its own project, and so its own toolbox."""
+    def _switch_to(self, project: Project) -> None:
+        # When an admin saves a tool, the new project has the same models, whose clients are reused.
+        if project.models is not self._project.models:
+            self._models = self._make_models(project.models, self._http_client)
+        self._project = project
+        self._executors = {}
+
+    def _executor_for(self, project: Project) -> ToolExecutor:
+        """Returns the project's executor. A tenant that has added tools has its own project."""
         if id(project) not in self._executors:
-            executor = ToolExecutor(project, self._http_client, self._app.now, self._pool)
+            executor = self._make_executor(project, self._http_client, self._now, self._pool)
             self._executors[id(project)] = executor
         return self._executors[id(project)]
 
-    async def _recall(self, ref: str, keep: int) -> ev.Recalled:
-        return ev.Recalled(
-            await retry_while_unavailable(lambda: self._app.store.journal.recall(ref, keep))
-        )
+    async def _recall_history(self, handle: H, count: int) -> ev.Recalled:
+        return ev.Recalled(await self._recall(handle, count))
 
     def _prepare_model(
-        self, held: TaskHandle, task: TaskState, work: AskModel, tenant: Tenant
+        self, handle: H, task: TaskState, work: AskModel, tenant: Tenant
     ) -> Job | Wait:
-        models, model, flow = self._models, self._project.models[work.model], held.flow
-        question = ModelRequest(flow, task, work, self._project.of(task.accepted.tenant))
-        store_draft = partial(self._app.store.journal.draft, held.ref, held.lease or "")
+        # The job runs later, and must not see a configuration that is loaded in between.
+        flow, models = handle.flow, self._models
+        model = self._project.models[work.model]
+        model_request = ModelRequest(flow, task, work, self._project.of(task.accepted.tenant))
 
         async def ask() -> ev.AnyEvent:
-            streams = held.watch == Watch.ALL if model.stream is None else model.stream
-            # A sensitive value cannot be told from its first letters, so such a task shows none.
-            shows = streams and not task.accepted.sensitive and answer_is_output(flow, task)
-            with Draft(store_draft) as draft:
-                return await models.answer(question, draft.show if shows else None)
+            streams = self._drafts.is_watched(handle) if model.stream is None else model.stream
+            # Half of a sensitive value cannot be recognised and masked, so its task has no draft.
+            if streams and not task.accepted.sensitive and answer_is_output(flow, task):
+                with self._drafts.open(handle) as show:
+                    return await models.answer(model_request, show)
+            return await models.answer(model_request)
 
         fallback = model.fallback or getattr(flow.steps[task.visit.step], "otherwise", None)
-        demand = LimitRequest("model", work.model, model.breaker, has_fallback=bool(fallback))
+        request = LimitRequest("model", work.model, model.breaker, has_fallback=bool(fallback))
         if tenant.budgets:
-            prompt = models.prompt_tokens(question)
-            cost = model.price.of(prompt, model.max_tokens)
-            demand = replace_field(demand, tokens=prompt + model.max_tokens, cost=cost)
-        admitted = self._limiter.admit(held, tenant, work.id, demand, ask)
-        if admitted is BREAKER_OPEN and model.fallback:
-            return self._prepare_model(held, task, _asking(work, model.fallback), tenant)
-        if isinstance(admitted, Denied):
-            return _gives(ev.ModelFailed(task.next_turn, f"model {work.model}: {admitted.why}"))
-        return admitted
+            prompt_tokens = models.prompt_tokens(model_request)
+            request = dataclasses.replace(
+                request,
+                tokens=prompt_tokens + model.max_tokens,
+                cost=model.price.of(prompt_tokens, model.max_tokens),
+            )
+        admission = self._limiter.admit(handle, tenant, work.id, request, ask)
+        if admission is BREAKER_OPEN and model.fallback:
+            return self._prepare_model(handle, task, _with_model(work, model.fallback), tenant)
+        if isinstance(admission, Denied):
+            error = f"model {work.model}: {admission.reason}"
+            return job_returning(ev.ModelFailed(task.next_turn, error))
+        return admission
 
     async def _prepare_tool(
-        self, held: TaskHandle, task: TaskState, work: Invoke, tenant: Tenant, job: Job
+        self, handle: H, task: TaskState, work: Invoke, tenant: Tenant, job: Job
     ) -> Job | Wait:
-        call, tool = work.call, self._project.of(task.accepted.tenant).tools[work.call.tool]
+        call = work.call
+        tool = self._project.of(task.accepted.tenant).tools[call.tool]
         if not tenant.allows(task.accepted.role, "tools", call.tool):
-            return _refusal(call, "this tenant or role may no longer use it")
-        deadline = retries_end(held.flow, call)
-        demand = LimitRequest(
+            return _failing_job(call, "this tenant or role may no longer use it")
+        deadline = retries_end(handle.flow, call)
+        request = LimitRequest(
             "tool",
             call.tool,
             tool.breaker,
             cost=tool.cost,
             writes=call.wrote,
-            has_fallback=has_fallback(held.flow, task, call),
-            deadline=deadline if deadline and deadline > self._app.now() else None,
+            has_fallback=has_fallback(handle.flow, task, call),
+            deadline=deadline if deadline and deadline > self._now() else None,
         )
-        admit = partial(self._limiter.admit, held, tenant, work.id, job=job)
-        found: ev.CallSucceeded | Job | Wait | Denied
         if tool.cache is None or call.wrote:
-            found = admit(demand)
+            admission = self._limiter.admit(handle, tenant, work.id, request, job)
         else:
-            quota, timeout = tenant.quotas.get(call.tool), held.flow.tools[call.tool].timeout
-            read = CachedRead(self._app.store, task.accepted, call, tool.cache)
-            reserves = bool((quota and quota.concurrency) or (tool.cost and tenant.budgets))
-            found = await read.prepare(demand, admit, timeout, reserves)
-        if isinstance(found, Denied):
-            return _refusal(call, found.why)
-        return _gives(found) if isinstance(found, ev.CallSucceeded) else found
+            admit = partial(self._limiter.admit, handle, tenant, work.id, job=job)
+            admission = await self._cache.prepare(handle, tenant, tool, call, request, admit)
+        if isinstance(admission, Denied):
+            return _failing_job(call, admission.reason)
+        return admission
 
 
-def _asking(work: AskModel, model: str) -> AskModel:
+def _with_model(work: AskModel, model: str) -> AskModel:
     agent = work.agent
     intent = agent.intent and replace(agent.intent, model=model)
     return replace(work, agent=replace(agent, model=model, intent=intent))
 
 
-def _gives(outcome: ev.AnyEvent) -> Job:
-    async def job() -> ev.AnyEvent:
-        return outcome
-
-    return job
-
-
-def _refusal(call: Call, why: str) -> Job:
-    return _gives(ev.CallFailed(call.id, call.attempt, why))
+def _failing_job(call: Call, reason: str) -> Job:
+    return job_returning(ev.CallFailed(call.id, call.attempt, reason))

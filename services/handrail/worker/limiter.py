@@ -1,12 +1,15 @@
-"""Holds calls to their tenant's quotas, budgets and pauses, and to their service's breaker."""
+"""Enforces a tenant's pauses, quotas and budgets, and the breakers of its tools and models.
+
+The limiter itself does not ask Redis for permission. It adds a reservation to the task's next
+commit. If Redis refuses the reservation, the commit fails and the task is planned again, and the
+limiter then finds the refusal on the task's handle.
+"""
 
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import cache
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from handrail.config import Tenant
 from handrail.config.tenants import Budget, Quota, read_rate
@@ -14,19 +17,18 @@ from handrail.core.model import events as ev
 from handrail.core.model.commands import Wait
 from handrail.engine.context import AppContext
 from handrail.engine.task_handle import TaskHandle
-from handrail.sdk import Breaker
 from handrail.sdk.fields import millis
 from handrail.store.gates import BreakerPolicy, BudgetCharge, Gate, Reservation, Usage, pause_gate
 from handrail.telemetry import metrics
 from handrail.util.time import Instant, Millis
+from handrail.worker.interfaces import BREAKER_OPEN, Admission, Denied, Job, LimitRequest
 
 log = logging.getLogger(__name__)
 
-Job: TypeAlias = Callable[[], Awaitable[ev.AnyEvent]]
-
 _NO_QUOTA = Quota()
 _read_rate = cache(read_rate)
-_REASONS = {
+# Maps Redis's reason for refusing a reservation to the words that follow "waiting for".
+_WAIT_REASONS = {
     "rate": "the rate quota of {}",
     "concurrency": "the concurrency quota of {}",
     "breaker": "{} to recover: its breaker is open",
@@ -36,159 +38,170 @@ _REASONS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class LimitRequest:
-    kind: Literal["tool", "model"]
-    name: str
-    breaker: Breaker
-    tokens: int = 0  # At most.
-    cost: float = 0
-    writes: bool = False
-    has_fallback: bool = False
-    deadline: Instant | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Denied:
-    why: str
-
-
-BREAKER_OPEN = Denied("its breaker is open")
-
-
 class Limiter:
+    """Implements `Limits` with the gates in Redis, which the whole fleet shares."""
+
     def __init__(self, app: AppContext) -> None:
-        self._app, self._gates = app, app.store.gates
+        self._app = app
+        self._gates = app.store.gates
         self._settling: set[asyncio.Task[None]] = set()
-        # Calls that began before a failure must count too, or a breaker would see only failures.
+        # The gates at which this worker has seen a failure. Calls that began before the failure
+        # report their outcomes too, or the breaker would count only the failures.
         self._degraded_gates: set[str] = set()
 
     def admit(
-        self, task: TaskHandle, tenant: Tenant, work: str, demand: LimitRequest, job: Job
-    ) -> Job | Wait | Denied:
-        """The job, to start once the next commit has reserved for it; or what to wait for, or why
-        it will not run, if the last one could not."""
-        if demand.writes or demand.kind == "model":
-            if isinstance(allowed := self.unless_paused(task, job, demand.writes), Wait):
+        self, handle: TaskHandle, tenant: Tenant, work_id: str, request: LimitRequest, job: Job
+    ) -> Admission:
+        """Adds any reservation that the job needs to the next commit, and returns the job.
+
+        Returns a Wait or a Denied instead if the task is paused, or if Redis has just refused the
+        same reservation.
+        """
+        if request.writes or request.kind == "model":
+            if isinstance(allowed := self.unless_paused(handle, job, request.writes), Wait):
                 return allowed
             job = allowed
-        name = f"{task.state.accepted.tenant}:{demand.kind}:{demand.name}"
-        # With no limit to keep and no failure to count, a call costs Redis nothing.
-        degraded_gates = name in self._degraded_gates or name.encode() in task.degraded_gates
-        if gated := bool(degraded_gates or tenant.budgets or demand.name in tenant.quotas):
-            for refused in task.refusals:
-                if (refused.asked.work, refused.asked.gate.gate) == (work, name):
-                    metrics.THROTTLED.labels(refused.why.replace(" ", "_")).inc()
-                    return _turned_back(refused.why, refused.until, name, demand)
-            task.reservations.append(
-                Reservation(work, _gate(name, tenant, demand), demand.deadline)
+        gate = f"{handle.state.accepted.tenant}:{request.kind}:{request.name}"
+        was_degraded = gate in self._degraded_gates or gate.encode() in handle.degraded_gates
+        # With no limit to enforce and no failure to count, a call costs Redis nothing.
+        reserves = bool(was_degraded or tenant.budgets or request.name in tenant.quotas)
+        if reserves:
+            for refusal in handle.refusals:
+                if (refusal.asked.work, refusal.asked.gate.gate) == (work_id, gate):
+                    metrics.THROTTLED.labels(refusal.why.replace(" ", "_")).inc()
+                    return _wait_or_deny(refusal.why, refusal.until, gate, request)
+            handle.reservations.append(
+                Reservation(work_id, _gate_limits(gate, tenant, request), request.deadline)
             )
 
-        async def settled() -> ev.AnyEvent:
-            sent = self._app.now() if gated else 0
+        async def run_and_settle() -> ev.AnyEvent:
+            sent_at = self._app.now() if reserves else 0
             try:
                 outcome = await job()
             except asyncio.CancelledError:
-                if gated:
-                    settling = asyncio.create_task(self._settle(task, work, name, demand, sent))
-                    self._settling.add(settling)
+                if reserves:
+                    settle = self._settle(handle, work_id, gate, request, sent_at)
+                    self._settling.add(settling := asyncio.create_task(settle))
                     settling.add_done_callback(self._settling.discard)
                 raise
-            served = outcome.model if isinstance(outcome, ev.ModelReplied) else demand.name
+            served_by = outcome.model if isinstance(outcome, ev.ModelReplied) else request.name
             self._app.usage_stats.spent(
-                task.state.accepted.tenant, demand.kind, served, *_used(demand, outcome)
+                handle.state.accepted.tenant, request.kind, served_by, *_usage(request, outcome)
             )
-            if _failed(demand, outcome):
-                self._degraded_gates.add(name)
-            if degraded_gates or tenant.budgets or name in self._degraded_gates:
-                await self._settle(task, work, name, demand, sent, outcome)
-            elif gated:  # With nothing to charge or count, the outcome's commit does the rest.
-                task.ended[work] = self._app.now() - sent
+            if _service_failed(request, outcome):
+                self._degraded_gates.add(gate)
+            if was_degraded or tenant.budgets or gate in self._degraded_gates:
+                await self._settle(handle, work_id, gate, request, sent_at, outcome)
+            elif reserves:
+                # There is nothing to charge or count, so the next commit releases the reservation.
+                handle.ended[work_id] = self._app.now() - sent_at
             return outcome
 
-        return settled
+        return run_and_settle
 
-    def unless_paused(self, task: TaskHandle, job: Job, writes: bool) -> Job | Wait:
-        """For a write or a model call."""
-        if wait := _pause(task):
+    def unless_paused(self, handle: TaskHandle, job: Job, writes: bool) -> Job | Wait:
+        """Returns the job of a write or a model request, or a Wait if the task is paused."""
+        if wait := _wait_for_resume(handle):
             return wait
 
-        async def checked() -> ev.AnyEvent:
-            # The commit that came between may have been the first to tell of a pause.
-            if not _pause(task):
+        async def run_unless_paused() -> ev.AnyEvent:
+            # The worker may have learned of a pause only from the commit that preceded this job.
+            if not _wait_for_resume(handle):
                 return await job()
-            why, write = "it was paused before it was sent", task.state.unsettled_write
-            if writes and write:
-                return ev.CallFailed(write.id, write.attempt, why, retryable=True, charged=False)
-            return ev.ModelFailed(task.state.next_turn, why, retryable=True, charged=False)
+            error = "it was paused before it was sent"
+            if writes and (write := handle.state.unsettled_write):
+                return ev.CallFailed(write.id, write.attempt, error, retryable=True, charged=False)
+            return ev.ModelFailed(handle.state.next_turn, error, retryable=True, charged=False)
 
-        return checked
+        return run_unless_paused
 
     async def _settle(
         self,
-        task: TaskHandle,
-        work: str,
+        handle: TaskHandle,
+        work_id: str,
         gate: str,
-        demand: LimitRequest,
-        sent: Instant,
+        request: LimitRequest,
+        sent_at: Instant,
         outcome: ev.AnyEvent | None = None,
     ) -> None:
-        breaker = demand.breaker
-        breaker_policy = BreakerPolicy(
-            math.floor(breaker.above * breaker.last + 1e-9), breaker.last, millis(breaker.pause)
+        """Releases the reservation, charges the budgets and reports the outcome to the breaker.
+
+        `outcome` is None if the call was cancelled.
+        """
+        breaker = request.breaker
+        # The 1e-9 corrects for floating point, in which 0.29 * 100 is just under 29.
+        tolerated_failures = math.floor(breaker.above * breaker.last + 1e-9)
+        policy = BreakerPolicy(tolerated_failures, breaker.last, millis(breaker.pause))
+        usage = Usage(self._app.now() - sent_at, *_usage(request, outcome))
+        failed = _service_failed(request, outcome)
+        settlement = await self._gates.settle(
+            handle.ref, handle.lease or "", work_id, gate, usage, failed, policy
         )
-        used = Usage(self._app.now() - sent, *_used(demand, outcome))
-        settled = await self._gates.settle(
-            task.ref, task.lease or "", work, gate, used, _failed(demand, outcome), breaker_policy
-        )
-        (self._degraded_gates.add if settled.degraded_gates else self._degraded_gates.discard)(gate)
-        self._app.publisher.announce_runnable(settled.runnable)
-        about = {"tenant": task.state.accepted.tenant}
-        if settled.opened:
+        if settlement.degraded_gates:
+            self._degraded_gates.add(gate)
+        else:
+            self._degraded_gates.discard(gate)
+        self._app.publisher.announce_runnable(settlement.runnable)
+        extra = {"tenant": handle.state.accepted.tenant}
+        if settlement.opened:
             metrics.BREAKERS_OPENED.inc()
             log.warning(
-                "the breaker of %s is open", demand.name, extra=about | {"event": "breaker_opened"}
+                "the breaker of %s is open", request.name, extra=extra | {"event": "breaker_opened"}
             )
-        for unit in (unit.decode() for unit in settled.spent):
+        for unit in (unit.decode() for unit in settlement.spent):
             metrics.BUDGETS_SPENT.labels(unit).inc()
-            log.warning("a budget of %s is spent", unit, extra=about | {"event": "budget_spent"})
+            log.warning("a budget of %s is spent", unit, extra=extra | {"event": "budget_spent"})
 
 
-def _pause(task: TaskHandle) -> Wait | None:
-    accepted = task.state.accepted
-    for agent in (None, accepted.agent) if task.degraded_gates else ():
-        if (gate := pause_gate(accepted.tenant, agent)).encode() in task.degraded_gates:
+def _wait_for_resume(handle: TaskHandle) -> Wait | None:
+    """Returns a Wait if the task's tenant or agent is paused. A pause counts as a degraded gate."""
+    if not handle.degraded_gates:
+        return None
+    accepted = handle.state.accepted
+    for agent in (None, accepted.agent):
+        gate = pause_gate(accepted.tenant, agent)
+        if gate.encode() in handle.degraded_gates:
             return Wait(None, f"{agent or 'its tenant'} to be resumed", gate)
     return None
 
 
-def _gate(name: str, tenant: Tenant, demand: LimitRequest) -> Gate:
-    quota = tenant.quotas.get(demand.name, _NO_QUOTA)
+def _gate_limits(gate: str, tenant: Tenant, request: LimitRequest) -> Gate:
+    """Returns the quota and the budgets that Redis must check for one call."""
+    quota = tenant.quotas.get(request.name, _NO_QUOTA)
     rate, window = _read_rate(quota.rate) if quota.rate else (None, None)
-    shares = (_share(name.partition(":")[0], budget, demand) for budget in tenant.budgets)
-    budgets = tuple(share for share in shares if share.amount or share.on_spent)
+    tenant_name = gate.partition(":")[0]
+    charges = (_budget_charge(tenant_name, budget, request) for budget in tenant.budgets)
     return Gate(
-        gate=name,
+        gate=gate,
         rate=rate,
         window=window,
-        transit=window and _transit(window),
+        transit=window and _max_transit(window),
         slots=quota.concurrency,
-        budgets=budgets,
+        budgets=tuple(charge for charge in charges if charge.amount or charge.on_spent),
     )
 
 
-def _transit(window: Millis) -> Millis:
-    """Covers a busy worker and a new connection. Only calls that take as long pay for it."""
+def _max_transit(window: Millis) -> Millis:
+    """Returns how long a call is assumed to take, at most, to reach a rate-limited service.
+
+    The time allows for a busy worker and a new connection. A call that is answered sooner counts
+    against the rate from the time of its reply, so fast calls lose nothing to the allowance.
+    """
     return min(window // 4, 500)
 
 
-def _share(tenant: str, budget: Budget, demand: LimitRequest) -> BudgetCharge:
-    unit: Literal["tokens", "cost"] = "tokens" if budget.tokens else "cost"
-    limit, window = budget.tokens or _millionths(budget.cost or 0), millis(budget.per)
-    amount = demand.tokens if budget.tokens else _millionths(demand.cost)
+def _budget_charge(tenant: str, budget: Budget, request: LimitRequest) -> BudgetCharge:
+    unit: Literal["tokens", "cost"]
+    if budget.tokens:
+        unit, limit, amount = "tokens", budget.tokens, request.tokens
+    else:
+        unit, limit, amount = "cost", _millionths(budget.cost or 0), _millionths(request.cost)
+    # Once it is spent, a `read_only` budget stops writes. Others stop the calls that draw on them.
+    is_enforced = request.writes if budget.on_spent == "read_only" else amount > 0
     on_spent: Literal["wait", "refuse"] | None = None
-    if demand.writes if budget.on_spent == "read_only" else amount:
+    if is_enforced:
         on_spent = "wait" if budget.on_spent == "wait" else "refuse"
+    window = millis(budget.per)
     return BudgetCharge(
         name=f"{tenant}:{unit}:{window}",
         unit=unit,
@@ -199,33 +212,41 @@ def _share(tenant: str, budget: Budget, demand: LimitRequest) -> BudgetCharge:
     )
 
 
-def _turned_back(why: str, until: int | None, gate: str, demand: LimitRequest) -> Wait | Denied:
-    if why.startswith("refuse"):
-        return Denied(f"the tenant's budget of {why.split()[1]} is spent")
-    if why == "breaker" and demand.has_fallback:
+def _wait_or_deny(
+    reason: str, until: Instant | None, gate: str, request: LimitRequest
+) -> Wait | Denied:
+    """Returns what a call does when Redis has refused its reservation for `reason`."""
+    if reason.startswith("refuse"):  # The reason is "refuse tokens" or "refuse cost".
+        return Denied(f"the tenant's budget of {reason.split()[1]} is spent")
+    if reason == "breaker" and request.has_fallback:
         return BREAKER_OPEN
-    return Wait(until, _REASONS.get(why, "its turn at {}").format(demand.name), gate)
+    return Wait(until, _WAIT_REASONS.get(reason, "its turn at {}").format(request.name), gate)
 
 
-def _failed(demand: LimitRequest, outcome: ev.AnyEvent | None) -> bool | None:
-    """Whether the service failed. Refusing a bad request is no failure, and overload is a wait."""
+def _service_failed(request: LimitRequest, outcome: ev.AnyEvent | None) -> bool | None:
+    """Returns whether the breaker counts the outcome as a failure, or None if it does not count.
+
+    A service that refuses a bad request has not failed. A model's request to wait does not count.
+    """
     match outcome:
         case ev.CallFailed() | ev.ModelFailed():
             return outcome.retryable if outcome.charged else None
         case None | ev.Condensed():
             return None
         case ev.ModelReplied():
-            return outcome.model != demand.name  # Its fallback had to answer.
+            return outcome.model != request.name  # The model failed if its fallback answered.
     return isinstance(outcome, ev.CallUnknown)
 
 
-def _used(demand: LimitRequest, outcome: ev.AnyEvent | None) -> tuple[int, int]:
+def _usage(request: LimitRequest, outcome: ev.AnyEvent | None) -> tuple[int, int]:
+    """Returns the tokens that a call used, and its cost in millionths."""
     match outcome:
         case None | ev.CallFailed() | ev.ModelFailed() | ev.Condensed():
             return 0, 0
         case ev.ModelReplied() if outcome.prompt_tokens:
             return outcome.prompt_tokens + outcome.completion_tokens, _millionths(outcome.cost)
-    return demand.tokens, _millionths(demand.cost)  # Not measured, so the whole reservation.
+    # Nothing was measured, so the whole reservation is charged.
+    return request.tokens, _millionths(request.cost)
 
 
 def _millionths(cost: float) -> int:

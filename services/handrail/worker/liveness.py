@@ -7,13 +7,17 @@ from handrail.executor.processes import has_ended, this_process
 
 
 class WorkerEnvironment(ProjectEnvironment):
+    """Adds knowledge of this machine's processes to what the engine can ask about a project."""
+
     def process(self, tool: Tool) -> str | None:
-        present = self.project.tools.get(tool.name)
-        if present is None or present.function is None:
+        """Returns the name of the process that will run a Python tool, for its start record."""
+        current = self.project.tools.get(tool.name)
+        if current is None or current.function is None:
             return None
-        return "isolated" if present.isolated else this_process()
+        return "isolated" if current.isolated else this_process()
 
     def has_stopped(self, tool: Tool, call: Call) -> bool:
+        """Returns True if a lost worker's write is sure not to run on past its timeout."""
         process = call.started.process if call.started else None
         if process is None:
             return super().has_stopped(tool, call)

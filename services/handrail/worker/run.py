@@ -1,10 +1,10 @@
-"""One task's stay on a worker: decide, commit, perform, until it ends, parks or is lost."""
+"""Runs one claimed task: decides, commits and performs until it ends, parks or loses its lease."""
 
 import asyncio
 import logging
 from contextlib import suppress
 
-from handrail.core.decide import Plan, advance, give_up, hold_back, recover
+from handrail.core.decide import Plan, advance, give_up, recover
 from handrail.core.fold import apply_all
 from handrail.core.model import events as ev
 from handrail.core.model.commands import Invoke, Wait, Work
@@ -12,180 +12,222 @@ from handrail.engine.context import AppContext
 from handrail.engine.task_handle import LeaseLost, TaskHandle
 from handrail.store import Claim, NewerFormat, retry_while_unavailable
 from handrail.store.journal import Move, decode
-from handrail.telemetry import metrics, milestones, spans, steps
-from handrail.worker.dispatcher import LOOK_AGAIN_AFTER, Dispatcher
-from handrail.worker.limiter import Job
+from handrail.telemetry import metrics, milestones, spans
+from handrail.util.time import Millis
+from handrail.worker.dispatcher import OTHER_WORKER_DELAY, Dispatcher
+from handrail.worker.interfaces import Job
+from handrail.worker.liveness import WorkerEnvironment
 
 log = logging.getLogger(__name__)
 
-FATAL_LAPSES = 5
-RETRY_BROKEN_AFTER = 30_000
+# A task fails once its lease has expired this many times with no progress in between.
+MAX_EXPIRED_LEASES = 5
+# How long a task is parked after an exception in Handrail's own code.
+RETRY_BROKEN_AFTER: Millis = 30_000
 
 
 class TaskRun:
-    def __init__(self, app: AppContext, dispatcher: Dispatcher, claim: Claim) -> None:
-        self._app, self._dispatcher = app, dispatcher
-        self.claim, self.suspect = claim, claim.suspect
-        self.version = len(claim.entries)
-        self._busy: dict[str, tuple[Work, asyncio.Task[None]]] = {}
-        self._outcomes: list[ev.AnyEvent] = []
-        self._fault: Exception | None = None
-        self._news = asyncio.Event()
-        self._behind = self._leaving = self._hurried = self._progressed = False
+    """Drives one task for as long as this worker holds its lease."""
+
+    def __init__(self, app: AppContext, dispatcher: Dispatcher[TaskHandle], claim: Claim) -> None:
+        self._app = app
+        self._dispatcher = dispatcher
+        self.claim = claim
+        self.suspect = claim.suspect  # The task stops being a suspect when it commits progress.
+        self.version = len(claim.entries)  # The journal's version when this run last committed.
+        # Jobs by work id. A job stays here after it ends, until the plan no longer has its work.
+        self._jobs: dict[str, tuple[Work, asyncio.Task[None]]] = {}
+        self._outcomes: list[ev.AnyEvent] = []  # The outcomes that are not yet committed.
+        self._job_error: Exception | None = None
+        self._changed = asyncio.Event()  # Setting this event makes the loop decide again.
+        self._may_be_stale = False  # The journal or the lease may have changed in Redis.
+        self._progressed = False  # The next commit resets the task's count of expired leases.
+        self._leaving = False
+        self._hurried = False
 
     @property
     def is_writing(self) -> bool:
-        jobs = self._busy.values()
-        return any(isinstance(w, Invoke) and w.call.wrote and not job.done() for w, job in jobs)
+        return any(_is_write(work) and not job.done() for work, job in self._jobs.values())
 
     def nudge(self) -> None:
-        """Someone else has written to the journal, or taken the lease."""
-        self._behind = True
-        self._news.set()
+        """Makes the run check Redis, where someone may have added events or taken the lease."""
+        self._may_be_stale = True
+        self._changed.set()
 
     def leave(self, *, hurry: bool) -> None:
-        """Start nothing new. In a hurry, wait for nothing but a write."""
-        self._leaving, self._hurried = True, hurry
-        self._news.set()
+        """Makes the run start no new job, and hand the task back when its jobs have ended.
+
+        With `hurry`, every job that is not a write is cancelled.
+        """
+        self._leaving = True
+        self._hurried = hurry
+        self._changed.set()
 
     async def run(self) -> None:
-        claim, task = self.claim, None
+        claim = self.claim
+        handle = None
         try:
-            tail = decode(claim.ref, 0, claim.entries)
-            task = await retry_while_unavailable(
-                lambda: TaskHandle.of(self._app, tail, claim.lease)
+            journal = decode(claim.ref, 0, claim.entries)
+            handle = await retry_while_unavailable(
+                lambda: TaskHandle.of(self._app, journal, claim.lease)
             )
-            spans.work_for(task.state.accepted)
-            milestones.claimed(task.state, tail.events[-1].at, claim.lapses)
-            task.watch, task.degraded_gates = claim.watch, claim.degraded_gates
-            await self._drive(task)
+            spans.work_for(handle.state.accepted)
+            milestones.claimed(handle.state, journal.events[-1].at, claim.lapses)
+            handle.watch = claim.watch
+            handle.degraded_gates = claim.degraded_gates
+            await self._drive(handle)
         except LeaseLost:
             metrics.LEASES_LOST.inc()
-            await self._report_late()
+            await self._record_late_writes()
         except NewerFormat as error:
             log.warning("left for a newer worker: %s", error, extra={"event": "newer_format"})
-            await self._app.store.schedule.put_back(claim, LOOK_AGAIN_AFTER)
+            await self._app.store.schedule.put_back(claim, OTHER_WORKER_DELAY)
         except Exception as error:
-            log.exception("a task broke its run", extra={"event": "run_broke", "task": claim.ref})
-            with suppress(Exception):  # If this fails too, the lease lapses.
-                await self._set_aside(task, error)
+            log.exception(
+                "an error in Handrail itself interrupted a task, which will be retried",
+                extra={"event": "run_broke", "task": claim.ref},
+            )
+            with suppress(Exception):  # If parking fails too, the lease expires.
+                await self._park_after_error(handle, error)
         finally:
             self._cancel_all_but_writes()
 
-    async def _drive(self, task: TaskHandle) -> None:
-        environment = self._dispatcher.environment(task.state.accepted.tenant)
-        self._outcomes += recover(task.flow, task.state, self._app.now(), environment)
-        if self.claim.lapses >= FATAL_LAPSES:
-            self._outcomes += give_up(task.flow, task.state, self._app.now())
+    async def _drive(self, handle: TaskHandle) -> None:
+        tenant = handle.state.accepted.tenant
+        environment = WorkerEnvironment(self._app.project.of(tenant))
+        self._outcomes += recover(handle.flow, handle.state, self._app.now(), environment)
+        if self.claim.lapses >= MAX_EXPIRED_LEASES:
+            self._outcomes += give_up(handle.flow, handle.state, self._app.now())
             self._progressed = True
         while True:
-            if self._fault:
-                raise self._fault
-            self._news.clear()
-            behind, self._behind = self._behind, False
+            if self._job_error:
+                raise self._job_error
+            self._changed.clear()
+            may_be_stale, self._may_be_stale = self._may_be_stale, False
             if self._hurried:
                 self._cancel_all_but_writes()
-            await task.follow_configuration()
-            outcomes, progress, self._progressed = self._outcomes[:], self._progressed, False
-            plan, jobs = await self._plan(task, outcomes)
+            await handle.follow_configuration()
+            # Jobs may end during the awaits below. Their outcomes wait for the following commit.
+            outcomes = self._outcomes[:]
+            progressed, self._progressed = self._progressed, False
+
+            state = apply_all(handle.state, outcomes)
+            environment = WorkerEnvironment(self._app.project.of(tenant))
+            plan = advance(handle.flow, state, self._app.now(), environment)
+            plan, jobs = await self._dispatcher.prepare(
+                handle, state, plan, running=self._jobs, may_start=not self._leaving
+            )
+
             events = [*outcomes, *plan.events]
-            commits = events or task.reservations or behind or not plan.work
-            if commits and not await _commit(task, events, plan, progress):
-                self._progressed |= progress
-                self._behind |= behind
-                continue  # Outcomes are kept, and decisions are made again.
+            needs_commit = events or handle.reservations or may_be_stale or not plan.work
+            if needs_commit and not await _commit(handle, events, plan, progressed):
+                # Someone else's events came first, or a reservation was refused. The outcomes
+                # are kept, and the decisions are made again.
+                self._progressed |= progressed
+                self._may_be_stale |= may_be_stale
+                continue
             del self._outcomes[: len(outcomes)]
-            task.refusals.clear()
-            self.version, self.suspect = task.version, self.suspect and not progress
+            handle.refusals.clear()
+            self.version = handle.version
+            self.suspect = self.suspect and not progressed
             if not plan.work:
                 return
-            self._match(plan.work, jobs)
-            await self._wait_for_news(plan.wait)
+            self._sync_jobs(plan.work, jobs)
+            await self._wait_for_change(plan.wait)
 
-    async def _plan(
-        self, task: TaskHandle, outcomes: list[ev.AnyEvent]
-    ) -> tuple[Plan, dict[str, Job]]:
-        """What to commit, and the jobs to start once that is done."""
-        state = apply_all(task.state, outcomes)
-        environment = self._dispatcher.environment(state.accepted.tenant)
-        plan = advance(task.flow, state, self._app.now(), environment)
-        new, jobs, wait = [work for work in plan.work if work.id not in self._busy], {}, None
-        for work in () if self._leaving else new:
-            job = await self._dispatcher.prepare(task, plan.task, work)
-            if isinstance(job, Wait):
-                wait = job
-                break
-            jobs[work.id] = steps.traced(job, work, plan.task)
-        if len(jobs) == len(new):
-            return plan, jobs
-        return hold_back(plan, state, [work for work in new if work.id not in jobs], wait), jobs
-
-    def _match(self, wanted: list[Work], jobs: dict[str, Job]) -> None:
-        """Start what is new, and cancel what is no longer wanted."""
-        for name in self._busy.keys() - {work.id for work in wanted}:
-            self._busy.pop(name)[1].cancel()
+    def _sync_jobs(self, wanted: list[Work], new_jobs: dict[str, Job]) -> None:
+        """Starts the new jobs, and cancels those whose work is no longer wanted."""
+        for work_id in self._jobs.keys() - {work.id for work in wanted}:
+            _, job = self._jobs.pop(work_id)
+            job.cancel()
         for work in wanted:
-            if work.id in jobs:
-                self._busy[work.id] = work, asyncio.create_task(self._perform(work, jobs[work.id]))
+            if work.id in new_jobs:
+                job = asyncio.create_task(self._perform(work, new_jobs[work.id]))
+                self._jobs[work.id] = work, job
 
     async def _perform(self, work: Work, job: Job) -> None:
         try:
             outcome = await job()
         except Exception as error:
-            self._fault = error
-            self._news.set()
+            self._job_error = error
+            self._changed.set()
             return
         self._outcomes.append(ev.stamp(outcome, self._app.now()))
-        # These succeed between the attempts of a write that kills each worker that tries it.
+        # Guards and reconciles are not progress. They succeed between the attempts of a write that
+        # kills every worker, and counting them would let that write be retried for ever.
         self._progressed |= not (
             isinstance(work, Invoke) and work.call.role in ("guard", "reconcile")
         )
-        self._news.set()
+        self._changed.set()
 
-    async def _wait_for_news(self, wait: Wait | None) -> None:
+    async def _wait_for_change(self, wait: Wait | None) -> None:
+        """Waits until a job ends, the run is nudged or told to leave, or the wait's time comes."""
+        # A wait at a gate gets no timer, because its time is only a forecast.
         if wait is None or wait.until is None or wait.line:
-            await self._news.wait()
+            await self._changed.wait()
             return
         delay = (wait.until - self._app.now()) / 1000
-        timer = asyncio.get_running_loop().call_later(delay, self._news.set)
-        await self._news.wait()
+        timer = asyncio.get_running_loop().call_later(delay, self._changed.set)
+        await self._changed.wait()
         timer.cancel()
 
     def _cancel_all_but_writes(self) -> None:
-        for name, (work, attempt) in list(self._busy.items()):
-            if not (isinstance(work, Invoke) and work.call.wrote):
-                attempt.cancel()
-                del self._busy[name]
+        for work_id, (work, job) in list(self._jobs.items()):
+            if not _is_write(work):
+                job.cancel()
+                del self._jobs[work_id]
 
-    async def _set_aside(self, task: TaskHandle | None, error: Exception) -> None:
-        """Let a task that met a fault in Handrail itself wait, without blaming it for a crash."""
-        await self._report_late()
-        if task is None:
+    async def _park_after_error(self, handle: TaskHandle | None, error: Exception) -> None:
+        """Parks a task after an error in Handrail itself, so that it does not become a suspect."""
+        await self._record_late_writes()
+        if handle is None:
             await self._app.store.schedule.put_back(self.claim, RETRY_BROKEN_AFTER)
             return
         reason = f"a retry after {type(error).__name__} in Handrail itself; see the worker's log"
-        wait, task.reservations = Wait(self._app.now() + RETRY_BROKEN_AFTER, reason), []
-        while not await task.commit([], "park", wait=wait):
+        wait = Wait(self._app.now() + RETRY_BROKEN_AFTER, reason)
+        handle.reservations = []
+        while not await handle.commit([], "park", wait=wait):
             pass
 
-    async def _report_late(self) -> None:
-        """The new owner cannot know how a write ended, so that is recorded even without a lease."""
+    async def _record_late_writes(self) -> None:
+        """Waits for the writes in flight, and commits their outcomes without using the lease.
+
+        The task's next owner has no other way to learn how those writes ended.
+        """
         self._cancel_all_but_writes()
-        await asyncio.gather(*(attempt for _, attempt in self._busy.values()))
-        writes = {work.call.id for work, _ in self._busy.values() if isinstance(work, Invoke)}
-        known = (ev.CallSucceeded, ev.CallFailed)
-        late = [e for e in self._outcomes if isinstance(e, known) and e.call in writes]
+        await asyncio.gather(*(job for _, job in self._jobs.values()))
+        writes = {work.call.id for work, _ in self._jobs.values() if isinstance(work, Invoke)}
+        late_outcomes = [
+            outcome
+            for outcome in self._outcomes
+            if isinstance(outcome, ev.CallSucceeded | ev.CallFailed) and outcome.call in writes
+        ]
 
         async def record() -> None:
-            task = await TaskHandle.read(self._app, self.claim.ref)
-            while not await task.commit(late, "wake"):
+            handle = await TaskHandle.read(self._app, self.claim.ref)
+            while not await handle.commit(late_outcomes, "wake"):
                 pass
 
-        if late:
+        if late_outcomes:
             await retry_while_unavailable(record)
 
 
-async def _commit(task: TaskHandle, events: list[ev.AnyEvent], plan: Plan, progress: bool) -> bool:
-    wait = None if plan.work else plan.wait
-    move: Move = "stay" if plan.work else "park" if wait else "wake"
-    return await task.commit(events, move, after=plan.task, wait=wait, progress=progress)
+def _is_write(work: Work) -> bool:
+    return isinstance(work, Invoke) and work.call.wrote
+
+
+async def _commit(
+    handle: TaskHandle, events: list[ev.AnyEvent], plan: Plan, progressed: bool
+) -> bool:
+    """Commits the events, and gives up the lease unless the plan has work.
+
+    Returns False if the task must be planned again.
+    """
+    move: Move
+    if plan.work:
+        move, wait = "stay", None
+    elif plan.wait:
+        move, wait = "park", plan.wait
+    else:  # The task has ended, or this run is leaving it to another worker.
+        move, wait = "wake", None
+    return await handle.commit(events, move, after=plan.task, wait=wait, progress=progressed)

@@ -1,4 +1,4 @@
-"""Keeps a worker's slots full and its leases alive."""
+"""Runs the worker service, which keeps its slots full and renews its leases."""
 
 import asyncio
 import logging
@@ -12,35 +12,48 @@ from typing import NoReturn
 
 from handrail.api.overview import WorkerView
 from handrail.bus import WakeupListener
+from handrail.core.model.events import Exchange
 from handrail.engine.context import AppContext
+from handrail.engine.task_handle import TaskHandle
 from handrail.service.lifecycle import BackgroundTask, Service
-from handrail.store import Claim, StoreUnavailable
+from handrail.store import Claim, StoreUnavailable, retry_while_unavailable
 from handrail.telemetry import metrics
 from handrail.util.time import Millis
+from handrail.worker.cache import RedisReadCache
 from handrail.worker.dispatcher import Dispatcher
+from handrail.worker.draft import RedisDrafts
+from handrail.worker.limiter import Limiter
 from handrail.worker.run import TaskRun
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY = 1.0  # Without a turn, so that a lost message costs only a delay.
+# The worker also looks for tasks without a wakeup, so that a lost wakeup causes only a delay.
+POLL_INTERVAL_SECONDS = 1.0
 CLAIM_BATCH = 100
-WAIT_FOR_REDIS = 10.0  # Seconds, to hand tasks back when stopping.
+# How many seconds a stopping worker waits for Redis to take its tasks back.
+WAIT_FOR_REDIS = 10.0
 RELEASE = version("handrail")
 
 
 class Worker(Service):
+    """Claims up to `concurrency` tasks at a time, and runs each in a `TaskRun`."""
+
     def __init__(self, app: AppContext, concurrency: int, grace: float) -> None:
-        self.app, self._concurrency, self._grace = app, concurrency, grace
-        self._dispatcher = Dispatcher(app)
+        """`grace` is how many seconds a stopping worker lets reads and model requests go on."""
+        self.app = app
+        self._concurrency = concurrency
+        self._grace = grace
+        self._dispatcher = _make_dispatcher(app)
         self._listener = WakeupListener(app.broker, self._on_wakeup)
-        self._runs: dict[TaskRun, asyncio.Task[None]] = {}  # The semaphore: one slot each.
+        self._runs: dict[TaskRun, asyncio.Task[None]] = {}  # Each run takes one slot.
         self._by_ref: dict[str, TaskRun] = {}
-        self._turns = 0
-        self._backlog = True  # Redis may hold tasks that no turn will announce.
+        self._announced = 0  # How many tasks the wakeups have announced that are not yet claimed.
+        self._backlog = True  # Redis may hold runnable tasks that no wakeup will announce.
         self._draining = False
-        self._wanted = asyncio.Event()
+        self._should_claim = asyncio.Event()
         self._claiming = asyncio.Lock()
-        self._id, self._started_at = secrets.token_hex(8), datetime.now(UTC)
+        self._id = secrets.token_hex(8)
+        self._started_at = datetime.now(UTC)
         metrics.RUNNING.set_function(lambda: len(self._runs))
 
     def background_tasks(self) -> list[BackgroundTask]:
@@ -49,17 +62,18 @@ class Worker(Service):
             self._listener.sync_subscription(),
             self.app.store.redis.listen("nudges", self._on_nudge, self._nudge_all),
             self._claim_forever(),
-            self._look_regularly(),
+            self._poll_forever(),
             self._renew_forever(),
-            self._beat_forever(),
+            self._send_heartbeats(),
         ]
 
     def is_consuming(self) -> bool:
         return self._listener.up.is_set()
 
     async def drain(self) -> None:
+        """Stops claiming, and hands every task back. Writes in flight are always waited for."""
         self._draining = True
-        self._wanted.set()
+        self._should_claim.set()
         async with self._claiming:  # A claim under way brings tasks that must be handed back too.
             pass
         await self._let_runs_leave(self._grace, hurry=False)
@@ -67,7 +81,7 @@ class Worker(Service):
             was_writing = any(run.is_writing for run in self._runs)
             await self._let_runs_leave(WAIT_FOR_REDIS, hurry=True)
             if self._runs and not (was_writing or self.app.store.redis.healthy):
-                text = "Redis is away, so %d tasks are left until their leases lapse"
+                text = "Redis is unavailable, so %d tasks are left until their leases expire"
                 log.warning(text, len(self._runs), extra={"event": "tasks_abandoned"})
                 for task in self._runs.values():
                     task.cancel()
@@ -80,17 +94,17 @@ class Worker(Service):
             await asyncio.wait(self._runs.values(), timeout=seconds)
 
     async def close(self) -> None:
-        await self._beat(0)
+        await self._send_heartbeat(0)  # This takes the worker off the fleet's list.
         await self._dispatcher.close()
         await super().close()
 
     @property
-    def _free(self) -> int:
+    def _free_slots(self) -> int:
         return 0 if self._draining else self._concurrency - len(self._runs)
 
     def _on_wakeup(self, count: int) -> None:
-        self._turns += count
-        self._wanted.set()
+        self._announced += count
+        self._should_claim.set()
 
     def _on_nudge(self, ref: bytes) -> None:
         if run := self._by_ref.get(ref.decode()):
@@ -100,40 +114,49 @@ class Worker(Service):
         for run in self._runs:
             run.nudge()
 
-    async def _look_regularly(self) -> NoReturn:
+    async def _poll_forever(self) -> NoReturn:
         while True:
             self._backlog = True
-            self._wanted.set()
-            await asyncio.sleep(LOOK_EVERY)
+            self._should_claim.set()
+            await asyncio.sleep(POLL_INTERVAL_SECONDS)
 
     async def _claim_forever(self) -> NoReturn:
         while True:
-            await self._wanted.wait()
-            self._wanted.clear()
+            await self._should_claim.wait()
+            self._should_claim.clear()
             with suppress(StoreUnavailable):
                 async with self._claiming:
                     await self._fill_slots()
-            if not self._free:
-                # Turns that came too late for this worker are another's.
+            if not self._free_slots:
+                # This worker is full, so it passes its unused wakeups on to the others.
                 self._listener.listen(False)
-                self.app.publisher.announce_runnable(self._turns)
-                self._turns, self._backlog = 0, True
+                self.app.publisher.announce_runnable(self._announced)
+                self._announced = 0
+                self._backlog = True
             elif not self._backlog:
                 self._listener.listen(True)
 
     async def _fill_slots(self) -> None:
-        while count := min(self._free, CLAIM_BATCH, CLAIM_BATCH if self._backlog else self._turns):
-            turns, self._turns, backlog, self._backlog = self._turns, 0, self._backlog, False
-            alone = not any(run.suspect for run in self._runs)
-            claims = await self.app.store.schedule.claim(count, self.app.settings.lease, alone)
+        while count := self._claim_size():
+            announced, self._announced = self._announced, 0
+            backlog, self._backlog = self._backlog, False
+            # A worker runs one suspect at a time, so that a crash is not blamed on two of them.
+            take_suspect = not any(run.suspect for run in self._runs)
+            lease_length = self.app.settings.lease
+            claims = await self.app.store.schedule.claim(count, lease_length, take_suspect)
             for claim in claims:
                 self._start(claim)
-            if len(claims) == count:  # Otherwise nothing is left, and the turns are spent.
-                self._turns += max(turns - count, 0)
+            if len(claims) == count:  # A short batch would mean that no runnable task is left.
+                self._announced += max(announced - count, 0)
                 self._backlog |= backlog
 
+    def _claim_size(self) -> int:
+        """Returns how many tasks to ask Redis for now."""
+        expected = CLAIM_BATCH if self._backlog else self._announced
+        return min(self._free_slots, CLAIM_BATCH, expected)
+
     def _start(self, claim: Claim) -> None:
-        self._on_nudge(claim.ref.encode())  # An earlier run of the task has lost its lease.
+        self._on_nudge(claim.ref.encode())  # Any earlier run of this task has lost its lease.
         run = self._by_ref[claim.ref] = TaskRun(self.app, self._dispatcher, claim)
         self._runs[run] = asyncio.create_task(run.run())
         self._runs[run].add_done_callback(lambda _: self._on_slot_freed(run))
@@ -142,29 +165,31 @@ class Worker(Service):
         del self._runs[run]
         if self._by_ref.get(run.claim.ref) is run:
             del self._by_ref[run.claim.ref]
-        self._backlog |= run.claim.suspect
+        self._backlog |= run.claim.suspect  # Another suspect may be waiting for this one to end.
         if self._backlog:
-            self._wanted.set()
+            self._should_claim.set()
 
     async def _renew_forever(self) -> NoReturn:
-        length = self.app.settings.lease
+        lease_length = self.app.settings.lease
         while True:
-            await asyncio.sleep(length / 1000 / 4)
+            await asyncio.sleep(lease_length / 1000 / 4)
             runs = list(self._runs)
             leases = [(run.claim.ref, run.claim.lease) for run in runs]
             with suppress(StoreUnavailable):
-                versions = await self.app.store.schedule.renew(leases, length)
-                for run, stored in zip(runs, versions, strict=True):
-                    if stored < 0 or stored > run.version:
+                versions = await self.app.store.schedule.renew(leases, lease_length)
+                for run, stored_version in zip(runs, versions, strict=True):
+                    # A negative version means that the lease is lost.
+                    if stored_version < 0 or stored_version > run.version:
                         run.nudge()
 
-    async def _beat_forever(self) -> NoReturn:
+    async def _send_heartbeats(self) -> NoReturn:
         while True:
-            await self._beat(self.app.settings.lease)
+            await self._send_heartbeat(self.app.settings.lease)
             await asyncio.sleep(self.app.settings.lease / 1000 / 4)
 
-    async def _beat(self, lasts: Millis) -> None:
-        shown = WorkerView(
+    async def _send_heartbeat(self, lifetime: Millis) -> None:
+        """Lists this worker in the fleet's overview until `lifetime` has passed."""
+        view = WorkerView(
             name=f"{socket.gethostname()}:{os.getpid()}",
             release=RELEASE,
             concurrency=self._concurrency,
@@ -172,4 +197,18 @@ class Worker(Service):
             started_at=self._started_at,
         )
         with suppress(StoreUnavailable):
-            await self.app.store.fleet.beat(self._id, shown, lasts)
+            await self.app.store.fleet.beat(self._id, view, lifetime)
+
+
+def _make_dispatcher(app: AppContext) -> Dispatcher[TaskHandle]:
+    async def recall(handle: TaskHandle, count: int) -> tuple[Exchange, ...]:
+        return await retry_while_unavailable(lambda: app.store.journal.recall(handle.ref, count))
+
+    return Dispatcher(
+        current_project=lambda: app.project,
+        now=app.now,
+        limiter=Limiter(app),
+        cache=RedisReadCache(app.store),
+        drafts=RedisDrafts(app.store),
+        recall=recall,
+    )
