@@ -54,7 +54,7 @@ def workflow_flow(workflow: Workflow[Any], tools: Tools) -> data.Flow:
     """Raises ValueError."""
     if not workflow.steps:
         raise ValueError("it has no steps")
-    if faults := workflow.schema.storage_faults():
+    if faults := workflow.schema.storage_problems():
         raise ValueError("; ".join(f"state: {fault}" for fault in faults))
     state = workflow.state.model_json_schema(by_alias=False, schema_generator=WithoutTitles)
     state.pop("required", None)

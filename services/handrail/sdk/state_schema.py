@@ -20,9 +20,9 @@ M = TypeVar("M", bound=BaseModel)
 Node = Any  # One dictionary of a core schema.
 
 _NOT_SCHEMAS = {"default", "metadata", "config", "function", "expected", "custom_error_context"}
-_RECORDS = ("model", "dataclass", "typed-dict")
-_FIELD_LISTS = ("model-fields", "dataclass-args", "typed-dict")
-_VALIDATORS = ("function-before", "function-wrap", "function-after", "function-plain")
+_RECORD_TYPES = ("model", "dataclass", "typed-dict")
+_FIELD_LIST_TYPES = ("model-fields", "dataclass-args", "typed-dict")
+_VALIDATOR_TYPES = ("function-before", "function-wrap", "function-after", "function-plain")
 _CONSTRAINTS = {
     *("gt", "ge", "lt", "le", "multiple_of", "max_digits", "decimal_places", "now_op"),
     *("min_length", "max_length", "pattern", "to_lower", "to_upper", "strip_whitespace", "strict"),
@@ -37,9 +37,9 @@ class StateSchema(Generic[M]):
     def __init__(self, model: type[M]) -> None:
         self._model = model
 
-    def storage_faults(self) -> list[str]:
+    def storage_problems(self) -> list[str]:
         """Names the fields that would not be stored as they are."""
-        return list(dict.fromkeys(_storage_faults(self._schema, self._model.__name__)))
+        return list(dict.fromkeys(_storage_problems(self._schema, self._model.__name__)))
 
     def unknown_fields(self, given: JsonObject) -> list[str]:
         """Names the nested fields of an input that validation would drop."""
@@ -54,14 +54,14 @@ class StateSchema(Generic[M]):
             ]
         return []
 
-    def typed(self, stored: JsonObject) -> M:
+    def restore(self, stored: JsonObject) -> M:
         """Gives stored values their declared types, and runs no validator."""
         state: M = self._types_only.validate_python(copy.deepcopy(stored))
         return state
 
-    def check(self, stored: JsonObject, changed: Collection[str]) -> None:
+    def check_changes(self, stored: JsonObject, changed: Collection[str]) -> None:
         """Runs the validators that can see a changed field, and discards what they return."""
-        state, config = self.typed(stored), None
+        state, config = self.restore(stored), None
 
         def checked_fields(node: Node) -> Node:
             if node["type"] != "model-fields":
@@ -119,7 +119,7 @@ class StateSchema(Generic[M]):
 
     @cached_property
     def _closed(self) -> SchemaValidator | None:
-        is_nested = sum(node["type"] in _RECORDS for node in _nodes(self._schema)) > 1
+        is_nested = sum(node["type"] in _RECORD_TYPES for node in _nodes(self._schema)) > 1
         return SchemaValidator(_rewritten(self._schema, _closed)) if is_nested else None
 
 
@@ -182,7 +182,7 @@ def _is_part_of_a_type(function: Any) -> bool:
 
 def _is_validator(node: Node) -> bool:
     # A serializer has the same `type`, but holds its function directly.
-    is_function = node["type"] in _VALIDATORS and isinstance(node["function"], dict)
+    is_function = node["type"] in _VALIDATOR_TYPES and isinstance(node["function"], dict)
     if not is_function:
         return False
     function = node["function"]["function"]
@@ -201,19 +201,19 @@ def _type_only(node: Node) -> Node:
     if _is_validator(node):
         # A plain validator keeps the declared type only for its serializer.
         return node.get("schema") or node.get("serialization", {}).get("schema") or node
-    if node["type"] in _RECORDS:
+    if node["type"] in _RECORD_TYPES:
         return _record(node, closed=False)
     return {key: value for key, value in node.items() if key not in _CONSTRAINTS}
 
 
 def _closed(node: Node) -> Node:
     """Keeps only the validators that see a raw object, because they may rename its fields."""
-    if node["type"] in _RECORDS:
+    if node["type"] in _RECORD_TYPES:
         return _guarded(_record(node, closed=True))
     if node["type"] == "function-after" or not _is_validator(node):
         return _type_only(node)
     inner = _nodes(node.get("schema"))
-    has_object = any(each["type"] in (*_FIELD_LISTS, "definition-ref") for each in inner)
+    has_object = any(each["type"] in (*_FIELD_LIST_TYPES, "definition-ref") for each in inner)
     return _guarded(node) if has_object else core_schema.any_schema()
 
 
@@ -251,7 +251,7 @@ def _record(node: Node, closed: bool) -> Node:
     parsing: Any = {name: config[name] for name in _PARSING_SETTINGS if name in config}
 
     def as_dictionary(inner: Node) -> Node:
-        if inner["type"] not in _FIELD_LISTS:
+        if inner["type"] not in _FIELD_LIST_TYPES:
             return inner | {"schema": as_dictionary(inner["schema"])}
         paths = {name: _paths(name, field) for name, field in _fields(inner).items()}
         fields = {
@@ -301,10 +301,10 @@ def _instance(cls: Any, values: dict[str, Any]) -> object:
     return instance
 
 
-def _storage_faults(schema: Node, state: str) -> Iterator[str]:
+def _storage_problems(schema: Node, state: str) -> Iterator[str]:
     """Names a field where it can, and otherwise the class or the state that has the fault."""
     nodes, seen = _nodes(schema), set()
-    fields = (item for n in nodes if n["type"] in _FIELD_LISTS for item in _fields(n).items())
+    fields = (item for n in nodes if n["type"] in _FIELD_LIST_TYPES for item in _fields(n).items())
     models = ((node["cls"].__name__, node) for node in nodes if node["type"] == "model")
     for name, part in (*fields, *models, (state, schema)):
         for node in _nodes(part):
@@ -319,7 +319,9 @@ def _loss(node: Node) -> str | None:
     function = node.get("serialization", {}).get("function")
     if "serialize_secret" in getattr(function, "__name__", ""):
         return "would be stored as asterisks; use str, and list it in the tool's `sensitive`"
-    is_custom_type = function is str and node["type"] in _VALIDATORS and not _is_validator(node)
+    is_custom_type = (
+        function is str and node["type"] in _VALIDATOR_TYPES and not _is_validator(node)
+    )
     if function and not (is_custom_type or _is_part_of_a_type(function)):
         return "has a serializer, so tools would not get its value as it is; format it in the tool"
     return None

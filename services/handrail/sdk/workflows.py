@@ -10,6 +10,7 @@ from handrail.core.model.state import Values
 from handrail.sdk.agents import Agent, AgentUse
 from handrail.sdk.approvals import Approval
 from handrail.sdk.fields import Duration, millis, require_name
+from handrail.sdk.pydantic_check import require_compatible_pydantic
 from handrail.sdk.routing import End, Next
 from handrail.sdk.state_schema import StateSchema
 from handrail.sdk.tools import Tool, Use
@@ -123,6 +124,7 @@ class Workflow(Generic[S]):
         self.modifiable, self.one_at_a_time = tuple(modifiable), one_at_a_time
         self.merge_within = millis(merge_within) if merge_within else None
         self.steps: dict[str, Step[S]] = {}
+        require_compatible_pydantic()
         self.schema = StateSchema(state)
 
     def typed_state(self, values: Values) -> S:
@@ -131,8 +133,8 @@ class Workflow(Generic[S]):
         Input was validated when it was stored. Validators only check what has been set since.
         """
         if changed := {name for name, source in values.sources.items() if source != "input"}:
-            self.schema.check(values.data, changed)
-        return self.schema.typed(values.data)
+            self.schema.check_changes(values.data, changed)
+        return self.schema.restore(values.data)
 
     def step(
         self,
