@@ -19,7 +19,7 @@ from handrail.config.changes import ToolChange, in_force
 from handrail.config.documents import ConfigError
 from handrail.config.program import Program
 from handrail.config.project import Project
-from handrail.config.strictness import bears_on_safety
+from handrail.config.strictness import affects_safety
 from handrail.config.tenant_values import may_use
 from handrail.core.drivers import builtins
 from handrail.core.model.flow import REQUESTER
@@ -267,4 +267,4 @@ def _leaves_unguarded(tool: Tool | None, lost: ToolChange) -> bool:
     """An admin relies on a safeguard that is gone, and no person would see the calls."""
     if tool is None or tool.approval or tool.level == "critical":
         return False
-    return any(bears_on_safety(tool, setting) for setting in lost.settings or ())
+    return any(affects_safety(tool, setting) for setting in lost.settings or ())

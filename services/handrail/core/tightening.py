@@ -1,73 +1,56 @@
-"""Combines the flow that a task pinned with today's configuration."""
+"""Applies the current approvers and safety settings to a task's flow snapshot."""
 
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from handrail.core.model.flow import AnyStep, Approval, AskStep, Flow, Tool, ToolStep
-
-_STRICTNESS = ("read", "write", "critical")
-
-
-def tighten(pinned: Flow, present: Flow | None, tools: Mapping[str, Tool]) -> Flow:
-    """Approvers are read live, and of two safety settings the stricter holds."""
-    steps = present.steps if present else {}
-    return replace(
-        pinned,
-        tools={name: _tool(tool, tools.get(name, tool)) for name, tool in pinned.tools.items()},
-        steps={name: _step(step, steps.get(name)) for name, step in pinned.steps.items()},
-    )
+from handrail.core.model.flow import (
+    TOOL_RULES,
+    AnyStep,
+    AskStep,
+    Flow,
+    Tool,
+    ToolStep,
+    merge_approvals,
+)
 
 
-def _tool(pinned: Tool, present: Tool) -> Tool:
-    if pinned.builtin:
-        return pinned
-    return replace(
-        pinned,
-        level=max(pinned.level, present.level, key=_STRICTNESS.index),
-        idempotent=pinned.idempotent and present.idempotent,
-        repeatable=pinned.repeatable and present.repeatable,
-        timeout=present.timeout,
-        needs_requester=pinned.needs_requester or present.needs_requester,
-        pin=pinned.pin | present.pin,
-        also_allow={k: v for k, v in present.allow.items() if v != pinned.allow.get(k)},
-        settles_within=present.settles_within,
-        undo_takes_result=pinned.undo_takes_result or present.undo_takes_result,
-        steers=pinned.steers or present.steers,
-        untyped=pinned.untyped or present.untyped,
-        notice=pinned.notice and present.notice,
-        modifiable=_both(pinned.modifiable, present.modifiable),
-        blocked_words=tuple({*pinned.blocked_words, *present.blocked_words}),
-        final=pinned.final or present.final,
-        has_guard=pinned.has_guard or present.has_guard,
-        on_unknown=pinned.on_unknown if pinned.on_unknown == present.on_unknown else "ask",
-        approval=_approval(pinned.approval, present.approval),
-    )
+def tighten(snapshot: Flow, current: Flow | None, current_tools: Mapping[str, Tool]) -> Flow:
+    """Returns the snapshot with the current approvers and the stricter of each safety setting.
+
+    The rule on each field of `Tool` says how its two values are merged. A tool or a step that the
+    current configuration lacks stays as it is. `current` is None if the whole flow is gone.
+    """
+    current_steps = current.steps if current else {}
+    tools = {
+        name: _tighten_tool(tool, current_tools.get(name, tool))
+        for name, tool in snapshot.tools.items()
+    }
+    steps = {
+        name: _tighten_step(step, current_steps.get(name)) for name, step in snapshot.steps.items()
+    }
+    return replace(snapshot, tools=tools, steps=steps)
 
 
-def _both(
-    pinned: tuple[str, ...] | None, present: tuple[str, ...] | None
-) -> tuple[str, ...] | None:
-    if pinned is None or present is None:
-        return present if pinned is None else pinned
-    return tuple(name for name in pinned if name in present)
+def _tighten_tool(snapshot: Tool, current: Tool) -> Tool:
+    if snapshot.builtin:
+        return snapshot
+    merged = {
+        name: rule.merge(getattr(snapshot, name), getattr(current, name))
+        for name, rule in TOOL_RULES.items()
+    }
+    # Two lists of wildcard patterns cannot be merged into one, so an argument must match both.
+    merged["also_allow"] = {
+        argument: patterns
+        for argument, patterns in current.allow.items()
+        if patterns != snapshot.allow.get(argument)
+    }
+    return Tool(**merged)
 
 
-def _step(pinned: AnyStep, present: AnyStep | None) -> AnyStep:
-    if isinstance(pinned, ToolStep) and isinstance(present, ToolStep):
-        return replace(pinned, approval=_approval(pinned.approval, present.approval))
-    if isinstance(pinned, AskStep) and isinstance(present, AskStep):
-        return replace(pinned, answerers=present.answerers or pinned.answerers)
-    return pinned
-
-
-def _approval(pinned: Approval | None, present: Approval | None) -> Approval | None:
-    if present is None:
-        return pinned
-    # Edges and flags are part of the pinned graph, which today's may no longer match.
-    return replace(
-        present,
-        required=max(present.required, pinned.required if pinned else 1),
-        on_reject=pinned.on_reject if pinned else None,
-        unless=pinned.unless if pinned and pinned.unless == present.unless else None,
-    )
+def _tighten_step(snapshot: AnyStep, current: AnyStep | None) -> AnyStep:
+    if isinstance(snapshot, ToolStep) and isinstance(current, ToolStep):
+        return replace(snapshot, approval=merge_approvals(snapshot.approval, current.approval))
+    if isinstance(snapshot, AskStep) and isinstance(current, AskStep):
+        return replace(snapshot, answerers=current.answerers or snapshot.answerers)
+    return snapshot

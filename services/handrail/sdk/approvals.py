@@ -1,7 +1,7 @@
 """Who must consent to a write."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, fields
 
 from pydantic import PositiveInt
 
@@ -55,3 +55,24 @@ class Approval:
             via=self.via,
             buttons=dict(self.buttons.items()),
         )
+
+
+def is_as_strict(old: Approval | None, new: Approval | None) -> bool:
+    """Returns True if the new approval lets no call through that the old one would have stopped.
+
+    The approvers may be narrowed, more of them may be required, and the timing may change.
+    """
+    if new is None:
+        return False
+    old = old or Approval(via=new.via)
+    approvers = set(new.approvers)
+    if old.approvers:
+        adds_approvers = not approvers or not approvers <= set(old.approvers)
+    else:  # Any operator could approve, but the requester could not.
+        adds_approvers = flow.REQUESTER in approvers
+    starts_escalating = new.on_expiry == "escalate" and old.on_expiry != "escalate"
+    if adds_approvers or starts_escalating or new.required < old.required:
+        return False
+    may_differ = ("approvers", "required", "expires_in", "remind_before", "on_expiry")
+    must_match = (option.name for option in fields(old) if option.name not in may_differ)
+    return all(getattr(old, name) == getattr(new, name) for name in must_match)

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeAlias, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Annotated, Any, Literal, ParamSpec, Protocol, TypeAlias, overload
 
 from pydantic import (
     AfterValidator,
@@ -17,7 +17,8 @@ from pydantic import (
 )
 
 from handrail.core.model import flow
-from handrail.sdk.approvals import Approval
+from handrail.core.model.option_rules import HARMLESS, UNORDERED, OptionRule, rules_of
+from handrail.sdk.approvals import Approval, is_as_strict
 from handrail.sdk.endpoints import Http, Mcp
 from handrail.sdk.fields import Duration, Name, definition, millis, shaped
 from handrail.sdk.functions import Function, is_generator
@@ -28,6 +29,7 @@ from handrail.util.jinja import is_template, require_template
 from handrail.util.json import JsonObject
 from handrail.util.json_schema import closed, require_schema
 
+P = ParamSpec("P")
 AnyFunction: TypeAlias = Callable[..., Any]
 TrustedPath = Annotated[
     str,
@@ -62,9 +64,9 @@ class Breaker:
 class Action:
     """Something to run: an endpoint or a function."""
 
-    http: Http | None = None
-    function: AnyFunction | None = None
-    mcp: Mcp | None = None
+    http: Annotated[Http | None, OptionRule(affects_safety="in_writes")] = None
+    function: Annotated[AnyFunction | None, UNORDERED] = None
+    mcp: Annotated[Mcp | None, UNORDERED] = None
 
     def __post_init__(self) -> None:
         if [self.http, self.function, self.mcp].count(None) != 2:
@@ -103,7 +105,12 @@ def _cleaner(value: object) -> object:
     return value
 
 
-Companion = Annotated[Action, BeforeValidator(_as_action)]
+Cleaner = Annotated[str | Callable[[Any], str], PlainValidator(_cleaner)]
+
+if TYPE_CHECKING:  # Users may pass any of these. `Tool.action` returns the validated `Action`.
+    Companion: TypeAlias = Action | Http | Mcp | AnyFunction
+else:
+    Companion = Annotated[Action, BeforeValidator(_as_action)]
 
 
 @dataclass(frozen=True)
@@ -132,24 +139,24 @@ class Tool(Action):
     settles_within: Duration | None = None
     """An HTTP service's promise that it finishes or drops a request this soon after it was sent."""
     retries: NonNegativeInt = 3
-    approval: Approval | None = None
+    approval: Annotated[Approval | None, OptionRule(is_safe_change=is_as_strict)] = None
     modifiable: Sequence[str] | None = None
     """The arguments that a person may change in an agent's call. By default all."""
-    undo: Companion | None = None
-    guard: Companion | None = None
-    reconcile: Companion | None = None
+    undo: Annotated[Companion | None, UNORDERED] = None
+    guard: Annotated[Companion | None, UNORDERED] = None
+    reconcile: Annotated[Companion | None, UNORDERED] = None
     final: bool = False
     """Once this has run, nothing before it is undone."""
     on_unknown: Literal["ask", "continue"] = "ask"
-    cache: Cache | None = None
+    cache: Annotated[Cache | None, HARMLESS] = None
     group: Name | None = None
-    clean: Annotated[str | Callable[[Any], str], PlainValidator(_cleaner)] | None = None
+    clean: Annotated[Cleaner | None, UNORDERED] = None
     """Turns a result into what a model is shown: a function, or a Jinja2 template of `result`."""
     max_chars: PositiveInt = 2000
     max_items: PositiveInt = 5
     deadline: Duration | None = None
     """No retry starts later than this after the first attempt."""
-    breaker: Breaker = field(default_factory=Breaker)
+    breaker: Annotated[Breaker, HARMLESS] = field(default_factory=Breaker)
     cost: NonNegativeFloat = 0
     needs_requester: bool = False
     pin: Mapping[str, TrustedPath] = field(default_factory=dict)
@@ -159,9 +166,9 @@ class Tool(Action):
     blocked_words: Sequence[Annotated[str, Field(min_length=1)]] = ()
     sensitive: Sequence[str] = ()
     """Fields of arguments and results that are masked for people."""
-    isolated: bool = False
+    isolated: Annotated[bool, UNORDERED] = False
     """Its functions run in a process of their own, which is killed at the timeout."""
-    needs: Sequence[TenantValue] = ()
+    needs: Annotated[Sequence[TenantValue], UNORDERED] = ()
     """What its functions read from `Context`, such as `secrets.shop_key`. Checked at load."""
 
     def __post_init__(self) -> None:
@@ -259,7 +266,7 @@ class Tool(Action):
 
     @property
     def _undo_takes_result(self) -> bool:
-        if (undo := self.undo) is None:
+        if (undo := self.action("undo")) is None:
             return False
         if undo.python:
             return "result" in undo.python.names
@@ -269,40 +276,28 @@ class Tool(Action):
         return bool("result" in used or in_default_body)
 
     def compile(self) -> flow.Tool:
+        """Returns the tool in its stored format. Options are copied to fields of the same name."""
+        options = {name: self.stored_value(name) for name in _STORED_OPTIONS}
+        if self._takes_only_listed_arguments:
+            options["parameters"] = closed(self.parameters)
         return flow.Tool(
-            name=self.name,
-            description=self.description,
-            parameters=closed(self.parameters)
-            if self._takes_only_listed_arguments
-            else self.parameters,
-            level=self.level,
-            idempotent=self.idempotent,
-            timeout=millis(self.timeout),
-            retries=self.retries,
-            approval=self.approval.compile() if self.approval else None,
-            modifiable=None if self.modifiable is None else tuple(self.modifiable),
-            final=self.final,
-            on_unknown=self.on_unknown,
+            **options,
             has_undo=self.undo is not None,
             has_guard=self.guard is not None,
             has_reconcile=self.reconcile is not None,
-            group=self.group,
-            max_chars=self.max_chars,
-            max_items=self.max_items,
-            deadline=millis(self.deadline) if self.deadline else None,
-            cost=self.cost,
-            needs_requester=self.needs_requester,
-            pin=dict(self.pin),
-            allow={name: tuple(patterns) for name, patterns in self.allow.items()},
-            blocked_words=tuple(self.blocked_words),
-            sensitive=tuple(self.sensitive),
-            repeatable=self.repeatable,
-            settles_within=millis(self.settles_within) if self.settles_within else None,
             undo_takes_result=self._undo_takes_result,
             steers=self.steers,
             untyped=self.untyped,
-            notice=self.notice,
         )
+
+    def stored_value(self, option: str) -> Any:
+        """Returns an option's value in the form that `flow.Tool` holds, such as 5000 for "5s"."""
+        value = getattr(self, option)
+        if value is None or option == "parameters":  # A schema's lists must stay lists.
+            return value
+        if option in _DURATION_OPTIONS:
+            return millis(value)
+        return value.compile() if isinstance(value, Approval) else _with_tuples(value)
 
     @property
     def returns(self) -> object:
@@ -320,48 +315,44 @@ class Tool(Action):
         return bool(self.http and self.http.envelope) or "Next" in str(self.returns)
 
 
-class Options(TypedDict, total=False):
-    name: str
-    description: str
-    level: flow.Level
-    idempotent: bool
-    repeatable: bool
-    notice: bool
-    timeout: Duration
-    settles_within: Duration
-    retries: int
-    approval: Approval
-    modifiable: Sequence[str]
-    undo: AnyFunction | Http | Mcp
-    guard: AnyFunction | Http | Mcp
-    reconcile: AnyFunction | Http | Mcp
-    final: bool
-    on_unknown: Literal["ask", "continue"]
-    cache: Cache
-    group: str
-    clean: str | Callable[[Any], str]
-    max_chars: int
-    max_items: int
-    deadline: Duration
-    breaker: Breaker
-    cost: float
-    needs_requester: bool
-    pin: Mapping[str, str]
-    allow: Mapping[str, Sequence[str]]
-    blocked_words: Sequence[str]
-    sensitive: Sequence[str]
-    isolated: bool
-    needs: Sequence[str]
+_OPTIONS = {option.name: option.type for option in fields(Tool)}
+_STORED_OPTIONS = [name for name in _OPTIONS if name in flow.TOOL_RULES]
+_DURATION_OPTIONS = {name for name, hint in _OPTIONS.items() if hint in (Duration, Duration | None)}
+# The rules on this module's fields. Every other option has its rule on `flow.Tool`.
+DECLARED_RULES = rules_of(Tool, required=_OPTIONS.keys() - _STORED_OPTIONS)
 
 
-@overload
-def tool(function: AnyFunction, /, **options: Unpack[Options]) -> Tool: ...
-@overload
-def tool(**options: Unpack[Options]) -> Callable[[AnyFunction], Tool]: ...
+def _with_tuples(value: object) -> object:
+    """Returns a copy in which each mapping is a dict, and each sequence is a tuple."""
+    if isinstance(value, Mapping):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return tuple(value)
+    return value
+
+
+class _ToolDecorator(Protocol[P]):
+    """Describes `tool` to type checkers. `P` stands for the parameters of `Tool`."""
+
+    @overload
+    def __call__(self, function: AnyFunction, /, *args: P.args, **options: P.kwargs) -> Tool: ...
+    @overload
+    def __call__(self, *args: P.args, **options: P.kwargs) -> Callable[[AnyFunction], Tool]: ...
+
+
+def _with_keywords_of(_: Callable[P, Tool]) -> Callable[[AnyFunction], _ToolDecorator[P]]:
+    """Lets type checkers check a function's keywords against a constructor's parameters."""
+    return lambda function: function
+
+
+@_with_keywords_of(Tool)
 def tool(
-    function: AnyFunction | None = None, /, **options: Unpack[Options]
+    function: AnyFunction | None = None, /, **options: Any
 ) -> Tool | Callable[[AnyFunction], Tool]:
-    """Make a tool of a typed function. Its schema comes from its signature and docstring."""
+    """Makes a tool of a typed function, whose signature and docstring give the tool's schema.
+
+    The options are the fields of `Tool`, except `function`, `parameters`, `http` and `mcp`.
+    """
 
     def make(function: AnyFunction) -> Tool:
         python = Function(function)

@@ -4,12 +4,30 @@ This is a stored format. New fields need defaults, and existing defaults never c
 """
 
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from handrail.core.model.option_rules import (
+    FALSE_IS_STRICTER,
+    FEWER_IS_STRICTER,
+    HARMLESS,
+    TRUE_IS_STRICTER,
+    UNORDERED,
+    OptionRule,
+    Strings,
+    is_longer_or_unset,
+    only_adds,
+    only_narrows_patterns,
+    ordered,
+    rules_of,
+    take_current,
+    union,
+)
 from handrail.util.json import Json, JsonObject
 from handrail.util.json_schema import Schema, listed_names
+from handrail.util.schema_narrowing import only_narrows_schema
 from handrail.util.time import Millis
 
 Level: TypeAlias = Literal["read", "write", "critical"]
@@ -40,40 +58,87 @@ class Approval(Data, frozen=True, kw_only=True):
         return self.tiers[min(tier, len(self.tiers) - 1)]
 
 
+def merge_approvals(snapshot: Approval | None, current: Approval | None) -> Approval | None:
+    """Returns the approval for a running task: the current one, but needing no fewer approvers.
+
+    An approval that has been removed from the configuration stays in effect.
+    """
+    if current is None:
+        return snapshot
+    snapshot = snapshot or Approval()
+    # `on_reject` and `unless` name a step and a state field, which the snapshot may not have.
+    return replace(
+        current,
+        required=max(current.required, snapshot.required),
+        on_reject=snapshot.on_reject,
+        unless=snapshot.unless if snapshot.unless == current.unless else None,
+    )
+
+
 class Tool(Data, frozen=True):
-    name: str
-    description: str = ""
-    parameters: JsonObject = {}
-    level: Level = "write"
-    idempotent: bool = False
-    timeout: Millis = 10_000
-    retries: int = 3
-    approval: Approval | None = None
-    modifiable: tuple[str, ...] | None = None  # None: every argument.
-    final: bool = False
-    on_unknown: Literal["ask", "continue"] = "ask"
-    has_undo: bool = False
-    has_guard: bool = False
-    has_reconcile: bool = False
-    builtin: bool = False
-    added: bool = False  # In the console. The file may have another tool of the same name.
-    group: str | None = None
-    max_chars: int = 2000  # Of a result, as a model is shown it.
-    max_items: int = 5
-    deadline: Millis | None = None
-    cost: float = 0
-    needs_requester: bool = False
-    pin: dict[str, str] = {}
-    allow: dict[str, tuple[str, ...]] = {}
-    blocked_words: tuple[str, ...] = ()
-    sensitive: tuple[str, ...] = ()
-    repeatable: bool = False
-    settles_within: Millis | None = None
-    undo_takes_result: bool = False
-    steers: bool = False  # Its reply sets state or chooses the next step.
-    untyped: bool = False  # Its function does not declare what it returns, so it may steer.
-    notice: bool = False
-    also_allow: dict[str, tuple[str, ...]] = {}  # Today's patterns, beside those that were pinned.
+    """Holds what the engine needs to know about a tool. `sdk.Tool` documents the options.
+
+    Each field carries the rule for changes to its value, as `option_rules` explains.
+    """
+
+    name: Annotated[str, UNORDERED]
+    description: Annotated[str, HARMLESS] = ""
+    parameters: Annotated[JsonObject, OptionRule(is_safe_change=only_narrows_schema)] = {}
+    level: Annotated[Level, ordered("read", "write", "critical")] = "write"
+    idempotent: Annotated[bool, FALSE_IS_STRICTER] = False
+    # Longer is safer: a write that times out may be reconciled, and repeated, while it still runs.
+    timeout: Annotated[
+        Millis,
+        OptionRule(
+            merge=take_current,
+            is_safe_change=lambda old, new: new >= old,
+            affects_safety="in_writes",
+        ),
+    ] = 10_000
+    retries: Annotated[int, HARMLESS] = 3
+    # Changes are judged by the rule on `sdk.Tool.approval`, which sees them as they were written.
+    approval: Annotated[Approval | None, OptionRule(merge=merge_approvals)] = None
+    modifiable: Annotated[Strings | None, FEWER_IS_STRICTER] = None
+    final: Annotated[bool, TRUE_IS_STRICTER] = False
+    on_unknown: Annotated[Literal["ask", "continue"], ordered("continue", "ask")] = "ask"
+    has_undo: Annotated[bool, UNORDERED] = False
+    has_guard: Annotated[bool, TRUE_IS_STRICTER] = False
+    has_reconcile: Annotated[bool, UNORDERED] = False
+    builtin: Annotated[bool, UNORDERED] = False
+    # An admin added the tool in the console. The file may have another tool of the same name.
+    added: Annotated[bool, UNORDERED] = False
+    group: Annotated[str | None, HARMLESS] = None
+    max_chars: Annotated[int, HARMLESS] = 2000
+    max_items: Annotated[int, HARMLESS] = 5
+    deadline: Annotated[Millis | None, HARMLESS] = None
+    cost: Annotated[float, OptionRule(is_safe_change=lambda old, new: new >= old)] = 0
+    needs_requester: Annotated[bool, TRUE_IS_STRICTER] = False
+    pin: Annotated[
+        dict[str, str],
+        OptionRule(
+            merge=lambda snapshot, current: snapshot | current,
+            is_safe_change=lambda old, new: only_adds(old.items(), new.items()),
+        ),
+    ] = {}
+    allow: Annotated[
+        dict[str, tuple[str, ...]], OptionRule(is_safe_change=only_narrows_patterns)
+    ] = {}
+    blocked_words: Annotated[
+        tuple[str, ...], OptionRule(merge=union, is_safe_change=only_adds)
+    ] = ()
+    sensitive: Annotated[Strings, OptionRule(is_safe_change=only_adds)] = ()
+    repeatable: Annotated[bool, FALSE_IS_STRICTER] = False
+    settles_within: Annotated[
+        Millis | None, OptionRule(merge=take_current, is_safe_change=is_longer_or_unset)
+    ] = None
+    undo_takes_result: Annotated[bool, TRUE_IS_STRICTER] = False
+    # The tool declares that its reply can set state or choose the next step.
+    steers: Annotated[bool, TRUE_IS_STRICTER] = False
+    # The tool's function has no return type, so its reply might set state or choose the next step.
+    untyped: Annotated[bool, TRUE_IS_STRICTER] = False
+    notice: Annotated[bool, FALSE_IS_STRICTER] = False
+    # The current `allow` patterns, where they differ from the snapshot's. Only `tighten` sets this.
+    also_allow: Annotated[dict[str, Strings], UNORDERED] = {}
 
     @cached_property
     def schema(self) -> Schema:
@@ -82,6 +147,9 @@ class Tool(Data, frozen=True):
     @cached_property
     def argument_paths(self) -> set[tuple[str, ...]]:
         return listed_names(self.parameters)
+
+
+TOOL_RULES = rules_of(Tool, required=Tool.__struct_fields__)
 
 
 class ExampleCall(Data, frozen=True):
