@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from handrail.client import *  # noqa: F403
     from handrail.sdk import *  # noqa: F403
 else:
+    # Every other public name is in `handrail.sdk`.
     _PACKAGES = {
         **dict.fromkeys(("AsyncClient", "Client", "HandrailError"), "client"),
         **dict.fromkeys(("RequestView", "TaskView", "Verdict"), "api.responses"),

@@ -1,4 +1,4 @@
-"""A faulty workflow or tool is turned down when it is loaded, before any task meets it."""
+"""Checks that an invalid workflow or tool is refused at load, before any task runs it."""
 
 import sys
 import uuid
@@ -32,7 +32,7 @@ MODEL = "models: {default: {kind: openai, url: 'http://127.0.0.1:8000/v1'}}"
 
 @pytest.fixture
 def define(tmp_path, monkeypatch):
-    """Loads a workflow of these steps, and then an end called `done`."""
+    """Returns a function that loads a workflow of the given steps and an end called `done`."""
     monkeypatch.setattr(sys, "path", sys.path[:])
 
     def write_and_load(steps, options=""):
@@ -45,7 +45,7 @@ def define(tmp_path, monkeypatch):
     return write_and_load
 
 
-FAULTS = {
+ERRORS = {
     "step('a', look, to='dne')": "workflows.flow: step a: there is no step 'dne'; did you mean",
     "step('a', look, if_empty='gone')": "there is no step 'gone'",
     "step('a', look.otherwise(Next('gone')))": "there is no step 'gone'",
@@ -84,13 +84,13 @@ FAULTS = {
     "tool(two, final=True, undo=two)": "a final tool cannot have an undo",
     "tool(two, cache=Cache(fresh='1m'))": "only a tool of level read can be cached",
     "other = tool(two, name='pay')": "two different tools are called 'pay'",
-    "twin = Agent('flow')": "it is defined twice",
-    "twin = Workflow('flow', Job); twin.step('x', End('x'))": "it is defined twice",
+    "duplicate = Agent('flow')": "it is defined twice",
+    "duplicate = Workflow('flow', Job); duplicate.step('x', End('x'))": "it is defined twice",
 }
 
 
-@pytest.mark.parametrize(("steps", "expected"), FAULTS.items(), ids=FAULTS)
-def test_a_faulty_definition_is_named(define, steps, expected):
+@pytest.mark.parametrize(("steps", "expected"), ERRORS.items(), ids=ERRORS)
+def test_an_invalid_definition_is_named(define, steps, expected):
     with pytest.raises(ConfigError, match=r"handrail\.yaml: ") as error:
         define(steps)
     assert expected in str(error.value)
@@ -106,19 +106,19 @@ def test_a_faulty_definition_is_named(define, steps, expected):
         ("version=0", "starts at 1"),
     ],
 )
-def test_a_faulty_option_is_named(define, options, expected):
+def test_an_invalid_option_is_named(define, options, expected):
     with pytest.raises(ConfigError, match=expected):
         define("", options)
 
 
-def test_all_faults_are_given_at_once(define):
+def test_all_problems_are_given_at_once(define):
     with pytest.raises(ConfigError) as error:
         define("step('a', look, into='x', to='done'); step('b', Ask('{y}'))")
     assert len(str(error.value).splitlines()) == 3
 
 
 @pytest.mark.parametrize("edge", ["'bb'", "[]", "'done'"])
-def test_one_bad_edge_is_one_fault(define, edge):
+def test_one_bad_edge_is_one_problem(define, edge):
     with pytest.raises(ConfigError) as error:
         define(f"step('a', pay, to={edge}); step('b', pay); step('c', pay)")
     assert len(error.value.faults) == 1

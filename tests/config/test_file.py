@@ -1,4 +1,4 @@
-"""`handrail.yaml`, as people really write and save it."""
+"""Checks how `handrail.yaml` is read, as people really write and save it."""
 
 import codecs
 from datetime import timedelta
@@ -48,8 +48,8 @@ def read(tmp_path):
 
 
 @pytest.fixture
-def fault(read, tmp_path):
-    """The error for the clean file with one thing replaced."""
+def error_with(read, tmp_path):
+    """Returns a function that gives the error for the clean file with one text replaced."""
 
     def error_after(old, new):
         assert old in CLEAN
@@ -105,9 +105,9 @@ def test_text_that_looks_like_something_else_keeps_its_spelling(read, text):
         ("api_key", "apikey", "tenants.acme.operators.alice: "),
     ],
 )
-def test_an_unknown_key_names_its_place_and_the_nearest_valid_one(fault, right, wrong, place):
+def test_an_unknown_key_names_its_place_and_the_nearest_valid_one(error_with, right, wrong, place):
     expected = f"{place}unknown key {wrong!r}; did you mean {right!r}?"
-    assert fault(f"{right}:", f"{wrong}:") == expected
+    assert error_with(f"{right}:", f"{wrong}:") == expected
 
 
 @pytest.mark.parametrize(
@@ -155,8 +155,8 @@ def test_an_unknown_key_names_its_place_and_the_nearest_valid_one(fault, right, 
         ("models:", "imports: [no_such_module]\nmodels:", "No module named 'no_such_module'"),
     ],
 )
-def test_a_mistake_is_named(fault, old, new, expected):
-    assert expected in fault(old, new)
+def test_a_mistake_is_named(error_with, old, new, expected):
+    assert expected in error_with(old, new)
 
 
 @pytest.mark.parametrize(
@@ -182,8 +182,8 @@ def test_a_mistake_is_named(fault, old, new, expected):
         ("http://127.0.0.1:8000", "ftp://user:s3cret@127.0.0.1:8000"),
     ],
 )
-def test_no_error_shows_a_secret(fault, old, new):
-    assert "s3cret" not in fault(old, new)
+def test_no_error_shows_a_secret(error_with, old, new):
+    assert "s3cret" not in error_with(old, new)
 
 
 def test_a_file_that_cannot_be_read_says_why(read, tmp_path):
@@ -208,7 +208,7 @@ def test_a_variable_is_only_ever_text(read, monkeypatch, written, value, meant):
     assert read(CLEAN.replace("small", written)).models["default"].name == meant
 
 
-def test_an_emoji_that_json_wrote_as_two_halves_is_one(read):
+def test_a_surrogate_pair_is_read_as_one_emoji(read):
     project = read(CLEAN.replace("重启打印机", '"\\ud83d\\udda8"'))
     assert project.tools["restart"].description == "🖨"
 

@@ -1,4 +1,4 @@
-"""Stored changes of tools are laid over the file, for each tenant by itself."""
+"""Checks that stored changes to tools apply on top of the file, separately for each tenant."""
 
 import json
 
@@ -65,14 +65,14 @@ def test_one_tenants_change_compiles_only_its_own_agent_again(project):
 
 def test_a_change_reaches_every_version_of_a_workflow_for_its_tenant_only(project):
     change = ToolChange("pay", "t1/admin", 0, {"level": "critical"}, tenant="t1", scoped=True)
-    laid = lay_over(project, [change]).project
+    changed = lay_over(project, [change]).project
     for tenant, level in [("t1", "critical"), ("t2", "write")]:
-        own = laid.of(tenant)
+        own = changed.of(tenant)
         assert [own.versions["order", n].flow.tools["pay"].level for n in (1, 2)] == [level] * 2
         assert own.programs["order"] is own.versions["order", 2]
 
 
-def test_a_change_that_cannot_be_laid_on_costs_no_other_change(project, monkeypatch):
+def test_a_change_that_cannot_be_applied_does_not_affect_other_changes(project, monkeypatch):
     def failing(declared, change):
         if change.tool == "odd":
             raise RecursionError

@@ -1,4 +1,4 @@
-"""The Python clients of the HTTP API. They import nothing of the services or of `sdk`."""
+"""Provides the Python clients of the HTTP API. They import neither `sdk` nor any service."""
 
 from handrail.client.clients import AsyncClient, Client, HandrailError
 

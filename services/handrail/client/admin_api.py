@@ -1,4 +1,4 @@
-"""Operators' calls of the HTTP API, described once for the blocking and the async client."""
+"""Describes the operators' calls of the HTTP API, once for the blocking and the async client."""
 
 import uuid
 from collections.abc import Sequence
@@ -16,19 +16,21 @@ from handrail.util.json import Json
 M = TypeVar("M", bound=BaseModel)
 
 
-class Signed(TypedDict, total=False):
+class Attribution(TypedDict, total=False):
+    """Says who takes an action and why, for the audit log."""
+
     comment: str | None
     approver_id: str | None
-    """Whom the key of `handrail dev`, or of a system, acts as."""
+    """The operator to act as, if the key belongs to a system or to `handrail dev`."""
 
 
 def explain(task_id: str) -> Operation[admin.Explanation]:
-    """Why the task is not moving, and what would move it."""
+    """Returns the reason why a task is not moving, and what would move it."""
     return _get(f"{task_path(task_id)}/explanation", admin.Explanation)
 
 
 def overview() -> Operation[Overview]:
-    """Workers, backlog, quotas, breakers, cost and health."""
+    """Returns a summary of workers, backlog, quotas, breakers, cost and health."""
     return _get("/v1/overview", Overview)
 
 
@@ -37,10 +39,10 @@ def retry(
     *,
     confirm: bool = False,
     cursor: str | None = None,
-    **signed: Unpack[Signed],
+    **attribution: Unpack[Attribution],
 ) -> Operation[admin.Outcomes]:
-    """Try failed and aborted tasks again. Without `confirm`, only say what would be done."""
-    return _bulk("retry", tasks, confirm=confirm, cursor=cursor, **signed)
+    """Retries failed and aborted tasks. Without `confirm`, only reports what would be done."""
+    return _bulk("retry", tasks, confirm=confirm, cursor=cursor, **attribution)
 
 
 def abort_all(
@@ -49,10 +51,10 @@ def abort_all(
     undo: bool = True,
     confirm: bool = False,
     cursor: str | None = None,
-    **signed: Unpack[Signed],
+    **attribution: Unpack[Attribution],
 ) -> Operation[admin.Outcomes]:
-    """Stop tasks and undo their effects. Without `confirm`, only say what would be done."""
-    return _bulk("abort", tasks, undo=undo, confirm=confirm, cursor=cursor, **signed)
+    """Stops tasks and undoes their effects. Without `confirm`, only reports what would be done."""
+    return _bulk("abort", tasks, undo=undo, confirm=confirm, cursor=cursor, **attribution)
 
 
 def fork(
@@ -61,69 +63,70 @@ def fork(
     step: str | None = None,
     turn: int | None = None,
     dry_run: bool = False,
-    **signed: Unpack[Signed],
+    **attribution: Unpack[Attribution],
 ) -> Operation[TaskView]:
-    """A new task that keeps this one's past up to a step, or to an agent's turn."""
-    order = {"step": step, "turn": turn, "dry_run": dry_run, "order_id": uuid.uuid4().hex}
-    return _post(f"{task_path(task_id)}/forks", TaskView, **order, **signed)
+    """Starts a new task that continues from a step, or an agent's turn, of a finished task."""
+    body = {"step": step, "turn": turn, "dry_run": dry_run, "order_id": uuid.uuid4().hex}
+    return _post(f"{task_path(task_id)}/forks", TaskView, **body, **attribution)
 
 
-def pause(agent: str | None = None, **signed: Unpack[Signed]) -> Operation[admin.Pauses]:
-    """Hold back the model calls and writes of an agent, or of the whole tenant."""
-    return _post("/v1/pause", admin.Pauses, agent=agent, **signed)
+def pause(agent: str | None = None, **attribution: Unpack[Attribution]) -> Operation[admin.Pauses]:
+    """Holds back the model calls and writes of an agent, or of the whole tenant."""
+    return _post("/v1/pause", admin.Pauses, agent=agent, **attribution)
 
 
-def resume(agent: str | None = None, **signed: Unpack[Signed]) -> Operation[admin.Pauses]:
-    """Lift that one pause. Returns those that are left."""
-    return _post("/v1/resume", admin.Pauses, agent=agent, **signed)
+def resume(agent: str | None = None, **attribution: Unpack[Attribution]) -> Operation[admin.Pauses]:
+    """Lifts the pause of an agent, or that of the whole tenant. Returns the remaining pauses."""
+    return _post("/v1/resume", admin.Pauses, agent=agent, **attribution)
 
 
 def pauses() -> Operation[admin.Pauses]:
+    """Returns the pauses that are in effect."""
     return _get("/v1/pauses", admin.Pauses)
 
 
 def rejected() -> Operation[admin.RejectedMessages]:
-    """The tenant's AMQP messages that were not accepted."""
+    """Returns the tenant's dead letters: the AMQP messages that were not accepted."""
     return _get("/v1/rejected", admin.RejectedMessages)
 
 
-def resend(*ids: str, **signed: Unpack[Signed]) -> Operation[admin.Outcomes]:
-    """Have rejected messages judged again, as their senders' and with their first deadlines."""
-    return _post("/v1/rejected/resend", admin.Outcomes, ids=ids, **signed)
+def resend(*ids: str, **attribution: Unpack[Attribution]) -> Operation[admin.Outcomes]:
+    """Has rejected messages processed again, with their original senders and deadlines."""
+    return _post("/v1/rejected/resend", admin.Outcomes, ids=ids, **attribution)
 
 
-def discard(*ids: str, **signed: Unpack[Signed]) -> Operation[admin.Outcomes]:
-    """Delete rejected messages."""
-    return _post("/v1/rejected/discard", admin.Outcomes, ids=ids, **signed)
+def discard(*ids: str, **attribution: Unpack[Attribution]) -> Operation[admin.Outcomes]:
+    """Deletes rejected messages."""
+    return _post("/v1/rejected/discard", admin.Outcomes, ids=ids, **attribution)
 
 
 def audit(
     status: Status | None = None, *, cursor: str | None = None, **search: Unpack[Search]
 ) -> Operation[admin.AuditPage]:
-    """A page of the audit trail."""
+    """Returns a page of the audit log."""
     return _get("/v1/audit", admin.AuditPage, **query_for(status, search), cursor=cursor)
 
 
 def erase(
-    task_id: str, *, force: bool = False, **signed: Unpack[Signed]
+    task_id: str, *, force: bool = False, **attribution: Unpack[Attribution]
 ) -> Operation[admin.Erased]:
-    """Delete a task that has ended, for good. With `force`, even if a write is unsettled."""
-    return _post(f"{task_path(task_id)}/erasure", admin.Erased, force=force or None, **signed)
+    """Deletes a finished task for good. With `force`, does so even if a write is unsettled."""
+    return _post(f"{task_path(task_id)}/erasure", admin.Erased, force=force or None, **attribution)
 
 
 def _bulk(
-    verb: str, tasks: str | Sequence[str] | TaskFilter, **order: Json
+    verb: str, tasks: str | Sequence[str] | TaskFilter, **body: Json
 ) -> Operation[admin.Outcomes]:
     if isinstance(tasks, TaskFilter):
-        order["filter"] = tasks
+        body["filter"] = tasks
     else:
-        order["task_ids"] = [tasks] if isinstance(tasks, str) else list(tasks)
-    return _post(f"/v1/bulk/{verb}", admin.Outcomes, order_id=uuid.uuid4().hex, **order)
+        body["task_ids"] = [tasks] if isinstance(tasks, str) else list(tasks)
+    return _post(f"/v1/bulk/{verb}", admin.Outcomes, order_id=uuid.uuid4().hex, **body)
 
 
-def _get(path: str, answer: type[M], **query: Json) -> Operation[M]:
-    return Operation(path, answer.model_validate_json, query=query, service="intervention")
+def _get(path: str, response_type: type[M], **query: Json) -> Operation[M]:
+    return Operation(path, response_type.model_validate_json, query=query, service="intervention")
 
 
-def _post(path: str, answer: type[M], **body: Json) -> Operation[M]:
-    return Operation(path, answer.model_validate_json, body, service="intervention")
+def _post(path: str, response_type: type[M], **body: Json) -> Operation[M]:
+    return Operation(path, response_type.model_validate_json, body, service="intervention")

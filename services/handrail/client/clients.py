@@ -1,4 +1,4 @@
-"""Clients for the systems that submit tasks and the tools that people intervene with."""
+"""Implements the blocking and the async client, which submit tasks and intervene in them."""
 
 import asyncio
 import inspect
@@ -24,21 +24,26 @@ T = TypeVar("T")
 
 DEV_FILE = Path(".handrail/dev.json")
 DEFAULT_URLS = {"intake": "http://127.0.0.1:7400", "intervention": "http://127.0.0.1:7401"}
-_DIRECT: dict[str, None] = {"all://127.0.0.1": None, "all://localhost": None}  # Past any proxy.
-_TIMEOUT = 30
-_RECONNECT_AFTER = 0.2
+_NO_PROXY_MOUNTS: dict[str, None] = {"all://127.0.0.1": None, "all://localhost": None}
+_TIMEOUT_SECONDS = 30
+_RECONNECT_DELAY_SECONDS = 0.2
 
 
 class HandrailError(Exception):
-    """A call failed. A refused intervention is not one: it returns its verdict."""
+    """Says that a call failed. A refused intervention does not raise, but returns its verdict."""
 
     def __init__(self, reason: str, detail: str, status: int | None = None) -> None:
         super().__init__(detail)
-        self.reason, self.detail, self.status = reason, detail, status
+        self.reason = reason
+        self.detail = detail
+        self.status = status
 
 
 def find_dev_stack() -> JsonObject:
-    """What a running `handrail dev` has noted in this directory or one above it."""
+    """Returns the URLs and the key of a `handrail dev` that runs in this directory or above it.
+
+    Returns an empty dictionary if there is none. A file that another user owns is ignored.
+    """
     here = Path.cwd()
     for file in (directory / DEV_FILE for directory in (here, *here.parents)):
         with suppress(OSError):
@@ -47,7 +52,7 @@ def find_dev_stack() -> JsonObject:
     return {}
 
 
-_retried = retry(
+_retry_if_unavailable = retry(
     retry=retry_if_exception(
         lambda error: isinstance(error, HandrailError) and error.status in (None, 502, 503, 504)
     ),
@@ -57,11 +62,13 @@ _retried = retry(
 )
 
 
-class _Caller:
+class _BaseClient:
+    """Finds the URLs and the API key, and builds HTTP requests, for both clients."""
+
     def __init__(self, url: str | None, api_key: str | None, intervention_url: str | None) -> None:
         url = url or os.environ.get("HANDRAIL_URL")
         intervention_url = intervention_url or os.environ.get("HANDRAIL_INTERVENTION_URL")
-        # Its key and addresses are for each other only, never for a fleet that was named.
+        # The local stack's key must never be sent to a fleet whose URL was given explicitly.
         dev = {} if url or intervention_url else find_dev_stack()
         self._urls = {
             "intake": url or dev.get("url") or DEFAULT_URLS["intake"],
@@ -92,32 +99,39 @@ class _Caller:
             headers=self._headers | headers,
             content=None if operation.body is None else to_json(operation.body),
             extensions={
-                "timeout": httpx.Timeout(_TIMEOUT + operation.query.get("wait", 0)).as_dict()
+                "timeout": httpx.Timeout(
+                    _TIMEOUT_SECONDS + operation.query.get("wait", 0)
+                ).as_dict()
             },
         )
 
 
-class _Following:
-    """How far a watcher has got, so that it can go on from there after a lost connection."""
+class _EventStream:
+    """Tracks how far `watch` has read, so that it can resume after a lost connection."""
 
-    def __init__(self, caller: _Caller, task_id: str, tokens: bool) -> None:
-        self._caller, self._task_id, self._tokens = caller, task_id, tokens
-        self._seen, self.ended = 0, False
+    def __init__(self, client: _BaseClient, task_id: str, tokens: bool) -> None:
+        self._client = client
+        self._task_id = task_id
+        self._tokens = tokens
+        self._last_seq = 0
+        self.ended = False
 
     def request(self) -> httpx.Request:
-        headers = {"Accept": "text/event-stream", "Last-Event-ID": str(self._seen)}
-        return self._caller._request(task_api.events(self._task_id), **headers)
+        headers = {"Accept": "text/event-stream", "Last-Event-ID": str(self._last_seq)}
+        return self._client._request(task_api.events(self._task_id), **headers)
 
-    def take(self, frame: ServerSentEvent) -> JsonObject | None:
+    def parse(self, frame: ServerSentEvent) -> JsonObject | None:
+        """Returns a frame's event and records its position, or returns None to skip the frame."""
         if not frame.data or (frame.event == "token" and not self._tokens):
             return None
         event: JsonObject = from_json(frame.data)
-        self._seen, self.ended = event.get("seq", self._seen), event["type"] == "task_finished"
+        self._last_seq = event.get("seq", self._last_seq)
+        self.ended = event["type"] == "task_finished"
         return event
 
 
 @contextmanager
-def _reaching(request: httpx.Request) -> Iterator[None]:
+def _wrap_transport_errors(request: httpx.Request) -> Iterator[None]:
     try:
         yield
     except httpx.TransportError as error:
@@ -125,7 +139,8 @@ def _reaching(request: httpx.Request) -> Iterator[None]:
         raise HandrailError("unreachable", detail) from error
 
 
-def _checked(response: httpx.Response) -> httpx.Response:
+def _raise_for_error(response: httpx.Response) -> httpx.Response:
+    """Returns a successful response or a verdict. Raises HandrailError for any other response."""
     if response.is_success:
         return response
     with suppress(ValueError):
@@ -138,10 +153,12 @@ def _checked(response: httpx.Response) -> httpx.Response:
     raise HandrailError("http_error", detail, response.status_code)
 
 
-def _described(method: T, describe: Callable[..., Any]) -> T:
-    """So that `help` shows the operation's own arguments."""
-    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    signature = inspect.Signature([own, *inspect.signature(describe).parameters.values()])
+def _with_signature_of(method: T, describe: Callable[..., Any]) -> T:
+    """Gives a method its operation's name, docstring and signature, so that `help` shows them."""
+    self_parameter = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    signature = inspect.Signature(
+        [self_parameter, *inspect.signature(describe).parameters.values()]
+    )
     for name, value in {
         "__name__": describe.__name__,
         "__doc__": describe.__doc__,
@@ -152,25 +169,32 @@ def _described(method: T, describe: Callable[..., Any]) -> T:
 
 
 def _blocking(describe: Callable[P, Operation[T]]) -> Callable[Concatenate["Client", P], T]:
+    """Makes a method of `Client` from a function that describes an operation."""
+
     def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         operation = describe(*args, **kwargs)
-        return operation.read(self._send(self._request(operation)).content)
+        return operation.parse(self._send(self._request(operation)).content)
 
-    return _described(method, describe)
+    return _with_signature_of(method, describe)
 
 
 def _awaitable(
     describe: Callable[P, Operation[T]],
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    """Makes a method of `AsyncClient` from a function that describes an operation."""
+
     async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
         operation = describe(*args, **kwargs)
-        return operation.read((await self._send(self._request(operation))).content)
+        return operation.parse((await self._send(self._request(operation))).content)
 
-    return _described(method, describe)
+    return _with_signature_of(method, describe)
 
 
-class Client(_Caller):
-    """Arguments default to `HANDRAIL_URL`, `HANDRAIL_API_KEY` and `HANDRAIL_INTERVENTION_URL`."""
+class Client(_BaseClient):
+    """Calls Handrail's HTTP API, and blocks until it has the response.
+
+    The arguments default to `HANDRAIL_URL`, `HANDRAIL_API_KEY` and `HANDRAIL_INTERVENTION_URL`.
+    """
 
     def __init__(
         self,
@@ -180,7 +204,9 @@ class Client(_Caller):
         intervention_url: str | None = None,
     ) -> None:
         super().__init__(url, api_key, intervention_url)
-        self._http = httpx.Client(mounts=_DIRECT, limits=httpx.Limits(max_connections=None))
+        self._http = httpx.Client(
+            mounts=_NO_PROXY_MOUNTS, limits=httpx.Limits(max_connections=None)
+        )
 
     submit = _blocking(task_api.submit)
     get = _blocking(task_api.get)
@@ -209,17 +235,17 @@ class Client(_Caller):
     erase = _blocking(admin_api.erase)
 
     def watch(self, task_id: str, *, tokens: bool = False) -> Iterator[JsonObject]:
-        """The journal from its start, and then as it grows, until the task ends."""
-        following = _Following(self, task_id, tokens)
+        """Yields the task's events from the first, and then as they happen, until it ends."""
+        stream = _EventStream(self, task_id, tokens)
         while True:
-            response = self._send(following.request(), stream=True)
+            response = self._send(stream.request(), stream=True)
             with closing(response), suppress(httpx.TransportError):
                 for frame in EventSource(response).iter_sse():
-                    if event := following.take(frame):
+                    if event := stream.parse(frame):
                         yield event
-                    if following.ended:
+                    if stream.ended:
                         return
-            time.sleep(_RECONNECT_AFTER)
+            time.sleep(_RECONNECT_DELAY_SECONDS)
 
     def close(self) -> None:
         self._http.close()
@@ -230,17 +256,17 @@ class Client(_Caller):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @_retried
+    @_retry_if_unavailable
     def _send(self, request: httpx.Request, stream: bool = False) -> httpx.Response:
-        with _reaching(request):
+        with _wrap_transport_errors(request):
             response = self._http.send(request, stream=stream)
             if not response.is_success:
                 response.read()
-        return _checked(response)
+        return _raise_for_error(response)
 
 
-class AsyncClient(_Caller):
-    """`Client`, for asyncio."""
+class AsyncClient(_BaseClient):
+    """Offers the methods of `Client` as coroutines."""
 
     def __init__(
         self,
@@ -251,7 +277,8 @@ class AsyncClient(_Caller):
     ) -> None:
         super().__init__(url, api_key, intervention_url)
         self._http = httpx.AsyncClient(
-            mounts=_DIRECT, limits=httpx.Limits(max_connections=None, max_keepalive_connections=20)
+            mounts=_NO_PROXY_MOUNTS,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
         )
 
     submit = _awaitable(task_api.submit)
@@ -281,17 +308,17 @@ class AsyncClient(_Caller):
     erase = _awaitable(admin_api.erase)
 
     async def watch(self, task_id: str, *, tokens: bool = False) -> AsyncIterator[JsonObject]:
-        """The journal from its start, and then as it grows, until the task ends."""
-        following = _Following(self, task_id, tokens)
+        """Yields the task's events from the first, and then as they happen, until it ends."""
+        stream = _EventStream(self, task_id, tokens)
         while True:
-            async with aclosing(await self._send(following.request(), stream=True)) as response:
+            async with aclosing(await self._send(stream.request(), stream=True)) as response:
                 with suppress(httpx.TransportError):
                     async for frame in EventSource(response).aiter_sse():
-                        if event := following.take(frame):
+                        if event := stream.parse(frame):
                             yield event
-                        if following.ended:
+                        if stream.ended:
                             return
-            await asyncio.sleep(_RECONNECT_AFTER)
+            await asyncio.sleep(_RECONNECT_DELAY_SECONDS)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -302,10 +329,10 @@ class AsyncClient(_Caller):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    @_retried
+    @_retry_if_unavailable
     async def _send(self, request: httpx.Request, stream: bool = False) -> httpx.Response:
-        with _reaching(request):
+        with _wrap_transport_errors(request):
             response = await self._http.send(request, stream=stream)
             if not response.is_success:
                 await response.aread()
-        return _checked(response)
+        return _raise_for_error(response)

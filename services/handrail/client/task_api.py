@@ -1,6 +1,6 @@
-"""Each call of the HTTP API, described once for the blocking and the async client.
+"""Describes the HTTP API's calls about tasks, once for the blocking and the async client.
 
-Every one carries an id, so the clients can safely send it again.
+Each call that changes something carries an id, so a client can safely send it again.
 """
 
 import uuid
@@ -22,26 +22,33 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Operation(Generic[T]):
+    """Describes one HTTP request, and how to parse its response. Without a body it is a GET."""
+
     path: str
-    read: Callable[[bytes], T]
+    parse: Callable[[bytes], T]
     body: JsonObject | None = None
     query: JsonObject = field(default_factory=dict)
     service: Literal["intake", "intervention"] = "intake"
 
 
 class Envelope(TypedDict, total=False):
+    """Lists the optional arguments that every intervention takes."""
+
     request_id: str | None
-    """Name the request that you looked at, so that no newer one is settled in its place."""
+    """The request that you looked at. Naming it keeps your decision from applying to a newer one.
+    """
     comment: str | None
     intervention_id: str | None
     expires_at: datetime | None
     approver_id: str | None
-    """Whom the key of `handrail dev`, or of a system, acts as."""
+    """The operator to act as, if the key belongs to a system or to `handrail dev`."""
     metadata: Mapping[str, Json] | None
     """Your own data, which is journalled with the message."""
 
 
 class Search(TypedDict, total=False):
+    """Lists the conditions by which tasks can be filtered."""
+
     agent: str | None
     labels: Mapping[str, str]
     since: datetime | None
@@ -66,12 +73,12 @@ def submit(
     metadata: Mapping[str, Json] | None = None,
     traceparent: str | None = None,
 ) -> Operation[TaskView]:
-    """Send a task, and wait up to `wait` seconds for it to end or need a person.
+    """Submits a task, and waits up to `wait` seconds for it to end or need a person.
 
     `context` is business data by its source. `metadata` is your own data, which comes back in
     the view and which neither the model nor a tool sees.
     """
-    if task_id == "":  # The server would make one up, and another for each resend.
+    if task_id == "":  # The server would generate an id, and a different one for each retry.
         raise ValueError("task_id must not be empty; leave it out to have one made")
     body = {
         "task_id": uuid.uuid4().hex if task_id is None else task_id,
@@ -92,7 +99,7 @@ def submit(
 
 
 def get(task_id: str, *, wait: float = 0) -> Operation[TaskView]:
-    """The task, after waiting up to `wait` seconds for it to end or need a person."""
+    """Returns a task, after waiting up to `wait` seconds for it to end or need a person."""
     return Operation(task_path(task_id), TaskView.model_validate_json, query={"wait": wait})
 
 
@@ -103,18 +110,18 @@ def tasks(
     cursor: str | None = None,
     **search: Unpack[Search],
 ) -> Operation[TaskPage]:
-    """A page of the tasks that meet every condition, newest first."""
+    """Returns a page of the tasks that meet every condition, newest first."""
     query = query_for(status, search) | {"limit": limit, "cursor": cursor}
     return Operation("/v1/tasks", TaskPage.model_validate_json, query=query)
 
 
 def events(task_id: str) -> Operation[list[JsonObject]]:
-    """The task's journal so far."""
+    """Returns the task's journal so far."""
     return Operation(f"{task_path(task_id)}/events", from_json)
 
 
 def prompts(task_id: str) -> Operation[list[JsonObject]]:
-    """What the model saw at each turn."""
+    """Returns what the model saw at each turn."""
     return Operation(f"{task_path(task_id)}/prompts", from_json)
 
 
@@ -125,7 +132,7 @@ def answer(
     request_id: str | None = None,
     metadata: Mapping[str, Json] | None = None,
 ) -> Operation[Verdict]:
-    """Answer the task's question."""
+    """Answers the task's question."""
     body = {
         "answer": answer,
         "request_id": request_id,
@@ -138,7 +145,7 @@ def answer(
 def confirm(
     task_id: str, decision: Decision, *, result: Json = None, **envelope: Unpack[Envelope]
 ) -> Operation[Verdict]:
-    """Settle a request. With `happened`, `result` is what the write returned."""
+    """Decides a request. With the decision `happened`, `result` is what the write returned."""
     return _intervene(task_id, "confirm", envelope, decision=decision, result=result)
 
 
@@ -158,7 +165,7 @@ def modify(
     approve: bool = False,
     **envelope: Unpack[Envelope],
 ) -> Operation[Verdict]:
-    """Change a step and run it again, after undoing what followed it."""
+    """Changes a step's values and runs it again, after undoing the effects that followed it."""
     decision = "approve" if approve else None
     return _intervene(
         task_id,
@@ -178,18 +185,19 @@ def override(
     next_step: str | None = None,
     **envelope: Unpack[Envelope],
 ) -> Operation[Verdict]:
-    """Skip a step, with `result` as its outcome."""
+    """Skips a step, and uses `result` as its result."""
     return _intervene(
         task_id, "override", envelope, result=result, target_step=target_step, next_step=next_step
     )
 
 
 def abort(task_id: str, *, undo: bool = True, **envelope: Unpack[Envelope]) -> Operation[Verdict]:
-    """Stop the task and undo its effects."""
+    """Stops the task and, unless `undo` is False, undoes its effects."""
     return _intervene(task_id, "abort", envelope, undo=undo)
 
 
 def query_for(status: Status | None, search: Search) -> JsonObject:
+    """Returns a search as query parameters. Raises TypeError for an unknown condition."""
     if unknown := [name for name in search if name not in Search.__annotations__]:
         raise TypeError(describe_unknown("argument", unknown, Search.__annotations__))
     query: JsonObject = to_jsonable_python(search)

@@ -1,4 +1,4 @@
-"""The changes that admins make to tools: how one is stored, whose it is, and what it may do."""
+"""Stores, groups and validates the changes that admins make to tools in the console."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,23 +19,27 @@ from handrail.util.json import Json, JsonObject, as_text
 from handrail.util.time import Instant
 
 AS_IN_THE_FILE = "as in the file"
+# The setting that holds the endpoint of each role.
 ENDPOINTS = {"tool": "http", "undo": "undo", "guard": "guard", "reconcile": "reconcile"}
 
-_RUNS_CODE = ("function", "mcp", "isolated", "needs", "clean")
-_UNSHOWN = (*ENDPOINTS.values(), *_RUNS_CODE)  # They can hold secrets.
+_CODE_SETTINGS = ("function", "mcp", "isolated", "needs", "clean")
+_HIDDEN_SETTINGS = (*ENDPOINTS.values(), *_CODE_SETTINGS)  # These can hold secrets.
 
 
 class ToolChange(Struct, frozen=True, omit_defaults=True):
-    """A stored format. Of one tenant's changes to a tool, the latest is the one that counts."""
+    """Records an admin's change to a tool. Only a tenant's latest change to a tool is in effect.
+
+    This is a stored format.
+    """
 
     tool: str
     by: str  # "<tenant>/<operator>"
     at: Instant
-    # The settings that differ from the file, null for a default. None takes the change back.
+    # The settings that differ from the file; a null resets one. None reverts the earlier change.
     settings: JsonObject | None
-    agents: tuple[str, ...] = ()  # Only an added tool has any.
-    tenant: str | None = None  # The tenant that it holds for. None: all that use the tool.
-    changed: tuple[str, ...] = ()
+    agents: tuple[str, ...] = ()  # The agents that get an added tool. Otherwise empty.
+    tenant: str | None = None  # The tenant that the change applies to, or None for all tenants.
+    changed: tuple[str, ...] = ()  # The settings that differ from the previous change.
     warnings: tuple[str, ...] = ()
     scoped: bool = False  # False in changes stored by 0.1.0, where `tenant` may be missing.
 
@@ -45,7 +49,7 @@ class ToolChange(Struct, frozen=True, omit_defaults=True):
 
 
 def by_tenant(history: Iterable[ToolChange]) -> dict[str | None, list[ToolChange]]:
-    """Groups stored changes by the tenant that they hold for. None has those for all tenants."""
+    """Groups stored changes by the tenant that they apply to. The key None means all tenants."""
     groups: dict[str | None, list[ToolChange]] = defaultdict(list)
     for change in _with_tenants(history):
         groups[change.tenant].append(change)
@@ -53,41 +57,48 @@ def by_tenant(history: Iterable[ToolChange]) -> dict[str | None, list[ToolChange
 
 
 def _with_tenants(history: Iterable[ToolChange]) -> Iterator[ToolChange]:
-    """Fills in the tenant of changes stored by 0.1.0, which kept one change per tool name."""
-    standing: dict[str, ToolChange] = {}
+    """Fills in the tenant of changes stored by 0.1.0, which inherited one change per tool name."""
+    in_effect: dict[str, ToolChange] = {}
     for change in history:
         if change.scoped:
             yield change
             continue
-        replaced, tenant = standing.pop(change.tool, None), change.tenant
+        replaced = in_effect.pop(change.tool, None)
+        tenant = change.tenant
         if replaced and change.settings is None:
             tenant = replaced.tenant
         elif change.agents and tenant is None:
             tenant = (replaced.tenant if replaced else None) or change.authors_tenant
         if replaced and replaced.tenant != tenant:
             yield ToolChange(change.tool, change.by, change.at, None, tenant=replaced.tenant)
-        yield (placed := replace(change, tenant=tenant))
-        if placed.settings is not None:
-            standing[change.tool] = placed
+        with_tenant = replace(change, tenant=tenant)
+        yield with_tenant
+        if with_tenant.settings is not None:
+            in_effect[change.tool] = with_tenant
 
 
 def in_force(history: Iterable[ToolChange]) -> dict[str, ToolChange]:
-    """Returns the change that counts for each tool, given the history of one tenant."""
+    """Returns the change that is in effect for each tool, given the history of one tenant."""
     latest = {change.tool: change for change in history}
     return {name: change for name, change in latest.items() if change.settings is not None}
 
 
 def shown(tool: Tool | None) -> JsonObject:
-    """The file's settings, as an admin sees them."""
-    written = _written(tool) if tool else {}
-    return {k: AS_IN_THE_FILE if k in _UNSHOWN else v for k, v in written.items() if k != "name"}
+    """Returns a tool's settings as an admin sees them, with those that can hold secrets hidden."""
+    settings = _without_defaults(tool) if tool else {}
+    return {
+        k: AS_IN_THE_FILE if k in _HIDDEN_SETTINGS else v
+        for k, v in settings.items()
+        if k != "name"
+    }
 
 
-def _written(value: Any) -> Json:
+def _without_defaults(value: Any) -> Json:
+    """Returns a definition as plain data, without the fields that have their default value."""
     if not is_dataclass(value):
         return list(value) if isinstance(value, tuple) else value
     return {
-        field.name: _written(getattr(value, field.name))
+        field.name: _without_defaults(getattr(value, field.name))
         for field in fields(value)
         if getattr(value, field.name)
         != (field.default if field.default_factory is MISSING else field.default_factory())
@@ -97,26 +108,29 @@ def _written(value: Any) -> Json:
 def changed_tool(declared: Tool | None, change: ToolChange) -> Tool:
     """Applies a change to a tool, or builds an added tool. Raises ConfigError."""
     settings = change.settings or {}
-    if faults := list(_forbidden(settings)):
-        raise ConfigError(change.tool, faults)
-    kept = {f.name: getattr(declared, f.name) for f in fields(Tool)} if declared else {}
-    merged = {k: v for k, v in (kept | settings | {"name": change.tool}).items() if v is not None}
+    if problems := list(_forbidden_settings(settings)):
+        raise ConfigError(change.tool, problems)
+    inherited = {f.name: getattr(declared, f.name) for f in fields(Tool)} if declared else {}
+    merged = {
+        k: v for k, v in (inherited | settings | {"name": change.tool}).items() if v is not None
+    }
     tool = validated(Path(change.tool), Tool, merged)
-    faults = list(_unsafe_endpoints(tool, settings))
+    problems = list(_unsafe_endpoints(tool, settings))
     if declared:
-        faults += (
+        problems += (
             f"{setting}: this may be less safe than what the file or a shared admin has set, "
             "so change it there"
             for setting in loosened(declared, tool)
         )
-    if faults:
-        raise ConfigError(change.tool, faults)
+    if problems:
+        raise ConfigError(change.tool, problems)
     return tool
 
 
-def _forbidden(settings: JsonObject) -> Iterator[str]:
+def _forbidden_settings(settings: JsonObject) -> Iterator[str]:
+    """Yields a message for each setting that an admin may not write."""
     for name, value in settings.items():
-        if name in (*_RUNS_CODE, "name"):
+        if name in (*_CODE_SETTINGS, "name"):
             yield f"{name}: only the file can set this"
         elif VARIABLE.search(as_text(value)):
             yield f"{name}: only the file can use environment variables"
@@ -125,7 +139,10 @@ def _forbidden(settings: JsonObject) -> Iterator[str]:
 
 
 def _unsafe_endpoints(tool: Tool, settings: JsonObject) -> Iterator[str]:
-    """A new endpoint replaces the file's whole, so it inherits no credentials either."""
+    """Yields a message for each endpoint in `settings` that only the file may declare.
+
+    A new endpoint replaces the file's endpoint entirely, so it inherits no credentials from it.
+    """
     for role, action in tool.actions.items():
         if (name := ENDPOINTS[role]) not in settings:
             continue

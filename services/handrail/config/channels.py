@@ -1,4 +1,4 @@
-"""The `channels` section of `handrail.yaml`."""
+"""Defines the `channels` section of `handrail.yaml`."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +18,7 @@ Language: TypeAlias = Literal["en", "zh"]
 _WECOM_API = "https://qyapi.weixin.qq.com/cgi-bin"
 
 
-def _time_zone(name: str) -> str:
+def _require_time_zone(name: str) -> str:
     try:
         ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
@@ -26,17 +26,17 @@ def _time_zone(name: str) -> str:
     return name
 
 
-def _without_login(url: str) -> str:
+def _require_no_login(url: str) -> str:
     if "@" in urlsplit(url).netloc:
         raise ValueError("must not hold a user name or password")
     return url
 
 
-Filled = Annotated[str, AfterValidator(require_filled)]
-Word = Annotated[Filled, shaped(r"[!-~]+", "ASCII with no spaces, and not empty")]
+Expanded = Annotated[str, AfterValidator(require_filled)]
+Token = Annotated[Expanded, shaped(r"[!-~]+", "ASCII with no spaces, and not empty")]
 AesKey = Annotated[str, shaped(r"[A-Za-z0-9+/]{43}", "the 43 characters of the EncodingAESKey")]
 SocketUrl = Annotated[str, shaped(r"wss?://[^/\s]+\S*", "a URL that starts with wss:// or ws://")]
-Url = Annotated[HttpUrl, AfterValidator(_without_login)]
+Url = Annotated[HttpUrl, AfterValidator(_require_no_login)]
 WebhookSecret = Annotated[
     str,
     shaped(
@@ -48,30 +48,38 @@ WebhookSecret = Annotated[
 
 @definition
 class ChannelSettings:
+    """Holds the settings that every kind of channel has."""
+
     kind: str
     language: Language = field(default="en", kw_only=True)
-    timezone: Annotated[str, AfterValidator(_time_zone)] | None = field(default=None, kw_only=True)
-    """For deadlines. By default UTC."""
+    timezone: Annotated[str, AfterValidator(_require_time_zone)] | None = field(
+        default=None, kw_only=True
+    )
+    """The time zone in which cards show deadlines. By default UTC."""
 
     _adapter: ClassVar[str]
 
     @property
     def adapter(self) -> str:
+        """Returns the class that implements the channel, as `package.module:Class`."""
         return f"handrail.channels.{self._adapter}"
 
     @property
     def tenants(self) -> Collection[str]:
-        """The tenants that these settings name."""
+        """Returns the tenants that these settings name."""
         return ()
 
     def same_account(self, one: str, other: str) -> bool:
+        """Returns True if two account ids mean the same person in this chat service."""
         return one == other
 
 
 @definition
 class GroupedSettings(ChannelSettings):
-    groups: Mapping[str, Word] = field(default_factory=dict, kw_only=True)
-    """The group chat of each tenant that has one. Other cards go to each approver."""
+    """Holds the settings of a channel that can post cards to group chats."""
+
+    groups: Mapping[str, Token] = field(default_factory=dict, kw_only=True)
+    """The group chat of each tenant. Without one, a tenant's cards go to each approver."""
 
     @property
     def tenants(self) -> Collection[str]:
@@ -80,10 +88,10 @@ class GroupedSettings(ChannelSettings):
 
 @definition
 class WeComAppSettings(ChannelSettings):
-    corp_id: Word
+    corp_id: Token
     agent_id: PositiveInt
-    secret: Word = field(repr=False)
-    token: Word = field(repr=False)
+    secret: Token = field(repr=False)
+    token: Token = field(repr=False)
     encoding_aes_key: AesKey = field(repr=False)
     base_url: Url = _WECOM_API
     language: Language = field(default="zh", kw_only=True)
@@ -96,8 +104,8 @@ class WeComAppSettings(ChannelSettings):
 
 @definition
 class WeComRobotSettings(GroupedSettings):
-    bot_id: Word
-    secret: Word = field(repr=False)
+    bot_id: Token
+    secret: Token = field(repr=False)
     url: SocketUrl = "wss://openws.work.weixin.qq.com"
     language: Language = field(default="zh", kw_only=True)
 
@@ -109,7 +117,7 @@ class WeComRobotSettings(GroupedSettings):
 
 @definition
 class WeComWebhookSettings(ChannelSettings):
-    keys: Mapping[str, Word] = field(repr=False)
+    keys: Mapping[str, Token] = field(repr=False)
     """The key of each tenant's group webhook."""
     base_url: Url = _WECOM_API
     language: Language = field(default="zh", kw_only=True)
@@ -123,9 +131,9 @@ class WeComWebhookSettings(ChannelSettings):
 
 @definition
 class SlackSettings(GroupedSettings):
-    bot_token: Word = field(repr=False)
-    signing_secret: Word | None = field(default=None, repr=False)
-    app_token: Word | None = field(default=None, repr=False)
+    bot_token: Token = field(repr=False)
+    signing_secret: Token | None = field(default=None, repr=False)
+    app_token: Token | None = field(default=None, repr=False)
     base_url: Url = "https://slack.com/api"
 
     _adapter = "slack:Slack"
@@ -137,10 +145,10 @@ class SlackSettings(GroupedSettings):
 
 @definition
 class FeishuSettings(GroupedSettings):
-    app_id: Word
-    app_secret: Word = field(repr=False)
-    verification_token: Word = field(repr=False)
-    encrypt_key: Annotated[Filled, shaped(r".+", "the app's Encrypt Key")] = field(repr=False)
+    app_id: Token
+    app_secret: Token = field(repr=False)
+    verification_token: Token = field(repr=False)
+    encrypt_key: Annotated[Expanded, shaped(r".+", "the app's Encrypt Key")] = field(repr=False)
     account_type: Literal["open_id", "user_id", "union_id"] = "open_id"
     base_url: Url = "https://open.feishu.cn/open-apis"
     language: Language = field(default="zh", kw_only=True)
@@ -150,9 +158,9 @@ class FeishuSettings(GroupedSettings):
 
 @definition
 class DingTalkSettings(GroupedSettings):
-    client_id: Word
-    client_secret: Word = field(repr=False)
-    template_id: Word
+    client_id: Token
+    client_secret: Token = field(repr=False)
+    template_id: Token
     base_url: Url = "https://api.dingtalk.com/v1.0"
     language: Language = field(default="zh", kw_only=True)
 
@@ -168,7 +176,7 @@ class WebhookEndpoint:
 @definition
 class WebhookSettings(ChannelSettings):
     endpoints: Mapping[str, WebhookEndpoint]
-    """Each tenant's bot."""
+    """The endpoint of each tenant's bot."""
 
     _adapter = "webhook:Webhook"
 
@@ -179,7 +187,7 @@ class WebhookSettings(ChannelSettings):
 
 @definition
 class CustomSettings(GroupedSettings):
-    """`kind: package.module:Class`. Keys that Handrail does not know arrive in `options`."""
+    """Configures a channel whose `kind` is `package.module:Class`. Unknown keys go in `options`."""
 
     options: JsonObject = field(default_factory=dict, repr=False)
 
@@ -190,13 +198,13 @@ class CustomSettings(GroupedSettings):
 
 @definition
 class Webhooks:
-    """Where a tenant's results may be sent, and the secret that signs them."""
+    """Says where a tenant's results may be sent, and holds the secret that signs them."""
 
     secret: WebhookSecret = field(repr=False)
     allow: Sequence[
         Annotated[Url, shaped(r"[^*]+", "a URL with no *: it allows the paths below it")]
     ] = field(repr=False)
-    """Each allows itself and the paths below it."""
+    """The URLs that results may be sent to. Each also allows the paths below it."""
 
 
 KINDS: Mapping[str, type[ChannelSettings]] = {
@@ -210,16 +218,17 @@ KINDS: Mapping[str, type[ChannelSettings]] = {
 }
 
 
-def _by_kind(section: Any) -> ChannelSettings:
+def _parse_channel(section: Any) -> ChannelSettings:
     if not isinstance(section, dict) or not isinstance(kind := section.get("kind"), str):
         raise ValueError(f"a channel is a mapping with a kind; {suggest('', KINDS)}")
     if kind in KINDS:
         return TypeAdapter(KINDS[kind]).validate_python(section)
     if not re.fullmatch(r"\w+(\.\w+)*:\w+", kind):
-        raise ValueError(f"{kind!r} is no kind, nor a package.module:Class; {suggest(kind, KINDS)}")
+        hint = suggest(kind, KINDS)
+        raise ValueError(f"{kind!r} is not a channel kind or a package.module:Class; {hint}")
     options = dict(section)
     known = {f.name: options.pop(f.name) for f in fields(GroupedSettings) if f.name in options}
     return TypeAdapter(CustomSettings).validate_python(known | {"options": options})
 
 
-AnyChannelSettings = Annotated[ChannelSettings, PlainValidator(_by_kind)]
+AnyChannelSettings = Annotated[ChannelSettings, PlainValidator(_parse_channel)]

@@ -18,15 +18,17 @@ from handrail.util.json import MAX_DEPTH, Json, parse
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 32 << 20
-MAX_ALIASED = 4 << 20  # What aliases may add, in characters.
+MAX_ALIASED_CHARS = 4 << 20  # The most that expanding YAML aliases may add to a document.
 
-_NODE = 8  # What a node counts for, besides its text.
-_TAG = "tag:yaml.org,2002:"
+_NODE_OVERHEAD_CHARS = 8  # The size that a node counts for, in addition to its text.
+_TAG_PREFIX = "tag:yaml.org,2002:"
 _TOO_DEEP = f"more than {MAX_DEPTH} levels of nesting"
 # Text from a web page has non-breaking spaces, which YAML would take for parts of names.
-_LAYOUT = re.compile(r"(?m)(?:^|(?<=[:,\[{-]))[ \xa0]+|(?<![ \xa0])[ \xa0]++(?=[#\]}\r\"']|$)")
-# What usually lies behind a syntax error on a line, or on the one before.
-_SLIPS = {
+_LAYOUT_SPACES = re.compile(
+    r"(?m)(?:^|(?<=[:,\[{-]))[ \xa0]+|(?<![ \xa0])[ \xa0]++(?=[#\]}\r\"']|$)"
+)
+# The usual causes of syntax errors. Each pattern is tried on the error's line and the line before.
+_SYNTAX_HINTS = {
     r"\t": "indent with spaces, not tabs",
     r"\u3000": "there is a full-width space; type a plain one",
     r"(?m)^ *\w+：": "there is a full-width colon; type a plain one",
@@ -36,14 +38,16 @@ _SLIPS = {
 
 
 class ConfigError(Exception):
-    def __init__(self, source: object, faults: Sequence[str]) -> None:
-        super().__init__("\n".join(f"{source}: {fault}" for fault in faults))
-        self.faults = list(faults)
+    """Lists the problems in a configuration, one on each line."""
+
+    def __init__(self, source: object, problems: Sequence[str]) -> None:
+        super().__init__("\n".join(f"{source}: {problem}" for problem in problems))
+        self.faults = list(problems)
 
 
 @dataclass(frozen=True)
 class Number:
-    """Keeps its spelling, because the key 0123 is not 123 and the model 3.10 is not 3.1."""
+    """Holds a YAML number with its spelling, so that a model called 3.10 does not become 3.1."""
 
     text: str
     value: float
@@ -53,22 +57,26 @@ class Number:
 
 
 def read_yaml(path: Path, hint: str) -> Any:
-    """With each number as a Number. `hint` ends the message about a missing or empty file."""
+    """Reads a YAML file, with each number as a `Number`. Raises ConfigError.
+
+    `hint` is appended to the message about a missing or empty file.
+    """
     return _read(path, hint, _load)
 
 
 def read_data(path: Path, hint: str) -> Json:
-    """A JSON or YAML file as plain data."""
+    """Reads a JSON or YAML file as plain data. Raises ConfigError."""
     is_json = path.suffix.lower() == ".json"
-    return _read(path, hint, (lambda data: parse(_text(data))) if is_json else parse_yaml)
+    return _read(path, hint, (lambda data: parse(_decode(data))) if is_json else parse_yaml)
 
 
 def parse_yaml(data: bytes) -> Json:
-    """Raises ValueError."""
+    """Parses YAML into plain data. Raises ValueError."""
     return plain(_load(data))
 
 
 def plain(node: Any) -> Json:
+    """Returns a document with each `Number` replaced by its value, and with strings as keys."""
     if isinstance(node, dict):
         return {str(key): plain(value) for key, value in node.items()}
     if isinstance(node, list):
@@ -76,15 +84,16 @@ def plain(node: Any) -> Json:
     return node.value if isinstance(node, Number) else node
 
 
-def validated(path: Path, shape: type[T], data: Any) -> T:
+def validated(path: Path, definition: type[T], data: Any) -> T:
+    """Returns the data as an instance of `definition`. Raises ConfigError."""
     try:
-        return TypeAdapter(shape).validate_python(data)
+        return TypeAdapter(definition).validate_python(data)
     except ValidationError as error:
-        faults = [
+        problems = [
             re.sub(r"dictionary or an instance of \w+", "mapping", f)
             for f in describe_errors(error)
         ]
-        raise ConfigError(path, faults) from None
+        raise ConfigError(path, problems) from None
 
 
 def _read(path: Path, hint: str, load: Callable[[bytes], Any]) -> Any:
@@ -100,7 +109,7 @@ def _read(path: Path, hint: str, load: Callable[[bytes], Any]) -> Any:
     return document
 
 
-def _text(data: bytes) -> str:
+def _decode(data: bytes) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"a file may have at most {MAX_FILE_BYTES >> 20} MiB")
     try:
@@ -108,35 +117,44 @@ def _text(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line}: not UTF-8 or UTF-16; save it as UTF-8") from None
-    return _LAYOUT.sub(lambda run: " " * len(run[0]), text) if "\xa0" in text else text
+    return _LAYOUT_SPACES.sub(lambda run: " " * len(run[0]), text) if "\xa0" in text else text
 
 
 def _load(data: bytes) -> Any:
-    yaml, text = YAML(typ="safe", pure=True), _text(data)
+    text = _decode(data)
+    yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
         return yaml.load(text)
     except MarkedYAMLError as error:
-        raise ValueError(_syntax_fault(error, text)) from None
+        raise ValueError(_describe_syntax_error(error, text)) from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except (YAMLError, ValueError, LookupError, OverflowError, AssertionError) as error:
         raise ValueError(f"not YAML: {' '.join(str(error).split())}") from None
 
 
-def _syntax_fault(error: MarkedYAMLError, text: str) -> str:
-    """Not str(error), which quotes the line and so perhaps a secret."""
-    line, problem = error.problem_mark.line, str(error.problem).partition(" with value")[0]
+def _describe_syntax_error(error: MarkedYAMLError, text: str) -> str:
+    """Returns a message with a line number and a hint.
+
+    `str(error)` is not used, because it quotes the line, which may hold a secret.
+    """
+    line = error.problem_mark.line
+    problem = str(error.problem).partition(" with value")[0]
     if re.search(r"\b(alias|tag)\b", problem):
         problem = "a value that starts with * or ! needs quotes, unless it names an anchor"
     nearby = "\n".join(text.splitlines()[max(line - 1, 0) : line + 1])[:2000]
-    hint = next((f"; {hint}" for slip, hint in _SLIPS.items() if re.search(slip, nearby)), "")
+    hint = next(
+        (f"; {hint}" for pattern, hint in _SYNTAX_HINTS.items() if re.search(pattern, nearby)), ""
+    )
     return f"line {line + 1}: {problem}{hint}"
 
 
 class _Constructor(SafeConstructor):
+    """Builds only values that JSON can hold, and keeps the spelling of numbers and dates."""
+
     def construct_document(self, node: Node) -> Any:
-        _Survey().measure(node, 0)
+        _SizeCheck().measure(node, 0)
         return super().construct_document(node)
 
     def number(self, node: ScalarNode) -> Number | str:
@@ -147,51 +165,54 @@ class _Constructor(SafeConstructor):
         return Number(node.value, value) if abs(value) < 1e308 else str(node.value)
 
     def text(self, node: ScalarNode) -> str:
-        """JSON escapes an emoji as two halves, which YAML would leave apart."""
+        """Returns a string with its surrogate pairs joined, since JSON escapes emoji as pairs."""
         text: str = self.construct_scalar(node)
         return text.encode("utf-16", "surrogatepass").decode("utf-16")
 
 
 for _kind in ("int", "float"):
-    _Constructor.add_constructor(_TAG + _kind, _Constructor.number)
+    _Constructor.add_constructor(_TAG_PREFIX + _kind, _Constructor.number)
 for _kind in ("str", "timestamp", "value"):
-    _Constructor.add_constructor(_TAG + _kind, _Constructor.text)
+    _Constructor.add_constructor(_TAG_PREFIX + _kind, _Constructor.text)
 for _kind in ("binary", "set", "omap", "pairs"):
-    _Constructor.add_constructor(_TAG + _kind, _Constructor.construct_undefined)
+    _Constructor.add_constructor(_TAG_PREFIX + _kind, _Constructor.construct_undefined)
 
 
-class _Survey:
+class _SizeCheck:
     """Measures a document before it is built, since ten lines of aliases can hold gigabytes."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[int, int]] = {}
-        self._aliased = 0
+        self._measured: dict[int, tuple[int, int]] = {}
+        self._aliased_chars = 0
 
     def measure(self, node: Node, level: int) -> tuple[int, int]:
-        """Its size and its depth, with every alias written out."""
-        if known := self._known.get(id(node)):
-            self._aliased += known[0]
+        """Returns a node's size and depth with every alias expanded. Raises if over a limit."""
+        if known := self._measured.get(id(node)):
+            self._aliased_chars += known[0]
         elif isinstance(node, ScalarNode):
-            known = _NODE + len(node.value), 0
+            known = _NODE_OVERHEAD_CHARS + len(node.value), 0
         elif level < MAX_DEPTH:
-            parts = [self.measure(part, level + 1) for part in _parts(node)] or [(0, 0)]
-            known = _NODE + sum(size for size, _ in parts), 1 + max(depth for _, depth in parts)
+            parts = [self.measure(part, level + 1) for part in _children(node)] or [(0, 0)]
+            known = (
+                _NODE_OVERHEAD_CHARS + sum(size for size, _ in parts),
+                1 + max(depth for _, depth in parts),
+            )
         if not known or level + known[1] > MAX_DEPTH:
-            raise _fault(node, f"{_TOO_DEEP}, or an anchor that holds itself")
-        if self._aliased > MAX_ALIASED:
-            raise _fault(node, f"aliases may add at most {MAX_ALIASED >> 20} MiB")
-        self._known[id(node)] = known
+            raise _error_at(node, f"{_TOO_DEEP}, or an anchor that holds itself")
+        if self._aliased_chars > MAX_ALIASED_CHARS:
+            raise _error_at(node, f"aliases may add at most {MAX_ALIASED_CHARS >> 20} MiB")
+        self._measured[id(node)] = known
         return known
 
 
-def _parts(node: Node) -> list[Node]:
+def _children(node: Node) -> list[Node]:
     if not isinstance(node, MappingNode):
         return list(node.value)
     for key, _ in node.value:
         if not isinstance(key, ScalarNode):
-            raise _fault(key, "a value that starts with {{ or [ needs quotes")
+            raise _error_at(key, "a value that starts with {{ or [ needs quotes")
     return [part for pair in node.value for part in pair]
 
 
-def _fault(node: Node, problem: str) -> ConstructorError:
+def _error_at(node: Node, problem: str) -> ConstructorError:
     return ConstructorError(problem=problem, problem_mark=node.start_mark)

@@ -12,24 +12,26 @@ from handrail.util.json import JsonObject
 
 
 class ProjectEnvironment(Environment):
+    """Runs the validators of a project's tools and workflow states for the engine."""
+
     def __init__(self, project: Project) -> None:
         self.project = project
 
     def resolve(self, tool: Tool, call: Call) -> JsonObject:
-        given = super().resolve(tool, call)
-        present = self.project.tools.get(tool.name)
-        if present is None or not self.project.has(tool):
+        arguments = super().resolve(tool, call)
+        current = self.project.tools.get(tool.name)
+        if current is None or not self.project.has(tool):
             return call.effective  # The call waits for a worker that has its tool.
         is_checked = tool.level != "read" or tool.has_guard or tool.allow or tool.blocked_words
-        if present.python is None or not is_checked:
-            return given
-        if self.project.dropped_argument(tool, given):
-            return call.effective  # It waits for a worker whose tool has these arguments.
+        if current.python is None or not is_checked:
+            return arguments
+        if self.project.dropped_argument(tool, arguments):
+            return call.effective  # The call waits for a worker whose tool has these arguments.
         try:
-            return _resolved(present.python, call)
+            return _resolve_arguments(current.python, call)
         except Unrepeatable:
             raise
-        except BaseException as error:  # Validators are users' code.
+        except BaseException as error:  # Validators are users' code, and may raise anything.
             raise ValueError(validator_fault(error)) from None
 
     def state_fault(self, flow: Flow, values: Values) -> str | None:
@@ -42,8 +44,12 @@ class ProjectEnvironment(Environment):
         return None
 
 
-def _resolved(function: Function, call: Call) -> JsonObject:
-    """Keep to the arguments on record for as long as the function can be given exactly those."""
+def _resolve_arguments(function: Function, call: Call) -> JsonObject:
+    """Returns a call's arguments after defaults and validators.
+
+    The recorded arguments are reused for as long as the function can be given exactly those. Raises
+    Unrepeatable if validating again would not give the same arguments.
+    """
     if call.resolved is not None and function.input_for(call.arguments, call.resolved) is not None:
         return call.resolved
     resolved = function.resolve(call.arguments)
@@ -53,6 +59,7 @@ def _resolved(function: Function, call: Call) -> JsonObject:
 
 
 def validator_fault(error: BaseException) -> str:
+    """Returns a message for an error that a user's validator raised."""
     if isinstance(error, ValidationError):
         return "; ".join(describe_errors(error))
     return f"a validator raised {type(error).__name__}"

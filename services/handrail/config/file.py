@@ -1,4 +1,4 @@
-"""The shape of `handrail.yaml`, and how it is read."""
+"""Defines the structure of `handrail.yaml`, and reads it."""
 
 import os
 import re
@@ -21,22 +21,24 @@ from handrail.util.json import JsonObject
 __all__ = ["VARIABLE", "ConfigError", "ConfigFile", "Model", "Number", "from_document", "read"]
 
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
-# Where null and numbers are plain JSON.
-_VERBATIM = ("parameters", "examples", "extra_body", "output", "body", "arguments")
-# Where to leave a setting out allows more, a blank is likelier a slip or an empty variable.
-_RESTRICTS = re.compile(
+# These keys hold plain JSON, in which numbers stay numbers and null stays null.
+_JSON_KEYS = ("parameters", "examples", "extra_body", "output", "body", "arguments")
+# Leaving out one of these settings allows more. A blank value is therefore an error, because it
+# is probably a mistake or an empty variable.
+_MUST_NOT_BE_BLANK = re.compile(
     r"tenants/[^/]+/((roles/[^/]+/)?(agents|tools)|(api_keys|operators)/[^/]+/role"
     r"|quotas/[^/]+(/rate)?)|(tools|(openapi|mcp)/[^/]+/tools)/[^/]+/(guard|modifiable)"
 )
 
 
-def _an_hour_or_more(retention: object) -> object:
-    if millis(retention) < 3_600_000:  # An erased task's id no longer stops a resend.
+def _require_an_hour_or_more(retention: object) -> object:
+    if millis(retention) < 3_600_000:  # Once a task is erased, a resend of it would run again.
         raise ValueError("must be at least 1h; write days as 30d")
     return retention
 
 
-def _named(section: Any) -> Any:
+def _with_names(section: Any) -> Any:
+    """Copies each key of a section into its entry as `name`."""
     if not isinstance(section, dict):
         return section
     return {k: v | {"name": k} if isinstance(v, dict) else v for k, v in section.items()}
@@ -50,7 +52,7 @@ def _one_or_more_urls(value: object) -> object:
 
 @definition
 class Price:
-    """Of a million tokens, in the currency of your budgets."""
+    """Holds the price of a million tokens, in the currency of your budgets."""
 
     input: NonNegativeFloat = 0
     output: NonNegativeFloat = 0
@@ -61,6 +63,8 @@ class Price:
 
 @definition
 class Model:
+    """Says how to reach and call a model."""
+
     kind: Literal["openai", "tgi"]
     url: Annotated[str | Sequence[str], PlainValidator(_one_or_more_urls)]
     name: str | None = None
@@ -73,19 +77,19 @@ class Model:
     max_tokens: PositiveInt = 1024
     timeout: Duration = "2m"
     extra_body: JsonObject = field(default_factory=dict)
-    """Added to every request; null removes a field."""
+    """Fields that are added to every model request. A null removes the field."""
     fallback: str | None = None
     breaker: Breaker = field(default_factory=Breaker)
     price: Price = field(default_factory=Price)
     context_tokens: PositiveInt | None = None
-    """By default, what the server says."""
+    """The size of the context window. By default the size that the server reports."""
     max_concurrency: PositiveInt | None = None
-    """Per endpoint and worker. Below it, the limit adapts to overload."""
+    """The most concurrent model requests per endpoint and worker. Overload lowers the limit."""
     stream: bool | None = None
-    """By default, when the task has a watcher."""
+    """Whether replies are streamed. By default only while someone watches the task."""
     route: Literal["chat", "generate"] = "chat"
     chat_template: Path | None = None
-    """The model's tokenizer_config.json, for a TGI too old to apply it for `/generate`."""
+    """The model's tokenizer_config.json, for `/generate` on a TGI too old to apply the template."""
 
     def __post_init__(self) -> None:
         if self.kind != "tgi" and (self.route != "chat" or self.chat_template):
@@ -102,13 +106,17 @@ class Model:
 
 @definition
 class ConfigFile:
+    """Holds the contents of `handrail.yaml`."""
+
     imports: Sequence[str] = ()
     models: Mapping[str, Model] = field(default_factory=dict)
-    tools: Annotated[Mapping[str, Tool], BeforeValidator(_named)] = field(default_factory=dict)
+    tools: Annotated[Mapping[str, Tool], BeforeValidator(_with_names)] = field(default_factory=dict)
     openapi: Mapping[Name, OpenApiSource] = field(default_factory=dict)
     mcp: Mapping[Name, McpSource] = field(default_factory=dict)
-    agents: Annotated[Mapping[str, Agent], BeforeValidator(_named)] = field(default_factory=dict)
-    retention: Annotated[Duration, AfterValidator(_an_hour_or_more)] = "30d"
+    agents: Annotated[Mapping[str, Agent], BeforeValidator(_with_names)] = field(
+        default_factory=dict
+    )
+    retention: Annotated[Duration, AfterValidator(_require_an_hour_or_more)] = "30d"
     archive: Path | None = None
     """A directory that gets each task's journal before retention erases it."""
     tenants: Mapping[Name, Tenant] = field(default_factory=dict)
@@ -116,20 +124,25 @@ class ConfigFile:
 
 
 def read(path: Path) -> ConfigFile:
+    """Reads and validates a configuration file. Raises ConfigError."""
     hint = "name another with --config, or make one with `handrail init DIR`"
     return from_document(path, read_yaml(path, hint))
 
 
 def from_document(path: Path, document: Any) -> ConfigFile:
-    faults: list[str] = []
-    settings = _resolve(document, (), faults)
-    if faults:
-        raise ConfigError(path, faults)
+    """Expands the variables in a parsed file, and validates it. Raises ConfigError."""
+    problems: list[str] = []
+    settings = _expand(document, (), problems)
+    if problems:
+        raise ConfigError(path, problems)
     return validated(path, ConfigFile, settings)
 
 
-def _resolve(node: Any, path: tuple[str, ...], faults: list[str]) -> Any:
-    """Fill in `${VARIABLE}` after parsing, so that no value can change the file's structure."""
+def _expand(node: Any, path: tuple[str, ...], problems: list[str]) -> Any:
+    """Returns a node with each `${VARIABLE}` filled in, and appends any errors to `problems`.
+
+    This happens after parsing, so that no variable's value can change the file's structure.
+    """
 
     def variable(match: re.Match[str]) -> str:
         escaped, name, default = match.groups()
@@ -137,32 +150,32 @@ def _resolve(node: Any, path: tuple[str, ...], faults: list[str]) -> Any:
             return match[0][1:]
         value = os.environ.get(name) if default is None else os.environ.get(name) or default
         if value is None:
-            faults.append(f"{'.'.join(path)}: the environment variable {name} is not set")
-        return (value or "").strip("\r\n")  # Files of secrets and Windows leave line ends on.
+            problems.append(f"{'.'.join(path)}: the environment variable {name} is not set")
+        return (value or "").strip("\r\n")  # A value that came from a file may end in a newline.
 
-    verbatim = path[:1] != ("tenants",) and any(part in _VERBATIM for part in path[2:])
+    is_json = path[:1] != ("tenants",) and any(part in _JSON_KEYS for part in path[2:])
     if isinstance(node, Number):
-        return node.value if verbatim else node.text
+        return node.value if is_json else node.text
     if isinstance(node, dict):
-        # `{api_key:secret}` is one key with no value, which must not be shown as unknown.
-        may_be_blank = verbatim or path[2:] in (("operators",), ("tools",))
+        # YAML reads `{api_key:secret}` as one key. An "unknown key" error would show the secret.
+        may_be_blank = is_json or path[2:] in (("operators",), ("tools",))
         for key in (k for k, v in node.items() if v is None and not may_be_blank):
-            if slip := re.match(r"[\w-]+(?=[:=：\s])", str(key)):
-                faults.append(f"{'.'.join((*path, slip[0]))}: needs a colon and a space after it")
-        items = {str(k): _resolve(v, (*path, str(k)), faults) for k, v in node.items()}
-        return items if verbatim else _blanks(items, path)
+            if name := re.match(r"[\w-]+(?=[:=：\s])", str(key)):
+                problems.append(f"{'.'.join((*path, name[0]))}: needs a colon and a space after it")
+        items = {str(k): _expand(v, (*path, str(k)), problems) for k, v in node.items()}
+        return items if is_json else _fill_blanks(items, path)
     if isinstance(node, list):
-        return [_resolve(item, (*path, str(n)), faults) for n, item in enumerate(node)]
+        return [_expand(item, (*path, str(n)), problems) for n, item in enumerate(node)]
     value = VARIABLE.sub(variable, node) if isinstance(node, str) else node
-    if value in (None, "") and _RESTRICTS.fullmatch("/".join(path)):
-        faults.append(f"{'.'.join(path)}: it is blank; give it a value, or leave it out")
+    if value in (None, "") and _MUST_NOT_BE_BLANK.fullmatch("/".join(path)):
+        problems.append(f"{'.'.join(path)}: it is blank; give it a value, or leave it out")
     return value
 
 
-def _blanks(items: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
-    """A section or name with nothing under it is empty. A blank setting remains an error."""
+def _fill_blanks(items: dict[str, Any], path: tuple[str, ...]) -> dict[str, Any]:
+    """Treats a blank section, tenant, operator or approval as empty. Other blanks stay None."""
     if path in ((), ("tenants",)) or path[2:] == ("operators",):
         return {k: {} if v is None else v for k, v in items.items() if path or v is not None}
     if (len(path) == 2 or path[2:-1] == ("tools",)) and items.get("approval", "") is None:
-        return items | {"approval": {}}  # It was meant to need one, so it does.
+        return items | {"approval": {}}  # A blank `approval:` still requires approval.
     return items

@@ -1,9 +1,10 @@
-"""Lays the changes that admins have made to tools over the configuration file.
+"""Applies the changes that admins have made to tools on top of the configuration file.
 
-Shared admins' changes go over the file, and each tenant's own changes go over that result. A
-tenant's project holds only the tools and programs that differ, and shares the rest.
+There are two layers. Shared admins' changes, which are for all tenants, apply to the file. Each
+tenant's own changes apply to that result. A tenant's project holds only the tools and programs that
+differ, and shares the rest.
 
-A change is checked each time that it is laid on, because the file may have changed beneath it.
+A change is validated each time that it is applied, because the file may have changed since.
 """
 
 from collections import ChainMap, defaultdict
@@ -30,19 +31,22 @@ from handrail.util.json import JsonObject
 K = TypeVar("K")
 V = TypeVar("V")
 
+# These settings stand in for a change that added a safeguard, but can no longer be applied.
 _NEEDS_APPROVAL: JsonObject = {"level": "critical", "cache": None, "on_unknown": "ask"}
 
 
 class Declared:
-    """The file's project, indexed to say what each tenant may see of it.
+    """Indexes the file's project, to say which parts of it each tenant may see.
 
-    Where a method takes a tenant, None stands for a shared admin, who may see all of it.
+    Where a method takes a tenant, None stands for a shared admin, who may see everything.
     """
 
     def __init__(self, project: Project) -> None:
         self.project = project
-        python = {d.name: d for d in project.beyond_file if isinstance(d, Agent) and not d.input}
-        self.agents: Mapping[str, Agent] = {**python, **project.file.agents}
+        from_modules = {
+            d.name: d for d in project.beyond_file if isinstance(d, Agent) and not d.input
+        }
+        self.agents: Mapping[str, Agent] = {**from_modules, **project.file.agents}
         self._programs: dict[str, list[Program]] = defaultdict(list)
         for program in project.versions.values():
             for name in program.own_tools:
@@ -54,6 +58,7 @@ class Declared:
         return may_use(self.project.tenants[tenant], name, self._programs.get(name, ()))
 
     def users(self, tool: str) -> Iterator[str]:
+        """Yields the tenants that may use a tool."""
         return (tenant for tenant in self.project.tenants if self.has_tool(tenant, tool))
 
     def programs_with(self, tenant: str | None, tool: str) -> list[Program]:
@@ -79,11 +84,12 @@ class Declared:
         ]
 
     def people(self, tenant: str) -> set[str]:
-        rules = self.project.tenants[tenant]
-        return {*rules.operators, *rules.groups}
+        """Returns the names of a tenant's operators and groups."""
+        settings = self.project.tenants[tenant]
+        return {*settings.operators, *settings.groups}
 
     def unknown_approvers(self, tenant: str | None, tool: Tool) -> list[str]:
-        """Lists the approvers whom no tenant that gets this version of the tool knows."""
+        """Lists the tool's approvers who are unknown to every tenant that gets this version."""
         if tool.approval is None:
             return []
         known = set[str]().union(*map(self.people, [tenant] if tenant else self.users(tool.name)))
@@ -94,64 +100,70 @@ class Declared:
 
 @dataclass(frozen=True)
 class Layer:
-    """The changes of one tenant, or those for all tenants, laid over a project."""
+    """Holds one tenant's changes, or the changes for all tenants, and the resulting project."""
 
     declared: Declared
-    tenant: str | None
-    base: Project
+    tenant: str | None  # None in the layer for all tenants.
+    base: Project  # The project before this layer's changes.
     history: Sequence[ToolChange]
     project: Project
-    tools: Mapping[str, Tool] = field(default_factory=dict)  # Those added or changed here.
-    agents: Mapping[str, Agent] = field(default_factory=dict)  # Those given an added tool.
-    problems: Mapping[str, str] = field(default_factory=dict)  # Why a change is set aside.
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # The tools added or changed here.
+    agents: Mapping[str, Agent] = field(default_factory=dict)  # The agents given an added tool.
+    # The reason why each skipped change could not be applied, by tool name.
+    problems: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def lay(
         cls, declared: Declared, tenant: str | None, base: Project, history: Sequence[ToolChange]
     ) -> "Layer":
-        """Applies each change that counts, and sets aside those that would now be refused."""
-        layer, problems = cls(declared, tenant, base, history, base), {}
+        """Builds a layer from the changes in effect, skipping any that are no longer valid."""
+        layer = cls(declared, tenant, base, history, base)
+        problems = {}
         for name, change in in_force(history).items():
             try:
                 layer = layer.apply(change)
                 continue
             except ConfigError as error:
                 problems[name] = "; ".join(error.faults)
-            except Exception as error:  # No stored change may stop the replicas of all tenants.
+            except Exception as error:  # One bad change must not stop a service for all tenants.
                 problems[name] = f"applying it raised {type(error).__name__}"
             if _leaves_unguarded(layer.beneath(change), change):
                 with suppress(ConfigError):
                     layer = layer.apply(ToolChange(name, change.by, change.at, _NEEDS_APPROVAL))
                     problems[name] += "; each call needs approval until it is saved or restored"
-        project = replace(layer.project, interchangeable=set(layer._interchangeable()))
+        project = replace(layer.project, interchangeable=set(layer._interchangeable_tools()))
         return replace(layer, project=project, problems=problems)
 
     def beneath(self, change: ToolChange) -> Tool | None:
-        """Returns the tool that a change starts from. An added tool starts from nothing."""
+        """Returns the tool that a change applies to, or None if the change adds a tool."""
         if change.agents or not self.declared.has_tool(self.tenant, change.tool):
             return None
         return self.base.tools[change.tool]
 
     def apply(self, change: ToolChange) -> "Layer":
-        """Changes a tool that this layer has not changed yet. Raises ConfigError.
+        """Returns the layer with a change to a tool that it has not changed yet.
 
-        Only the programs that have the tool are compiled again, and only those of this layer's
-        tenant, so no fault can name anything of another tenant.
+        Raises ConfigError. Only this tenant's programs that have the tool are compiled again, so an
+        error cannot reveal anything about another tenant.
         """
-        name, project, before = change.tool, self.project, self.beneath(change)
-        if faults := list(self._misplaced(change)):
-            raise ConfigError(name, faults)
+        name = change.tool
+        project = self.project
+        before = self.beneath(change)
+        if problems := list(self._target_problems(change)):
+            raise ConfigError(name, problems)
         tool = changes.changed_tool(before, change)
         if (via := _channel(tool)) and via != _channel(before):
             known = self.declared.channels(self.tenant)
-            faults += checks.unknown("approval.via: there is no channel", [via], known)
+            problems += checks.unknown("approval.via: there is no channel", [via], known)
         compiled = msgspec.structs.replace(tool.compile(), added=bool(change.agents))
-        tool_data = _over(project.tool_data, {name: compiled})
-        given = {agent: _given(self._agent(agent), name) for agent in change.agents}
-        layer = replace(self, tools={**self.tools, name: tool}, agents={**self.agents, **given})
-        stale = [project.programs[agent] for agent in given]
+        tool_data = _overlay(project.tool_data, {name: compiled})
+        extended_agents = {agent: _with_tool(self._agent(agent), name) for agent in change.agents}
+        layer = replace(
+            self, tools={**self.tools, name: tool}, agents={**self.agents, **extended_agents}
+        )
+        agent_programs = [project.programs[agent] for agent in extended_agents]
         versions = {}
-        for program in stale or self.declared.programs_with(self.tenant, name):
+        for program in agent_programs or self.declared.programs_with(self.tenant, name):
             place = f"{'workflows' if program.workflow else 'agents'}.{program.flow.name}"
             try:
                 if program.workflow:
@@ -159,30 +171,31 @@ class Layer:
                 else:
                     flow = flows.agent_flow(layer._agent(program.flow.name), tool_data)
             except ValueError as error:
-                faults.append(f"{place}: {error}")
+                problems.append(f"{place}: {error}")
                 continue
-            faults += (f"{place}: {fault}" for fault in checks.faults(flow, project.models))
+            problems += (f"{place}: {problem}" for problem in checks.faults(flow, project.models))
             versions[flow.name, flow.version] = replace(program, flow=flow, _narrowed={})
-        if faults:
-            raise ConfigError(name, list(dict.fromkeys(faults)))
+        if problems:
+            raise ConfigError(name, list(dict.fromkeys(problems)))
         highest = {n: p for (n, v), p in versions.items() if v == project.programs[n].flow.version}
         project = replace(
             project,
-            tools=_over(project.tools, {name: tool}),
+            tools=_overlay(project.tools, {name: tool}),
             tool_data=tool_data,
-            versions=_over(project.versions, versions),
-            programs=_over(project.programs, highest),
+            versions=_overlay(project.versions, versions),
+            programs=_overlay(project.programs, highest),
         )
         return replace(layer, project=project)
 
-    def _interchangeable(self) -> Iterator[str]:
+    def _interchangeable_tools(self) -> Iterator[str]:
+        """Yields the tool names for `Project.interchangeable`."""
         additions = [change for change in self.history if change.agents]
         # The tasks that 0.1.0 accepted do not say which of their tools were added.
         yield from (c.tool for c in additions if not c.scoped and c.tool in self.tools)
         # An added tool that has moved into the file with the same endpoints is the same tool.
         for name, change in {change.tool: change for change in additions}.items():
             if name in self.base.tools and self.declared.has_tool(self.tenant, name):
-                with suppress(Exception):  # `lay` reports what is wrong with a change.
+                with suppress(Exception):  # An invalid change is reported when it is applied.
                     added = changes.changed_tool(None, change)
                     if _endpoints(added) == _endpoints(self.base.tools[name]):
                         yield name
@@ -190,11 +203,13 @@ class Layer:
     def _agent(self, name: str) -> Agent:
         return self.agents.get(name) or self.declared.agents[name]
 
-    def _misplaced(self, change: ToolChange) -> Iterator[str]:
-        name, declared = change.tool, self.declared
+    def _target_problems(self, change: ToolChange) -> Iterator[str]:
+        """Yields a message if this layer may not change that tool, or give it to those agents."""
+        name = change.tool
+        declared = self.declared
         exists = declared.has_tool(self.tenant, name) or name in builtins.TOOLS
         if exists and name not in declared.project.file.tools:
-            yield "it is not declared under `tools` in the file, so it is changed where it is"
+            yield "it is not declared under `tools` in the file, so change it at its source"
         elif exists and change.agents:
             yield "the file has a tool of this name, and says which agents have it"
         elif not exists and not change.agents:
@@ -210,7 +225,9 @@ class Layer:
 
 @dataclass(frozen=True)
 class Layers:
-    history: Sequence[ToolChange]  # As it is stored.
+    """Holds the layer for all tenants, each tenant's own layer, and the resulting project."""
+
+    history: Sequence[ToolChange]  # All changes, in the order in which they were stored.
     shared: Layer
     by_tenant: Mapping[str, Layer]  # Only tenants that have changed something.
     project: Project
@@ -223,35 +240,39 @@ class Layers:
         return iter((self.shared, *self.by_tenant.values()))
 
     def of(self, tenant: str) -> Layer:
+        """Returns a tenant's layer, which is empty if the tenant has changed nothing."""
         layer = self.by_tenant.get(tenant)
         return layer or Layer.lay(self.declared, tenant, self.shared.project, ())
 
 
 def lay_over(file: Project, history: Sequence[ToolChange], last: Layers | None = None) -> Layers:
-    """Lays all stored changes over the file's project, reusing the layers of `last` that hold."""
+    """Applies all stored changes to the file's project, reusing the unchanged layers of `last`."""
     declared = last.declared if last and last.declared.project is file else Declared(file)
     histories = changes.by_tenant(history)
     earlier = {layer.tenant: layer for layer in last or ()}
 
-    def lay(tenant: str | None, base: Project) -> Layer:
-        own, layer = histories.get(tenant, []), earlier.get(tenant)
-        if layer and layer.base is base and layer.history == own:
+    def layer_for(tenant: str | None, base: Project) -> Layer:
+        own_history = histories.get(tenant, [])
+        layer = earlier.get(tenant)
+        if layer and layer.base is base and layer.history == own_history:
             return layer
-        return Layer.lay(declared, tenant, base, own)
+        return Layer.lay(declared, tenant, base, own_history)
 
-    shared = lay(None, file)
-    by_tenant = {name: lay(name, shared.project) for name in file.tenants if name in histories}
+    shared = layer_for(None, file)
+    by_tenant = {
+        name: layer_for(name, shared.project) for name in file.tenants if name in histories
+    }
     projects = {name: layer.project for name, layer in by_tenant.items()}
     return Layers(history, shared, by_tenant, replace(shared.project, by_tenant=projects))
 
 
-def _over(below: Mapping[K, V], above: dict[K, V]) -> Mapping[K, V]:
-    """Overrides some entries without copying the file's, which all tenants share."""
+def _overlay(below: Mapping[K, V], above: dict[K, V]) -> Mapping[K, V]:
+    """Returns `below` with some entries overridden. The file's shared entries are not copied."""
     maps: list[Any] = below.maps if isinstance(below, ChainMap) else [{}, below]
     return ChainMap(maps[0] | above, *maps[1:])
 
 
-def _given(agent: Agent, tool: str) -> Agent:
+def _with_tool(agent: Agent, tool: str) -> Agent:
     return replace(agent, tools=[*agent.tools, tool])
 
 
@@ -263,8 +284,8 @@ def _channel(tool: Tool | None) -> str | None:
     return tool.approval.via if tool and tool.approval else None
 
 
-def _leaves_unguarded(tool: Tool | None, lost: ToolChange) -> bool:
-    """An admin relies on a safeguard that is gone, and no person would see the calls."""
+def _leaves_unguarded(tool: Tool | None, skipped: ToolChange) -> bool:
+    """Returns True if a skipped change may have been a safeguard, and calls need no approval."""
     if tool is None or tool.approval or tool.level == "critical":
         return False
-    return any(affects_safety(tool, setting) for setting in lost.settings or ())
+    return any(affects_safety(tool, setting) for setting in skipped.settings or ())

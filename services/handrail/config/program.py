@@ -1,4 +1,4 @@
-"""An agent or workflow as intake offers it: its flow, and how input becomes a task's state."""
+"""Defines `Program`: an agent or a workflow that is ready to accept tasks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,9 +25,12 @@ from handrail.util.time import Millis
 
 @dataclass(frozen=True)
 class Program:
+    """Pairs a flow with the code that turns a task's input into its first state."""
+
     flow: Flow
-    workflow: Workflow[Any] | None
+    workflow: Workflow[Any] | None  # None for an agent that runs by itself.
     merge_within: Millis | None
+    # The cached results of `without`.
     _narrowed: dict[frozenset[str], "Program"] = field(default_factory=dict, compare=False)
 
     @cached_property
@@ -36,6 +39,7 @@ class Program:
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
+        """Returns the names of the state fields that a caller must give."""
         if self.workflow is None:
             return ("input",)
         fields = self.workflow.state.model_fields
@@ -43,17 +47,19 @@ class Program:
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
+        """Maps each input field's exact and normalised names to its exact name."""
         return {normalize(name): name for name in self.inputs} | {
             name: name for name in self.inputs
         }
 
     @cached_property
     def own_tools(self) -> tuple[str, ...]:
+        """Returns the names of the tools that are not built in."""
         return tuple(name for name, tool in self.flow.tools.items() if not tool.builtin)
 
     @cached_property
     def sensitive(self) -> tuple[str, ...]:
-        """The fields to mask: the tools' own, and the state fields that are passed as those."""
+        """Returns the fields to mask: the tools' sensitive fields, and those that fill them."""
         names = {name for tool in self.flow.tools.values() for name in tool.sensitive}
         uses = (use for step in self.flow.steps.values() for use in graph.uses(step))
         is_field = Mask(names).is_field
@@ -62,7 +68,10 @@ class Program:
 
     @cached_property
     def _second_conversions(self) -> list[tuple[str, str, Callable[[Json], bool]]]:
-        """Each tool and input field that share validators, with a test of the stored value."""
+        """Lists the input fields that share validators with a tool's parameter.
+
+        Each entry has the tool, the field, and a test of whether validating again alters a value.
+        """
         assert self.workflow
         hints = {t.name: t.python.hints for t in tools_within(self.workflow) if t.python}
         uses = (use for step in self.flow.steps.values() for use in graph.uses(step))
@@ -75,15 +84,18 @@ class Program:
         ]
 
     @cached_property
-    def _speaks_of_dry_runs(self) -> bool:
-        """An agent whose prompt or tools mention dry runs may rightly be told to make one."""
+    def _mentions_dry_runs(self) -> bool:
+        """Returns True if a prompt or a tool mentions dry runs, so the input may do so too."""
         agents = [step.agent for step in self.flow.steps.values() if isinstance(step, AgentStep)]
         prompts = [(agent.instructions, agent.input) for agent in agents]
         parameters = [tool.parameters for tool in self.flow.tools.values()]
         return bool(DRY_RUN.search(encode([prompts, parameters]).decode()))
 
     def without(self, denied: frozenset[str]) -> "Program":
-        """With agents that have never heard of these tools. Raises Refusal if a step needs one."""
+        """Returns the program with the denied tools hidden from its agents.
+
+        Raises Refusal if a tool step needs one of them.
+        """
         if denied and denied not in self._narrowed:
             steps = {name: _step_without(step, denied) for name, step in self.flow.steps.items()}
             tools = {name: tool for name, tool in self.flow.tools.items() if name not in denied}
@@ -95,7 +107,7 @@ class Program:
         """Validates a task's input, and returns the state that it starts in. Raises Refusal."""
         if self.workflow is None:
             key = dry_run_key(given) if isinstance(given, dict) and not dry_run else None
-            if key and not self._speaks_of_dry_runs:
+            if key and not self._mentions_dry_runs:
                 raise Refusal(
                     "invalid", f"input.{key}: this makes no dry run; set the task's dry_run"
                 )
@@ -112,7 +124,7 @@ class Program:
                 hint = suggest(name, self.inputs)
                 raise Refusal("invalid", f"input: {name!r} is not an input field; {hint}")
         if unknown := self.workflow.schema.unknown_fields(given):
-            raise Refusal("invalid", "; ".join(f"input.{fault}" for fault in unknown))
+            raise Refusal("invalid", "; ".join(f"input.{problem}" for problem in unknown))
         try:
             state = self.workflow.state.model_validate(given, by_name=True)
         except ValidationError as error:
@@ -127,14 +139,14 @@ class Program:
         return dumped
 
     def conversation_idle(self) -> Millis:
-        """Raises Refusal."""
+        """Returns the idle time that restarts a conversation. Raises Refusal for a workflow."""
         step = self.flow.steps[self.flow.start]
         if self.workflow or not isinstance(step, AgentStep):
             raise Refusal("invalid", "conversation_id: only agents have conversations")
         return step.agent.conversation.idle
 
     def lane(self, state: JsonObject) -> str | None:
-        """Tasks of one tenant in one lane run one at a time."""
+        """Returns the key of a task's serial queue, or None if there is no `one_at_a_time`."""
         key = self.workflow.one_at_a_time if self.workflow else None
         if key is None:
             return None

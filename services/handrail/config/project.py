@@ -1,4 +1,4 @@
-"""Everything that one configuration defines."""
+"""Loads a configuration into a `Project`, which holds everything that it defines."""
 
 import importlib
 import sys
@@ -16,7 +16,7 @@ from handrail.config.file import ConfigError, ConfigFile, Model, read
 from handrail.config.program import Program
 from handrail.config.tenants import Tenant
 from handrail.core.drivers import builtins
-from handrail.core.model import flow as data
+from handrail.core.model import flow as stored
 from handrail.sdk import Agent, Tool, Workflow
 from handrail.sdk.fields import millis
 from handrail.util.errors import describe_errors
@@ -31,46 +31,52 @@ Definition = Tool | Agent | Workflow[Any]
 
 @dataclass(frozen=True)
 class Project:
+    """Holds the checked and compiled contents of one `handrail.yaml` and its modules."""
+
     models: Mapping[str, Model]
     tenants: Mapping[str, Tenant]
     tools: Mapping[str, Tool]
-    tool_data: Mapping[str, data.Tool]
-    versions: Mapping[tuple[str, int], Program]
-    programs: Mapping[str, Program]  # The highest version of each, which new tasks get.
+    tool_data: Mapping[str, stored.Tool]  # The compiled tools, including the built-in ones.
+    versions: Mapping[tuple[str, int], Program]  # Every program, by its name and version.
+    programs: Mapping[str, Program]  # The highest version of each program, which new tasks get.
     channels: Mapping[str, ChannelSettings]
     path: Path
     retention: Millis
     imports: Sequence[str]
     archive: Path | None
     file: ConfigFile
-    beyond_file: Sequence[Definition]
+    beyond_file: Sequence[Definition]  # The definitions from Python modules, OpenAPI and MCP.
+    # The projects of the tenants whose admins have changed tools.
     by_tenant: Mapping[str, "Project"] = field(default_factory=dict)
-    # The tools that serve a task whether it pinned them as added or as declared.
+    # The tools that serve a task whether its snapshot has them as added or as declared in the file.
     interchangeable: Collection[str] = ()
 
     def of(self, tenant: str) -> "Project":
-        """The project as one tenant has it, with the tools that its admins have added."""
+        """Returns the project as one tenant sees it, with its admins' changes to tools."""
         return self.by_tenant.get(tenant, self)
 
-    def has(self, pinned: data.Tool) -> bool:
-        """Says whether a task's tool is here. Another tool of the same name does not count."""
-        present = self.tool_data.get(pinned.name)
-        return present is not None and (
-            present.added == pinned.added or pinned.name in self.interchangeable
+    def has(self, snapshot: stored.Tool) -> bool:
+        """Returns True if this project has a tool from a flow snapshot.
+
+        A tool added in the console and a declared tool of the same name are different tools.
+        """
+        current = self.tool_data.get(snapshot.name)
+        return current is not None and (
+            current.added == snapshot.added or snapshot.name in self.interchangeable
         )
 
     def lacks(
-        self, flow: data.Flow, role: str, name: str, arguments: JsonObject | None = None
+        self, flow: stored.Flow, role: str, name: str, arguments: JsonObject | None = None
     ) -> str | None:
-        """Say what is missing here to run a model, a rule, or a tool in one of its roles.
+        """Names what this project lacks to run a model, a rule, a tool or a companion, or None.
 
-        `arguments` are those of one call. By default the task may use any that it pinned.
+        `arguments` are those of one call. Without them, every argument in the snapshot is needed.
         """
         if role == "model":
             return None if name in self.models else f"model {name}"
         if role == "rule":
             program = self.versions.get((flow.name, flow.version))
-            found = program and isinstance(program.flow.steps.get(name), data.RuleStep)
+            found = program and isinstance(program.flow.steps.get(name), stored.RuleStep)
             return None if found else f"rule {name} of {flow.name} version {flow.version}"
         if name in flow.tools and flow.tools[name].builtin:
             return None
@@ -81,33 +87,36 @@ class Project:
             return f"tool {name} as {origin}"
         if not self.tools[name].action(role):
             return f"the {role} of tool {name}"
-        gone = self.dropped_argument(flow.tools[name], arguments)
-        return f"the argument {gone} of tool {name}" if gone else None
+        dropped = self.dropped_argument(flow.tools[name], arguments)
+        return f"the argument {dropped} of tool {name}" if dropped else None
 
-    def dropped_argument(self, pinned: data.Tool, arguments: JsonObject | None) -> str | None:
-        """Name an argument that a deploy has renamed or removed, so that a default would run."""
-        gone = pinned.argument_paths - self.tool_data[pinned.name].argument_paths
-        used = (path for path in sorted(gone) if arguments is None or has_path(arguments, path))
+    def dropped_argument(self, snapshot: stored.Tool, arguments: JsonObject | None) -> str | None:
+        """Returns an argument that a deploy has renamed or removed since the snapshot, or None.
+
+        Running the call anyway would silently use a default in place of that argument's value.
+        """
+        dropped = snapshot.argument_paths - self.tool_data[snapshot.name].argument_paths
+        used = (path for path in sorted(dropped) if arguments is None or has_path(arguments, path))
         return ".".join(next(used, ())) or None
 
 
 def load(path: Path) -> Project:
-    """Raises ConfigError."""
+    """Reads a configuration file and builds its project. Raises ConfigError."""
     return assemble(path, read(path))
 
 
 def assemble(path: Path, file: ConfigFile, extra: Sequence[Definition] = ()) -> Project:
-    """Raises ConfigError."""
-    faults: list[str] = []
-    described = list(sources.tools(path, file.openapi, file.mcp, faults))
-    if faults:  # Everything that names one of these tools would only repeat them.
-        raise ConfigError(path, faults)
-    return link(path, file, [*described, *imported(path, file.imports), *extra])
+    """Builds a project from a parsed file, its tool sources and its imports. Raises ConfigError."""
+    problems: list[str] = []
+    described = list(sources.tools(path, file.openapi, file.mcp, problems))
+    if problems:  # Going on would only add an error for each use of the missing tools.
+        raise ConfigError(path, problems)
+    return _compile_project(path, file, [*described, *imported(path, file.imports), *extra])
 
 
-def link(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Project:
-    """Compiles and checks what has been read. Raises ConfigError."""
-    faults: list[str] = []
+def _compile_project(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Project:
+    """Compiles and checks the definitions that have been read. Raises ConfigError."""
+    problems: list[str] = []
     defined: list[Definition] = [*file.tools.values(), *file.agents.values(), *beyond_file]
     models = {
         name: replace(
@@ -115,7 +124,7 @@ def link(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Pro
         )
         for name, model in file.models.items()
     }
-    faults += [
+    problems += [
         f"models.{name}.chat_template: there is no file {model.chat_template}"
         for name, model in models.items()
         if model.chat_template and not model.chat_template.is_file()
@@ -123,7 +132,7 @@ def link(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Pro
     tools: dict[str, Tool] = {}
     for tool in (tool for definition in defined for tool in flows.tools_within(definition)):
         if tools.setdefault(tool.name, tool) is not tool:
-            faults.append(f"two different tools are called {tool.name!r}")
+            problems.append(f"two different tools are called {tool.name!r}")
     tool_data = builtins.TOOLS | {name: tool.compile() for name, tool in tools.items()}
     versions: dict[tuple[str, int], Program] = {}
     for definition in {id(d): d for d in defined}.values():
@@ -135,16 +144,18 @@ def link(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Pro
         try:
             program = _compile(definition, tool_data)
         except ValueError as error:
-            faults.append(f"{place}: {error}")
+            problems.append(f"{place}: {error}")
             continue
-        faults += (f"{place}: {fault}" for fault in _faults(program, file, versions))
+        problems += (
+            f"{place}: {problem}" for problem in _program_problems(program, file, versions)
+        )
         checks.warn_of_lost_results(program.flow, tools)
         versions[program.flow.name, program.flow.version] = program
-    faults += references.faults(file, versions.values(), tool_data)
+    problems += references.problems(file, versions.values(), tool_data)
     tenants = file.tenants or {DEFAULT_TENANT: Tenant()}
-    faults += tenant_values.faults(tenants, versions.values(), tools)
-    if faults:
-        raise ConfigError(path, list(dict.fromkeys(faults)))
+    problems += tenant_values.problems(tenants, versions.values(), tools)
+    if problems:
+        raise ConfigError(path, list(dict.fromkeys(problems)))
     programs = {name: versions[name, version] for name, version in sorted(versions)}
     return Project(
         models=models,
@@ -170,33 +181,41 @@ def _compile(definition: Agent | Workflow[Any], tools: flows.Tools) -> Program:
     return Program(flows.agent_flow(definition, tools), None, window)
 
 
-def _faults(
+def _program_problems(
     program: Program, file: ConfigFile, others: Mapping[tuple[str, int], Program]
 ) -> Iterator[str]:
     flow = program.flow
     yield from checks.faults(flow, file.models)
     if program.workflow and program.workflow.one_at_a_time:
-        yield from checks.lane_faults(flow, program.workflow.one_at_a_time, program.inputs)
-    namesakes = {version for name, version in others if name == flow.name}
-    if namesakes & {flow.version, 0} or (namesakes and program.workflow is None):
+        yield from checks.serial_key_problems(flow, program.workflow.one_at_a_time, program.inputs)
+    other_versions = {version for name, version in others if name == flow.name}
+    if other_versions & {flow.version, 0} or (other_versions and program.workflow is None):
         yield "it is defined twice"
 
 
 def imported(path: Path, modules: Sequence[str]) -> Iterator[Definition]:
-    """What the modules beside a configuration define. Raises ConfigError."""
+    """Imports modules from a configuration's directory, and yields their definitions.
+
+    Raises ConfigError.
+    """
     if (directory := str(path.resolve().parent)) not in sys.path:
         sys.path.insert(0, directory)
     for name in modules:
         try:
             module = importlib.import_module(name)
         except Exception as error:
-            raise ConfigError(path, [f"imports: {name}: {_describe(error, directory)}"]) from error
+            raise ConfigError(
+                path, [f"imports: {name}: {_describe_import_error(error, directory)}"]
+            ) from error
         yield from (v for v in vars(module).values() if isinstance(v, Tool | Agent | Workflow))
 
 
-def _describe(error: Exception, directory: str) -> str:
-    what = "; ".join(describe_errors(error)) if isinstance(error, ValidationError) else str(error)
+def _describe_import_error(error: Exception, directory: str) -> str:
+    """Returns an error's message, with the line of the user's code that caused it."""
+    message = (
+        "; ".join(describe_errors(error)) if isinstance(error, ValidationError) else str(error)
+    )
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if frame.filename.startswith(directory) and "site-packages" not in frame.filename:
-            return f"{Path(frame.filename).name}, line {frame.lineno}: {what}"
-    return what
+            return f"{Path(frame.filename).name}, line {frame.lineno}: {message}"
+    return message

@@ -1,4 +1,4 @@
-"""Finds names that lead nowhere, and things that two parts of a configuration both claim."""
+"""Finds references to things that do not exist, and keys or accounts that are used twice."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -11,14 +11,17 @@ from handrail.config.tenants import Tenant, hashed
 from handrail.util.errors import misspelt, suggest
 
 
-def faults(
+def problems(
     file: ConfigFile, programs: Collection[Program], tools: Collection[str]
 ) -> Iterator[str]:
-    yield from _fallbacks(file.models)
+    """Yields a message for each broken reference between the parts of a configuration."""
+    yield from _fallback_problems(file.models)
     yield from _shared_keys(file.tenants)
     agents = {program.flow.name for program in programs}
     for name, tenant in file.tenants.items():
-        yield from (f"tenants.{name}{fault}" for fault in _tenant(file, tenant, agents, tools))
+        yield from (
+            f"tenants.{name}{problem}" for problem in _tenant_problems(file, tenant, agents, tools)
+        )
     for name, channel in file.channels.items():
         yield from checks.unknown(
             f"channels.{name}: there is no tenant", channel.tenants, file.tenants or ["default"]
@@ -35,9 +38,10 @@ def faults(
         )
 
 
-def _tenant(
+def _tenant_problems(
     file: ConfigFile, tenant: Tenant, agents: Collection[str], tools: Collection[str]
 ) -> Iterator[str]:
+    """Yields a tenant's problems. Each message continues the path `tenants.<name>`."""
     for place, role in {"": tenant, **{f".roles.{n}": r for n, r in tenant.roles.items()}}.items():
         yield from checks.unknown(f"{place}.agents: there is no agent", role.agents or (), agents)
         yield from checks.unknown(f"{place}.tools: there is no tool", role.tools or (), tools)
@@ -45,8 +49,8 @@ def _tenant(
         ".quotas: there is no tool or model", tenant.quotas, {*tools, *file.models}
     )
     for who, operator in tenant.operators.items():
-        if slip := misspelt(operator.accounts, file.channels):
-            yield f".operators.{who}.accounts: {slip}"
+        if typo := misspelt(operator.accounts, file.channels):
+            yield f".operators.{who}.accounts: {typo}"
     for name, channel in file.channels.items():
         accounts = {
             who: o.accounts[name] for who, o in tenant.operators.items() if name in o.accounts
@@ -56,14 +60,14 @@ def _tenant(
                 yield f".operators: {one} and {other} have the same account in {name}"
 
 
-def _fallbacks(models: Mapping[str, Model]) -> Iterator[str]:
+def _fallback_problems(models: Mapping[str, Model]) -> Iterator[str]:
     for name, model in models.items():
         if model.fallback and model.fallback not in models:
             yield f"models.{name}.fallback: no such model; {suggest(model.fallback, models)}"
         chain = [name]
-        while (following := models[chain[-1]].fallback) in models and following not in chain:
-            chain.append(str(following))
-        if following == name:
+        while (fallback := models[chain[-1]].fallback) in models and fallback not in chain:
+            chain.append(str(fallback))
+        if fallback == name:
             yield f"models.{name}.fallback: it leads back to {name}"
 
 

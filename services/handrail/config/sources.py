@@ -1,6 +1,6 @@
-"""Tools that something else describes: an OpenAPI document or an MCP server.
+"""Builds tools from an OpenAPI document, or from an MCP server's catalog.
 
-Both are read from files, so that loading needs no server and every replica loads the same.
+Both are read from files, so loading needs no server and every replica gets the same tools.
 """
 
 import re
@@ -20,34 +20,39 @@ from handrail.util.errors import describe_errors, suggest
 from handrail.util.json import JsonObject, parse
 
 
-def _by_name(chosen: Any) -> Any:
-    if isinstance(chosen, list):
-        return {str(name): {} for name in chosen}
-    if isinstance(chosen, dict):
-        return {name: {} if settings is None else settings for name, settings in chosen.items()}
-    return chosen
+def _by_name(selected: Any) -> Any:
+    """Turns a list of tool names into a mapping, and blank settings into empty ones."""
+    if isinstance(selected, list):
+        return {str(name): {} for name in selected}
+    if isinstance(selected, dict):
+        return {name: {} if settings is None else settings for name, settings in selected.items()}
+    return selected
 
 
-Chosen = Annotated[Mapping[str, JsonObject], Field(min_length=1), BeforeValidator(_by_name)]
+SelectedTools = Annotated[Mapping[str, JsonObject], Field(min_length=1), BeforeValidator(_by_name)]
 
 
 @definition
 class OpenApiSource:
+    """Selects operations of an OpenAPI document as tools."""
+
     document: Path
-    tools: Chosen
-    """By `operationId`, or as `POST /orders`, with any settings to override."""
+    tools: SelectedTools
+    """The operations, by `operationId` or as `POST /orders`, each with any settings to override."""
     url: UrlTemplate | None = field(default=None, repr=False)
-    """By default, the document's first server."""
+    """The base URL. By default the document's first server."""
     headers: Headers = field(default_factory=dict, repr=False)
 
 
 @definition
 class McpSource(McpServer):
-    tools: Chosen = field(kw_only=True)
+    """Selects tools of an MCP server."""
+
+    tools: SelectedTools = field(kw_only=True)
 
 
 def catalog_path(config: Path) -> Path:
-    """Where `handrail mcp pull` keeps what the servers say of their tools."""
+    """Returns the file in which `handrail mcp pull` stores the servers' tool descriptions."""
     return config.with_suffix(".mcp.json")
 
 
@@ -55,44 +60,49 @@ def tools(
     config: Path,
     openapi: Mapping[str, OpenApiSource],
     mcp: Mapping[str, McpSource],
-    faults: list[str],
+    problems: list[str],
 ) -> Iterator[Tool]:
+    """Yields the selected tools of all sources, and appends any errors to `problems`."""
     for name, api in openapi.items():
         try:
             document = Document(config.parent / api.document)
         except ValueError as error:
-            faults.append(f"openapi.{name}.document: {error}")
+            problems.append(f"openapi.{name}.document: {error}")
         else:
-            yield from _each(f"openapi.{name}", api.tools, partial(_http, document, api), faults)
+            yield from _build_tools(
+                f"openapi.{name}", api.tools, partial(_openapi_settings, document, api), problems
+            )
     for name, server in mcp.items():
-        describe = partial(_mcp, catalog_path(config), name, server)
-        yield from _each(f"mcp.{name}", server.tools, describe, faults)
+        describe = partial(_mcp_settings, catalog_path(config), name, server)
+        yield from _build_tools(f"mcp.{name}", server.tools, describe, problems)
 
 
-def _each(
+def _build_tools(
     place: str,
-    chosen: Mapping[str, JsonObject],
+    selected: Mapping[str, JsonObject],
     describe: Callable[[str, JsonObject], JsonObject],
-    faults: list[str],
+    problems: list[str],
 ) -> Iterator[Tool]:
-    for name, settings in chosen.items():
-        plain = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_")
+    for name, settings in selected.items():
+        tool_name = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_")
         try:
-            yield TypeAdapter(Tool).validate_python({"name": plain} | describe(name, settings))
+            yield TypeAdapter(Tool).validate_python({"name": tool_name} | describe(name, settings))
         except ValueError as error:
             lines = describe_errors(error) if isinstance(error, ValidationError) else [str(error)]
-            faults += (f"{place}.tools.{name}: {line}" for line in lines)
+            problems += (f"{place}.tools.{name}: {line}" for line in lines)
 
 
-def _http(document: Document, api: OpenApiSource, name: str, settings: JsonObject) -> JsonObject:
+def _openapi_settings(
+    document: Document, api: OpenApiSource, name: str, settings: JsonObject
+) -> JsonObject:
     described = document.tool(name, api.url, api.headers)
-    own = _mapping(settings, "http")
-    headers = described["http"]["headers"] | _mapping(own, "headers")
-    return described | settings | {"http": described["http"] | own | {"headers": headers}}
+    overrides = _mapping(settings, "http")
+    headers = described["http"]["headers"] | _mapping(overrides, "headers")
+    return described | settings | {"http": described["http"] | overrides | {"headers": headers}}
 
 
 def needed(source: McpSource) -> list[str]:
-    """A server's listed tools, and those that their companions call."""
+    """Returns the names of a server's selected tools, and of those that their companions call."""
     roles = ("undo", "guard", "reconcile")
     calls = (
         _mapping(_mapping(tool, role), "mcp") for tool in source.tools.values() for role in roles
@@ -100,22 +110,26 @@ def needed(source: McpSource) -> list[str]:
     return [*source.tools, *(call["tool"] for call in calls if "tool" in call)]
 
 
-def _mcp(
+def _mcp_settings(
     catalog: Path, source: str, server: McpServer, name: str, settings: JsonObject
 ) -> JsonObject:
-    described = {} if "parameters" in settings else _pulled(catalog, source, name)
+    described = {} if "parameters" in settings else _catalog_entry(catalog, source, name)
     tool = described | settings
     tool["mcp"] = {"server": server, "tool": name} | _mapping(settings, "mcp")
     for role in ("undo", "guard", "reconcile"):
         if call := _mapping(_mapping(settings, role), "mcp"):
             if described and "tool" in call:
-                _pulled(catalog, source, call["tool"])  # Found now, and not when it is needed.
+                # A missing companion must fail now, and not when a write needs undoing.
+                _catalog_entry(catalog, source, call["tool"])
             tool[role] = settings[role] | {"mcp": {"server": server} | call}
     return tool
 
 
-def _pulled(catalog: Path, source: str, name: str) -> JsonObject:
-    """Only these two fields: what a server says of its own safety counts for nothing."""
+def _catalog_entry(catalog: Path, source: str, name: str) -> JsonObject:
+    """Returns a tool's description and parameters from the catalog. Raises ValueError.
+
+    Nothing else is read, because a server's claims about its own safety are not trusted.
+    """
     remedy = "run `handrail mcp pull`"
     try:
         offered = parse(catalog.read_bytes())[source]

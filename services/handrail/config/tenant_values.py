@@ -9,30 +9,35 @@ from handrail.sdk.fields import require_http_url
 from handrail.sdk.placeholders import Filler, origin
 
 
-def faults(
+def problems(
     tenants: Mapping[str, Tenant], programs: Collection[Program], tools: Mapping[str, Tool]
 ) -> Iterator[str]:
-    needy = [tool for tool in tools.values() if tool.tenant_values]
+    """Yields a message for each tool whose values a tenant lacks, or whose URL they break."""
+    with_values = [tool for tool in tools.values() if tool.tenant_values]
     for name, tenant in tenants.items():
-        for tool in (tool for tool in needy if may_use(tenant, tool.name, programs)):
+        for tool in (tool for tool in with_values if may_use(tenant, tool.name, programs)):
             try:
                 for value in sorted(tool.tenant_values):
                     Filler({}, tenant.settings, tenant.secrets).value(value)
                 servers(tool, tenant)
-            except ToolError as lack:
-                yield f"tenants.{name}: {lack}, which the tool {tool.name} needs"
+            except ToolError as error:
+                yield f"tenants.{name}: {error}, which the tool {tool.name} needs"
             except ValueError as error:
                 yield f"tenants.{name}: with its values, the url of {tool.name} {error}"
 
 
 def servers(tool: Tool, tenant: Tenant) -> list[str]:
-    """Where the tool and its companions are for this tenant. Raises ToolError or ValueError."""
+    """Returns the origins that a tool and its companions call for this tenant.
+
+    Raises ToolError if the tenant lacks a value, and ValueError if an origin is not a valid URL.
+    """
     filler = Filler({}, tenant.settings, tenant.secrets)
     urls = (action.url for action in tool.actions.values())
     return [require_http_url(filler.url(origin(url))) for url in urls if url]
 
 
 def may_use(tenant: Tenant, tool: str, programs: Collection[Program]) -> bool:
+    """Returns True if the tenant is allowed the tool, and an agent or a workflow that has it."""
     return tenant.allows(None, "tools", tool) and any(
         tool in program.flow.tools and tenant.allows(None, "agents", program.flow.name)
         for program in programs

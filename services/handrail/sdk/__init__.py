@@ -1,4 +1,4 @@
-"""The definitions that users write: tools, agents, workflows and approvals."""
+"""Exports the definitions that users write: tools, agents, workflows and approvals."""
 
 from handrail.sdk.agents import Agent, Conversation, Example, ExampleCall, Intent, Limits
 from handrail.sdk.approvals import Approval

@@ -1,4 +1,4 @@
-"""An agent: a model with instructions and tools."""
+"""Defines agents. An agent is a model with instructions and tools."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,14 +28,14 @@ PlainData = Annotated[Json, AfterValidator(as_json)]
 
 
 class TypedSchema(dict[str, Any]):
-    """The JSON Schema of a Python type. It keeps the type, whose validators no schema can hold."""
+    """Holds the JSON Schema of a Python type, and the type itself, to run its validators."""
 
     def __init__(self, python_type: Any) -> None:
         self.adapter: TypeAdapter[Any] = TypeAdapter(python_type)
         super().__init__(self.adapter.json_schema(schema_generator=WithoutTitles))
 
 
-def _schema(value: Any) -> JsonObject:
+def _as_schema(value: Any) -> JsonObject:
     if isinstance(value, TypedSchema):  # A copy of a definition is validated again.
         return value
     if isinstance(value, dict):
@@ -46,7 +46,7 @@ def _schema(value: Any) -> JsonObject:
     raise ValueError("must be a JSON Schema (in Python, or a type that pydantic can describe)")
 
 
-Schema = Annotated[Any, PlainValidator(_schema)]
+Schema = Annotated[Any, PlainValidator(_as_schema)]
 Instructions = Annotated[str, AfterValidator(lambda text: require_template(text, VARIABLES))]
 
 
@@ -58,16 +58,19 @@ def _tool_or_name(value: object) -> object:
 
 @definition
 class Limits:
+    """Says when an agent that has not answered is stopped."""
+
     steps: PositiveInt = 10
-    """Model calls."""
+    """The maximum number of model calls."""
     calls: PositiveInt | None = None
+    """The maximum number of tool calls."""
     tokens: PositiveInt | None = None
     errors: PositiveInt = 4
-    """Turns in a row that end in errors."""
+    """The limit on consecutive turns that end in errors."""
     repeats: PositiveInt = 2
-    """Turns in a row that bring nothing new."""
+    """The limit on consecutive turns that bring nothing new."""
     deadline: Duration | None = None
-    """Time spent in the model and in tools."""
+    """The limit on the time spent in the model and in tools."""
     cost: PositiveFloat | None = None
 
     def compile(self) -> flow.Limits:
@@ -85,14 +88,18 @@ class Limits:
 
 @definition
 class Conversation:
+    """Says how much of a conversation an agent remembers."""
+
     keep: PositiveInt = 5
-    """Earlier exchanges that the model is shown."""
+    """The number of earlier inputs, with their answers, that the model is shown."""
     idle: Duration = "24h"
-    """After so long a silence it starts afresh."""
+    """After this long without a task, the conversation starts afresh."""
 
 
 @definition
 class Intent:
+    """Has a model classify the user's input before the agent starts."""
+
     output: Schema
     model: str | None = None
 
@@ -106,7 +113,7 @@ class ExampleCall:
 
 @definition
 class Example:
-    """A worked task that the model is shown. Small models need a couple."""
+    """Shows the model a worked task. Small models need a couple of examples."""
 
     input: PlainData
     answer: PlainData
@@ -115,6 +122,8 @@ class Example:
 
 @definition
 class Agent:
+    """Defines an agent: a model that is given instructions, and chooses which tools to call."""
+
     name: Name
     instructions: Instructions = ""
     model: str = "default"
@@ -122,7 +131,7 @@ class Agent:
     examples: Sequence[Example] = ()
     limits: Limits = field(default_factory=Limits)
     retries: NonNegativeInt = 8
-    """How often in a row an unavailable model server is tried again."""
+    """The number of consecutive retries while the model server is unavailable."""
     output: Schema | None = None
     """The type or JSON Schema of the final answer. By default text."""
     on_stop: Literal["partial", "fail", "handoff"] = "partial"
@@ -131,21 +140,22 @@ class Agent:
     """Key constraints, repeated after every turn."""
     intent: Intent | None = None
     summarize_with: str | None = None
-    """The model that summarises steps that no longer fit."""
+    """The model that summarises earlier turns when they no longer fit in the prompt."""
     conversation: Conversation = field(default_factory=Conversation)
     ask_expires_in: Duration = "24h"
     merge_within: Duration | None = None
-    """Identical submissions this close together are one task."""
+    """Identical submissions within this time of each other become one task."""
     input: str | None = None
-    """As a workflow's step: what the model is shown, with `{field}` from the state."""
+    """Only in a workflow: the text that the model is shown, with `{field}` from the state."""
     pin: Sequence[str] = ()
-    """As a workflow's step: tool arguments that come from the state, unseen by the model."""
+    """Only in a workflow: tool arguments that come from the state, hidden from the model."""
 
     def otherwise(self, fallback: Next | End) -> "AgentUse":
-        """What a workflow does when this agent gives no answer."""
+        """Returns this agent with a fallback, which a workflow takes if it gives no answer."""
         return AgentUse(self, fallback)
 
     def compile(self, output: JsonObject | None = None) -> flow.Agent:
+        """Returns the agent in its stored format. `output` overrides its own output schema."""
         intent = self.intent
         examples = (
             flow.Example(
@@ -178,5 +188,7 @@ class Agent:
 
 @dataclass(frozen=True)
 class AgentUse:
+    """Pairs an agent with the fallback that a workflow takes if the agent gives no answer."""
+
     agent: Agent
     fallback: Next | End | None

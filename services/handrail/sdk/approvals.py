@@ -1,4 +1,4 @@
-"""Who must consent to a write."""
+"""Defines approvals, which say who must consent to a write."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field, fields
@@ -12,9 +12,12 @@ from handrail.sdk.fields import Duration, definition, millis
 
 @definition
 class Approval:
+    """Says who must approve a write, and what happens if nobody does in time."""
+
     approvers: Sequence[str] = ()
     """Operators, groups, or `requester`. By default any operator."""
     required: PositiveInt = 1
+    """The number of different people who must approve."""
     escalate_to: Sequence[str | Sequence[str]] = ()
     """The approvers of the next tier, or a list of tiers."""
     expires_in: Duration = "5m"
@@ -23,12 +26,13 @@ class Approval:
     on_reject: str | None = None
     """The workflow step that a rejection leads to. By default the workflow aborts."""
     unless: str | None = None
-    """A state flag that waives the approval when a rule has set it."""
+    """A boolean state field. If a rule has set it to True, the approval is waived."""
     card: str | None = None
-    """Text for the approver, with `{field}` and `{why[step]}`."""
+    """The text that the approver sees. It may contain `{field}` and `{why[step]}`."""
     via: str | None = None
     """The channel that brings the card to the approvers."""
     buttons: Mapping[Decision, str] = field(default_factory=dict)
+    """A custom label for each decision's button."""
 
     def __post_init__(self) -> None:
         if len({isinstance(entry, str) for entry in self.escalate_to}) > 1:
@@ -42,9 +46,9 @@ class Approval:
 
     def compile(self) -> flow.Approval:
         names = tuple(entry for entry in self.escalate_to if isinstance(entry, str))
-        higher = (names,) if names else tuple(tuple(tier) for tier in self.escalate_to)
+        escalation_tiers = (names,) if names else tuple(tuple(tier) for tier in self.escalate_to)
         return flow.Approval(
-            tiers=(tuple(self.approvers), *higher),
+            tiers=(tuple(self.approvers), *escalation_tiers),
             required=self.required,
             expires_in=millis(self.expires_in),
             remind_before=millis(self.remind_before) if self.remind_before else None,

@@ -1,4 +1,4 @@
-"""Where a tool that is not a function is reached: an HTTP endpoint or an MCP server."""
+"""Defines the endpoints that a tool can call instead of a function: HTTP and MCP."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,10 +13,11 @@ from handrail.sdk.placeholders import is_tenants, names_in, require_url_template
 from handrail.sdk.routing import as_json
 from handrail.util.json import MAX_PAYLOAD_BYTES, Json, JsonObject
 
+# These headers decide where an HTTP request goes and where it ends, so no argument may fill them.
 FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection")
 
 
-def _sendable(headers: Mapping[str, str]) -> Mapping[str, str]:
+def _require_valid_headers(headers: Mapping[str, str]) -> Mapping[str, str]:
     for name, value in headers.items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
             raise ValueError("a header's name may have only letters, digits and signs such as -")
@@ -28,7 +29,7 @@ def _sendable(headers: Mapping[str, str]) -> Mapping[str, str]:
 
 
 UrlTemplate = Annotated[str, AfterValidator(require_url_template)]
-Headers = Annotated[Mapping[str, str], AfterValidator(_sendable)]
+Headers = Annotated[Mapping[str, str], AfterValidator(_require_valid_headers)]
 ErrorStatus = Annotated[int, Field(ge=400, le=599)]
 Method = Annotated[
     Literal["GET", "POST", "PUT", "PATCH", "DELETE"], BeforeValidator(lambda m: str(m).upper())
@@ -37,20 +38,22 @@ Method = Annotated[
 
 @definition
 class Http:
+    """Describes an HTTP request. Its url, headers, query and body may contain placeholders."""
+
     url: UrlTemplate = field(repr=False)
     method: Method = "POST"
     headers: Headers = field(default_factory=dict, repr=False)
     query: Mapping[str, str] | None = field(default=None, repr=False)
-    """By default, for a GET or DELETE, the arguments that no placeholder uses."""
+    """The query parameters. For a GET or DELETE, by default the arguments not used elsewhere."""
     body: Annotated[Json, AfterValidator(as_json)] = field(default=None, repr=False)
-    """By default, for the other methods, the arguments that no placeholder uses."""
+    """The request body. For other methods, by default the arguments not used elsewhere."""
     encoding: Literal["json", "form"] = "json"
     max_bytes: Annotated[int, Field(ge=1, le=MAX_PAYLOAD_BYTES)] = MAX_PAYLOAD_BYTES
-    """Of the reply."""
+    """The maximum size of the reply."""
     envelope: bool = False
-    """The reply is `{"state_updates", "next_step", "why"}`."""
+    """The reply is an object with `state_updates`, `next_step` and `why`, like a `Next`."""
     succeeds_if: Annotated[JsonObject, AfterValidator(as_json)] = field(default_factory=dict)
-    """Values that fields of a 2xx reply must have. With another value the service has refused."""
+    """Values that fields of a 2xx reply must have. Any other value means that the call failed."""
     not_found: Sequence[ErrorStatus] = ()
     """Statuses that mean an empty result."""
     not_executed: Sequence[ErrorStatus] = ()
@@ -66,17 +69,20 @@ class Http:
 
     @cached_property
     def placeholders(self) -> dict[str, set[str]]:
+        """Returns the placeholder names in each part of the HTTP request that has any."""
         parts = ("url", "headers", "query", "body")
         return {part: used for part in parts if (used := names_in(getattr(self, part)))}
 
 
 @definition
 class McpServer:
+    """Says how to start or reach an MCP server."""
+
     command: Sequence[str] = field(default=(), repr=False)
-    """A program and its arguments, spoken to over stdio."""
+    """The program and arguments of a server that uses stdio."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     url: UrlTemplate | None = field(default=None, repr=False)
-    """Spoken to over streamable HTTP."""
+    """The address of a server that uses streamable HTTP."""
     headers: Headers = field(default_factory=dict, repr=False)
     shared: bool = False
     """Tenants share a connection or process, and with it whatever the server remembers."""
@@ -84,7 +90,7 @@ class McpServer:
     def __post_init__(self) -> None:
         if bool(self.command) == bool(self.url):
             raise ValueError("needs either `command` or `url`")
-        if self.env if self.url else self.headers:
+        if (self.url and self.env) or (self.command and self.headers):
             raise ValueError("env goes with command, and headers with url")
         if any(map(is_tenants, names_in(list(self.command)))):
             raise ValueError("a tenant's values go in env, not in the command")
@@ -98,13 +104,15 @@ class McpServer:
 
 @definition
 class Mcp:
+    """Names one tool of an MCP server."""
+
     server: McpServer
     tool: str
-    """The server's name for it."""
+    """The tool's name on the server."""
     arguments: Annotated[JsonObject | None, AfterValidator(as_json)] = None
-    """By default, those of the call."""
+    """The arguments to send, which may contain placeholders. By default the call's own."""
     atomic: bool = False
-    """When the tool reports an error, it has done nothing."""
+    """If the tool reports an error, it has done nothing."""
 
     @cached_property
     def placeholders(self) -> dict[str, set[str]]:

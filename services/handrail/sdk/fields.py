@@ -1,4 +1,4 @@
-"""The building blocks of definitions, which users write in Python or in YAML alike."""
+"""Provides the field types and the class decorator of definitions, in Python and in YAML."""
 
 import dataclasses
 import re
@@ -16,42 +16,47 @@ from handrail.util.time import Millis, to_millis
 
 T = TypeVar("T")
 
-_UNITS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
-_PART = re.compile(r"([0-9]++(?:\.[0-9]++)?) *(ms|s|m|h|d|w) *")
-_UNFILLED = re.compile(r"\$\{.*|\$[A-Z_]+|%[A-Z_]+%")
-_LONGEST = 3650 * _UNITS["d"]
+_UNIT_MILLIS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
+_DURATION_PART = re.compile(r"([0-9]++(?:\.[0-9]++)?) *(ms|s|m|h|d|w) *")
+_UNEXPANDED_VARIABLE = re.compile(r"\$\{.*|\$[A-Z_]+|%[A-Z_]+%")
+_MAX_DURATION_MILLIS = 3650 * _UNIT_MILLIS["d"]
 
 
 def millis(duration: object) -> Millis:
-    """Reads `1.5s`, `1h30m`, a number of seconds or a timedelta."""
+    """Converts `1.5s`, `1h30m`, a number of seconds or a timedelta to milliseconds.
+
+    Raises ValueError for anything else, and for less than a millisecond or more than ten years.
+    """
     total: float
     if isinstance(duration, timedelta):
         total = to_millis(duration)
     elif re.fullmatch(r"[0-9]+(\.[0-9]+)?", text := str(duration).strip()):
         total = float(text) * 1000
-    elif re.fullmatch(f"(?:{_PART.pattern})++", text):
-        total = sum(float(amount) * _UNITS[unit] for amount, unit in _PART.findall(text))
+    elif re.fullmatch(f"(?:{_DURATION_PART.pattern})++", text):
+        total = sum(
+            float(amount) * _UNIT_MILLIS[unit] for amount, unit in _DURATION_PART.findall(text)
+        )
     else:
         raise ValueError(f"{duration!r} is not a duration such as 500ms, 1.5s, 5m, 4h or 7d")
-    if not 1 <= total <= _LONGEST:
+    if not 1 <= total <= _MAX_DURATION_MILLIS:
         raise ValueError(f"{duration!r} must be between a millisecond and ten years")
     return round(total)
 
 
-def _duration(value: T) -> T:
+def _require_duration(value: T) -> T:
     millis(value)
     return value
 
 
 def require_name(name: str) -> str:
-    # Names become parts of routing keys, and model servers restrict those of tools.
+    # Names become parts of routing keys, and model servers restrict the names of tools.
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise ValueError(f"the name {name!r} may have only letters, digits, _ and -, at most 64")
     return name
 
 
 def require_http_url(url: str) -> str:
-    with suppress(ValueError):  # Its message quotes a part of the URL, perhaps a password.
+    with suppress(ValueError):  # The error would quote a part of the URL, perhaps a password.
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url
@@ -59,28 +64,34 @@ def require_http_url(url: str) -> str:
 
 
 def require_filled(secret: str) -> str:
-    if _UNFILLED.fullmatch(secret):  # As a key, it would be easy to guess.
+    """Returns a secret, or raises ValueError if it looks like a variable, such as `$API_KEY`.
+
+    Taken literally, such a key would be easy to guess.
+    """
+    if _UNEXPANDED_VARIABLE.fullmatch(secret):
         raise ValueError("this looks like an environment variable; write it as ${NAME}")
     return secret
 
 
-def shaped(pattern: str, shape: str) -> AfterValidator:
+def shaped(pattern: str, description: str) -> AfterValidator:
+    """Returns a validator that strips text and requires it to match a pattern."""
+
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text := text.strip()):
-            raise ValueError(f"must be {shape}")
+            raise ValueError(f"must be {description}")
         return text
 
     return AfterValidator(check)
 
 
-Duration = Annotated[str | float | timedelta, PlainValidator(_duration)]
+Duration = Annotated[str | float | timedelta, PlainValidator(_require_duration)]
 Name = Annotated[str, AfterValidator(require_name)]
 HttpUrl = Annotated[str, AfterValidator(require_http_url)]
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def definition(cls: type[T]) -> type[T]:
-    """A frozen, validated dataclass that answers an unknown key with the nearest valid one."""
+    """Makes a class a frozen, validated dataclass. An unknown key's error suggests a valid key."""
 
     def known_keys(owner: Any, data: Any) -> Any:
         keys = data.kwargs if isinstance(data, ArgsKwargs) else data

@@ -18,30 +18,32 @@ from handrail.util.json import Json, JsonObject, encode
 
 
 class WithoutTitles(GenerateJsonSchema):
-    """Titles repeat the names, and would only cost a model tokens."""
+    """Generates JSON Schemas without field titles, which repeat the names and cost tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 class Function:
+    """Wraps a user's function with a pydantic model of its parameters."""
+
     def __init__(self, call: Callable[..., Any]) -> None:
         self.call = call
         self.hints = get_type_hints(call, include_extras=True)
         doc = docstring_parser.parse(inspect.getdoc(call) or "")
         self.description = (doc.description or "").strip()
-        notes = {param.arg_name: param.description for param in doc.params}
+        descriptions = {param.arg_name: param.description for param in doc.params}
         self.names: list[str] = []
-        self._wants_context: list[str] = []
+        self._context_parameters: list[str] = []
         fields: dict[str, Any] = {}
         for name, param in inspect.signature(call).parameters.items():
             if param.kind not in (param.POSITIONAL_OR_KEYWORD, param.KEYWORD_ONLY):
                 raise ValueError(f"{call.__name__}: {name} must be an ordinary, named parameter")
             if self.hints.get(name) is Context:
-                self._wants_context.append(name)
+                self._context_parameters.append(name)
                 continue
             fields[f"field{len(fields)}"] = _field(
-                param, self.hints.get(name, Any), notes.get(name)
+                param, self.hints.get(name, Any), descriptions.get(name)
             )
             self.names.append(name)
         self._model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
@@ -53,74 +55,85 @@ class Function:
         del schema["title"]
         return schema
 
-    def bind(self, offered: JsonObject, ctx: Context) -> dict[str, Any]:
-        """Return typed keyword arguments, picked by name. Raises ValidationError."""
-        return self._validated(offered) | dict.fromkeys(self._wants_context, ctx)
+    def bind(self, arguments: JsonObject, ctx: Context) -> dict[str, Any]:
+        """Returns the keyword arguments to call the function with. Raises ValidationError.
 
-    def resolve(self, offered: JsonObject) -> JsonObject:
-        """Return the arguments as JSON, after defaults and validators. Raises ValidationError."""
+        Arguments that the function does not take are ignored.
+        """
+        return self._validated(arguments) | dict.fromkeys(self._context_parameters, ctx)
+
+    def resolve(self, arguments: JsonObject) -> JsonObject:
+        """Returns the arguments as JSON, after defaults and validators. Raises ValidationError."""
         resolved: JsonObject = {}
-        for name, value in self._validated(offered).items():
+        for name, value in self._validated(arguments).items():
             try:
-                resolved[name] = as_json(_as_it_is(value))
-            except ValueError:  # A validator has made an object of it, such as a database row.
-                resolved |= {name: offered[name]} if name in offered else {}
+                resolved[name] = as_json(_raw_data(value))
+            except ValueError:  # A validator returned an object, such as a database row.
+                if name in arguments:
+                    resolved[name] = arguments[name]
         return resolved
 
-    def input_for(self, offered: JsonObject, shown: JsonObject) -> JsonObject | None:
-        """Return an input that resolves to exactly what was shown, if there is one.
+    def input_for(self, arguments: JsonObject, expected: JsonObject) -> JsonObject | None:
+        """Returns an input that `resolve` turns into exactly `expected`, or None if none is found.
 
-        A default may be random, or a deploy may have changed it, so it is best taken from `shown`.
+        `expected` is an earlier result of `resolve`, which an approver may have seen. A default may
+        be random, or a deploy may have changed it, so missing values are taken from `expected`.
         """
-        for candidate in (_filled_in(offered, shown), offered, shown):
+        for candidate in (_with_missing_from(arguments, expected), arguments, expected):
             with suppress(ValidationError):
-                if self.resolve(candidate) == shown:
+                if self.resolve(candidate) == expected:
                     return candidate
         return None
 
-    def _validated(self, offered: JsonObject) -> dict[str, Any]:
-        # A copy, because the originals are what the idempotency key is made of.
-        picked = copy.deepcopy({name: offered[name] for name in self.names if name in offered})
+    def _validated(self, arguments: JsonObject) -> dict[str, Any]:
+        # Validators get a copy, because the idempotency key is computed from the originals.
+        known = copy.deepcopy({name: arguments[name] for name in self.names if name in arguments})
         # A workflow's state, and `resolve`, give a nested model's fields by name and not by alias.
-        typed = self._model.model_validate(picked, by_alias=True, by_name=True)
+        typed = self._model.model_validate(known, by_alias=True, by_name=True)
         return dict(zip(self.names, vars(typed).values(), strict=True))
 
 
 def is_generator(call: Callable[..., Any]) -> bool:
-    """Say whether calling it only makes a generator, and so runs none of its code."""
+    """Returns True if calling the function only makes a generator, and runs none of its code."""
     return inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call)
 
 
-def _field(param: inspect.Parameter, hint: Any, note: str | None) -> Any:
-    """Return the parameter's annotation as a model's field. Later `Field`s refine earlier ones."""
-    # Aliased, so that a parameter may be called `json`, `copy` or `model_config`.
+def _field(param: inspect.Parameter, hint: Any, description: str | None) -> Any:
+    """Returns the parameter's annotation as a model's field. Later `Field`s refine earlier ones."""
+    # The field has an alias, so that a parameter may be called `json`, `copy` or `model_config`.
     name, default = param.name, param.default
-    parts = [Field(description=note)] if note else []
+    parts = [Field(description=description)] if description else []
     if default is not param.empty:
         parts.append(default if isinstance(default, FieldInfo) else Field(default))
     parts.append(Field(alias=name, validation_alias=name, serialization_alias=name))
     return Annotated[hint, *parts]
 
 
-def _as_it_is(value: Any) -> Any:
-    """Return what a value holds, past any serialiser that would hide or reword a part of it."""
+def _raw_data(value: Any) -> Any:
+    """Returns a value as plain containers, bypassing serialisers that could hide or alter data."""
     if isinstance(value, RootModel):
-        return _as_it_is(value.root)
+        return _raw_data(value.root)
     if isinstance(value, BaseModel):
         value = dict(iter(value))
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
-        return {key: _as_it_is(item) for key, item in value.items()}
+        return {key: _raw_data(item) for key, item in value.items()}
     if isinstance(value, set | frozenset):  # Each process has its own order for a set.
-        return sorted(as_json(list(map(_as_it_is, value))), key=encode)
-    return list(map(_as_it_is, value)) if isinstance(value, list | tuple) else value
+        return sorted(as_json(list(map(_raw_data, value))), key=encode)
+    return list(map(_raw_data, value)) if isinstance(value, list | tuple) else value
 
 
-def _filled_in(offered: Json, shown: Json) -> Json:
-    """Return what was offered, with whatever it leaves out taken from what was shown."""
-    if isinstance(offered, dict) and isinstance(shown, dict):
-        return shown | {key: _filled_in(item, shown.get(key)) for key, item in offered.items()}
-    if isinstance(offered, list) and isinstance(shown, list) and len(offered) == len(shown):
-        return list(map(_filled_in, offered, shown))
-    return offered
+def _with_missing_from(arguments: Json, expected: Json) -> Json:
+    """Returns `arguments`, with whatever they leave out at any depth taken from `expected`."""
+    if isinstance(arguments, dict) and isinstance(expected, dict):
+        return expected | {
+            key: _with_missing_from(item, expected.get(key)) for key, item in arguments.items()
+        }
+    if (
+        isinstance(arguments, list)
+        and isinstance(expected, list)
+        and len(arguments) == len(expected)
+    ):
+        return list(map(_with_missing_from, arguments, expected))
+    return arguments

@@ -13,13 +13,14 @@ from handrail.sdk.fields import require_http_url
 from handrail.util.json import Json, JsonObject, as_text
 
 PLACEHOLDER = re.compile(r"\{(\w+(?:\.[\w-]+)*)\}")
-ABSENT = object()
+ABSENT = object()  # The value of a placeholder whose argument was left out.
 
 _ORIGIN = re.compile(r"(?:\w+://)?[^/?#]*")
 _PRINTABLE = "".join(map(chr, range(32, 127)))
 
 
 def names_in(template: Json) -> set[str]:
+    """Returns the names of the placeholders in a template, at any depth."""
     if isinstance(template, Mapping):
         template = list(template.values())
     if isinstance(template, list):
@@ -28,30 +29,37 @@ def names_in(template: Json) -> set[str]:
 
 
 def is_tenants(name: str) -> bool:
+    """Returns True if a placeholder names one of the tenant's settings or secrets."""
     return name.startswith(("settings.", "secrets."))
 
 
 def origin(url: str) -> str:
-    """The part that says which server is meant."""
+    """Returns the part of a URL before its path."""
     return str(_ORIGIN.findall(url)[0])
 
 
 def require_url_template(url: str) -> str:
+    """Returns the template, or raises ValueError if it is invalid or an argument fills its host."""
     if not all(map(is_tenants, names_in(origin(url)))):
         raise ValueError("an argument cannot choose the host")
+    # A placeholder at the start stands for a base URL. Elsewhere, "1" fits even as a port.
     require_http_url(PLACEHOLDER.sub(lambda m: "1" if m.start() else "http://host", url))
     return url
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Filler:
-    """Its methods raise ToolError, because nothing has been sent."""
+    """Fills the placeholders of one call.
+
+    A missing or unusable value raises ToolError, which is correct because nothing has been sent.
+    """
 
     arguments: JsonObject
     settings: Mapping[str, str]
     secrets: Mapping[str, str]
 
     def value(self, name: str) -> Json:
+        """Returns a placeholder's value, or ABSENT. Raises ToolError for a missing tenant value."""
         if is_tenants(name):
             kind, _, key = name.partition(".")
             if not (given := getattr(self, kind).get(key)):
@@ -63,21 +71,23 @@ class Filler:
         return found
 
     def url(self, template: str) -> str:
+        """Returns the URL with its placeholders filled in, percent-encoded except in the host."""
         server = origin(template)
 
         def escaped(match: re.Match[str]) -> str:
             value = self.value(match[1])
-            if server.rfind("@") < match.start() < len(server):  # Only a tenant's value is here.
+            # A placeholder in the host is always a tenant's own value, which is trusted.
+            if server.rfind("@") < match.start() < len(server):
                 return str(value).rstrip("/") if match.end() < len(template) else str(value)
             if value in (ABSENT, None, "", ".", ".."):
-                shown = "left out" if value is ABSENT else repr(as_text(value))
-                raise ToolError(f"{match[1]} cannot be {shown}")
+                described = "left out" if value is ABSENT else repr(as_text(value))
+                raise ToolError(f"{match[1]} cannot be {described}")
             return quote(as_text(value), safe="")
 
         return PLACEHOLDER.sub(escaped, template)
 
     def texts(self, templates: Mapping[str, str]) -> dict[str, str]:
-        """Without those whose argument is left out or null."""
+        """Fills each template, and omits any that uses an absent or null argument."""
         return {
             name: PLACEHOLDER.sub(lambda match: as_text(self.value(match[1])), template)
             for name, template in templates.items()
@@ -88,7 +98,10 @@ class Filler:
         return {name: quote(text, _PRINTABLE) for name, text in self.texts(templates).items()}
 
     def json(self, template: Json) -> Json:
-        """A placeholder that stands alone keeps its type. One with no value is left out."""
+        """Fills a JSON template, and omits each entry whose argument was left out.
+
+        A string that is only a placeholder, such as `"{count}"`, becomes the value with its type.
+        """
         if isinstance(template, Mapping):
             filled = {key: self.json(item) for key, item in template.items()}
             return {key: item for key, item in filled.items() if item is not ABSENT}

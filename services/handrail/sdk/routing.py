@@ -1,4 +1,4 @@
-"""How a workflow's step says where to go."""
+"""Defines `Next` and `End`, with which a workflow's step says where the task goes next."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -12,7 +12,7 @@ from handrail.util.json import Json, parse
 
 @dataclass(frozen=True)
 class Next:
-    """A step's answer: `Next("pay", why="good credit").set(approved=True)`."""
+    """Chooses the next step, as in `Next("pay", why="good credit").set(approved=True)`."""
 
     step: str | None = None
     _: KW_ONLY
@@ -20,6 +20,7 @@ class Next:
     updates: dict[str, Any] = field(default_factory=dict)
 
     def set(self, /, **updates: object) -> "Next":
+        """Returns a copy that also sets these state fields."""
         return replace(self, updates=self.updates | updates)
 
     def compile(self) -> flow.Next:
@@ -41,5 +42,8 @@ class End:
 
 
 def as_json(value: object) -> Json:
-    """A value as it will come back from the journal. Raises ValueError if it cannot."""
+    """Returns a value as it will be read back from the journal.
+
+    Raises ValueError if the value cannot be stored as JSON.
+    """
     return parse(to_json(value, inf_nan_mode="null"))

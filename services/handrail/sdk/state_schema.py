@@ -1,6 +1,8 @@
-"""Reads a state's input and its stored values through variants of its pydantic core schema.
+"""Reads a state's input and its stored values through rewritten copies of its core schema.
 
-Pydantic cannot be told to skip validators, or to forbid extra fields only where a model is silent.
+A stored value has been through its validators, and must not be converted again. But pydantic cannot
+be told to skip validators, or to forbid extra fields only in models that do not set `extra`. This
+module therefore depends on the layout of pydantic's core schemas, which `pydantic_check` verifies.
 """
 
 import copy
@@ -19,7 +21,8 @@ from handrail.util.text import shorten
 M = TypeVar("M", bound=BaseModel)
 Node = Any  # One dictionary of a core schema.
 
-_NOT_SCHEMAS = {"default", "metadata", "config", "function", "expected", "custom_error_context"}
+# The keys of a node whose values are data, even if they look like nodes.
+_DATA_KEYS = {"default", "metadata", "config", "function", "expected", "custom_error_context"}
 _RECORD_TYPES = ("model", "dataclass", "typed-dict")
 _FIELD_LIST_TYPES = ("model-fields", "dataclass-args", "typed-dict")
 _VALIDATOR_TYPES = ("function-before", "function-wrap", "function-after", "function-plain")
@@ -29,51 +32,58 @@ _CONSTRAINTS = {
 }
 _PARSING_SETTINGS = ("coerce_numbers_to_str", "val_json_bytes", "val_temporal_unit")
 # These modules of pydantic wrap users' own validators and predicates.
-_WRAPPERS = ("._decorators_v1", "._known_annotated_metadata")
+_WRAPPER_MODULES = ("._decorators_v1", "._known_annotated_metadata")
 _TYPE_HOOK = "__get_pydantic_core_schema__"
 
 
 class StateSchema(Generic[M]):
+    """Checks and restores the values of one `State` class."""
+
     def __init__(self, model: type[M]) -> None:
         self._model = model
 
     def storage_problems(self) -> list[str]:
-        """Names the fields that would not be stored as they are."""
+        """Returns a message for each field that would not be stored as it is."""
         return list(dict.fromkeys(_storage_problems(self._schema, self._model.__name__)))
 
     def unknown_fields(self, given: JsonObject) -> list[str]:
-        """Names the nested fields of an input that validation would drop."""
+        """Returns a message for each nested input object with fields that validation would drop."""
         try:
-            if self._closed:
-                self._closed.validate_python(copy.deepcopy(given))
+            if self._unknown_fields_validator:
+                self._unknown_fields_validator.validate_python(copy.deepcopy(given))
         except ValidationError as error:
             return [
-                ".".join([*(shorten(str(part), 80) for part in fault["loc"]), fault["msg"]])
-                for fault in error.errors(include_url=False, include_input=False)
-                if fault["type"] == "unknown_field"
+                ".".join([*(shorten(str(part), 80) for part in detail["loc"]), detail["msg"]])
+                for detail in error.errors(include_url=False, include_input=False)
+                if detail["type"] == "unknown_field"
             ]
         return []
 
     def restore(self, stored: JsonObject) -> M:
-        """Gives stored values their declared types, and runs no validator."""
-        state: M = self._types_only.validate_python(copy.deepcopy(stored))
+        """Returns the state with the stored values in their declared types. No validator runs."""
+        state: M = self._types_only_validator.validate_python(copy.deepcopy(stored))
         return state
 
     def check_changes(self, stored: JsonObject, changed: Collection[str]) -> None:
-        """Runs the validators that can see a changed field, and discards what they return."""
-        state, config = self.restore(stored), None
+        """Runs the validators that can see a changed field, and discards what they return.
+
+        Raises ValidationError.
+        """
+        state = self.restore(stored)
+        config = None
 
         def checked_fields(node: Node) -> Node:
             if node["type"] != "model-fields":
                 return node | {"schema": checked_fields(node["schema"])}
-            fields, follows_change = {}, False
+            fields = {}
+            follows_change = False
             for name, field in node["fields"].items():
                 # Through `info.data`, a validator sees the fields before its own.
                 is_checked = name in changed or (follows_change and _takes_info(field))
                 follows_change |= name in changed
                 inner = field["schema"] if is_checked else core_schema.any_schema()
                 value = getattr(state, name)
-                schema = core_schema.with_default_schema(_giving(value, inner), default=value)
+                schema = core_schema.with_default_schema(_returning(value, inner), default=value)
                 fields[name] = core_schema.model_field(schema)
             return core_schema.model_fields_schema(fields, extra_behavior="ignore")
 
@@ -82,25 +92,31 @@ class StateSchema(Generic[M]):
             if node["type"] != "model" or node["cls"] is not self._model:
                 return node
             config = node.get("config")
-            return _giving(state, checked_fields(node["schema"]))
+            return _returning(state, checked_fields(node["schema"]))
 
         validator = SchemaValidator(_rewritten(self._schema, checked), config)
         validator.validate_python(copy.deepcopy(stored), strict=False, by_name=True)
 
     def second_conversion(self, field: str, hint: Any) -> Callable[[Json], bool] | None:
-        """If a parameter's validators are all the field's too, tests whether they alter a value."""
+        """Returns a test of whether a tool's parameter would convert a stored field again.
+
+        That happens if both use a validator that, say, turns euros into cents. Returns None unless
+        the parameter's type, `hint`, has validators and the field has all of them too.
+        """
         try:
             parameter = TypeAdapter(hint)
-            own = TypeAdapter(self._model.model_fields[field].rebuild_annotation())
-            shared, known = _validators(parameter.core_schema), _validators(own.core_schema)
-        except (PydanticUserError, ValueError):  # The type means something only in its model.
+            field_adapter = TypeAdapter(self._model.model_fields[field].rebuild_annotation())
+            parameter_validators = _validators(parameter.core_schema)
+            field_validators = _validators(field_adapter.core_schema)
+        except (PydanticUserError, ValueError):  # The type cannot be built outside its model.
             return None
-        if not shared or any(function not in known for function in shared):
+        is_shared = all(function in field_validators for function in parameter_validators)
+        if not parameter_validators or not is_shared:
             return None
         types_only = SchemaValidator(_rewritten(parameter.core_schema, _type_only))
 
         def alters(stored: Json) -> bool:
-            with suppress(Exception):  # The tool's call fails with that error, and so does nothing.
+            with suppress(Exception):  # If a validator raises, the call fails before the tool runs.
                 again = parameter.validate_python(copy.deepcopy(stored), by_name=True)
                 once = types_only.validate_python(copy.deepcopy(stored))
                 return bool(parameter.dump_python(again) != parameter.dump_python(once))
@@ -110,17 +126,20 @@ class StateSchema(Generic[M]):
 
     @property
     def _schema(self) -> Node:
-        self._model.model_rebuild()  # It does nothing unless the model's build was deferred.
+        self._model.model_rebuild()  # This does nothing unless the model's build was deferred.
         return self._model.__pydantic_core_schema__
 
     @cached_property
-    def _types_only(self) -> SchemaValidator:
+    def _types_only_validator(self) -> SchemaValidator:
         return SchemaValidator(_rewritten(self._schema, _type_only))
 
     @cached_property
-    def _closed(self) -> SchemaValidator | None:
+    def _unknown_fields_validator(self) -> SchemaValidator | None:
+        """Returns the validator behind `unknown_fields`, or None if the state has no nesting."""
         is_nested = sum(node["type"] in _RECORD_TYPES for node in _nodes(self._schema)) > 1
-        return SchemaValidator(_rewritten(self._schema, _closed)) if is_nested else None
+        return (
+            SchemaValidator(_rewritten(self._schema, _unknown_fields_only)) if is_nested else None
+        )
 
 
 def _is_node(part: object) -> bool:
@@ -137,11 +156,12 @@ def _rewritten(part: Any, change: Callable[[Node], Node]) -> Any:
         return {key: _rewritten(item, change) for key, item in part.items()}
     if part["type"] == "union":  # An error's path would otherwise name a choice by its functions.
         part = part | {"choices": [_labelled(choice) for choice in part["choices"]]}
-    node = {k: v if k in _NOT_SCHEMAS else _rewritten(v, change) for k, v in part.items()}
+    node = {k: v if k in _DATA_KEYS else _rewritten(v, change) for k, v in part.items()}
     return change(node) | ({"ref": part["ref"]} if "ref" in part else {})
 
 
 def _labelled(choice: Node) -> tuple[Node, str]:
+    """Returns a union's choice with a label, which is the name of its class or type."""
     if isinstance(choice, tuple):
         return choice
     name = choice.get("ref") or choice.get("schema_ref") or choice["type"]
@@ -149,38 +169,42 @@ def _labelled(choice: Node) -> tuple[Node, str]:
 
 
 def _nodes(schema: Node) -> list[Node]:
+    """Returns every node of a schema, children before their parents."""
     found: list[Node] = []
 
-    def note(node: Node) -> Node:
+    def collect(node: Node) -> Node:
         found.append(node)
         return node
 
-    _rewritten(schema, note)
+    _rewritten(schema, collect)
     return found
 
 
 def _takes_info(field: Node) -> bool:
+    """Returns True if one of the field's validators takes a `ValidationInfo`."""
     functions = (node.get("function") for node in _nodes(field))
     return any(isinstance(each, dict) and each["type"] == "with-info" for each in functions)
 
 
-def _giving(value: object, schema: Node) -> Node:
+def _returning(value: object, schema: Node) -> Node:
+    """Returns a schema that validates with `schema`, but always gives `value` as its result."""
     return core_schema.no_info_after_validator_function(lambda _: value, schema)
 
 
 def _is_part_of_a_type(function: Any) -> bool:
-    """Tells the functions that make a URL, a path or a custom type from validators on one."""
+    """Returns True if the function builds a type, such as a URL, rather than validating it."""
     if isinstance(function, partial):
         return _CONSTRAINTS.isdisjoint(function.keywords) and _is_part_of_a_type(function.func)
     module, owner = getattr(function, "__module__", None) or "", getattr(function, "__self__", None)
     if module.startswith(("pydantic.", "pydantic_core.", "pydantic_extra_types.")):
-        return not module.endswith(_WRAPPERS)
+        return not module.endswith(_WRAPPER_MODULES)
     if isinstance(cls := owner or function, type):
         return hasattr(cls, _TYPE_HOOK) and not issubclass(cls, BaseModel)
     return _TYPE_HOOK in getattr(function, "__qualname__", "")
 
 
 def _is_validator(node: Node) -> bool:
+    """Returns True if the node runs a validator, as opposed to a function that builds a type."""
     # A serializer has the same `type`, but holds its function directly.
     is_function = node["type"] in _VALIDATOR_TYPES and isinstance(node["function"], dict)
     if not is_function:
@@ -191,6 +215,7 @@ def _is_validator(node: Node) -> bool:
 
 
 def _validators(schema: Node) -> list[object]:
+    """Returns a schema's validator functions, and its classes that have a post-init hook."""
     nodes = _nodes(schema)
     functions = [node["function"]["function"] for node in nodes if _is_validator(node)]
     return functions + [node["cls"] for node in nodes if node.get("post_init")]
@@ -202,23 +227,29 @@ def _type_only(node: Node) -> Node:
         # A plain validator keeps the declared type only for its serializer.
         return node.get("schema") or node.get("serialization", {}).get("schema") or node
     if node["type"] in _RECORD_TYPES:
-        return _record(node, closed=False)
+        return _record_as_dict(node, forbid_unknown=False)
     return {key: value for key, value in node.items() if key not in _CONSTRAINTS}
 
 
-def _closed(node: Node) -> Node:
-    """Keeps only the validators that see a raw object, because they may rename its fields."""
+def _unknown_fields_only(node: Node) -> Node:
+    """Rewrites a node so that unknown fields are rejected, and most validators are skipped.
+
+    Validators that see a raw object stay, because they may rename its fields.
+    """
     if node["type"] in _RECORD_TYPES:
-        return _guarded(_record(node, closed=True))
+        return _ignoring_crashes(_record_as_dict(node, forbid_unknown=True))
     if node["type"] == "function-after" or not _is_validator(node):
         return _type_only(node)
     inner = _nodes(node.get("schema"))
     has_object = any(each["type"] in (*_FIELD_LIST_TYPES, "definition-ref") for each in inner)
-    return _guarded(node) if has_object else core_schema.any_schema()
+    return _ignoring_crashes(node) if has_object else core_schema.any_schema()
 
 
-def _guarded(node: Node) -> Node:
-    """Users' code may raise here because other validators were skipped, which is no fault."""
+def _ignoring_crashes(node: Node) -> Node:
+    """Wraps a node so that any exception but ValidationError is ignored.
+
+    Users' code may raise only because the validators that it relies on were skipped.
+    """
 
     def validate(given: object, inner: Callable[[object], object]) -> object:
         try:
@@ -236,7 +267,7 @@ def _fields(node: Node) -> dict[str, Node]:
     return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
 
 
-def _paths(name: str, field: Node) -> list[list[str | int]]:
+def _lookup_paths(name: str, field: Node) -> list[list[str | int]]:
     """Lists where a field may be found: under its name, and then under its aliases."""
     alias = field.get("validation_alias", name)
     if isinstance(alias, str):
@@ -244,8 +275,18 @@ def _paths(name: str, field: Node) -> list[list[str | int]]:
     return [[name], *(alias if isinstance(alias[0], list) else [alias])]
 
 
-def _record(node: Node, closed: bool) -> Node:
-    """Reads a class as a dictionary, since pydantic would reuse the class's own validator."""
+def _is_required(field: Node, owner: Node) -> bool:
+    if owner["type"] == "typed-dict":
+        return bool(field.get("required", False))
+    has_default = field["schema"]["type"] == "default"
+    return not has_default and field.get("init", True) and not field.get("init_only")
+
+
+def _record_as_dict(node: Node, forbid_unknown: bool) -> Node:
+    """Rewrites the node of a model, a dataclass or a TypedDict to validate as a dictionary.
+
+    For a class's node, pydantic would reuse the class's own validator and ignore the rewriting.
+    """
     config: Any = node.get("config", {})
     extra = config.get("extra_fields_behavior")
     parsing: Any = {name: config[name] for name in _PARSING_SETTINGS if name in config}
@@ -253,35 +294,34 @@ def _record(node: Node, closed: bool) -> Node:
     def as_dictionary(inner: Node) -> Node:
         if inner["type"] not in _FIELD_LIST_TYPES:
             return inner | {"schema": as_dictionary(inner["schema"])}
-        paths = {name: _paths(name, field) for name, field in _fields(inner).items()}
+        paths = {name: _lookup_paths(name, field) for name, field in _fields(inner).items()}
         fields = {
             name: core_schema.typed_dict_field(
                 field["schema"],
-                required=field.get("required", False)
-                if inner["type"] == "typed-dict"
-                else field["schema"]["type"] != "default"
-                and field.get("init", True)
-                and not field.get("init_only"),
+                required=_is_required(field, inner),
                 validation_alias=paths[name],
             )
             for name, field in _fields(inner).items()
         }
         behavior = extra or inner.get("extra_behavior")
         schema = core_schema.typed_dict_schema(fields, extra_behavior=behavior, config=parsing)
-        if not closed or extra in ("allow", "ignore") or behavior == "allow":
+        if not forbid_unknown or extra in ("allow", "ignore") or behavior == "allow":
             return schema
         known = {str(path[0]) for choices in paths.values() for path in choices}
-        return core_schema.no_info_before_validator_function(partial(_only, known), schema)
+        return core_schema.no_info_before_validator_function(
+            partial(_reject_unknown, known), schema
+        )
 
     if node["type"] == "typed-dict":
         return as_dictionary(node)
-    cls, after = node["cls"], core_schema.no_info_after_validator_function
+    cls = node["cls"]
+    after = core_schema.no_info_after_validator_function
     if node.get("root_model"):
         return after(cls.model_construct, node["schema"])
     return after(partial(_instance, cls), as_dictionary(node["schema"]))
 
 
-def _only(known: Collection[str], given: object) -> object:
+def _reject_unknown(known: Collection[str], given: object) -> object:
     items = given.items() if isinstance(given, dict) else ()
     if unknown := [str(key) for key, value in items if key not in known and value is not None]:
         detail = describe_unknown("field", unknown, known)
@@ -290,6 +330,7 @@ def _only(known: Collection[str], given: object) -> object:
 
 
 def _instance(cls: Any, values: dict[str, Any]) -> object:
+    """Builds a model or a dataclass that holds exactly these values, without validating them."""
     if issubclass(cls, BaseModel):
         model = cls.model_construct(set(values), **values)
         # `model_post_init` has run, and may have converted a field again.
@@ -302,18 +343,20 @@ def _instance(cls: Any, values: dict[str, Any]) -> object:
 
 
 def _storage_problems(schema: Node, state: str) -> Iterator[str]:
-    """Names a field where it can, and otherwise the class or the state that has the fault."""
-    nodes, seen = _nodes(schema), set()
+    """Yields each kind of problem once, under the name of its field, class or state."""
+    nodes = _nodes(schema)
+    seen = set()
     fields = (item for n in nodes if n["type"] in _FIELD_LIST_TYPES for item in _fields(n).items())
     models = ((node["cls"].__name__, node) for node in nodes if node["type"] == "model")
     for name, part in (*fields, *models, (state, schema)):
         for node in _nodes(part):
-            if (loss := _loss(node)) and loss not in seen:
-                seen.add(loss)
-                yield f"{name} {loss}"
+            if (problem := _storage_problem(node)) and problem not in seen:
+                seen.add(problem)
+                yield f"{name} {problem}"
 
 
-def _loss(node: Node) -> str | None:
+def _storage_problem(node: Node) -> str | None:
+    """Returns the reason why a node's value would change when it is stored, or None."""
     if node.get("serialization_exclude") or node.get("serialization_exclude_if"):
         return "is excluded, so it would not be stored; remove the exclusion"
     function = node.get("serialization", {}).get("function")

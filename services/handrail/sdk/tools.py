@@ -1,4 +1,7 @@
-"""Tools: functions and endpoints, and what Handrail must know to call them safely."""
+"""Defines tools: functions and endpoints, with what Handrail must know to call them safely.
+
+`handrail.core.model.option_rules` says how to add an option.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -43,26 +46,31 @@ TenantValue = Annotated[str, Field(pattern=r"^(settings|secrets)\.[\w-]+$")]
 
 @definition
 class Cache:
+    """Says for how long the result of a read may be reused."""
+
     fresh: Duration
-    """Up to this age, serve the stored result."""
+    """Up to this age, the cached result is served."""
     stale: Duration | None = None
-    """Up to this age, serve it and refresh it in the background."""
+    """Up to this age, the cached result is served and then refreshed in the background."""
     if_error: Duration | None = None
-    """Up to this age, serve it when the tool fails."""
+    """Up to this age, the cached result is served if the tool fails."""
 
 
 @definition
 class Breaker:
+    """Configures the circuit breaker that holds back calls to a failing service."""
+
     above: Annotated[float, Field(ge=0, le=1)] = 0.3
-    """It opens when more than this share of the last calls failed. 1 turns it off."""
+    """The breaker opens when more than this share of recent calls failed. 1 turns it off."""
     last: Annotated[int, Field(ge=1, le=1000)] = 10
+    """The number of recent calls that the breaker looks at."""
     pause: Duration = "5s"
-    """Before the first probe. It doubles after each that fails, up to six times this."""
+    """The wait before the first probe. Each failed probe doubles it, up to six times this value."""
 
 
 @definition
 class Action:
-    """Something to run: an endpoint or a function."""
+    """Says what a tool or a companion runs: an HTTP endpoint, a function or an MCP tool."""
 
     http: Annotated[Http | None, OptionRule(affects_safety="in_writes")] = None
     function: Annotated[AnyFunction | None, UNORDERED] = None
@@ -74,6 +82,7 @@ class Action:
 
     @cached_property
     def python(self) -> Function | None:
+        """Returns the function with its parsed signature, or None for an endpoint."""
         return Function(self.function) if self.function else None
 
     @property
@@ -82,7 +91,7 @@ class Action:
 
     @property
     def placeholders(self) -> dict[str, set[str]]:
-        """Their names, by the part in which they stand."""
+        """Returns the placeholder names in each part of the endpoint, such as its `url`."""
         endpoint = self.http or self.mcp
         return endpoint.placeholders if endpoint else {}
 
@@ -97,7 +106,7 @@ def _as_action(value: object) -> object:
     return Action(function=value) if callable(value) else value
 
 
-def _cleaner(value: object) -> object:
+def _require_cleaner(value: object) -> object:
     if isinstance(value, str) and is_template(value):
         return require_template(value, ("result", "arguments"))
     if not callable(value):
@@ -105,7 +114,7 @@ def _cleaner(value: object) -> object:
     return value
 
 
-Cleaner = Annotated[str | Callable[[Any], str], PlainValidator(_cleaner)]
+Cleaner = Annotated[str | Callable[[Any], str], PlainValidator(_require_cleaner)]
 
 if TYPE_CHECKING:  # Users may pass any of these. `Tool.action` returns the validated `Action`.
     Companion: TypeAlias = Action | Http | Mcp | AnyFunction
@@ -115,7 +124,7 @@ else:
 
 @dataclass(frozen=True)
 class Use:
-    """A tool with a fallback."""
+    """Pairs a tool with the fallback that a workflow takes if the tool certainly fails."""
 
     tool: "Tool | str"
     fallback: "Next | End | Use | Tool | str"
@@ -123,6 +132,8 @@ class Use:
 
 @definition
 class Tool(Action):
+    """Defines a tool. Its fields are the settings in YAML, and the keywords of `@tool`."""
+
     name: Name = ""
     description: str = ""
     parameters: Annotated[JsonObject, AfterValidator(as_json), AfterValidator(require_schema)] = (
@@ -130,46 +141,53 @@ class Tool(Action):
     )
     level: flow.Level = "write"
     idempotent: bool = False
-    """The service honours the idempotency key, for the undo too, so that repeating is safe."""
+    """The service honours the idempotency key, for the undo too, so a call is safe to repeat."""
     repeatable: bool = False
-    """An agent may make the very same write more than once in a task, with nobody asked."""
+    """An agent may make an identical write more than once in a task without asking anyone."""
     notice: bool = False
-    """It only informs someone, so it never waits for the approvers of another step."""
+    """The write only informs someone, so it never waits for the approvers of another step."""
     timeout: Duration = "10s"
     settles_within: Duration | None = None
-    """An HTTP service's promise that it finishes or drops a request this soon after it was sent."""
+    """The HTTP service promises to finish or drop a request within this time of its sending."""
     retries: NonNegativeInt = 3
     approval: Annotated[Approval | None, OptionRule(is_safe_change=is_as_strict)] = None
     modifiable: Sequence[str] | None = None
     """The arguments that a person may change in an agent's call. By default all."""
     undo: Annotated[Companion | None, UNORDERED] = None
+    """Reverses the write on an abort, a failure or a rewind."""
     guard: Annotated[Companion | None, UNORDERED] = None
+    """Runs before the call, and says whether the call may go ahead."""
     reconcile: Annotated[Companion | None, UNORDERED] = None
+    """Finds out whether a write of unknown outcome took place."""
     final: bool = False
-    """Once this has run, nothing before it is undone."""
+    """Once this tool has run, no earlier write is undone."""
     on_unknown: Literal["ask", "continue"] = "ask"
+    """With `continue`, a task goes on without settling an unknown outcome."""
     cache: Annotated[Cache | None, HARMLESS] = None
     group: Name | None = None
+    """The group in which an agent that has many tools finds this tool."""
     clean: Annotated[Cleaner | None, UNORDERED] = None
     """Turns a result into what a model is shown: a function, or a Jinja2 template of `result`."""
     max_chars: PositiveInt = 2000
+    """The number of characters of a result that a model is shown."""
     max_items: PositiveInt = 5
+    """The number of items of a list in a result that a model is shown."""
     deadline: Duration | None = None
     """No retry starts later than this after the first attempt."""
     breaker: Annotated[Breaker, HARMLESS] = field(default_factory=Breaker)
     cost: NonNegativeFloat = 0
     needs_requester: bool = False
     pin: Mapping[str, TrustedPath] = field(default_factory=dict)
-    """Arguments that come from the task itself, unseen by the model."""
+    """Arguments that are filled from the task's trusted data, and hidden from the model."""
     allow: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """Wildcard patterns, one of which an argument must match."""
+    """Wildcard patterns by argument name. The argument must match one of its patterns."""
     blocked_words: Sequence[Annotated[str, Field(min_length=1)]] = ()
     sensitive: Sequence[str] = ()
     """Fields of arguments and results that are masked for people."""
     isolated: Annotated[bool, UNORDERED] = False
-    """Its functions run in a process of their own, which is killed at the timeout."""
+    """The tool's functions run in a separate process, which is killed at the timeout."""
     needs: Annotated[Sequence[TenantValue], UNORDERED] = ()
-    """What its functions read from `Context`, such as `secrets.shop_key`. Checked at load."""
+    """The tenant's values that the functions read, such as `secrets.shop_key`. Checked at load."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -199,35 +217,41 @@ class Tool(Action):
         for role, action in self.actions.items():
             # A read may yield the items of its result.
             may_yield = role == "tool" and self.level == "read"
-            lists = may_yield and inspect.isgeneratorfunction(action.function)
-            if action.function and is_generator(action.function) and not lists:
+            is_allowed = may_yield and inspect.isgeneratorfunction(action.function)
+            if action.function and is_generator(action.function) and not is_allowed:
                 raise ValueError(
                     f"{action.function.__name__} is a generator, so calling it would not run it; "
                     "use return in place of yield"
                 )
 
     def _check_names(self) -> None:
-        """Found now, and not when a payment needs undoing."""
+        """Raises ValueError if an option or a companion names an argument that does not exist.
+
+        Otherwise a typo in an undo would show only when a payment needs undoing.
+        """
         arguments = set(self.parameters.get("properties", ()))
-        # A sensitive name may be a result's, but an argument's near miss would leave it unmasked.
+        # `sensitive` may name fields of the result too, so only a likely typo is an error.
         exposed = arguments - set(self.sensitive)
-        if slip := misspelt(set(self.sensitive) - arguments, exposed):
-            raise ValueError(f"sensitive: {slip}")
-        if slip := misspelt(self.parameters.get("required", ()), arguments):
-            raise ValueError(f"parameters.required: {slip}")
-        wanted = {name: set(getattr(self, name) or ()) for name in ("modifiable", "pin", "allow")}
+        if typo := misspelt(set(self.sensitive) - arguments, exposed):
+            raise ValueError(f"sensitive: {typo}")
+        if typo := misspelt(self.parameters.get("required", ()), arguments):
+            raise ValueError(f"parameters.required: {typo}")
+        needed_by = {
+            name: set(getattr(self, name) or ()) for name in ("modifiable", "pin", "allow")
+        }
         for role, action in self.actions.items():
             extras = {"tool": set(), "undo": {"arguments", "result"}}.get(role, {"arguments"})
             for part, used in action.placeholders.items():
                 named = {name.partition(".")[0] for name in used if not is_tenants(name)}
-                wanted[f"the {part} of the {role}"] = named - extras
+                needed_by[f"the {part} of the {role}"] = named - extras
             if action.python and role != "tool":
-                wanted[role] = set(action.python.required) - extras
-        for place, names in wanted.items():
+                needed_by[role] = set(action.python.required) - extras
+        for place, names in needed_by.items():
             if unknown := names - arguments:
                 raise ValueError(f"{place} needs {min(unknown)!r}, which is not an argument")
 
     def action(self, role: str) -> Action | None:
+        """Returns what runs in a role (`tool`, `undo`, `guard` or `reconcile`), if anything."""
         action: Action | None = self if role == "tool" else getattr(self, role)
         return action
 
@@ -238,34 +262,38 @@ class Tool(Action):
 
     @cached_property
     def tenant_values(self) -> set[str]:
-        """The settings and secrets that a tenant must have to use it."""
+        """Returns the settings and secrets that a tenant must have to use this tool."""
         parts = (used for action in self.actions.values() for used in action.placeholders.values())
         return set(filter(is_tenants, set(self.needs).union(*parts)))
 
     def otherwise(self, fallback: "Next | End | Use | Tool | str") -> Use:
-        """What a workflow does when this tool has certainly failed."""
+        """Returns this tool with a fallback, which a workflow takes if it certainly fails."""
         return Use(self, fallback)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the function itself, as a test would."""
+        """Calls the function directly, as in a unit test."""
         if self.function is None:
             raise TypeError(f"{self.name} is not a Python function")
         return self.function(*args, **kwargs)
 
     @property
     def _takes_only_listed_arguments(self) -> bool:
-        """Say whether an argument that the schema does not list would do harm.
+        """Returns True if an argument that the schema does not list would do harm.
 
-        Beside a pinned `user_id`, a service may well heed a `userId` too. A request that is laid
-        out by hand would drop the argument, although an approver had seen it.
+        A model could get round a pinned `user_id` by adding a `userId` that the service also
+        accepts. And a request with a custom body or query would drop the extra argument, although
+        an approver had seen it.
         """
         http = self.http
-        in_query = http and http.query is not None and http.method in ("GET", "DELETE")
-        laid_out = (http and http.body is not None) or (self.mcp and self.mcp.arguments is not None)
-        return bool(self.pin or self.allow or in_query or laid_out)
+        has_custom_query = http and http.query is not None and http.method in ("GET", "DELETE")
+        has_custom_body = (http and http.body is not None) or (
+            self.mcp and self.mcp.arguments is not None
+        )
+        return bool(self.pin or self.allow or has_custom_query or has_custom_body)
 
     @property
     def _undo_takes_result(self) -> bool:
+        """Returns True if the undo is given the result of the write."""
         if (undo := self.action("undo")) is None:
             return False
         if undo.python:
@@ -301,17 +329,18 @@ class Tool(Action):
 
     @property
     def returns(self) -> object:
-        """The return type of its function, with aliases resolved. It is `Any` if there is none."""
+        """Returns the function's return type with aliases resolved, or `Any` if there is none."""
         hint = self.python.hints.get("return", Any) if self.python else Any
         return getattr(hint, "__value__", hint)
 
     @property
     def untyped(self) -> bool:
+        """Returns True if the tool is a function that does not declare what it returns."""
         return bool(self.python) and self.returns in (Any, object)
 
     @property
     def steers(self) -> bool:
-        """It declares that its reply can set state or choose the next step."""
+        """Returns True if the tool declares that it can set state or choose the next step."""
         return bool(self.http and self.http.envelope) or "Next" in str(self.returns)
 
 

@@ -1,4 +1,4 @@
-"""A workflow: named steps over a typed state."""
+"""Defines workflows. A workflow is a graph of named steps over a typed state."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -15,17 +15,18 @@ from handrail.sdk.routing import End, Next
 from handrail.sdk.state_schema import StateSchema
 from handrail.sdk.tools import Tool, Use
 
-_names_read: dict[int, set[str]] = {}  # By the id of each state that a rule is running on.
+# The attributes read so far from each state that a rule is running on, by the state's `id`.
+_names_read: dict[int, set[str]] = {}
 
 
 class State(BaseModel):
-    """A workflow's data. Fields without a default are its input; callers cannot set the others."""
+    """Holds a workflow's data. Fields without a default are its input; callers set no others."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
     )
 
-    if not TYPE_CHECKING:  # Or type checkers would take any name for a field.
+    if not TYPE_CHECKING:  # If type checkers saw this method, they would accept any attribute.
 
         def __getattribute__(self, name):
             if (names := _names_read.get(id(self))) is not None:
@@ -34,7 +35,7 @@ class State(BaseModel):
 
 
 class ReadTracker:
-    """Notes which fields of one state are read inside it."""
+    """Records which fields of a state are read inside a `with` block."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -49,7 +50,10 @@ class ReadTracker:
 
     @property
     def fields(self) -> tuple[str, ...] | None:
-        """None if any may have been read, as by `model_dump` or `model_post_init`."""
+        """Returns the names of the fields that were read, or None if that is unknown.
+
+        `model_dump` and `model_post_init` can read any field without being tracked.
+        """
         model = type(self._state)
         if model.__pydantic_post_init__ or "__dict__" in self._names:
             return None
@@ -64,7 +68,7 @@ class Ask:
     _: KW_ONLY
     expires_in: Duration = "24h"
     answerers: Sequence[str] = ()
-    """Operators, groups, `requester` or `submitter`. By default those two and any operator."""
+    """Operators, groups, `requester` or `submitter`. By default all of these may answer."""
     fallback: Next | End | None = None
 
     def __post_init__(self) -> None:
@@ -72,23 +76,27 @@ class Ask:
             raise ValueError("answerers must be a list of names")
 
     def otherwise(self, fallback: Next | End) -> "Ask":
-        """What the workflow does when nobody answers in time."""
+        """Returns this question with a fallback, which is taken if nobody answers in time."""
         return replace(self, fallback=fallback)
 
 
 @dataclass(frozen=True)
 class Sleep:
+    """Makes a task wait for a fixed time."""
+
     duration: Duration
 
 
 S = TypeVar("S", bound=State)
 ToolUse: TypeAlias = Tool | Use | str
-Does: TypeAlias = ToolUse | Sequence[ToolUse] | Agent | AgentUse | Ask | Sleep | End
+StepBody: TypeAlias = ToolUse | Sequence[ToolUse] | Agent | AgentUse | Ask | Sleep | End
 
 
 @dataclass(frozen=True)
 class Step(Generic[S]):
-    does: Does | Callable[[S], Next]
+    """Holds the arguments of one call of `Workflow.step`."""
+
+    does: StepBody | Callable[[S], Next]
     to: tuple[str, ...] | None
     into: str | None
     args: Mapping[str, str]
@@ -99,6 +107,8 @@ class Step(Generic[S]):
 
 
 class Workflow(Generic[S]):
+    """Defines a workflow. Add its steps with `step`; the first one added is the start."""
+
     def __init__(
         self,
         name: str,
@@ -109,28 +119,32 @@ class Workflow(Generic[S]):
         one_at_a_time: str | None = None,
         merge_within: Duration | None = None,
     ) -> None:
-        """
+        """Creates a workflow that has no steps yet.
+
         Args:
-            version: New tasks get the highest. Keep the older ones while tasks still use them.
+            version: New tasks get the highest version. Keep older ones while tasks use them.
             modifiable: The state fields that a person may change.
-            one_at_a_time: A business key such as `{order_id}`; tasks that share it take turns.
-            merge_within: Identical submissions this close together are one task.
+            one_at_a_time: A key such as `{order_id}`. Tasks with the same key run one at a time.
+            merge_within: Identical submissions within this time of each other become one task.
         """
         if version < 1:
             raise ValueError("a workflow's version starts at 1")
         if not issubclass(state, State):
             raise TypeError(f"{state.__name__} must be a subclass of handrail.State")
-        self.name, self.state, self.version = require_name(name), state, version
-        self.modifiable, self.one_at_a_time = tuple(modifiable), one_at_a_time
+        self.name = require_name(name)
+        self.state = state
+        self.version = version
+        self.modifiable = tuple(modifiable)
+        self.one_at_a_time = one_at_a_time
         self.merge_within = millis(merge_within) if merge_within else None
         self.steps: dict[str, Step[S]] = {}
         require_compatible_pydantic()
         self.schema = StateSchema(state)
 
     def typed_state(self, values: Values) -> S:
-        """Return exactly the stored values, with their declared types. Raises ValidationError.
+        """Returns exactly the stored values, with their declared types. Raises ValidationError.
 
-        Input was validated when it was stored. Validators only check what has been set since.
+        The input was validated before it was stored, so validators check only the fields set since.
         """
         if changed := {name for name, source in values.sources.items() if source != "input"}:
             self.schema.check_changes(values.data, changed)
@@ -139,7 +153,7 @@ class Workflow(Generic[S]):
     def step(
         self,
         name: str,
-        does: Does | Callable[[S], Next],
+        does: StepBody | Callable[[S], Next],
         *,
         to: str | Sequence[str] | None = None,
         into: str | None = None,
@@ -149,23 +163,24 @@ class Workflow(Generic[S]):
         if_empty: str | None = None,
         max_visits: int | None = None,
     ) -> None:
-        """Add a step: a tool, a list of reads, a rule, an agent, `Ask`, `Sleep` or `End`.
+        """Adds a step: a tool, a list of reads, a rule, an agent, `Ask`, `Sleep` or `End`.
 
         Args:
             to: The steps that may follow. By default the one added next.
             into: The state field for a plain result.
-            args: Argument name to state field, where the two differ.
+            args: The state field for each argument whose name differs from the field's.
             if_empty: The step that an empty result leads to.
-            max_visits: Needed by a step that a loop comes back to.
+            max_visits: How often a task may enter the step. One step of each loop needs this.
         """
         if require_name(name) in self.steps:
             raise ValueError(f"workflow {self.name} already has a step {name!r}")
         if (max_visits is not None and max_visits < 1) or (retries or 0) < 0:
             raise ValueError(f"step {name}: max_visits starts at 1, and retries at 0")
-        edges = None if to is None else (to,) if isinstance(to, str) else tuple(to)
+        if isinstance(to, str):
+            to = [to]
         self.steps[name] = Step(
             does=does,
-            to=edges,
+            to=None if to is None else tuple(to),
             into=into,
             args=args or {},
             approval=approval,

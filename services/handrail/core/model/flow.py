@@ -1,4 +1,7 @@
-"""A flow is the data of an agent or workflow: stored by hash, and pinned when a task is accepted.
+"""Defines flows: agents and workflows, compiled to data.
+
+A flow is stored under its hash. A task records that hash when it is accepted, and follows that
+snapshot to the end. The classes of the same names in `handrail.sdk` document most fields.
 
 This is a stored format. New fields need defaults, and existing defaults never change.
 """
@@ -39,11 +42,18 @@ ANY_OPERATOR = "any operator"
 
 
 class Data(Struct, frozen=True, omit_defaults=True, dict=True, forbid_unknown_fields=True):
-    """An unknown field may be a newer release's safeguard, so such a flow is left to that."""
+    """Serves as the base class of every part of a flow.
+
+    Decoding rejects unknown fields. Such a field may be a newer release's safeguard, so only that
+    release may run the flow.
+    """
 
 
 class Approval(Data, frozen=True, kw_only=True):
-    tiers: tuple[tuple[str, ...], ...] = ((),)  # An empty tier means any operator.
+    """Says who must approve a write, and what happens if nobody does in time."""
+
+    # The approvers, and then each tier of escalation. An empty tier means any operator.
+    tiers: tuple[tuple[str, ...], ...] = ((),)
     required: int = 1
     expires_in: Millis = 300_000
     remind_before: Millis | None = None
@@ -55,6 +65,7 @@ class Approval(Data, frozen=True, kw_only=True):
     buttons: dict[str, str] = {}
 
     def approvers(self, tier: int) -> tuple[str, ...]:
+        """Returns the approvers of a tier, or those of the last tier if there are fewer tiers."""
         return self.tiers[min(tier, len(self.tiers) - 1)]
 
 
@@ -146,6 +157,7 @@ class Tool(Data, frozen=True):
 
     @cached_property
     def argument_paths(self) -> set[tuple[str, ...]]:
+        """Returns the path of every argument in the schema, including nested ones."""
         return listed_names(self.parameters)
 
 
@@ -194,7 +206,7 @@ class Agent(Data, frozen=True, kw_only=True):
     retries: int = 8
     input: str = "{input}"
     pin: tuple[str, ...] = ()
-    output: JsonObject | None = None  # None: text.
+    output: JsonObject | None = None  # The JSON Schema of the answer, or None for text.
     on_stop: Literal["partial", "fail", "handoff"] = "partial"
     parallel_reads: int = 4
     reminder: str | None = None
@@ -209,25 +221,34 @@ class Agent(Data, frozen=True, kw_only=True):
 
 
 class Next(Data, frozen=True, tag="next"):
+    """Names the step to go to, and the state fields to set. None means the default next step."""
+
     step: str | None = None
     updates: JsonObject = {}
     why: str | None = None
 
 
 class End(Data, frozen=True, tag="end"):
+    """Ends a workflow with an outcome, and with the named state fields as its output."""
+
     outcome: str
     output: tuple[str, ...] = ()
     undo: bool = False
 
 
 class Use(Data, frozen=True, tag="use"):
+    """Describes a step's call of a tool, and the fallback if the call certainly fails."""
+
     tool: str
-    args: dict[str, str] = {}  # Argument name to state field.
+    args: dict[str, str] = {}  # Maps each argument to the state field that fills it.
     otherwise: "Next | End | Use | None" = None
 
 
 class Step(Data, frozen=True, kw_only=True):
-    to: tuple[str, ...] = ()  # The legal answers. The first is the way on when a step is skipped.
+    """Holds the settings that all kinds of step share."""
+
+    # The steps that may follow. If this step is skipped, the task goes on to the first of them.
+    to: tuple[str, ...] = ()
     into: str | None = None
     if_empty: str | None = None
     max_visits: int | None = None
@@ -235,12 +256,14 @@ class Step(Data, frozen=True, kw_only=True):
 
 
 class ToolStep(Step, frozen=True, tag="tool"):
+    """Calls one tool, or several reads in parallel."""
+
     uses: tuple[Use, ...]
     approval: Approval | None = None
 
 
 class RuleStep(Step, frozen=True, tag="rule"):
-    pass
+    """Runs a rule. Its function is not stored, but looked up in the deployed workflow."""
 
 
 class AgentStep(Step, frozen=True, tag="agent"):
@@ -267,12 +290,14 @@ AnyStep: TypeAlias = ToolStep | RuleStep | AgentStep | AskStep | SleepStep | End
 
 
 class Flow(Data, frozen=True):
+    """Holds the steps of an agent or a workflow, and every tool that they may call."""
+
     name: str
     start: str
     steps: dict[str, AnyStep]
     tools: dict[str, Tool]
-    version: int = 0  # 0: a free agent, which is a workflow of one step.
-    state: JsonObject = {}  # The schema of any set of updates.
+    version: int = 0  # 0 marks an agent that runs by itself, as a workflow of one step.
+    state: JsonObject = {}  # The state's JSON Schema with no field required, to fit any update.
     modifiable: tuple[str, ...] = ()
 
     @cached_property
@@ -281,5 +306,6 @@ class Flow(Data, frozen=True):
 
     @property
     def fields(self) -> JsonObject:
+        """Returns the JSON Schema of each state field, by name."""
         fields: JsonObject = self.state.get("properties", {})
         return fields

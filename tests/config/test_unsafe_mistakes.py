@@ -1,4 +1,4 @@
-"""Mistakes that would load, and then quietly fail to protect."""
+"""Checks that mistakes which would silently disable a safeguard are refused at load."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ def loaded(directory, tool=None, agent=None, tenant=None, channels=None):
 
 
 @pytest.mark.parametrize(
-    ("slip", "complaint"),
+    ("mistake", "expected"),
     [
         ({"tool": {"sensitive": ["crad"]}}, "did you mean 'card'"),
         ({"tool": {"sensitive": "card"}}, "must be a list"),
@@ -46,9 +46,9 @@ def loaded(directory, tool=None, agent=None, tenant=None, channels=None):
         ({"tenant": {"api_keys": ["sha-256:" + "a" * 64]}}, "sha256: must be followed"),
     ],
 )
-def test_a_slip_is_named(tmp_path, slip, complaint):
-    with pytest.raises(ConfigError, match=complaint):
-        loaded(tmp_path, **slip)
+def test_a_mistake_is_named(tmp_path, mistake, expected):
+    with pytest.raises(ConfigError, match=expected):
+        loaded(tmp_path, **mistake)
 
 
 @pytest.mark.parametrize("rule", [{"pin": {"card": "requester"}}, {"allow": {"card": ["4*"]}}])
