@@ -64,7 +64,7 @@ POINTS = {
     "after a write": Point("worker", "after", INVOKE, _writes("tool")),
     "after an undo": Point("worker", "after", INVOKE, _writes("undo")),
     "before a result is published": Point("worker", "after", COMMIT, _holds("TaskFinished")),
-    "after a result is published": Point("worker", "before", "handrail.store:Letters.sent"),
+    "after a result is published": Point("worker", "before", "handrail.store:OutboxStore.sent"),
     "before a verdict is stored": Point("intervention", "before", COMMIT, _holds("Intervened")),
     "after a verdict is stored": Point("intervention", "after", COMMIT, _holds("Intervened")),
     "before an intervention's ack": Point("intervention", "before", ACK),
