@@ -135,7 +135,7 @@ def shorten_retention(order):
             length = round((true_time() - float(order.read_text())) * 1000)
         return original(admin_store, length, count)
 
-    patch("handrail.store.admin:AdminStore.expired", expired)
+    patch("handrail.store.admin:AdminStore.list_expired", expired)
     assert retention.EVERY and retention.HOLD
     retention.EVERY, retention.HOLD = 1, 5000
 

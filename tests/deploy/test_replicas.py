@@ -8,11 +8,10 @@ import pytest
 from handrail.api.admin import Pause
 from handrail.config.changes import ToolChange
 from handrail.engine.context import AppContext
-from handrail.engine.outbox import webhook_queue
+from handrail.engine.outgoing import webhook_queue
 from handrail.http_client import HttpClient
 from handrail.intervention.delivery.channel_manager import ChannelManager
 from handrail.intervention.delivery.worker import DeliveryWorker
-from handrail.service import dead_letter_signing
 from handrail.store import StoreUnavailable
 from handrail.store.redis import connection
 from handrail.util.time import to_datetime
@@ -32,7 +31,7 @@ async def unconfirmed(rig, world, monkeypatch):
     app = AppContext(rig.project, replace(settings, redis_url=f"{settings.redis_url}?replicas=1"))
     await app.open()
     yield app
-    await app.store.redis.close()
+    await app.store.close()
 
 
 async def test_an_erasure_is_not_confirmed(rig, unconfirmed):
@@ -61,7 +60,7 @@ async def test_a_result_webhook_is_not_sent(rig, world, unconfirmed):
 
 async def test_no_dead_letter_is_signed_with_a_secret_that_may_be_lost(unconfirmed):
     with pytest.raises(StoreUnavailable, match="0 of 1 replicas"):
-        await dead_letter_signing._shared_secret(unconfirmed)
+        await unconfirmed.store.signing_secret.get_or_create()
 
 
 async def test_a_pause_or_a_changed_tool_is_not_confirmed_and_the_outbox_is_not_swept(unconfirmed):
@@ -69,7 +68,7 @@ async def test_a_pause_or_a_changed_tool_is_not_confirmed_and_the_outbox_is_not_
     outcomes = await asyncio.gather(
         store.gates.pause("acme", Pause(agent=None, by="alice", since=since, comment=None)),
         unconfirmed.overlay.changes.add(ToolChange("pay", "alice", 0, None), after=0),
-        store.letters.overdue(1, 1),
+        store.outbox.overdue(1, 1),
         return_exceptions=True,
     )
     assert list(map(type, outcomes)) == [StoreUnavailable] * 3

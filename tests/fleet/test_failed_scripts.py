@@ -8,7 +8,7 @@ from msgspec import Raw
 from handrail.api.messages import TaskMessage
 from handrail.core.model import events as ev
 from handrail.engine.context import AppContext, ServiceSettings
-from handrail.engine.submit.store import admit
+from handrail.engine.submit.store import submit_task
 from handrail.store import CommandFailed, OutboxMessage
 from handrail.store.gates import Gate, Reservation
 from handrail.store.journal import Commit
@@ -44,7 +44,7 @@ async def app(rig):
     )
     await app.open()
     yield app
-    await app.store.redis.close()
+    await app.store.close()
 
 
 async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig, app):
@@ -65,10 +65,10 @@ async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig,
         return reply
 
     store, note = app.store, [ev.ModelReplied(turn="turn", text="text")]
-    await admit(app, "acme", "t", TaskMessage(agent="agent", input="t", conversation_id="c"))
+    await submit_task(app, "acme", "t", TaskMessage(agent="agent", input="t", conversation_id="c"))
     for name, text in {"next": "next", "twin": "t"}.items():
         task = TaskMessage(agent="agent", input=text, conversation_id="c")
-        await fails_and_then_works("accept", lambda n=name, t=task: admit(app, "acme", n, t))
+        await fails_and_then_works("accept", lambda n=name, t=task: submit_task(app, "acme", n, t))
     (claim,) = await fails_and_then_works("claim", lambda: store.schedule.claim(9, HOUR, True))
     reservations, letters = (
         [Reservation("work", Gate("acme:tool:x", slots=1))],
@@ -97,8 +97,8 @@ async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig,
     ):
         await fails_and_then_works("commit", lambda c=commit: store.journal.commit(c))
     await fails_and_then_works("sweep", lambda: store.schedule.sweep(9))
-    (errand,) = await fails_and_then_works("take", lambda: store.deliveries.take(9, {}, HOUR))
-    await store.deliveries.move(errand, "finish")
+    (errand,) = await fails_and_then_works("take", lambda: store.deliveries.claim(9, {}, HOUR))
+    await store.deliveries.update(errand, "finish")
     ending = Commit(
         ref="acme:t",
         version=3,
@@ -188,7 +188,7 @@ async def test_a_task_with_a_damaged_key_holds_up_none_that_are_claimed_with_it(
 
 
 async def test_a_damaged_line_stops_no_timer(rig, app):
-    await admit(app, "acme", "t", TaskMessage(agent="agent", input="Go."))
+    await submit_task(app, "acme", "t", TaskMessage(agent="agent", input="Go."))
     await app.store.journal.commit(
         Commit(ref="acme:t", version=1, lease=None, events=[], move="park", status="waiting", due=1)
     )

@@ -8,7 +8,7 @@ import pytest
 from handrail.bus import inbox
 from handrail.channels import signed
 from handrail.engine import outbox
-from handrail.engine.outbox import webhook_queue
+from handrail.engine.outgoing import webhook_queue
 from handrail.intervention.delivery import worker
 from support.rig import ACME
 from support.waiting import until

@@ -82,7 +82,7 @@ async def test_what_is_unsettled_or_not_undone_is_kept_once_and_logged(
         "acme:unknown",
         "acme:stands",
     ]
-    assert await rig.apps[0].store.admin.expired(-10_000 * DAY, 10) == []
+    assert await rig.apps[0].store.admin.list_expired(-10_000 * DAY, 10) == []
     assert "Retention keeps it" in (await rig.client().explain("stands")).reasons[0].detail
     await rig.client().erase("stands")
     for order in ({}, {"force": True}, {"comment": "The bank has no such payment."}):
@@ -90,7 +90,7 @@ async def test_what_is_unsettled_or_not_undone_is_kept_once_and_logged(
             await rig.client().erase("unknown", **order)
     await rig.client().erase("unknown", force=True, **order)
     assert await rig.tasks() == []
-    commands = await rig.apps[0].store.admin.commands("acme", 0, 9)
+    commands = await rig.apps[0].store.admin.read_audit_log("acme", 0, 9)
     assert [(c.get("unsettled"), c["not_undone"]) for c in commands] == [
         (None, ["pay"]),
         ("pay", ["pay"]),

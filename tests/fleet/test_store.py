@@ -10,7 +10,7 @@ from handrail.api.admin import Pause
 from handrail.api.messages import TaskMessage
 from handrail.core.model import events as ev
 from handrail.engine.context import AppContext, ServiceSettings
-from handrail.engine.submit.store import admit
+from handrail.engine.submit.store import submit_task
 from handrail.store import NewerFormat, OutboxMessage
 from handrail.store.journal import Commit, Committed, Fenced, JournalSlice
 from handrail.util.time import to_datetime
@@ -56,13 +56,13 @@ async def app(rig, relay):
     )
     await app.open()
     yield app
-    await app.store.redis.close()
+    await app.store.close()
 
 
 @pytest.fixture
 async def store(app):
     """Holds one queued task, and nothing sweeps it."""
-    await admit(app, "acme", "t", TASK)
+    await submit_task(app, "acme", "t", TASK)
     return app.store
 
 
@@ -184,7 +184,7 @@ async def test_two_lapses_make_a_suspect_and_progress_clears_it(store):
 
 async def test_every_slot_freed_under_max_running_is_a_turn(app, store):
     for name in "abc":
-        await admit(app, "acme", name, TASK)
+        await submit_task(app, "acme", name, TASK)
     await store.schedule.limit([("acme", 2, 1)])
     claims = await store.schedule.claim(10, HOUR, True)
     endings = [

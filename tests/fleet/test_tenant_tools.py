@@ -227,7 +227,7 @@ async def test_saves_of_different_tenants_do_not_make_each_other_start_again(rig
     reviews = await asyncio.gather(acme.save("ship", acme.own()), bank.save("ship", bank.own()))
     assert [review.saved for review in reviews] == [True, True]
     admin_store = rig.apps[0].store.admin
-    assert [len(await admin_store.commands(tenant, 0, 10)) for tenant in ADMINS] == [1, 1]
+    assert [len(await admin_store.read_audit_log(tenant, 0, 10)) for tenant in ADMINS] == [1, 1]
 
 
 async def test_changes_that_the_first_release_stored_hold_for_their_tenant(rig, world, acme, bank):

@@ -85,7 +85,7 @@ async def desk(rig):
     desk.app = AppContext(rig.project, settings)
     await desk.app.open()
     yield desk
-    await desk.app.store.redis.close()
+    await desk.app.store.close()
 
 
 async def test_an_added_tool_reaches_running_replicas_and_later_ones(rig, world, desk):
@@ -213,7 +213,7 @@ async def test_a_bound_is_lowered_on_record_and_an_approver_must_exist(desk):
     assert (await desk.save("pay", {"parameters": AMOUNT | {"properties": cents}})).saved
     review = await desk.save("look", {"level": "write", "approval": {"approvers": ["alise"]}})
     assert "did you mean 'alice'" in review.faults[0]
-    (line,) = await desk.app.store.admin.commands("acme", 0, 10)
+    (line,) = await desk.app.store.admin.read_audit_log("acme", 0, 10)
     assert (line["command"], line["by"], line["changed"]) == (
         "change_tool",
         "alice",

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from handrail.engine.outbox import webhook_queue
+from handrail.engine.outgoing import webhook_queue
 from handrail.intervention import retention
 from support.rig import ACME, KEYS
 from support.waiting import until

@@ -41,14 +41,14 @@ async def test_each_opens_as_it_was_left(rig, snapshot):
         ServiceSettings(rig.servers.amqp_url, rig.servers.redis_url, rig.namespace, 10_000),
     )
     try:
-        await app.store.redis.open()
+        await app.store.open()
         for name in snapshot["tasks"]:
             view = await app.store.views.get(f"acme:{name}")
             task = await TaskHandle.read(app, f"acme:{name}")
             assert shop.is_as(SAMPLES[name], view), view
             assert bool(task.state.finished) == view.final
     finally:
-        await app.store.redis.close()
+        await app.store.close()
 
 
 async def test_each_finishes_and_repeats_no_write(rig, world, snapshot, tidy):

@@ -47,7 +47,7 @@ class AppContext:
 
     async def open(self) -> None:
         """Waits for Redis. Raises UnsafeStore."""
-        await retry_while_unavailable(self.store.redis.open)
+        await retry_while_unavailable(self.store.open)
         await retry_while_unavailable(lambda: self.store.schedule.sweep(0))  # Sets the clock.
         await retry_while_unavailable(self.overlay.latest)
         await self._share_out()

@@ -9,17 +9,11 @@ from functools import partial
 from typing import NoReturn
 
 import msgspec
-from msgspec import Raw
 from msgspec.structs import replace
-from yarl import URL
 
-from handrail.api.responses import TaskView
 from handrail.bus import BrokerUnavailable, Publisher, QueueRefused, RejectedCopy
-from handrail.core.model import events as ev
-from handrail.core.model.state import TaskState
 from handrail.store import OutboxMessage, Store, StoreUnavailable, retry_while_unavailable
 from handrail.telemetry.rate_limited_log import log_once_a_minute
-from handrail.util.hashing import digest
 
 log = logging.getLogger(__name__)
 
@@ -34,48 +28,6 @@ REPLY_ATTEMPTS = 20  # About an hour.
 # Each attempt at an event is a duplicate for the other subscribers. The second is for a queue
 # that refused the first because its node was failing over.
 EVENT_ATTEMPTS = 2
-
-NEWS = (ev.TaskFinished, ev.RequestOpened, ev.RequestReminded)
-
-# How the names of errands' queues begin. A channel follows, or a tenant and a destination.
-CARDS, RESULTS = "cards:", "results:"
-_NO_NEWS_FOR_CARDS = (ev.CardSent, ev.Intervened, ev.ReplyRequested)
-
-
-def deliveries_for(before: TaskState, after: TaskState, events: Sequence[ev.AnyEvent]) -> list[str]:
-    """The queues in which a commit leaves an errand for the intervention service."""
-    queues: list[str] = []
-    if (before.asking or after.asking) and any(type(e) not in _NO_NEWS_FOR_CARDS for e in events):
-        queues += {CARDS + r.via for r in (before.request, after.request) if r and r.via}
-    if after.accepted.webhook and after.finished and not before.finished:
-        queues.append(webhook_queue(after.accepted.tenant, after.accepted.webhook))
-    return queues
-
-
-def webhook_queue(tenant: str, webhook: str) -> str:
-    """Name the queue of a webhook's results, so that a slow receiver delays no other.
-
-    A path may hold a task's id, so the paths of one server share 16 queues.
-    """
-    url = URL(webhook)
-    return f"{RESULTS}{tenant}:{digest(url.host, url.port)[:8]}{digest(url.path)[0]}"
-
-
-def messages_for(task: TaskState, view: TaskView, version: int) -> list[OutboxMessage]:
-    run_id, body = task.accepted.run_id, Raw(view.model_dump_json())
-    topic = f"{view.tenant}.{view.agent}.{view.status}"
-    replies = [result_message(task, view, address) for address in task.reply_to if view.final]
-    return [*replies, OutboxMessage(digest(run_id, version), body, topic=topic)]
-
-
-def result_message(task: TaskState, view: TaskView, to: ev.ReplyAddress) -> OutboxMessage:
-    body = Raw(view.model_dump_json())
-    return OutboxMessage(digest(task.accepted.run_id, to), body, None, to.queue, to.correlation_id)
-
-
-def message_ids(task: TaskState, version: int) -> list[str]:
-    """Those of every letter that a task can have written."""
-    return [digest(task.accepted.run_id, name) for name in (*range(version), *task.reply_to)]
 
 
 class Outbox:
@@ -101,7 +53,7 @@ class Outbox:
             await self._publisher.up.wait()
             letters = []
             with suppress(StoreUnavailable):
-                letters = await self._store.letters.overdue(SWEEP_BATCH, HOLD)
+                letters = await self._store.outbox.overdue(SWEEP_BATCH, HOLD)
             sent = await asyncio.gather(*map(self._send, letters))
             await asyncio.sleep(0 if sum(sent) == SWEEP_BATCH else SWEEP_EVERY)
 
@@ -117,7 +69,7 @@ class Outbox:
         self._has_sent.clear()
         with suppress(StoreUnavailable):
             if sent:
-                await self._store.letters.sent(sent)
+                await self._store.outbox.sent(sent)
 
     async def deliver(self, letter: OutboxMessage) -> bool:
         """Publish a letter, or store it for later if its queue refuses it.
@@ -145,7 +97,7 @@ class Outbox:
         else:
             queue, attempts = f"a queue that subscribes to {letter.topic}", EVENT_ATTEMPTS
         pause = min(FIRST_PAUSE << min(letter.refusals - 1, 20), LONGEST_PAUSE)
-        postpone = partial(self._store.letters.postpone, letter, pause)
+        postpone = partial(self._store.outbox.postpone, letter, pause)
         if letter.refusals < attempts and await retry_while_unavailable(postpone):
             complaint = f"{queue} refuses messages and may be full; they will be sent again"
             log_once_a_minute(log, logging.WARNING, "queue_refused", complaint)

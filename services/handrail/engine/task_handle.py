@@ -14,7 +14,7 @@ from handrail.core.model.commands import Wait
 from handrail.core.model.flow import Flow
 from handrail.core.model.state import TaskState
 from handrail.engine.context import AppContext
-from handrail.engine.outbox import NEWS, deliveries_for, messages_for
+from handrail.engine.outgoing import PUBLISHED_EVENTS, deliveries_for, messages_for
 from handrail.store import StoreUnavailable, Watch, retry_while_unavailable
 from handrail.store.gates import RefusedReservation, Reservation
 from handrail.store.journal import Commit, Fenced, JournalSlice, Move, new_commit_id
@@ -89,7 +89,7 @@ class TaskHandle:
         shown = None
         if status and not unseen:
             shown = view(after, status, wait, self.flow, self._mask_of)
-        is_news = any(isinstance(event, NEWS) for event in events)
+        is_news = any(isinstance(event, PUBLISHED_EVENTS) for event in events)
         letters = messages_for(after, shown, self.version) if shown and is_news else []
         if unseen and after.asking and any(isinstance(event, ev.CardSent) for event in events):
             shown = view(after, "waiting", flow=self.flow, mask_of=self._mask_of)

@@ -18,7 +18,7 @@ from handrail.core.masking import masked_journal
 from handrail.engine.auth import Caller
 from handrail.engine.context import AppContext
 from handrail.engine.intervene import intervene
-from handrail.engine.submit.store import admit, task_id_for
+from handrail.engine.submit.store import submit_task, task_id_for
 from handrail.engine.submit.validate import require_agent
 from handrail.engine.task_handle import TaskHandle, unknown_task
 from handrail.intake.journal import LOOK_EVERY, array, stream
@@ -74,9 +74,9 @@ class Api:
         caller.require_tenant(msg.tenant)
         key = idempotency_key(request)
         task_id = task_id_for(msg, key)
-        watch = Watch.RESTS if wait else Watch.NONE
+        watch = Watch.PARK_OR_FINISH if wait else Watch.NONE
         with self._watchers.watch(ref_of(caller.tenant, task_id)) as watcher:
-            admitted = await admit(
+            admitted = await submit_task(
                 self._app,
                 caller.tenant,
                 task_id,
@@ -159,7 +159,7 @@ class Api:
         if view.requests and caller.key:
             shown = self._app.store.shown_requests
             with suppress(StoreUnavailable):
-                await shown.note(caller.tenant, caller.key, view.requests[0].request_id)
+                await shown.add(caller.tenant, caller.key, view.requests[0].request_id)
 
     def _may_still_read(self, request: web.Request, tenant: str) -> bool:
         with suppress(Refusal):
@@ -181,7 +181,7 @@ class Api:
 
     async def _view(self, ref: str, wait: float) -> TaskView:
         with self._watchers.watch(ref) as watcher:
-            view = await self._get(ref, Watch.RESTS if wait else Watch.NONE)
+            view = await self._get(ref, Watch.PARK_OR_FINISH if wait else Watch.NONE)
             if (first := ref_of(view.tenant, view.task_id)) == ref:
                 return await self._wait(ref, view, watcher, wait)
         return await self._view(first, wait)  # The id was merged into an earlier task.
@@ -193,6 +193,6 @@ class Api:
                 break
             with suppress(StoreUnavailable):  # The task is accepted, whatever Redis does now.
                 view = await watcher.wait(min(left, LOOK_EVERY)) or await self._get(
-                    ref, Watch.RESTS
+                    ref, Watch.PARK_OR_FINISH
                 )
         return view

@@ -17,8 +17,9 @@ class Intake(Service):
         return Api(self.app, self._watchers).routes()
 
     def background_tasks(self) -> list[BackgroundTask]:
-        watchers, redis = self._watchers, self.app.store.redis
-        return [self._inbox.run(), redis.listen("changes", watchers.on_change, watchers.wake_all)]
+        watchers, notifications = self._watchers, self.app.store.notifications
+        listening = notifications.listen_for_changes(watchers.on_change, watchers.wake_all)
+        return [self._inbox.run(), listening]
 
     def is_consuming(self) -> bool:
         return self._inbox.up.is_set()

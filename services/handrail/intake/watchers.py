@@ -43,9 +43,8 @@ class Watchers:
             if not self._by_ref[ref]:
                 del self._by_ref[ref]
 
-    def on_change(self, message: bytes) -> None:
-        ref, _, view = message.partition(b"\n")
-        for watcher in self._by_ref.get(ref.decode(), ()):
+    def on_change(self, ref: str, view: bytes) -> None:
+        for watcher in self._by_ref.get(ref, ()):
             watcher.wake(view)
 
     def wake_all(self) -> None:

@@ -14,7 +14,7 @@ class InterventionConsumer(AmqpConsumer):
     def __init__(self, app: AppContext) -> None:
         super().__init__(app, "interventions")
 
-    async def take(self, amqp_message: AmqpMessage, received: Instant | None = None) -> Verdict:
+    async def handle(self, amqp_message: AmqpMessage, received: Instant | None = None) -> Verdict:
         """`received` is when a message that is being resent first came."""
         app, received = self.app, received or self.app.now()
         caller, msg = app.access.read_amqp_message(Intervention, amqp_message)
@@ -26,7 +26,7 @@ class InterventionConsumer(AmqpConsumer):
             raise Refusal(verdict.reason, verdict.detail or "")
         return verdict
 
-    def phrase(self, amqp_message: AmqpMessage, refusal: Refusal) -> Verdict:
+    def refusal_reply(self, amqp_message: AmqpMessage, refusal: Refusal) -> Verdict:
         return refusal.verdict()
 
 

@@ -15,7 +15,7 @@ from msgspec import DecodeError
 from handrail.core.fold import replay
 from handrail.core.model.state import TaskState
 from handrail.engine.context import AppContext
-from handrail.engine.outbox import message_ids
+from handrail.engine.outgoing import message_ids
 from handrail.intervention.admin.erasure import unsettled
 from handrail.store import CommandFailed, NewerFormat, StoreUnavailable
 from handrail.store.admin import AdminStore
@@ -48,13 +48,13 @@ async def run(app: AppContext) -> NoReturn:
 async def sweep(app: AppContext) -> int:
     """One batch, by one replica at a time. Says how many tasks were due."""
     admin_store, holder = app.store.admin, secrets.token_hex(8)
-    refs = await admin_store.expired(app.project.retention, BATCH)
-    if not refs or not await admin_store.lead("retention", holder, HOLD):
+    refs = await admin_store.list_expired(app.project.retention, BATCH)
+    if not refs or not await admin_store.hold_lock("retention", holder, HOLD):
         return 0
     try:
         await _retire(app, admin_store, refs)
     finally:
-        await admin_store.lead("retention", holder, 0)
+        await admin_store.hold_lock("retention", holder, 0)
     return len(refs)
 
 
@@ -73,7 +73,7 @@ async def _retire(app: AppContext, admin_store: AdminStore, refs: Sequence[str])
         if task and (why := _reason_to_keep(task)):
             extra = {"event": "task_kept", "task": ref}
             log.warning("%s is kept until an operator erases it: %s", ref, why, extra=extra)
-            await admin_store.keep(ref)
+            await admin_store.exempt_from_retention(ref)
         else:
             tails.append(tail)
             letters[tail.ref] = message_ids(task, tail.version) if task else []
@@ -83,12 +83,12 @@ async def _retire(app: AppContext, admin_store: AdminStore, refs: Sequence[str])
         await asyncio.to_thread(_archive, project.archive, tails, app.now())
     # Only the version that was archived is erased.
     erasures = (
-        admin_store.erase(tail.ref, tail.version, letters=letters[tail.ref]) for tail in tails
+        admin_store.erase(tail.ref, tail.version, message_ids=letters[tail.ref]) for tail in tails
     )
     fates = await asyncio.gather(*erasures, return_exceptions=True)
     spared += (tail.ref for tail, fate in zip(tails, fates, strict=True) if fate != "erased")
     later = app.now() - project.retention + SPARED_FOR
-    await asyncio.gather(*(admin_store.spare(ref, later) for ref in spared))
+    await asyncio.gather(*(admin_store.set_finished_at(ref, later) for ref in spared))
 
 
 def _reason_to_keep(task: TaskState) -> str | None:

@@ -32,11 +32,11 @@ class AmqpConsumer(ABC):
         )
 
     @abstractmethod
-    async def take(self, amqp_message: AmqpMessage) -> BaseModel | None:
+    async def handle(self, amqp_message: AmqpMessage) -> BaseModel | None:
         """Returns the reply, if one is due now. Raises Refusal."""
 
     @abstractmethod
-    def phrase(self, amqp_message: AmqpMessage, refusal: Refusal) -> BaseModel:
+    def refusal_reply(self, amqp_message: AmqpMessage, refusal: Refusal) -> BaseModel:
         """The reply to a message that was refused."""
 
     async def keep(self, amqp_message: AmqpMessage, refusal: Refusal) -> None:
@@ -46,7 +46,7 @@ class AmqpConsumer(ABC):
 
     async def _handle(self, amqp_message: AmqpMessage) -> None:
         try:
-            reply = await self.take(amqp_message)
+            reply = await self.handle(amqp_message)
         except Exception as error:
             if isinstance(error, Refusal):
                 refusal = error
@@ -54,11 +54,11 @@ class AmqpConsumer(ABC):
                 log.exception("a message could not be handled", extra={"event": "internal_error"})
                 refusal = Refusal("internal_error", "see the service's log")
             await self.keep(amqp_message, refusal)
-            reply = self.phrase(amqp_message, refusal)
+            reply = self.refusal_reply(amqp_message, refusal)
         if reply is not None:
-            await self.answer(amqp_message, reply)
+            await self.send_reply(amqp_message, reply)
 
-    async def answer(self, amqp_message: AmqpMessage, reply: BaseModel) -> None:
+    async def send_reply(self, amqp_message: AmqpMessage, reply: BaseModel) -> None:
         if queue := amqp_message.reply_to:
             body, correlation_id = Raw(reply.model_dump_json()), amqp_message.correlation_id
             await self.deliver(

@@ -5,7 +5,6 @@ to publish to that queue.
 """
 
 import hmac
-import secrets
 from weakref import WeakKeyDictionary
 
 from aio_pika import IncomingMessage
@@ -42,7 +41,7 @@ async def store_fingerprint(app: AppContext) -> int:
 
 async def _secret(app: AppContext) -> bytes:
     if app not in _secrets:
-        _secrets[app] = await retry_while_unavailable(lambda: _shared_secret(app))
+        _secrets[app] = await retry_while_unavailable(app.store.signing_secret.get_or_create)
     return _secrets[app]
 
 
@@ -51,9 +50,3 @@ async def _signature(app: AppContext, claim: str, message: AmqpMessage) -> str:
     envelope = (message.user_id, message.message_id, message.reply_to, stamped)
     signed = encode([claim, *(part or None for part in envelope)]) + message.body
     return hmac.digest(await _secret(app), signed, "sha256").hex()
-
-
-async def _shared_secret(app: AppContext) -> bytes:
-    redis, key = app.store.redis, f"{app.store.redis.prefix}seal"
-    await redis.script("put", key, secrets.token_hex(32), "NX", replicated=True)
-    return bytes(await redis.command("GET", key))

@@ -46,7 +46,7 @@ class Service(ABC):
         """Take nothing new, and finish or hand over the rest."""
 
     async def close(self) -> None:
-        await self.app.store.redis.close()
+        await self.app.store.close()
 
 
 async def serve_until_signalled(service: Service, host: str, port: int | None) -> None:
@@ -79,7 +79,7 @@ async def serve(service: Service, host: str, port: int | None, stopping: asyncio
 
     def readiness() -> dict[str, bool]:
         return {
-            "redis": app.store.redis.healthy,
+            "redis": app.store.healthy,
             "publisher": app.publisher.up.is_set(),
             "consumer": service.is_consuming() and not stopping.is_set(),
         }

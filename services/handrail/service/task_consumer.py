@@ -6,8 +6,8 @@ from handrail.api.views import view
 from handrail.bus import AmqpMessage
 from handrail.core.model import events as ev
 from handrail.engine.context import AppContext
-from handrail.engine.outbox import result_message
-from handrail.engine.submit.store import admit, content, task_id_for
+from handrail.engine.outgoing import result_message
+from handrail.engine.submit.store import content, submit_task, task_id_for
 from handrail.engine.task_handle import TaskHandle
 from handrail.service.amqp_consumer import AmqpConsumer
 from handrail.store import retry_while_unavailable
@@ -21,7 +21,7 @@ class TaskConsumer(AmqpConsumer):
     def __init__(self, app: AppContext) -> None:
         super().__init__(app, "tasks")
 
-    async def take(self, amqp_message: AmqpMessage) -> None:
+    async def handle(self, amqp_message: AmqpMessage) -> None:
         caller, msg = self.app.access.read_amqp_message(TaskMessage, amqp_message)
         task_id, queue = task_id_for(msg, amqp_message.message_id), amqp_message.reply_to
         reply_to = ev.ReplyAddress(queue, amqp_message.correlation_id) if queue else None
@@ -33,7 +33,7 @@ class TaskConsumer(AmqpConsumer):
         trace = amqp_message.headers.get("traceparent")
         # While Redis is down or short of memory, messages stay with the broker.
         admitted = await retry_while_unavailable(
-            lambda: admit(
+            lambda: submit_task(
                 self.app,
                 caller.tenant,
                 task_id,
@@ -50,7 +50,7 @@ class TaskConsumer(AmqpConsumer):
         if reply_to and admitted.result in ("repeated", "merged"):
             await retry_while_unavailable(lambda: self._also_reply(admitted.ref, reply_to))
 
-    def phrase(self, amqp_message: AmqpMessage, refusal: Refusal) -> RejectedTask:
+    def refusal_reply(self, amqp_message: AmqpMessage, refusal: Refusal) -> RejectedTask:
         error = Error(reason=refusal.reason, detail=refusal.detail)
         return RejectedTask(task_id=task_id_in(amqp_message.body), status="rejected", error=error)
 

@@ -24,14 +24,14 @@ class DeliveryQueues:
     def __init__(self, redis: Connection) -> None:
         self._redis = redis
 
-    async def take(self, count: int, room: Mapping[str, int], hold: Millis) -> list[Delivery]:
+    async def claim(self, count: int, room: Mapping[str, int], hold: Millis) -> list[Delivery]:
         """Up to `count` from each queue, unless `room` names another number for it."""
         holder = secrets.token_urlsafe(12)
         pairs = (part for pair in room.items() for part in pair)
         rows = await self._redis.script("take", holder, hold, count, *pairs)
         return [Delivery(queue.decode(), ref.decode(), tries, holder) for queue, ref, tries in rows]
 
-    async def move(
+    async def update(
         self,
         errand: Delivery,
         move: Literal["keep", "postpone", "leave", "finish"],

@@ -75,7 +75,7 @@ class FleetStats:
         stored = await asyncio.gather(*(self._redis.command("HGETALL", key) for key in keys))
         return [{field.decode(): int(count) for field, count in row.items()} for row in stored]
 
-    async def sizes(self, tenant: str, indexes: Iterable[str]) -> Sequence[int]:
+    async def index_sizes(self, tenant: str, indexes: Iterable[str]) -> Sequence[int]:
         keys = (f"{self._prefix}index:{tenant}:{index}" for index in indexes)
         return await asyncio.gather(*(self._redis.command("ZCARD", key) for key in keys))
 
@@ -83,7 +83,7 @@ class FleetStats:
         gates = await self._redis.command("SMEMBERS", f"{self._prefix}troubled:{tenant}")
         return sorted(gate.decode() for gate in gates)
 
-    async def gate(self, gate: str, since: Instant) -> GateUse:
+    async def gate_usage(self, gate: str, since: Instant) -> GateUse:
         command, prefix = self._redis.command, self._prefix
         recent, in_flight, waiting, reopens = await asyncio.gather(
             command("ZCOUNT", f"{prefix}rate:{gate}", since + 1, "+inf"),

@@ -26,3 +26,7 @@ class ResultCache:
         """True for one caller in the fleet, until `hold` has passed."""
         key = f"{self._prefix}{name}:refresh"
         return bool(await self._redis.script("put", key, 1, "NX", "PX", hold))
+
+    async def delete(self, names: list[str]) -> None:
+        if names:
+            await self._redis.command("DEL", *(self._prefix + name for name in names))

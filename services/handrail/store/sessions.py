@@ -46,7 +46,5 @@ class Sessions:
     def _name(self, token: str) -> str:
         return f"{self._redis.prefix}{self._kind}:{digest(token)}"
 
-
-async def end_all_except(redis: Connection, key_hashes: Iterable[str]) -> None:
-    """Ends, for good, the sessions and tickets of every other key."""
-    await redis.script("end_sessions", *key_hashes, replicated=True)
+    async def end_all_except(self, key_hashes: Iterable[str]) -> None:
+        await self._redis.script("end_sessions", *key_hashes, replicated=True)

@@ -10,7 +10,7 @@ class ShownRequests:
     def __init__(self, redis: Connection) -> None:
         self._redis = redis
 
-    async def note(self, tenant: str, key: str, request_id: str) -> None:
+    async def add(self, tenant: str, key: str, request_id: str) -> None:
         await self._redis.script(
             "put", self._name(tenant, key, request_id), 1, "PX", REMEMBERED_FOR
         )

@@ -16,6 +16,7 @@ from handrail.util.time import Instant, to_datetime, to_instant
 # Gives the fields that are sensitive today, by tenant and agent.
 Sensitive: TypeAlias = Callable[[str, str], Collection[str]]
 
+OPEN_REQUESTS_INDEX = "asking"
 _NO_CURSOR = 2**53
 PAGE_BYTES = 4 << 20  # A page of large views has fewer than were asked for.
 
@@ -26,11 +27,11 @@ BEHIND_LANE = WaitingFor(
 NEWER_WORKER = WaitingFor(reason="a worker of a later release", until=None)
 
 
-def for_start(start: Instant) -> WaitingFor:
+def waiting_for_start(start: Instant) -> WaitingFor:
     return WaitingFor(reason="its start time", until=to_datetime(start))
 
 
-def for_repair(fault: str) -> WaitingFor:
+def waiting_for_repair(fault: str) -> WaitingFor:
     return WaitingFor(reason=f"a retry, after a Redis command failed: {fault}", until=None)
 
 
@@ -38,7 +39,7 @@ class Watch(IntEnum):
     """Which of a task's commits are announced."""
 
     NONE = 0
-    RESTS = 1
+    PARK_OR_FINISH = 1
     ALL = 2
 
 
@@ -61,7 +62,7 @@ class Views:
         times = [to_instant(moment) if moment else "" for moment in (wanted.since, wanted.until)]
         indexes = (
             wanted.status,
-            wanted.needs_person and "asking",
+            wanted.needs_person and OPEN_REQUESTS_INDEX,
             *tags(wanted.agent, wanted.labels),
         )
         conditions = (*times, *(index for index in indexes if index))
@@ -91,7 +92,11 @@ def _view(row: list[bytes]) -> TaskView:
     if status == "waiting" and row[4]:
         return view.model_copy(update={"status": status, "waiting_for": NEWER_WORKER})
     if status == "waiting" and (row[5] or row[6]):
-        held = for_repair(row[5].decode(errors="replace")) if row[5] else for_start(int(row[6]))
+        held = (
+            waiting_for_repair(row[5].decode(errors="replace"))
+            if row[5]
+            else waiting_for_start(int(row[6]))
+        )
         return view.model_copy(update={"status": status, "waiting_for": held})
     if status == view.status:
         return view

@@ -60,7 +60,7 @@ class Worker(Service):
         return [
             self._listener.run(),
             self._listener.sync_subscription(),
-            self.app.store.redis.listen("nudges", self._on_nudge, self._nudge_all),
+            self.app.store.notifications.listen_for_nudges(self._on_nudge, self._nudge_all),
             self._claim_forever(),
             self._poll_forever(),
             self._renew_forever(),
@@ -80,7 +80,7 @@ class Worker(Service):
         while self._runs:
             was_writing = any(run.is_writing for run in self._runs)
             await self._let_runs_leave(WAIT_FOR_REDIS, hurry=True)
-            if self._runs and not (was_writing or self.app.store.redis.healthy):
+            if self._runs and not (was_writing or self.app.store.healthy):
                 text = "Redis is unavailable, so %d tasks are left until their leases expire"
                 log.warning(text, len(self._runs), extra={"event": "tasks_abandoned"})
                 for task in self._runs.values():
@@ -106,8 +106,8 @@ class Worker(Service):
         self._announced += count
         self._should_claim.set()
 
-    def _on_nudge(self, ref: bytes) -> None:
-        if run := self._by_ref.get(ref.decode()):
+    def _on_nudge(self, ref: str) -> None:
+        if run := self._by_ref.get(ref):
             run.nudge()
 
     def _nudge_all(self) -> None:
@@ -156,7 +156,7 @@ class Worker(Service):
         return min(self._free_slots, CLAIM_BATCH, expected)
 
     def _start(self, claim: Claim) -> None:
-        self._on_nudge(claim.ref.encode())  # Any earlier run of this task has lost its lease.
+        self._on_nudge(claim.ref)  # Any earlier run of this task has lost its lease.
         run = self._by_ref[claim.ref] = TaskRun(self.app, self._dispatcher, claim)
         self._runs[run] = asyncio.create_task(run.run())
         self._runs[run].add_done_callback(lambda _: self._on_slot_freed(run))

@@ -40,7 +40,7 @@ async def send_tests(
         return [Finding(False, "test card", "the configuration has no channels")]
     node, http_client = AppContext(project, fleet), HttpClient()
     try:
-        await node.store.redis.open()
+        await node.store.open()
         hosts = (ChannelHost(node, name, http_client) for name in project.channels)
         found = await asyncio.gather(*(_test(project, host, public_url) for host in hosts))
         return [finding for findings in found for finding in findings]
@@ -48,7 +48,7 @@ async def send_tests(
         return [Finding(False, "test card", "none was sent, because channels need Redis")]
     finally:
         await http_client.close()
-        await node.store.redis.close()
+        await node.store.close()
 
 
 async def _test(project: Project, host: ChannelHost, public_url: str | None) -> list[Finding]:

@@ -57,14 +57,14 @@ def _given_tools(project: Project) -> set[str]:
 async def reach_redis(project: Project | None, fleet: ServiceSettings) -> list[Finding]:
     store = Store(fleet.redis_url, fleet.namespace)
     try:
-        await store.redis.open()
-        await store.redis.script("read", "", 0, replicated=True)  # Fails for want of replicas.
+        await store.open()
+        await store.check_replicas()
         stored = await _stored(project, store) if project else []
     except (StoreUnavailable, UnsafeStore) as error:
         return [Finding(False, "Redis", str(error))]
     finally:
-        await store.redis.close()
-    address = store.redis.address
+        await store.close()
+    address = store.address
     durable = "trusted to be durable" if address.trusted else "durable"
     return [Finding(True, "Redis", f"{address.place} answers and is {durable}"), *stored]
 

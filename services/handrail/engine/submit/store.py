@@ -58,7 +58,7 @@ def task_id_for(msg: TaskMessage, message_id: str | None) -> str:
     )
 
 
-async def admit(
+async def submit_task(
     app: AppContext,
     tenant: str,
     task_id: str,
@@ -97,7 +97,7 @@ async def admit(
     windows = [twins] if twins else []
     if program.merge_within:
         windows.append(DedupWindow(fingerprint, program.merge_within, True))
-    return await enter(
+    return await store_task(
         app,
         program,
         [event],
@@ -112,7 +112,7 @@ async def admit(
     )
 
 
-async def enter(
+async def store_task(
     app: AppContext,
     program: Program,
     journal: Sequence[ev.AnyEvent],

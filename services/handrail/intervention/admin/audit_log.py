@@ -11,4 +11,4 @@ async def record(
     """Comes before the command takes effect, so that none goes unrecorded."""
     line = {"type": "command", "command": command, "at": app.now(), "by": caller.name}
     remark = {"comment": comment} if comment else {}
-    await app.store.admin.note(caller.tenant, line | about | remark)
+    await app.store.admin.append_audit_log(caller.tenant, line | about | remark)

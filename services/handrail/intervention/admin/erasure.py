@@ -7,7 +7,7 @@ from handrail.api.messages import Refusal
 from handrail.core.model.state import Call, TaskState, cache_key
 from handrail.engine.auth import Caller
 from handrail.engine.context import AppContext
-from handrail.engine.outbox import message_ids
+from handrail.engine.outgoing import message_ids
 from handrail.engine.task_handle import TaskHandle
 from handrail.intervention.admin.audit_log import record
 from handrail.store import ref_of
@@ -43,7 +43,9 @@ async def erase(app: AppContext, caller: Caller, task_id: str, order: EraseOrder
     }
     about = {"task_id": accepted.task_id} | {key: names for key, names in left.items() if names}
     await record(app, caller, "erase", order.comment, **about)
-    await admin_store.uncache([cache_key(accepted, c) for c in state.calls.values() if not c.wrote])
+    await app.store.result_cache.delete(
+        [cache_key(accepted, c) for c in state.calls.values() if not c.wrote]
+    )
     letters = message_ids(state, task.version)
     match await _outwaiting_delivery(admin_store.erase)(task.ref, task.version, True, letters):
         case "changed":

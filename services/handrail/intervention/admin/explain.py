@@ -10,7 +10,7 @@ from handrail.engine.context import AppContext
 from handrail.engine.task_handle import TaskHandle, unknown_task
 from handrail.store import CommandFailed, NewerFormat, ref_of
 from handrail.store.admin import QueuePosition, SchedulingState
-from handrail.store.views import for_repair, for_start
+from handrail.store.views import waiting_for_repair, waiting_for_start
 from handrail.util.time import to_datetime
 
 _UPGRADE = "Run the newest release on every replica."
@@ -43,7 +43,7 @@ _WAITS: dict[str, tuple[Cause, str]] = {
 async def explain(app: AppContext, tenant: str, task_id: str) -> Explanation:
     """Raises Refusal if there is no such task."""
     store = app.store
-    if (found := await store.admin.place(ref_of(tenant, task_id))) is None:
+    if (found := await store.admin.scheduling_state(ref_of(tenant, task_id))) is None:
         raise unknown_task(task_id)
     place, view = found[0], store.views.masked(found[1])
     try:
@@ -85,22 +85,22 @@ def _unfinished(
     paused = [_paused(pause) for pause in pauses if pause.agent in (None, view.agent)]
     if place.claimed is not None:
         yield _leased(place, view, now)
-    elif place.unread:
+    elif place.was_put_back:
         detail = "The worker that took it is of an earlier release, and could not read it."
         yield Reason(cause="newer_format", detail=detail, remedy=_UPGRADE)
-    elif place.fault and place.status == "waiting":
-        yield _damaged(place.fault, place)
+    elif place.error and place.status == "waiting":
+        yield _damaged(place.error, place)
     elif place.start:
-        yield _timed(for_start(place.start))
+        yield _timed(waiting_for_start(place.start))
     elif place.behind:
         first = place.behind.partition(":")[2]
         detail = f"It is behind {first}, of the same conversation or one_at_a_time key."
         yield Reason(cause="lane", detail=detail, remedy=f"handrail explain {shlex.quote(first)}")
     elif place.suspect or place.ahead is not None:
         yield from _runnable(place, workers)
-    elif place.line:
-        if not (paused and place.line.gate.split(":")[1] == "paused"):
-            yield _lined(place.line)
+    elif place.wait_queue:
+        if not (paused and place.wait_queue.gate.split(":")[1] == "paused"):
+            yield _lined(place.wait_queue)
     elif view.requests:
         yield from (_person(view, request) for request in view.requests)
     elif view.waiting_for:
@@ -113,7 +113,7 @@ def _unfinished(
 def _damaged(fault: str, place: SchedulingState) -> Reason:
     remedy = "Repair what the error names. The task is tried again, at least once an hour."
     until = to_datetime(place.due) if place.due else None
-    detail = f"It waits for {for_repair(fault).reason}"
+    detail = f"It waits for {waiting_for_repair(fault).reason}"
     return Reason(cause="back_off", detail=detail, remedy=remedy, until=until)
 
 
@@ -129,7 +129,7 @@ def _leased(place: SchedulingState, view: TaskView, now: int) -> Reason:
 
 def _runnable(place: SchedulingState, workers: Sequence[WorkerView]) -> Iterator[Reason]:
     if place.suspect:
-        detail = f"It has lost {place.lapses} workers without progress, so it is a suspect."
+        detail = f"It has lost {place.expired_leases} workers without progress, so it is a suspect."
         remedy = "It runs once a worker has no other suspect. Look for crashes in workers' logs."
         yield Reason(cause="suspect", detail=detail, remedy=remedy)
     else:
@@ -146,11 +146,11 @@ def _runnable(place: SchedulingState, workers: Sequence[WorkerView]) -> Iterator
 
 def _lined(line: QueuePosition) -> Reason:
     _, kind, name = line.gate.split(":", 2)
-    cause, detail, remedy = _LIMITS.get(line.why.partition(" ")[0], _CLEARING)
+    cause, detail, remedy = _LIMITS.get(line.reason.partition(" ")[0], _CLEARING)
     if kind == "paused":
         cause, detail = "paused", "Its pause has just been lifted."
     detail = f"{detail.format(name)} It is number {line.ahead + 1} in line."
-    until = to_datetime(line.gives) if line.gives else None
+    until = to_datetime(line.retry_at) if line.retry_at else None
     return Reason(cause=cause, detail=detail, remedy=remedy, until=until)
 
 

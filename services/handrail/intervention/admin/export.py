@@ -52,7 +52,7 @@ async def _journal(app: AppContext, view: TaskView) -> list[JsonObject]:
 
 
 async def _commands(app: AppContext, tenant: str, wanted: TaskFilter, start: int) -> AuditPage:
-    commands = await app.store.admin.commands(tenant, start, COMMANDS_PER_PAGE)
+    commands = await app.store.admin.read_audit_log(tenant, start, COMMANDS_PER_PAGE)
     tools = app.project.of(tenant).tool_data.values()
     mask = Mask({name for tool in tools for name in tool.sensitive})  # A filter holds labels.
     lines = [

@@ -15,7 +15,7 @@ from handrail.config.program import Program
 from handrail.core.model import events as ev
 from handrail.engine.auth import Caller
 from handrail.engine.context import AppContext
-from handrail.engine.submit.store import enter
+from handrail.engine.submit.store import store_task
 from handrail.engine.submit.validate import program_for
 from handrail.engine.task_handle import TaskHandle
 from handrail.judge import forks
@@ -86,7 +86,7 @@ class ForkSource:
         history = forks.history(self.tail.events)
         forked = ev.Forked(by, old.task_id, *point, comment, history, at=now)
         lane = None if dry_run else program.lane(old.state)
-        await enter(self.app, program, [accepted, forked], digest(old.run_id, point), lane)
+        await store_task(self.app, program, [accepted, forked], digest(old.run_id, point), lane)
         made = ev.ForkMade(by, task_id, order_id, at=now)
         while not (dry_run or self.task.state.fork):
             await self.task.commit([made], "stay")

@@ -17,18 +17,19 @@ from handrail.api.overview import (
 from handrail.config.tenants import Admin, Budget, Quota, read_rate
 from handrail.engine.context import AppContext
 from handrail.sdk.fields import millis
+from handrail.store import OPEN_REQUESTS_INDEX
 from handrail.store.fleet_stats import HEALTH, SPEND
 from handrail.util.time import Instant, to_datetime
 
 _INDEXES = {status: status for status in ("queued", "running", "waiting", "undoing")} | {
-    "open_requests": "asking"
+    "open_requests": OPEN_REQUESTS_INDEX
 }
 
 
 async def overview(app: AppContext, tenant: str, admin: Admin | None = None) -> Overview:
     """Returns one tenant's figures. `admin` is the caller's grant, if the caller has one."""
     fleet, now, rules = app.store.fleet, app.now(), app.project.tenants[tenant]
-    sizes = dict(zip(_INDEXES, await fleet.sizes(tenant, _INDEXES.values()), strict=True))
+    sizes = dict(zip(_INDEXES, await fleet.index_sizes(tenant, _INDEXES.values()), strict=True))
     starts = [period * HEALTH.period for period in HEALTH.periods(now)]
     minutes, days = await fleet.counts(HEALTH, tenant, now), await fleet.counts(SPEND, tenant, now)
     return Overview(
@@ -66,7 +67,7 @@ async def _workers(app: AppContext, sees_all: bool) -> list[ListedWorker]:
 async def _quota(app: AppContext, tenant: str, name: str, quota: Quota) -> QuotaView:
     limit, window = read_rate(quota.rate) if quota.rate else (None, 0)
     kind = "tool" if name in app.project.tools else "model"
-    use = await app.store.fleet.gate(f"{tenant}:{kind}:{name}", app.now() - window)
+    use = await app.store.fleet.gate_usage(f"{tenant}:{kind}:{name}", app.now() - window)
     return QuotaView(
         name=name,
         rate=quota.rate,
@@ -93,7 +94,7 @@ async def _budget(app: AppContext, tenant: str, budget: Budget) -> BudgetView:
 
 async def _breaker(app: AppContext, gate: str) -> BreakerView:
     _, kind, name = gate.split(":", 2)
-    use = await app.store.fleet.gate(gate, 0)
+    use = await app.store.fleet.gate_usage(gate, 0)
     probe = use.reopens if use.reopens and use.reopens > app.now() else None
     return BreakerView(
         kind=_kind(kind),

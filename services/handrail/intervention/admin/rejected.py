@@ -81,10 +81,10 @@ async def _resend(app: AppContext, kept: DeadLetter) -> None:
     if kept.entrance == "tasks":
         # With an id, a resend that died before its ack cannot make a second task.
         amqp_message.message_id = amqp_message.message_id or kept.id
-        await TaskConsumer(app).take(amqp_message)
+        await TaskConsumer(app).handle(amqp_message)
         return
     entrance = InterventionConsumer(app)
-    await entrance.answer(amqp_message, await entrance.take(amqp_message, kept.received))
+    await entrance.send_reply(amqp_message, await entrance.handle(amqp_message, kept.received))
 
 
 @asynccontextmanager
@@ -94,7 +94,7 @@ async def _held(app: AppContext, tenant: str) -> AsyncIterator[tuple[list[DeadLe
     try:
         async with asyncio.timeout(PATIENCE):
             # A message that one reader holds is invisible to another, so they take turns.
-            while not await admin_store.lead("rejected", holder, int(PATIENCE * 1000)):  # noqa: ASYNC110
+            while not await admin_store.hold_lock("rejected", holder, int(PATIENCE * 1000)):  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
             async with await app.broker.connect("rejected") as connection:
                 channel = await connection.channel()
@@ -105,7 +105,7 @@ async def _held(app: AppContext, tenant: str) -> AsyncIterator[tuple[list[DeadLe
         detail = f"the queue could not be read to the end ({error!r}); nothing is lost, try again"
         raise Refusal("unavailable", detail) from error
     finally:
-        await admin_store.lead("rejected", holder, 0)
+        await admin_store.hold_lock("rejected", holder, 0)
 
 
 async def _read(

@@ -19,6 +19,7 @@ from handrail.intervention.console.i18n import Translator
 from handrail.intervention.console.links import link
 from handrail.intervention.console.tasks import open_task, page_of
 from handrail.service.web import idempotency_key
+from handrail.store import OPEN_REQUESTS_INDEX
 from handrail.util.json import JsonObject, encode
 
 _ACTIONS_WITH_RESULT = ("answer", "happened", "retry", "skip")
@@ -26,7 +27,9 @@ _ACTIONS_WITH_RESULT = ("answer", "happened", "retry", "skip")
 
 async def inbox(browser: Browser) -> web.Response:
     page = await page_of(browser, TaskFilter(needs_person=True), 25)
-    (count,) = await browser.app.store.fleet.sizes(browser.caller.tenant, ["asking"])
+    (count,) = await browser.app.store.fleet.index_sizes(
+        browser.caller.tenant, [OPEN_REQUESTS_INDEX]
+    )
     return browser.page("inbox", page=page, count=count)
 
 

@@ -14,7 +14,6 @@ from handrail.intervention.console.browser import Browser
 from handrail.service.web import authenticate, count_wrong_key
 from handrail.service.wrong_keys import Throttled
 from handrail.store import StoreUnavailable
-from handrail.store.sessions import Sessions, end_all_except
 from handrail.util.time import Millis
 
 SESSION_TTL: Millis = 12 * 3_600_000
@@ -26,10 +25,10 @@ POLL_INTERVAL = 0.1
 
 async def signed_in(browser: Browser) -> Caller | None:
     """Returns the caller of the browser's session, or None if it has no valid session."""
-    key_hash = await _sessions(browser).find(browser.session_token)
+    key_hash = await browser.app.store.sessions.find(browser.session_token)
     caller = _operator(browser.app, key_hash)
     if key_hash and not caller:  # `end_with_their_keys` may not have seen the removal yet.
-        await _sessions(browser).close(browser.session_token)
+        await browser.app.store.sessions.close(browser.session_token)
     return caller
 
 
@@ -51,7 +50,7 @@ async def end_with_their_keys(app: AppContext) -> NoReturn:
                 survivors = keys if survivors is None else survivors - removed
         if survivors is not None:
             with suppress(StoreUnavailable):
-                await end_all_except(app.store.redis, survivors)
+                await app.store.sessions.end_all_except(survivors)
                 survivors = None
         await asyncio.sleep(POLL_INTERVAL)
 
@@ -72,7 +71,7 @@ async def sign_in(browser: Browser) -> web.Response:
 
 
 async def sign_out(browser: Browser) -> web.Response:
-    await _sessions(browser).close(browser.session_token)
+    await browser.app.store.sessions.close(browser.session_token)
     response = browser.answer(reload=True)
     response.del_cookie(browser.cookie_name, path="")
     return response
@@ -86,24 +85,24 @@ async def issue_ticket(app: AppContext, request: web.Request) -> web.Response:
     if authenticate(app, request).standing != "developer":
         raise Refusal("unauthorized", "only the key of `handrail dev` gets a link that signs in")
     key_hash = hash_of(bearer_key(request.headers["Authorization"]))
-    return web.json_response({"ticket": await _tickets(app).open(key_hash, TICKET_TTL)})
+    return web.json_response({"ticket": await app.store.tickets.open(key_hash, TICKET_TTL)})
 
 
 async def redeem_ticket(browser: Browser) -> web.Response:
     """Signs the browser in if its ticket is valid, and redirects to the inbox either way."""
     redirect = web.Response(status=303, headers={"Location": "./"})
-    key_hash = await _tickets(browser.app).close(browser.query.get("ticket", ""))
+    key_hash = await browser.app.store.tickets.close(browser.query.get("ticket", ""))
     return await _start_session(browser, key_hash, True, redirect) if key_hash else redirect
 
 
 async def _start_session(
     browser: Browser, key_hash: str, remember: bool, response: web.Response
 ) -> web.Response:
-    await _sessions(browser).close(browser.session_token)
+    await browser.app.store.sessions.close(browser.session_token)
     ttl = REMEMBERED_SESSION_TTL if remember else SESSION_TTL
     response.set_cookie(
         browser.cookie_name,
-        await _sessions(browser).open(key_hash, ttl),
+        await browser.app.store.sessions.open(key_hash, ttl),
         max_age=ttl // 1000 if remember else None,
         path="",  # The browser then uses the console's path, including any proxy's prefix.
         secure=browser.request.headers.get("Origin", "").startswith("https:"),
@@ -124,11 +123,3 @@ def _operator(app: AppContext, key_hash: str) -> Caller | None:
 
 def _operator_key_hashes(app: AppContext) -> set[str]:
     return {key_hash for key_hash in app.access.key_hashes() if _operator(app, key_hash)}
-
-
-def _sessions(browser: Browser) -> Sessions:
-    return Sessions(browser.app.store.redis, "session")
-
-
-def _tickets(app: AppContext) -> Sessions:
-    return Sessions(app.store.redis, "ticket")

@@ -9,13 +9,12 @@ from handrail.engine.intervene import intervene
 from handrail.engine.task_handle import unknown_task
 from handrail.http_client import HttpClient
 from handrail.store import StoreUnavailable
-from handrail.store.channels import ChannelStore
 
 
 class ChannelHost:
     def __init__(self, app: AppContext, name: str, http_client: HttpClient) -> None:
         self._app, self.name, self.http_client = app, name, http_client
-        self.store, self.now = ChannelStore(app.store.redis, name), app.now
+        self.store, self.now = app.store.channel(name), app.now
 
     def accounts(self, tenant: str) -> dict[str, str]:
         """Of the operators who have one in this channel."""

@@ -9,7 +9,7 @@ from typing import NoReturn
 from handrail.api.messages import Refusal
 from handrail.channels import TryLater
 from handrail.engine.context import AppContext
-from handrail.engine.outbox import CARDS, RESULTS
+from handrail.engine.outgoing import CARD_QUEUE_PREFIX, WEBHOOK_QUEUE_PREFIX
 from handrail.engine.task_handle import TaskHandle
 from handrail.http_client import HttpClient
 from handrail.intervention.delivery import webhooks
@@ -45,7 +45,7 @@ class DeliveryWorker:
         self._news, self._draining = asyncio.Event(), False
 
     async def listen(self) -> NoReturn:
-        await self._app.store.redis.listen("errands", lambda _: self._news.set(), self._news.set)
+        await self._app.store.notifications.listen_for_deliveries(self._news.set)
 
     async def run(self) -> NoReturn:
         while True:
@@ -70,11 +70,11 @@ class DeliveryWorker:
     async def _take(self) -> list[Delivery]:
         busy = Counter(errand.queue for errand in self._running.values())
         room = {queue: AT_ONCE - count for queue, count in busy.items()}
-        room |= {CARDS + channel: 0 for channel in self._board.left_to_leaders()}
+        room |= {CARD_QUEUE_PREFIX + channel: 0 for channel in self._board.left_to_leaders()}
         taken = []
         with suppress(StoreUnavailable):
             if not self._draining:
-                taken = await self._deliveries.take(AT_ONCE, room, self._hold)
+                taken = await self._deliveries.claim(AT_ONCE, room, self._hold)
         return [] if self._draining else taken  # It may have begun meanwhile.
 
     def _on_done(self, run: asyncio.Task[None]) -> None:
@@ -82,7 +82,7 @@ class DeliveryWorker:
         self._news.set()
 
     async def _run(self, errand: Delivery) -> None:
-        move, hold = self._deliveries.move, self._hold
+        move, hold = self._deliveries.update, self._hold
         with suppress(HoldLost, StoreUnavailable):
             try:
                 pause = await while_held(
@@ -109,7 +109,11 @@ class DeliveryWorker:
         except Exception:
             log.exception("an errand broke", extra={"event": "errand_broke", "task": errand.ref})
             asked = LONGEST_PAUSE
-        longest = webhooks.LONGEST_PAUSE if errand.queue.startswith(RESULTS) else LONGEST_PAUSE
+        longest = (
+            webhooks.LONGEST_PAUSE
+            if errand.queue.startswith(WEBHOOK_QUEUE_PREFIX)
+            else LONGEST_PAUSE
+        )
         return max(asked, min(1000 << min(errand.failures, 20), longest))
 
     async def _perform(self, errand: Delivery) -> None:
@@ -118,8 +122,8 @@ class DeliveryWorker:
         journal = await app.store.journal.read(errand.ref, replicated=True)
         task = await TaskHandle.of(app, journal)
         spans.work_for(task.state.accepted)
-        if errand.queue.startswith(RESULTS):
+        if errand.queue.startswith(WEBHOOK_QUEUE_PREFIX):
             await webhooks.post_result(app, self._http_client, task, errand.failures)
         else:
-            channel = errand.queue.removeprefix(CARDS)
+            channel = errand.queue.removeprefix(CARD_QUEUE_PREFIX)
             await Cards(app, self._board, channel, self._public_url).tend(task, journal)
