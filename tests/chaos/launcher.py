@@ -136,8 +136,8 @@ def shorten_retention(order):
         return original(admin_store, length, count)
 
     patch("handrail.store.admin:AdminStore.list_expired", expired)
-    assert retention.EVERY and retention.HOLD
-    retention.EVERY, retention.HOLD = 1, 5000
+    assert retention.IDLE_SECONDS and retention.LOCK_DURATION
+    retention.IDLE_SECONDS, retention.LOCK_DURATION = 1, 5000
 
 
 def no_fence():

@@ -396,7 +396,7 @@ async def test_a_result_is_posted_signed_until_it_is_taken(rig, office, bot):
 
 @pytest.mark.parametrize("why", ["gone", "always failing", "no longer allowed"])
 async def test_a_result_webhook_is_given_up(rig, office, bot, why, monkeypatch):
-    monkeypatch.setattr(webhooks, "MOST_ATTEMPTS", 2)
+    monkeypatch.setattr(webhooks, "MAX_ATTEMPTS", 2)
     before = await office.count("result_webhooks", result="undeliverable")
     await rig.submit(webhook=f"{bot.url}/hooks/results")
     if why == "no longer allowed":

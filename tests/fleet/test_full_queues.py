@@ -109,7 +109,7 @@ async def test_a_full_queue_of_rejected_messages_blocks_nobody_and_loses_nothing
 
 
 async def test_a_webhook_that_hangs_delays_no_other(rig, world, monkeypatch):
-    monkeypatch.setattr(worker, "AT_ONCE", 2)
+    monkeypatch.setattr(worker, "CONCURRENCY_PER_QUEUE", 2)
     monkeypatch.setattr(signed, "TIMEOUT", 3_600_000)
     release = world.hold("stuck")
     webhooks = {"secret": "whsec_" + "A" * 32, "allow": [world.url]}

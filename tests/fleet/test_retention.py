@@ -16,7 +16,7 @@ DAY = 86_400_000
 
 @pytest.fixture(autouse=True)
 def often(monkeypatch):
-    monkeypatch.setattr(retention, "EVERY", 0.05)
+    monkeypatch.setattr(retention, "IDLE_SECONDS", 0.05)
 
 
 async def age(rig, task_id, days):

@@ -83,7 +83,7 @@ async def test_a_stalled_reader_of_any_large_response_is_dropped(rig, stall, mon
 async def test_a_journal_in_parts_is_whole_and_hides_what_only_a_later_part_calls_secret(
     rig, world, monkeypatch
 ):
-    monkeypatch.setattr(journal, "PART", 1)
+    monkeypatch.setattr(journal, "PART_BYTES", 1)
     world.script(calls("pay", card="secret-card"), says("Done."))
     await rig.start(rig.tool("pay", sensitive=["card"]))
     await rig.submit("Pay with secret-card.")

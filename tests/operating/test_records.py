@@ -6,7 +6,8 @@ import pytest
 
 from handrail import HandrailError
 from handrail.api.filters import TaskFilter
-from handrail.intervention.admin import export, routes
+from handrail.intervention.admin import export
+from handrail.intervention.admin.http import routes
 from support.rig import ACME, KEYS
 from support.waiting import until
 from support.world import calls, says

@@ -1,4 +1,4 @@
-"""Intake: takes tasks over AMQP and HTTP, and shows them to their callers."""
+"""The intake service: accepts tasks over AMQP and HTTP, and lets callers read them."""
 
 from handrail.intake.service import Intake
 

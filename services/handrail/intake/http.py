@@ -1,4 +1,4 @@
-"""Intake's HTTP API."""
+"""Intake's HTTP API: submits, lists and shows tasks, and takes the answers to their questions."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ from handrail.engine.intervene import intervene
 from handrail.engine.submit.store import submit_task, task_id_for
 from handrail.engine.submit.validate import require_agent
 from handrail.engine.task_handle import TaskHandle, unknown_task
-from handrail.intake.journal import LOOK_EVERY, array, stream
+from handrail.intake.journal import POLL_SECONDS, send_array, send_stream
 from handrail.intake.watchers import Watcher, Watchers
 from handrail.llm import replay_prompts
 from handrail.service.web import (
@@ -38,6 +38,8 @@ from handrail.util.json import encode
 
 
 class Query(BaseModel):
+    """The query parameters for waiting, paging and resuming."""
+
     wait: Annotated[float, Field(ge=0, le=3600)] = 0
     limit: Annotated[int, Field(ge=1, le=500)] = 50
     cursor: Annotated[int, Field(ge=0, lt=2**53)] | None = None
@@ -45,6 +47,7 @@ class Query(BaseModel):
 
     @classmethod
     def read(cls, given: Mapping[str, str]) -> Self:
+        """Validates the parameters. Raises Refusal if one is invalid."""
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -52,6 +55,8 @@ class Query(BaseModel):
 
 
 class Api:
+    """Holds the handlers of intake's routes."""
+
     def __init__(self, app: AppContext, watchers: Watchers) -> None:
         self._app, self._watchers = app, watchers
 
@@ -89,30 +94,31 @@ class Api:
                 idempotency_key=key,
             )
             if admitted.view:
-                view = await self._wait(admitted.ref, admitted.view, watcher, wait)
+                view = await self._wait_for_rest(admitted.ref, admitted.view, watcher, wait)
             else:
-                view = await self._view(admitted.ref, wait)
-        await self._note_shown(caller, view)
+                view = await self._view_after_wait(admitted.ref, wait)
+        await self._record_shown_request(caller, view)
         return respond(view, 200 if wait and view.at_rest else 202)
 
     async def show(self, request: web.Request) -> web.Response:
         caller = self._caller(request, "read", "wait")
         ref = ref_of(caller.tenant, request.match_info["task_id"])
-        view = await self._view(ref, Query.read(query_of(request)).wait)
-        self._caller(request, "read", "wait")  # The key may have been removed during the wait.
-        await self._note_shown(caller, view)
+        view = await self._view_after_wait(ref, Query.read(query_of(request)).wait)
+        # The key is checked again, because it may have been removed during the wait.
+        self._caller(request, "read", "wait")
+        await self._record_shown_request(caller, view)
         return respond(view)
 
     async def page(self, request: web.Request) -> web.Response:
         caller = self._caller(request, "read", *FILTER_PARAMETERS, "limit", "cursor")
         query = Query.read(query_of(request))
-        views, wanted = self._app.store.views, TaskFilter.from_query(request.query.items())
-        page = await views.page(caller.tenant, wanted, query.cursor, query.limit)
-        if wanted.agent and not page.tasks and query.cursor is None:
-            # An agent that has left the configuration is still known by its tasks.
-            ever = await views.page(caller.tenant, TaskFilter(agent=wanted.agent), None, 1)
-            if not ever.tasks:
-                require_agent(self._app.project, caller.tenant, caller.role, wanted.agent)
+        views, task_filter = self._app.store.views, TaskFilter.from_query(request.query.items())
+        page = await views.page(caller.tenant, task_filter, query.cursor, query.limit)
+        if task_filter.agent and not page.tasks and query.cursor is None:
+            # An agent that was removed from the configuration is a valid filter if it has tasks.
+            any_task = await views.page(caller.tenant, TaskFilter(agent=task_filter.agent), None, 1)
+            if not any_task.tasks:
+                require_agent(self._app.project, caller.tenant, caller.role, task_filter.agent)
         return respond(page)
 
     async def answer(self, request: web.Request) -> web.Response:
@@ -138,61 +144,73 @@ class Api:
         resume = {"after": last} if (last := request.headers.get("Last-Event-ID")) else {}
         after = Query.read(query_of(request) | resume).after
         if "text/event-stream" in request.headers.get("Accept", ""):
-            view = await self._get(ref, Watch.ALL)
+            view = await self._read_view(ref, Watch.ALL)
             ref = ref_of(view.tenant, view.task_id)
             may_read = partial(self._may_still_read, request, view.tenant)
             journal = self._app.store.journal
-            return await stream(request, journal, self._watchers, ref, after, may_read)
-        return await array(request, self._app.store.journal, ref, after)
+            return await send_stream(request, journal, self._watchers, ref, after, may_read)
+        return await send_array(request, self._app.store.journal, ref, after)
 
     async def prompts(self, request: web.Request) -> web.Response:
+        """Responds with the prompt of each turn, rebuilt from the journal and masked."""
         if not checked_caller(self._app, request).sees_prompts:
             self._caller(request, "admin")
-        tail = await self._app.store.journal.read(self._ref(request))
-        task = await TaskHandle.of(self._app, tail)
-        mask, masked = await asyncio.to_thread(masked_journal, task.state, tail.events)
-        turns = await asyncio.to_thread(list, replay_prompts(task.flow, tail.events, masked))
+        journal = await self._app.store.journal.read(self._ref(request))
+        task = await TaskHandle.of(self._app, journal)
+        mask, masked = await asyncio.to_thread(masked_journal, task.state, journal.events)
+        turns = await asyncio.to_thread(list, replay_prompts(task.flow, journal.events, masked))
         return web.json_response(body=encode(mask.hide(turns)))
 
-    async def _note_shown(self, caller: Caller, view: TaskView) -> None:
-        """A decision that names no request is then known to mean the one that this key fetched."""
+    async def _record_shown_request(self, caller: Caller, view: TaskView) -> None:
+        """Records which request the caller's key has been shown.
+
+        If this key then sends a decision without a request id, it applies to that request only.
+        """
         if view.requests and caller.key:
             shown = self._app.store.shown_requests
             with suppress(StoreUnavailable):
                 await shown.add(caller.tenant, caller.key, view.requests[0].request_id)
 
     def _may_still_read(self, request: web.Request, tenant: str) -> bool:
+        """Says whether the key that opened a stream may still read the tenant's tasks."""
         with suppress(Refusal):
             caller = self._app.access.by_key(request.headers["Authorization"])
             return caller.require("read").tenant == tenant
         return False
 
     def _ref(self, request: web.Request, *parameters: str) -> str:
+        """Returns the ref of the task in the URL, after checking that the caller may read."""
         caller = self._caller(request, "read", *parameters)
         return ref_of(caller.tenant, request.match_info["task_id"])
 
     def _caller(self, request: web.Request, scope: Scope, *parameters: str) -> Caller:
+        """Returns the caller, who must have `scope`. Refuses any other query `parameters`."""
         return checked_caller(self._app, request, *parameters).require(scope)
 
-    async def _get(self, ref: str, watch: Watch) -> TaskView:
+    async def _read_view(self, ref: str, watch: Watch) -> TaskView:
         if view := await self._app.store.views.get(ref, watch):
             return view
         raise unknown_task(ref.partition(":")[2])
 
-    async def _view(self, ref: str, wait: float) -> TaskView:
+    async def _view_after_wait(self, ref: str, wait: float) -> TaskView:
+        """Returns a task's view, after waiting up to `wait` seconds for it to come to rest."""
         with self._watchers.watch(ref) as watcher:
-            view = await self._get(ref, Watch.PARK_OR_FINISH if wait else Watch.NONE)
-            if (first := ref_of(view.tenant, view.task_id)) == ref:
-                return await self._wait(ref, view, watcher, wait)
-        return await self._view(first, wait)  # The id was merged into an earlier task.
+            view = await self._read_view(ref, Watch.PARK_OR_FINISH if wait else Watch.NONE)
+            if (merged_into := ref_of(view.tenant, view.task_id)) == ref:
+                return await self._wait_for_rest(ref, view, watcher, wait)
+        # The id is a duplicate that was merged into an earlier task.
+        return await self._view_after_wait(merged_into, wait)
 
-    async def _wait(self, ref: str, view: TaskView, watcher: Watcher, seconds: float) -> TaskView:
+    async def _wait_for_rest(
+        self, ref: str, view: TaskView, watcher: Watcher, seconds: float
+    ) -> TaskView:
+        """Waits until the task is at rest, time is up or intake stops. Returns the latest view."""
         deadline = time.monotonic() + seconds
         while not view.at_rest and not self._watchers.closing:
-            if (left := deadline - time.monotonic()) <= 0:
+            if (remaining := deadline - time.monotonic()) <= 0:
                 break
-            with suppress(StoreUnavailable):  # The task is accepted, whatever Redis does now.
-                view = await watcher.wait(min(left, LOOK_EVERY)) or await self._get(
-                    ref, Watch.PARK_OR_FINISH
-                )
+            # The task is already accepted, so an outage of Redis must not fail the HTTP request.
+            with suppress(StoreUnavailable):
+                notified = await watcher.wait(min(remaining, POLL_SECONDS))
+                view = notified or await self._read_view(ref, Watch.PARK_OR_FINISH)
         return view

@@ -1,4 +1,4 @@
-"""A journal as callers get it: numbered, masked, and streamed as it grows."""
+"""Sends a task's journal to a caller, numbered and masked, as a JSON array or as a stream."""
 
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import suppress
@@ -15,8 +15,10 @@ from handrail.store import NewerFormat, StoreUnavailable
 from handrail.store.journal import Journal, JournalSlice
 from handrail.util.json import encode
 
-LOOK_EVERY = 5.0  # News may be lost, and an idle stream needs a sign of life.
-PART = 256 << 10  # About so many bytes of a journal are in memory for each client.
+# A waiting client's task is read at least this often, because a change notification can be lost.
+# This is also the interval of an idle stream's keep-alive comment.
+POLL_SECONDS = 5.0
+PART_BYTES = 256 << 10  # About this much of a journal is held in memory for each client.
 
 _HEADERS = {
     "Content-Type": "text/event-stream",
@@ -26,14 +28,21 @@ _HEADERS = {
 
 
 class EventEncoder:
-    """Takes a journal from its first event, and tells what comes after the first `after`."""
+    """Numbers, masks and encodes the events of a journal, leaving out the first `after`.
+
+    It must be given every event from the start, so that the mask learns all sensitive values.
+    """
 
     def __init__(self, after: int) -> None:
         self._after, self._seen = after, 0
         self.mask = Mask(())
 
-    def tell(self, events: Sequence[ev.AnyEvent]) -> Iterator[tuple[int, bytes]]:
-        """Learn the secrets in some events at once, and number and mask them on demand."""
+    def encode(self, events: Sequence[ev.AnyEvent]) -> Iterator[tuple[int, bytes]]:
+        """Returns the number and the JSON of each of the journal's next events.
+
+        The mask learns from the events at once, but they are masked only when the iterator is
+        consumed. The caller can thus teach the mask later events in between.
+        """
         if events and isinstance(events[0], ev.TaskAccepted):
             self.mask = Mask(events[0].sensitive)
         plain = msgspec.to_builtins(events)
@@ -50,55 +59,59 @@ class _Reader:
     """Reads a journal for one client, a part at a time."""
 
     def __init__(self, journal: Journal, ref: str, after: int) -> None:
-        self._journal, self._ref, self._telling = journal, ref, EventEncoder(after)
-        self._version = self._learnt = 0
-        self.more = True  # The journal had more than the last part.
+        self._journal, self._ref, self._encoder = journal, ref, EventEncoder(after)
+        self._version = 0  # The journal has been read up to this version.
+        self._mask_version = 0  # The mask has learnt the journal up to this version.
+        self.has_more = True  # The journal continues after the part that was read last.
         self.ended = False
-        self.draft = ""
-        self.shown = ""  # What the client has been sent of the draft.
+        self.draft = ""  # The text of the model reply that is being streamed.
+        self.sent_draft = ""  # The part of the draft that the client already has.
 
     async def read(self, frame: bytes, separator: bytes = b"") -> bytes:
-        """Return the next events, each put into `frame`. Raises Refusal if the task is gone."""
-        tail, latest = await self._part(self._version)
-        self._version, self.more, self.draft = tail.version, tail.version < latest, tail.draft
-        self.ended |= any(isinstance(event, ev.TaskFinished) for event in tail.events)
-        if any(isinstance(event, ev.ModelReplied | ev.ModelFailed) for event in tail.events):
-            self.shown = ""
-        told = self._telling.tell(tail.events)
+        """Returns the next events, each formatted by `frame`. Raises Refusal for a missing task."""
+        part, latest = await self._read_part(self._version)
+        self._version, self.has_more, self.draft = part.version, part.version < latest, part.draft
+        self.ended |= any(isinstance(event, ev.TaskFinished) for event in part.events)
+        if any(isinstance(event, ev.ModelReplied | ev.ModelFailed) for event in part.events):
+            self.sent_draft = ""
+        encoded = self._encoder.encode(part.events)
         await self._learn_up_to(latest)
-        return separator.join(frame % {b"seq": seq, b"event": event} for seq, event in told)
+        return separator.join(frame % {b"seq": seq, b"event": event} for seq, event in encoded)
 
     async def _learn_up_to(self, latest: int) -> None:
-        """Read ahead for the mask, since a later event can show that an earlier text is secret."""
-        mask, self._learnt = self._telling.mask, max(self._learnt, self._version)
-        while mask and self._learnt < latest:
-            ahead, latest = await self._part(self._learnt)
+        """Lets the mask read ahead, because a later event can mark an earlier value sensitive."""
+        mask, self._mask_version = self._encoder.mask, max(self._mask_version, self._version)
+        while mask and self._mask_version < latest:
+            ahead, latest = await self._read_part(self._mask_version)
             mask.learn(msgspec.to_builtins(ahead.events))
-            self._learnt = ahead.version
+            self._mask_version = ahead.version
 
-    async def _part(self, version: int) -> tuple[JournalSlice, int]:
-        tail, latest = await self._journal.read_part(self._ref, version, PART)
+    async def _read_part(self, version: int) -> tuple[JournalSlice, int]:
+        """Returns a part of the journal after `version`, and the journal's latest version."""
+        part, latest = await self._journal.read_part(self._ref, version, PART_BYTES)
         if not latest:
             raise unknown_task(self._ref.partition(":")[2])
-        return tail, latest
+        return part, latest
 
 
-async def array(request: web.Request, journal: Journal, ref: str, after: int) -> web.StreamResponse:
-    """Answer with the journal as it is now, as a JSON array. Raises Refusal."""
+async def send_array(
+    request: web.Request, journal: Journal, ref: str, after: int
+) -> web.StreamResponse:
+    """Responds with the current journal as a JSON array. Raises Refusal for a missing task."""
 
     async def chunks() -> AsyncGenerator[bytes, None]:
-        reader, lead = _Reader(journal, ref, after), b"["
-        while reader.more:
+        reader, prefix = _Reader(journal, ref, after), b"["
+        while reader.has_more:
             if events := await reader.read(b"%(event)s", b","):
-                events, lead = lead + events, b","
+                events, prefix = prefix + events, b","
                 yield events
-        yield b"[]" if lead == b"[" else b"]"
+        yield b"[]" if prefix == b"[" else b"]"
 
     headers = {"Content-Type": "application/json"}
     return await send(request, web.StreamResponse(headers=headers), chunks())
 
 
-async def stream(
+async def send_stream(
     request: web.Request,
     journal: Journal,
     watchers: Watchers,
@@ -106,33 +119,37 @@ async def stream(
     after: int,
     may_read: Callable[[], bool],
 ) -> web.StreamResponse:
-    """Answer with the journal as server-sent events, until the task ends. Raises Refusal."""
+    """Responds with the journal as server-sent events, until the task ends.
+
+    Raises Refusal if there is no such task.
+    """
     reader = _Reader(journal, ref, after)
 
     async def frames() -> bytes:
-        told = await reader.read(b"id: %(seq)d\ndata: %(event)s\n\n")
-        if not reader.more:
-            if reader.draft not in ("", reader.shown) and not reader.ended:
-                told += _token_frame(reader.shown, reader.draft)
-            reader.shown = reader.draft
-        return told or b":\n\n"
+        encoded = await reader.read(b"id: %(seq)d\ndata: %(event)s\n\n")
+        if not reader.has_more:
+            if reader.draft not in ("", reader.sent_draft) and not reader.ended:
+                encoded += _token_frame(reader.sent_draft, reader.draft)
+            reader.sent_draft = reader.draft
+        return encoded or b":\n\n"
 
     async def chunks() -> AsyncGenerator[bytes, None]:
         with watchers.watch(ref) as watcher:
             yield await frames()
-            # After these the caller comes back with its Last-Event-ID.
+            # These errors end the stream, and the client reconnects with its Last-Event-ID.
             with suppress(StoreUnavailable, NewerFormat):
-                while (reader.more or not reader.ended) and not watchers.closing:
-                    if not reader.more:
-                        await watcher.wait(LOOK_EVERY)
-                    if not may_read():  # Its key has been removed meanwhile.
+                while (reader.has_more or not reader.ended) and not watchers.closing:
+                    if not reader.has_more:
+                        await watcher.wait(POLL_SECONDS)
+                    if not may_read():  # The client's key was removed during the stream.
                         break
                     yield await frames()
 
     return await send(request, web.StreamResponse(headers=_HEADERS), chunks())
 
 
-def _token_frame(shown: str, draft: str) -> bytes:
-    offset = len(shown) if draft.startswith(shown) else 0
+def _token_frame(sent_draft: str, draft: str) -> bytes:
+    """Returns a `token` event with the new end of the draft, or all of it if it was restarted."""
+    offset = len(sent_draft) if draft.startswith(sent_draft) else 0
     token = {"type": "token", "offset": offset, "text": draft[offset:]}
     return b"event: token\ndata: %s\n\n" % encode(token)

@@ -1,3 +1,5 @@
+"""Assembles the intake service from its HTTP API and its AMQP consumer."""
+
 from aiohttp import web
 
 from handrail.engine.context import AppContext

@@ -1,4 +1,4 @@
-"""Wakes the requests that wait on a task."""
+"""Wakes the HTTP requests that wait for a task to change."""
 
 import asyncio
 from collections import defaultdict
@@ -10,6 +10,8 @@ from handrail.store.formats import read_view
 
 
 class Watcher:
+    """One HTTP request's subscription to the changes of one task."""
+
     def __init__(self) -> None:
         self._changed = asyncio.Event()
         self._view = b""
@@ -19,7 +21,7 @@ class Watcher:
         self._changed.set()
 
     async def wait(self, seconds: float) -> TaskView | None:
-        """Returns on a change or after `seconds`, with the view if the news held it."""
+        """Waits up to `seconds` for a change. Returns the view, if the notification carried it."""
         timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
         await self._changed.wait()
         timer.cancel()
@@ -29,6 +31,8 @@ class Watcher:
 
 
 class Watchers:
+    """Routes the change notifications from Redis to this replica's watchers."""
+
     def __init__(self) -> None:
         self._by_ref: defaultdict[str, set[Watcher]] = defaultdict(set)
         self.closing = False
@@ -44,6 +48,7 @@ class Watchers:
                 del self._by_ref[ref]
 
     def on_change(self, ref: str, view: bytes) -> None:
+        """Wakes a task's watchers. `view` is empty if the notification did not carry one."""
         for watcher in self._by_ref.get(ref, ()):
             watcher.wake(view)
 

@@ -1,4 +1,4 @@
-"""The intervention service: takes people's messages over AMQP and HTTP, and gives verdicts."""
+"""The intervention service: judges interventions, delivers cards, and serves operators."""
 
 from handrail.intervention.service import InterventionService
 

@@ -1,4 +1,4 @@
-"""Interventions that come over AMQP."""
+"""Consumes the interventions that arrive over AMQP."""
 
 from handrail.api.messages import Intervention, Refusal
 from handrail.api.responses import Verdict
@@ -15,7 +15,10 @@ class InterventionConsumer(AmqpConsumer):
         super().__init__(app, "interventions")
 
     async def handle(self, amqp_message: AmqpMessage, received: Instant | None = None) -> Verdict:
-        """`received` is when a message that is being resent first came."""
+        """Applies an intervention and returns its verdict. Raises Refusal if it is refused.
+
+        For a dead letter that is being resent, `received` is the time of its first arrival.
+        """
         app, received = self.app, received or self.app.now()
         caller, msg = app.access.read_amqp_message(Intervention, amqp_message)
         caller = app.access.speaking_for(caller, msg.approver_id)
@@ -31,10 +34,14 @@ class InterventionConsumer(AmqpConsumer):
 
 
 def _sent_between(amqp_message: AmqpMessage, received: Instant) -> tuple[Instant | None, Instant]:
-    """Bounds when a message was sent. Without a usable timestamp there is no lower bound."""
+    """Returns the earliest and the latest time at which a message can have been sent.
+
+    The earliest is None if the message has no usable timestamp.
+    """
     stamped = to_instant(amqp_message.timestamp) if amqp_message.timestamp else 0
-    # Some clients send zero for none. A clock that is ahead hides how long the message has waited.
+    # Some clients send zero for "no timestamp". A timestamp from a clock that runs ahead is useless
+    # too, because it hides how long the message has waited.
     if not 0 < stamped <= received + CLOCK_ERROR:
         return None, received
-    # AMQP counts whole seconds.
+    # An AMQP timestamp is in whole seconds, so the message may be up to 999 ms younger.
     return received - 999 if stamped > received else stamped, min(stamped + 999, received)

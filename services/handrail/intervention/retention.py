@@ -1,4 +1,4 @@
-"""Erases tasks that ended long ago, after archiving them if there is an archive."""
+"""Erases the tasks whose retention period is over, after archiving them if there is an archive."""
 
 import asyncio
 import gzip
@@ -16,21 +16,22 @@ from handrail.core.fold import replay
 from handrail.core.model.state import TaskState
 from handrail.engine.context import AppContext
 from handrail.engine.outgoing import message_ids
-from handrail.intervention.admin.erasure import unsettled
+from handrail.intervention.admin.erasure import unsettled_call
 from handrail.store import CommandFailed, NewerFormat, StoreUnavailable
 from handrail.store.admin import AdminStore
 from handrail.store.journal import JournalSlice
 from handrail.util.json import encode
-from handrail.util.time import Instant, to_datetime
+from handrail.util.time import Instant, Millis, to_datetime
 
 log = logging.getLogger(__name__)
 
-EVERY = 60
-BETWEEN_BATCHES = 0.1
+IDLE_SECONDS = 60  # The pause after a pass that found nothing to erase.
+SECONDS_BETWEEN_BATCHES = 0.1
 BATCH = 500
 BATCH_BYTES = 32 << 20
-HOLD = 120_000
-SPARED_FOR = 3_600_000  # What cannot go yet must not block those behind it.
+LOCK_DURATION: Millis = 120_000
+# A task that cannot be erased yet is postponed by this long, so that it does not fill every batch.
+POSTPONE_BY: Millis = 3_600_000
 
 
 async def run(app: AppContext) -> NoReturn:
@@ -42,86 +43,96 @@ async def run(app: AppContext) -> NoReturn:
         except OSError as error:
             extra = {"event": "archive_failed"}
             log.error("nothing is erased, because the archive failed: %s", error, extra=extra)
-        await asyncio.sleep(BETWEEN_BATCHES if due else EVERY)
+        await asyncio.sleep(SECONDS_BETWEEN_BATCHES if due else IDLE_SECONDS)
 
 
 async def sweep(app: AppContext) -> int:
-    """One batch, by one replica at a time. Says how many tasks were due."""
+    """Erases one batch, and returns the number of tasks that were due.
+
+    Returns 0 if another replica holds the lock, since only one may erase at a time.
+    """
     admin_store, holder = app.store.admin, secrets.token_hex(8)
     refs = await admin_store.list_expired(app.project.retention, BATCH)
-    if not refs or not await admin_store.hold_lock("retention", holder, HOLD):
+    if not refs or not await admin_store.hold_lock("retention", holder, LOCK_DURATION):
         return 0
     try:
-        await _retire(app, admin_store, refs)
+        await _archive_and_erase(app, admin_store, refs)
     finally:
         await admin_store.hold_lock("retention", holder, 0)
     return len(refs)
 
 
-async def _retire(app: AppContext, admin_store: AdminStore, refs: Sequence[str]) -> None:
+async def _archive_and_erase(app: AppContext, admin_store: AdminStore, refs: Sequence[str]) -> None:
     project, size = app.project, 0
-    tails: list[JournalSlice] = []
-    letters: dict[str, list[str]] = {}
-    spared: list[str] = []
+    journals: list[JournalSlice] = []
+    outbox_ids: dict[str, list[str]] = {}
+    postponed: list[str] = []
     for ref in refs:
         try:
-            tail = await app.store.journal.read(ref)
+            journal = await app.store.journal.read(ref)
         except (NewerFormat, CommandFailed, DecodeError):
-            spared.append(ref)
+            postponed.append(ref)
             continue
-        task = replay(tail.events) if tail.events else None
+        task = replay(journal.events) if journal.events else None
         if task and (why := _reason_to_keep(task)):
             extra = {"event": "task_kept", "task": ref}
             log.warning("%s is kept until an operator erases it: %s", ref, why, extra=extra)
             await admin_store.exempt_from_retention(ref)
         else:
-            tails.append(tail)
-            letters[tail.ref] = message_ids(task, tail.version) if task else []
-        if (size := size + len(encode(tail.events))) > BATCH_BYTES:
+            journals.append(journal)
+            outbox_ids[journal.ref] = message_ids(task, journal.version) if task else []
+        if (size := size + len(encode(journal.events))) > BATCH_BYTES:
             break
-    if project.archive and tails:
-        await asyncio.to_thread(_archive, project.archive, tails, app.now())
-    # Only the version that was archived is erased.
+    if project.archive and journals:
+        await asyncio.to_thread(_archive, project.archive, journals, app.now())
+    # Erasure names the archived version, so a journal that has grown since then is not erased.
     erasures = (
-        admin_store.erase(tail.ref, tail.version, message_ids=letters[tail.ref]) for tail in tails
+        admin_store.erase(journal.ref, journal.version, message_ids=outbox_ids[journal.ref])
+        for journal in journals
     )
-    fates = await asyncio.gather(*erasures, return_exceptions=True)
-    spared += (tail.ref for tail, fate in zip(tails, fates, strict=True) if fate != "erased")
-    later = app.now() - project.retention + SPARED_FOR
-    await asyncio.gather(*(admin_store.set_finished_at(ref, later) for ref in spared))
+    results = await asyncio.gather(*erasures, return_exceptions=True)
+    postponed += (
+        journal.ref for journal, result in zip(journals, results, strict=True) if result != "erased"
+    )
+    later = app.now() - project.retention + POSTPONE_BY
+    await asyncio.gather(*(admin_store.set_finished_at(ref, later) for ref in postponed))
 
 
 def _reason_to_keep(task: TaskState) -> str | None:
-    if write := unsettled(task):
+    """Says why only an operator may erase this task. Returns None if retention may."""
+    if write := unsettled_call(task):
         return f"{write.name} is not settled"
-    if task.finished and (left := task.finished.not_undone):
-        return f"{left[0].tool} was not undone"
+    if task.finished and (not_undone := task.finished.not_undone):
+        return f"{not_undone[0].tool} was not undone"
     return None
 
 
-def _archive(root: Path, tails: Sequence[JournalSlice], now: Instant) -> None:
-    """Returns once every journal is on disk. `root` is not made: it may be a missing mount."""
+def _archive(root: Path, journals: Sequence[JournalSlice], now: Instant) -> None:
+    """Writes one gzipped file of journals for each tenant, and returns once all are on disk.
+
+    A missing `root` is an error and is not created, because it may be a mount that has failed.
+    """
     by_tenant: dict[str, list[bytes]] = {}
-    for tail in tails:
-        tenant, _, task_id = tail.ref.partition(":")
-        line = encode({"tenant": tenant, "task_id": task_id, "events": tail.events})
+    for journal in journals:
+        tenant, _, task_id = journal.ref.partition(":")
+        line = encode({"tenant": tenant, "task_id": task_id, "events": journal.events})
         by_tenant.setdefault(tenant, []).append(line + b"\n")
     name = f"{to_datetime(now):%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}.jsonl.gz"
     for tenant, lines in by_tenant.items():
         (directory := root / tenant).mkdir(exist_ok=True)
         partial = directory / f".{name}"
         try:
-            partial.touch(0o600)  # Journals are not masked.
+            partial.touch(0o600)  # Archived journals are not masked, so only the owner may read.
             partial.write_bytes(gzip.compress(b"".join(lines)))
-            _sync(partial)
+            _fsync(partial)
             partial.rename(directory / name)
         finally:
             partial.unlink(missing_ok=True)
-        _sync(directory)
-    _sync(root)
+        _fsync(directory)
+    _fsync(root)
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

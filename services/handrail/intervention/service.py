@@ -1,10 +1,13 @@
+"""Assembles the intervention service from its routes, its consumer and its background tasks."""
+
 from aiohttp import web
 
 from handrail.api.messages import Intervention, Refusal
 from handrail.engine.context import AppContext
 from handrail.engine.intervene import intervene
 from handrail.http_client import HttpClient
-from handrail.intervention import admin, console
+from handrail.intervention import console, retention
+from handrail.intervention.admin import http as admin_http
 from handrail.intervention.amqp import InterventionConsumer
 from handrail.intervention.delivery.channel_manager import ChannelManager
 from handrail.intervention.delivery.worker import DeliveryWorker
@@ -17,24 +20,24 @@ class InterventionService(Service):
         self.app = app
         self._inbox = InterventionConsumer(app).inbox
         self._http_client = HttpClient()
-        self._board = ChannelManager(app, self._http_client)
-        self._delivery_worker = DeliveryWorker(app, self._board, self._http_client, public_url)
+        self._channels = ChannelManager(app, self._http_client)
+        self._delivery_worker = DeliveryWorker(app, self._channels, self._http_client, public_url)
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post(f"{TASK}/interventions", self._intervene),
-            web.route("*", "/v1/channels/{name}", self._board.callback),
-            *admin.routes(self.app),
+            web.route("*", "/v1/channels/{name}", self._channels.callback),
+            *admin_http.routes(self.app),
             *console.routes(self.app),
         ]
 
     def background_tasks(self) -> list[BackgroundTask]:
         return [
             self._inbox.run(),
-            self._board.run(),
+            self._channels.run(),
             self._delivery_worker.run(),
             self._delivery_worker.listen(),
-            admin.retention.run(self.app),
+            retention.run(self.app),
             console.sessions.end_with_their_keys(self.app),
         ]
 
@@ -46,7 +49,7 @@ class InterventionService(Service):
         await self._delivery_worker.drain()
 
     async def close(self) -> None:
-        await self._board.close()
+        await self._channels.close()
         await self._http_client.close()
         await super().close()
 

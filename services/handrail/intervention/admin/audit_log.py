@@ -6,9 +6,12 @@ from handrail.util.json import Json
 
 
 async def record(
-    app: AppContext, caller: Caller, command: str, comment: str | None = None, **about: Json
+    app: AppContext, caller: Caller, command: str, comment: str | None = None, **details: Json
 ) -> None:
-    """Comes before the command takes effect, so that none goes unrecorded."""
-    line = {"type": "command", "command": command, "at": app.now(), "by": caller.name}
+    """Appends a command to the tenant's audit log.
+
+    Call this before the command takes effect, so that a crash cannot leave it unrecorded.
+    """
+    entry = {"type": "command", "command": command, "at": app.now(), "by": caller.name}
     remark = {"comment": comment} if comment else {}
-    await app.store.admin.append_audit_log(caller.tenant, line | about | remark)
+    await app.store.admin.append_audit_log(caller.tenant, entry | details | remark)

@@ -1,4 +1,4 @@
-"""Why a task is not moving, and what would move it."""
+"""Explains why a task is not moving, and what would move it."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -16,9 +16,10 @@ from handrail.util.time import to_datetime
 _UPGRADE = "Run the newest release on every replica."
 _RAISE_QUOTA = "Wait, or raise the tenant's quota."
 _RAISE_BUDGET = "Wait, or raise the tenant's budget."
-_BY_ITSELF = "It goes on by itself."
+_NO_ACTION_NEEDED = "It continues by itself."
 
-# By the first word of a gate's tightest limit.
+# The cause, detail and remedy for a task in a wait queue. The key is the first word of the name of
+# the gate's tightest limit.
 _LIMITS: dict[str, tuple[Cause, str, str]] = {
     "rate": ("quota", "The rate quota of {} is used up.", _RAISE_QUOTA),
     "concurrency": ("quota", "The concurrency quota of {} is in use.", _RAISE_QUOTA),
@@ -30,35 +31,39 @@ _LIMITS: dict[str, tuple[Cause, str, str]] = {
     "reserved": ("budget", "Calls in flight have reserved the tenant's budget.", _RAISE_BUDGET),
     "wait": ("budget", "The tenant's budget for this period is spent.", _RAISE_BUDGET),
 }
-_CLEARING: tuple[Cause, str, str] = ("quota", "The line at {} is clearing.", _BY_ITSELF)
+_CLEARING: tuple[Cause, str, str] = (
+    "quota",
+    "The wait queue at {} is clearing.",
+    _NO_ACTION_NEEDED,
+)
 
-# By how the reason of a timed wait begins.
+# The cause and remedy for a task that waits on a timer. The key is how the wait's reason begins.
 _WAITS: dict[str, tuple[Cause, str]] = {
     "a worker that has": ("missing_code", "Start a worker whose configuration has it."),
-    "a retry": ("back_off", _BY_ITSELF),
-    "": ("timer", _BY_ITSELF),
+    "a retry": ("back_off", _NO_ACTION_NEEDED),
+    "": ("timer", _NO_ACTION_NEEDED),
 }
 
 
 async def explain(app: AppContext, tenant: str, task_id: str) -> Explanation:
-    """Raises Refusal if there is no such task."""
+    """Returns the reasons for a task's current state. Raises Refusal if there is no such task."""
     store = app.store
     if (found := await store.admin.scheduling_state(ref_of(tenant, task_id))) is None:
         raise unknown_task(task_id)
-    place, view = found[0], store.views.masked(found[1])
+    scheduling, view = found[0], store.views.masked(found[1])
     try:
-        fork = (await TaskHandle.read(app, place.ref)).state.fork
+        fork = (await TaskHandle.read(app, scheduling.ref)).state.fork
     except NewerFormat as error:
         reasons = [Reason(cause="newer_format", detail=f"{error.detail}.", remedy=_UPGRADE)]
     except CommandFailed as error:
-        reasons = [_damaged(str(error), place)]
+        reasons = [_damaged(str(error), scheduling)]
     else:
         if view.final:
             reasons = [_finished(view, fork.task_id if fork else None)]
         else:
             pauses, workers = await store.gates.pauses(tenant), await store.fleet.workers()
-            reasons = list(_unfinished(place, view, pauses, workers, app.now()))
-    return Explanation(task_id=view.task_id, status=place.status, reasons=reasons)
+            reasons = list(_unfinished(scheduling, view, pauses, workers, app.now()))
+    return Explanation(task_id=view.task_id, status=scheduling.status, reasons=reasons)
 
 
 def _finished(view: TaskView, fork: str | None) -> Reason:
@@ -76,67 +81,72 @@ def _finished(view: TaskView, fork: str | None) -> Reason:
 
 
 def _unfinished(
-    place: SchedulingState,
+    scheduling: SchedulingState,
     view: TaskView,
     pauses: Sequence[Pause],
     workers: Sequence[WorkerView],
     now: int,
 ) -> Iterator[Reason]:
+    """Yields the reason for the task's scheduling state, then any pauses and lack of workers."""
     paused = [_paused(pause) for pause in pauses if pause.agent in (None, view.agent)]
-    if place.claimed is not None:
-        yield _leased(place, view, now)
-    elif place.was_put_back:
-        detail = "The worker that took it is of an earlier release, and could not read it."
+    if scheduling.claimed is not None:
+        yield _leased(scheduling, view, now)
+    elif scheduling.was_put_back:
+        detail = "The worker that claimed it runs an earlier release, and could not read it."
         yield Reason(cause="newer_format", detail=detail, remedy=_UPGRADE)
-    elif place.error and place.status == "waiting":
-        yield _damaged(place.error, place)
-    elif place.start:
-        yield _timed(waiting_for_start(place.start))
-    elif place.behind:
-        first = place.behind.partition(":")[2]
+    elif scheduling.error and scheduling.status == "waiting":
+        yield _damaged(scheduling.error, scheduling)
+    elif scheduling.start:
+        yield _waiting_for_timer(waiting_for_start(scheduling.start))
+    elif scheduling.behind:
+        first = scheduling.behind.partition(":")[2]
         detail = f"It is behind {first}, of the same conversation or one_at_a_time key."
         yield Reason(cause="lane", detail=detail, remedy=f"handrail explain {shlex.quote(first)}")
-    elif place.suspect or place.ahead is not None:
-        yield from _runnable(place, workers)
-    elif place.wait_queue:
-        if not (paused and place.wait_queue.gate.split(":")[1] == "paused"):
-            yield _lined(place.wait_queue)
+    elif scheduling.suspect or scheduling.ahead is not None:
+        yield from _runnable(scheduling, workers)
+    elif scheduling.wait_queue:
+        # A task at the gate of a pause is explained by the pause itself, below.
+        if not (paused and scheduling.wait_queue.gate.split(":")[1] == "paused"):
+            yield _in_wait_queue(scheduling.wait_queue)
     elif view.requests:
-        yield from (_person(view, request) for request in view.requests)
+        yield from (_waiting_for_person(view, request) for request in view.requests)
     elif view.waiting_for:
-        yield _timed(view.waiting_for)
+        yield _waiting_for_timer(view.waiting_for)
     yield from paused
     if not workers:
         yield Reason(cause="no_worker", detail="No worker is alive.", remedy="handrail worker")
 
 
-def _damaged(fault: str, place: SchedulingState) -> Reason:
+def _damaged(fault: str, scheduling: SchedulingState) -> Reason:
+    """Explains a task on whose stored data a Redis command fails."""
     remedy = "Repair what the error names. The task is tried again, at least once an hour."
-    until = to_datetime(place.due) if place.due else None
+    until = to_datetime(scheduling.due) if scheduling.due else None
     detail = f"It waits for {waiting_for_repair(fault).reason}"
     return Reason(cause="back_off", detail=detail, remedy=remedy, until=until)
 
 
-def _leased(place: SchedulingState, view: TaskView, now: int) -> Reason:
-    until = to_datetime(place.due) if place.due else None
+def _leased(scheduling: SchedulingState, view: TaskView, now: int) -> Reason:
+    until = to_datetime(scheduling.due) if scheduling.due else None
     detail = f"A worker holds its lease, and is at step {view.step}."
     remedy = "It is moving. If the worker has died, another takes over when the lease runs out."
-    if place.due and place.due <= now:
+    if scheduling.due and scheduling.due <= now:
         detail, remedy = "Its worker has let the lease run out.", "It is about to be queued again."
-    since = to_datetime(place.claimed) if place.claimed else None
+    since = to_datetime(scheduling.claimed) if scheduling.claimed else None
     return Reason(cause="running", detail=detail, remedy=remedy, since=since, until=until)
 
 
-def _runnable(place: SchedulingState, workers: Sequence[WorkerView]) -> Iterator[Reason]:
-    if place.suspect:
-        detail = f"It has lost {place.expired_leases} workers without progress, so it is a suspect."
+def _runnable(scheduling: SchedulingState, workers: Sequence[WorkerView]) -> Iterator[Reason]:
+    if scheduling.suspect:
+        detail = (
+            f"It has lost {scheduling.expired_leases} workers without progress, so it is a suspect."
+        )
         remedy = "It runs once a worker has no other suspect. Look for crashes in workers' logs."
         yield Reason(cause="suspect", detail=detail, remedy=remedy)
     else:
-        detail = f"It is ready to run, behind {place.ahead} of its tenant's tasks."
+        detail = f"It is ready to run, behind {scheduling.ahead} of its tenant's tasks."
         yield Reason(cause="queued", detail=detail, remedy="A worker with a free slot takes it.")
-    if place.max_running:
-        detail = f"The tenant is at its max_running of {place.max_running}."
+    if scheduling.max_running:
+        detail = f"The tenant is at its max_running of {scheduling.max_running}."
         remedy = "Wait for one of its tasks to end or park, or raise max_running."
         yield Reason(cause="max_running", detail=detail, remedy=remedy)
     elif workers and all(worker.running >= worker.concurrency for worker in workers):
@@ -144,17 +154,18 @@ def _runnable(place: SchedulingState, workers: Sequence[WorkerView]) -> Iterator
         yield Reason(cause="workers_busy", detail="Every worker's slots are full.", remedy=remedy)
 
 
-def _lined(line: QueuePosition) -> Reason:
-    _, kind, name = line.gate.split(":", 2)
-    cause, detail, remedy = _LIMITS.get(line.reason.partition(" ")[0], _CLEARING)
+def _in_wait_queue(position: QueuePosition) -> Reason:
+    """Explains a task that is parked at a gate."""
+    _, kind, name = position.gate.split(":", 2)
+    cause, detail, remedy = _LIMITS.get(position.reason.partition(" ")[0], _CLEARING)
     if kind == "paused":
         cause, detail = "paused", "Its pause has just been lifted."
-    detail = f"{detail.format(name)} It is number {line.ahead + 1} in line."
-    until = to_datetime(line.retry_at) if line.retry_at else None
+    detail = f"{detail.format(name)} It is number {position.ahead + 1} in line."
+    until = to_datetime(position.retry_at) if position.retry_at else None
     return Reason(cause=cause, detail=detail, remedy=remedy, until=until)
 
 
-def _person(view: TaskView, request: RequestView) -> Reason:
+def _waiting_for_person(view: TaskView, request: RequestView) -> Reason:
     who = " or ".join(request.approvers) or "an operator"
     about = request.tool if request.kind == "approval" else request.text
     detail = f"It waits for {who}. {request.kind.replace('_', ' ').capitalize()}: {about}"
@@ -165,7 +176,7 @@ def _person(view: TaskView, request: RequestView) -> Reason:
     return Reason(cause="person", detail=detail, remedy=remedy, until=request.expires_at)
 
 
-def _timed(wait: WaitingFor) -> Reason:
+def _waiting_for_timer(wait: WaitingFor) -> Reason:
     cause, remedy = next(row for start, row in _WAITS.items() if wait.reason.startswith(start))
     until = None if cause == "missing_code" else wait.until
     return Reason(cause=cause, detail=f"It waits for {wait.reason}", remedy=remedy, until=until)

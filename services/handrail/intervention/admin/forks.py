@@ -1,7 +1,7 @@
-"""Makes forks, which is also how a task that has ended is retried.
+"""Creates forks. A finished task is also retried by forking it.
 
-A task has at most one real fork, and only once it has ended. So a family is a line, whose last
-member knows every write of the others, and no two of them run at once.
+A task can have only one fork that is not a dry run, and only after it has ended. A task and its
+forks thus form a chain: no two of them run at once, and the last knows every write of the others.
 """
 
 import re
@@ -27,19 +27,24 @@ from handrail.util.hashing import digest
 
 @dataclass(frozen=True)
 class ForkSource:
+    """A task that a caller wants to fork, with its journal."""
+
     app: AppContext
     caller: Caller
     task: TaskHandle
-    tail: JournalSlice
+    journal: JournalSlice
 
     @classmethod
     async def read(cls, app: AppContext, caller: Caller, task_id: str) -> "ForkSource":
-        """Raises Refusal."""
-        tail = await app.store.journal.read(ref_of(caller.tenant, task_id))
-        return cls(app, caller, await TaskHandle.of(app, tail), tail)
+        """Reads the task. Raises Refusal if there is none."""
+        journal = await app.store.journal.read(ref_of(caller.tenant, task_id))
+        return cls(app, caller, await TaskHandle.of(app, journal), journal)
 
     def check(self, point: ForkPoint, dry_run: bool, order_id: str | None) -> Program:
-        """What the fork would run: today's definition of the same version. Raises Refusal."""
+        """Returns the program that the fork would run: the current definition of the same version.
+
+        Raises Refusal if this caller cannot fork the task at `point`.
+        """
         state, project, version = self.task.state, self.app.project, self.task.flow.version
         accepted = state.accepted
         if not dry_run:
@@ -49,45 +54,56 @@ class ForkSource:
                 raise Refusal("forked", f"its work went on as {state.fork.task_id}; use that task")
             forks.require_sound(state, point)
         program = program_for(project, accepted.tenant, accepted.role, accepted.agent, version)
-        own = program_for(project, accepted.tenant, self.caller.role, accepted.agent, version)
-        if beyond := program.flow.tools.keys() - own.flow.tools.keys():
-            raise Refusal("forbidden", f"this task may use {min(beyond)}, and you may not")
+        callers_program = program_for(
+            project, accepted.tenant, self.caller.role, accepted.agent, version
+        )
+        if forbidden := program.flow.tools.keys() - callers_program.flow.tools.keys():
+            raise Refusal("forbidden", f"this task may use {min(forbidden)}, and you may not")
         used = {call.tool for call in state.calls.values() if call.role == "tool" and call.started}
-        gone = used - program.flow.tools.keys()
-        pinned, present = self.task.flow.tools, project.of(accepted.tenant)
-        gone |= {n for n in used if not (pinned[n].builtin or present.has(pinned[n]))}
-        gone |= {visit.step for visit in state.visits} - program.flow.steps.keys()
-        if gone:
-            raise Refusal("changed", f"{accepted.agent} no longer has {min(gone)}")
+        removed = used - program.flow.tools.keys()
+        snapshot_tools, tenant_project = self.task.flow.tools, project.of(accepted.tenant)
+        removed |= {
+            n
+            for n in used
+            if not (snapshot_tools[n].builtin or tenant_project.has(snapshot_tools[n]))
+        }
+        removed |= {visit.step for visit in state.visits} - program.flow.steps.keys()
+        if removed:
+            raise Refusal("changed", f"{accepted.agent} no longer has {min(removed)}")
         return program
 
     async def fork(
         self, point: ForkPoint, dry_run: bool, order_id: str | None, comment: str | None
     ) -> str:
-        """The fork's id. Raises Refusal."""
+        """Creates the fork and returns its id. Raises Refusal as `check` does.
+
+        If the same command has already created the fork, returns the id of that fork.
+        """
         program, state = self.check(point, dry_run, order_id), self.task.state
         if state.fork and not dry_run:
             return state.fork.task_id
-        old, now, by = state.accepted, self.app.now(), self.caller.name
-        # The id of a real fork follows from its parent, so of two at once only one is accepted.
-        name = digest(old.run_id, dry_run and (order_id or secrets.token_hex(16)))[:8]
-        task_id = f"{re.sub('~[0-9a-f]{8}$', '', old.task_id)[:190]}~{name}"
+        parent, now, by = state.accepted, self.app.now(), self.caller.name
+        # A real fork's id is derived from its parent alone, so two concurrent commands create the
+        # same task. The id of a dry run also depends on the command.
+        suffix = digest(parent.run_id, dry_run and (order_id or secrets.token_hex(16)))[:8]
+        task_id = f"{re.sub('~[0-9a-f]{8}$', '', parent.task_id)[:190]}~{suffix}"
         accepted = replace(
-            old,
+            parent,
             task_id=task_id,
             run_id=secrets.token_hex(16),
             flow=program.flow_hash,
-            sensitive=tuple(sorted({*old.sensitive, *program.sensitive})),
-            forked_from=old.task_id,
+            sensitive=tuple(sorted({*parent.sensitive, *program.sensitive})),
+            forked_from=parent.task_id,
             at=now,
         )
         if dry_run:
             accepted = replace(accepted, dry_run=True, reply_to=None, webhook=None, start_at=None)
-        history = forks.history(self.tail.events)
-        forked = ev.Forked(by, old.task_id, *point, comment, history, at=now)
-        lane = None if dry_run else program.lane(old.state)
-        await store_task(self.app, program, [accepted, forked], digest(old.run_id, point), lane)
+        history = forks.history(self.journal.events)
+        forked = ev.Forked(by, parent.task_id, *point, comment, history, at=now)
+        lane = None if dry_run else program.lane(parent.state)
+        await store_task(self.app, program, [accepted, forked], digest(parent.run_id, point), lane)
         made = ev.ForkMade(by, task_id, order_id, at=now)
+        # A conflicting commit refreshes the state, so this repeats until the fork is recorded.
         while not (dry_run or self.task.state.fork):
             await self.task.commit([made], "stay")
         return task_id

@@ -1,4 +1,4 @@
-"""Gathers what the fleet's page shows."""
+"""Gathers one tenant's figures for `GET /v1/overview` and for the console's fleet page."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -21,6 +21,7 @@ from handrail.store import OPEN_REQUESTS_INDEX
 from handrail.store.fleet_stats import HEALTH, SPEND
 from handrail.util.time import Instant, to_datetime
 
+# Maps each field of `Backlog` to the Redis index that it counts.
 _INDEXES = {status: status for status in ("queued", "running", "waiting", "undoing")} | {
     "open_requests": OPEN_REQUESTS_INDEX
 }
@@ -28,16 +29,16 @@ _INDEXES = {status: status for status in ("queued", "running", "waiting", "undoi
 
 async def overview(app: AppContext, tenant: str, admin: Admin | None = None) -> Overview:
     """Returns one tenant's figures. `admin` is the caller's grant, if the caller has one."""
-    fleet, now, rules = app.store.fleet, app.now(), app.project.tenants[tenant]
+    fleet, now, settings = app.store.fleet, app.now(), app.project.tenants[tenant]
     sizes = dict(zip(_INDEXES, await fleet.index_sizes(tenant, _INDEXES.values()), strict=True))
     starts = [period * HEALTH.period for period in HEALTH.periods(now)]
     minutes, days = await fleet.counts(HEALTH, tenant, now), await fleet.counts(SPEND, tenant, now)
     return Overview(
         tenant=tenant,
         workers=await _workers(app, sees_all=bool(admin and admin.shared)),
-        backlog=Backlog(**sizes, max_running=rules.max_running, max_queued=rules.max_queued),
-        quotas=[await _quota(app, tenant, name, quota) for name, quota in rules.quotas.items()],
-        budgets=[await _budget(app, tenant, budget) for budget in rules.budgets],
+        backlog=Backlog(**sizes, max_running=settings.max_running, max_queued=settings.max_queued),
+        quotas=[await _quota(app, tenant, name, quota) for name, quota in settings.quotas.items()],
+        budgets=[await _budget(app, tenant, budget) for budget in settings.budgets],
         breakers=[
             await _breaker(app, gate)
             for gate in await fleet.degraded_gates(tenant)
@@ -51,6 +52,7 @@ async def overview(app: AppContext, tenant: str, admin: Admin | None = None) -> 
 
 
 async def _workers(app: AppContext, sees_all: bool) -> list[ListedWorker]:
+    """Lists the workers. Unless `sees_all`, hides their names and other tenants' load."""
     sees_load = sees_all or len(app.project.tenants) == 1
     return [
         ListedWorker(
@@ -67,15 +69,15 @@ async def _workers(app: AppContext, sees_all: bool) -> list[ListedWorker]:
 async def _quota(app: AppContext, tenant: str, name: str, quota: Quota) -> QuotaView:
     limit, window = read_rate(quota.rate) if quota.rate else (None, 0)
     kind = "tool" if name in app.project.tools else "model"
-    use = await app.store.fleet.gate_usage(f"{tenant}:{kind}:{name}", app.now() - window)
+    usage = await app.store.fleet.gate_usage(f"{tenant}:{kind}:{name}", app.now() - window)
     return QuotaView(
         name=name,
         rate=quota.rate,
         limit=limit,
-        used=use.recent,
+        used=usage.recent,
         concurrency=quota.concurrency,
-        in_flight=use.in_flight,
-        waiting=use.waiting,
+        in_flight=usage.in_flight,
+        waiting=usage.waiting,
     )
 
 
@@ -94,18 +96,19 @@ async def _budget(app: AppContext, tenant: str, budget: Budget) -> BudgetView:
 
 async def _breaker(app: AppContext, gate: str) -> BreakerView:
     _, kind, name = gate.split(":", 2)
-    use = await app.store.fleet.gate_usage(gate, 0)
-    probe = use.reopens if use.reopens and use.reopens > app.now() else None
+    usage = await app.store.fleet.gate_usage(gate, 0)
+    probe = usage.reopens if usage.reopens and usage.reopens > app.now() else None
     return BreakerView(
         kind=_kind(kind),
         name=name,
-        state="open" if probe else "recovering" if use.reopens else "closed",
+        state="open" if probe else "recovering" if usage.reopens else "closed",
         next_probe_at=to_datetime(probe) if probe else None,
-        waiting=use.waiting,
+        waiting=usage.waiting,
     )
 
 
 def _spend(counts: Counter[str]) -> list[Spend]:
+    """Turns counters such as `calls:tool:refund` into rows, the most expensive first."""
     called = (field.split(":", 2)[1:] for field in counts if field.startswith("calls:"))
     rows = (
         Spend(

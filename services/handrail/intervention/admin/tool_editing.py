@@ -1,4 +1,4 @@
-"""Lets an admin look at the declared tools, and add, change or restore one."""
+"""Lets an admin list the declared tools, and add, change or restore one."""
 
 import asyncio
 import io
@@ -45,17 +45,21 @@ level: critical
 
 
 class ToolEdit(BaseModel):
+    """An admin's proposed definition of one tool."""
+
     model_config = ConfigDict(extra="forbid")
 
     name: Name
     definition: str | None = Field(max_length=50_000)
-    """YAML. Null restores the file's version, or removes an added tool."""
+    """The tool in YAML. Null restores the file's version, or removes an added tool."""
     agents: list[Name] = []
     revision: str = ""
     confirm: bool = False
 
 
 class Review(BaseModel):
+    """The result of checking an edit. Faults prevent saving, and warnings need `confirm`."""
+
     faults: list[str] = []
     warnings: list[str] = []
     changed: list[str] = []
@@ -63,8 +67,10 @@ class Review(BaseModel):
 
 
 class PastChange(BaseModel):
+    """One entry in a tool's history."""
+
     by: str | None
-    """Null for an admin of another tenant."""
+    """The admin who made the change. Null if that admin belongs to another tenant."""
     at: datetime
     changed: list[str]
     warnings: list[str]
@@ -77,8 +83,9 @@ class ToolEntry(BaseModel):
     level: str
     origin: Literal["file", "changed", "added"]
     shared: bool
-    """Whether this admin's change would hold for every tenant that uses the tool."""
+    """Whether this admin's change would apply to every tenant that uses the tool."""
     locked: str | None
+    """The reason why this admin cannot edit the tool, if there is one."""
     definition: str
     agents: list[str]
     revision: str
@@ -93,13 +100,13 @@ class Catalog(BaseModel):
 
 
 @dataclass(frozen=True)
-class _Subject:
-    """What a tool's name means to one admin."""
+class _EditedTool:
+    """One tool as a particular admin sees it, with the layer that the admin would edit."""
 
     name: str
-    layer: Layer  # Where this admin's change of it goes.
-    change: ToolChange | None  # The one in that layer that counts.
-    beneath: Tool | None  # The tool without that change. None if it is not the file's.
+    layer: Layer
+    change: ToolChange | None  # The change of this tool that is in effect in `layer`.
+    beneath: Tool | None  # The tool without that change. None if the file does not declare it.
     history: list[ToolChange]
 
     @property
@@ -108,12 +115,16 @@ class _Subject:
 
     @property
     def revision(self) -> str:
+        """Identifies this state of the tool, so that an edit of an older state is refused."""
         exists = self.change or self.beneath
         return digest(len(self.history), shown(self.beneath)) if exists else ""
 
 
 class ToolEditor:
-    """Shows an admin only what the admin's tenant has. A shared admin also has the whole file."""
+    """Checks and saves one admin's edits of tools.
+
+    An admin sees only the tools of their tenant. A shared admin also sees every tool in the file.
+    """
 
     def __init__(self, app: AppContext, caller: Caller) -> None:
         if caller.admin is None:
@@ -129,15 +140,18 @@ class ToolEditor:
         return (await asyncio.to_thread(self._review, layers, edit))[0]
 
     async def save(self, edit: ToolEdit) -> Review:
-        """Raises Refusal if the tool is no longer at the edit's revision."""
+        """Saves an edit, unless it has faults or unconfirmed warnings.
+
+        Raises Refusal if the tool is no longer at the edit's revision.
+        """
         overlay = self._app.overlay
         while True:
             layers = await overlay.latest()
             review, change = await asyncio.to_thread(self._review, layers, edit)
             if change is None or (review.warnings and not edit.confirm):
                 return review
-            about = {"tool": change.tool, "changed": change.changed, "warnings": change.warnings}
-            await record(self._app, self._caller, "change_tool", None, **about)
+            details = {"tool": change.tool, "changed": change.changed, "warnings": change.warnings}
+            await record(self._app, self._caller, "change_tool", None, **details)
             if await overlay.changes.add(change, after=len(layers.history)):
                 break
         extra = {"event": "tool_changed", "changed": change.changed, "warnings": change.warnings}
@@ -150,10 +164,10 @@ class ToolEditor:
         names = {name for name in declared.project.tools if declared.has_tool(self._viewer, name)}
         names.update(in_force(layers.of(tenant).history))
         names.update(layers.shared.problems if self._admin.shared else ())
-        tools = [self._entry(self._subject(layers, name)) for name in sorted(names)]
+        tools = [self._entry(self._edited_tool(layers, name)) for name in sorted(names)]
         return Catalog(tools=tools, agents=declared.file_agents(tenant))
 
-    def _subject(self, layers: Layers, name: str) -> _Subject:
+    def _edited_tool(self, layers: Layers, name: str) -> _EditedTool:
         own, shared = layers.of(self._caller.tenant), layers.shared
         history = [change for change in own.history if change.tool == name]
         inherited = [change for change in shared.history if change.tool == name]
@@ -164,41 +178,42 @@ class ToolEditor:
         beneath = layer.beneath(change or ToolChange(name, "", 0, None))
         if beneath or layer is shared:
             history = sorted([*inherited, *history], key=lambda past: past.at)
-        return _Subject(name, layer, change, beneath, history)
+        return _EditedTool(name, layer, change, beneath, history)
 
     def _review(self, layers: Layers, edit: ToolEdit) -> tuple[Review, ToolChange | None]:
-        name, subject = edit.name, self._subject(layers, edit.name)
-        if lock := self._lock(subject):
+        """Returns the review of an edit, and the change to store if the edit has no faults."""
+        name, edited = edit.name, self._edited_tool(layers, edit.name)
+        if lock := self._lock_reason(edited):
             return Review(faults=[lock]), None
-        if edit.revision != subject.revision:
+        if edit.revision != edited.revision:
             raise Refusal("conflict", f"{name} exists, or has changed meanwhile; open it again")
-        layer, after = subject.layer, subject.beneath
+        layer, after = edited.layer, edited.beneath
         by = f"{self._caller.tenant}/{self._caller.name}"
         change = ToolChange(name, by, self._app.now(), None, tenant=layer.tenant, scoped=True)
         if edit.definition is not None:
-            is_added = subject.beneath is None and layer.tenant is not None
+            is_added = edited.beneath is None and layer.tenant is not None
             others = [past for past in layer.history if past.tool != name]
             try:
                 change = replace(
                     change,
-                    settings=_differences(shown(subject.beneath), edit),
+                    settings=_differences(shown(edited.beneath), edit),
                     agents=tuple(sorted(set(edit.agents))) if is_added else (),
                 )
                 without = Layer.lay(layer.declared, layer.tenant, layer.base, others)
                 after = without.apply(change).tools[name]
             except ConfigError as error:
                 return Review(faults=list(error.faults)), None
-        changed = _changed(subject.change, change)
+        changed = _changed(edited.change, change)
         if not changed:
-            is_reverting = edit.definition is None and self._is_inherited(subject)
-            why = "taking a shared admin's change back takes `admin.shared`"
+            is_reverting = edit.definition is None and self._is_inherited(edited)
+            why = "reverting a shared admin's change needs `admin.shared`"
             return Review(faults=[why if is_reverting else "nothing has changed"]), None
         if after and change.settings:
-            faults = list(self._beyond_grant(after, changed, change.settings))
-            faults += self._strangers(layer, after) if "approval" in changed else ()
+            faults = list(self._url_faults(after, changed, change.settings))
+            faults += self._approver_faults(layer, after) if "approval" in changed else ()
             if faults:
                 return Review(faults=faults), None
-        warnings = list(_warnings(subject, after))
+        warnings = list(_warnings(edited, after))
         change = replace(
             change,
             settings=change.settings or None,
@@ -207,7 +222,8 @@ class ToolEditor:
         )
         return Review(warnings=warnings, changed=changed), change
 
-    def _beyond_grant(self, tool: Tool, changed: list[str], settings: JsonObject) -> Iterator[str]:
+    def _url_faults(self, tool: Tool, changed: list[str], settings: JsonObject) -> Iterator[str]:
+        """Yields a fault for each new endpoint that is outside the admin's `admin.urls`."""
         if self._caller.standing == "developer":
             return
         for role, action in tool.actions.items():
@@ -217,45 +233,46 @@ class ToolEditor:
                 allowed = ", ".join(self._admin.urls) or "there are none"
                 yield f"{setting}: the url must be under one of your `admin.urls`: {allowed}"
 
-    def _strangers(self, layer: Layer, tool: Tool) -> Iterator[str]:
-        """Refuses approvers who could never decide. The hint names only this tenant's people."""
+    def _approver_faults(self, layer: Layer, tool: Tool) -> Iterator[str]:
+        """Yields a fault for each unknown approver. Hints name only this tenant's people."""
         known = layer.declared.people(self._caller.tenant)
         for who in layer.declared.unknown_approvers(layer.tenant, tool):
             yield f"approval: there is no operator or group {who!r}; {suggest(who, known)}"
 
-    def _lock(self, subject: _Subject) -> str | None:
-        name, declared = subject.name, subject.layer.declared
-        if subject.change or not (subject.beneath or name in builtins.TOOLS):
+    def _lock_reason(self, edited: _EditedTool) -> str | None:
+        """Returns the reason why this admin cannot edit the tool, or None if they can."""
+        name, declared = edited.name, edited.layer.declared
+        if edited.change or not (edited.beneath or name in builtins.TOOLS):
             return None
         if self._viewer and any(user != self._viewer for user in declared.users(name)):
-            return "other tenants may use it, and that takes `admin.shared`"
+            return "other tenants may use it, so changing it needs `admin.shared`"
         if name not in declared.project.file.tools:
             return "it comes from Python, OpenAPI or MCP, and is changed there"
         return None
 
-    def _is_inherited(self, subject: _Subject) -> bool:
+    def _is_inherited(self, edited: _EditedTool) -> bool:
         """Says whether a shared admin's change lies beneath the layer that this admin edits."""
-        declared = subject.layer.declared.project.tools.get(subject.name)
-        return subject.beneath is not None and subject.beneath is not declared
+        declared = edited.layer.declared.project.tools.get(edited.name)
+        return edited.beneath is not None and edited.beneath is not declared
 
-    def _entry(self, subject: _Subject) -> ToolEntry:
-        tool, change, layer = subject.tool, subject.change, subject.layer
-        lock, added_to = self._lock(subject), change.agents if change else ()
-        settings = shown(subject.beneath) | ((change and change.settings) or {})
-        programs = layer.declared.programs_with(layer.tenant, subject.name)
-        is_changed = change or self._is_inherited(subject)
+    def _entry(self, edited: _EditedTool) -> ToolEntry:
+        tool, change, layer = edited.tool, edited.change, edited.layer
+        lock, added_to = self._lock_reason(edited), change.agents if change else ()
+        settings = shown(edited.beneath) | ((change and change.settings) or {})
+        programs = layer.declared.programs_with(layer.tenant, edited.name)
+        is_changed = change or self._is_inherited(edited)
         return ToolEntry(
-            name=subject.name,
+            name=edited.name,
             description=tool.description if tool else "",
             level=tool.level if tool else "",
             origin="added" if added_to else "changed" if is_changed else "file",
             shared=layer.tenant is None,
             locked=lock,
             definition="" if lock else _yaml({k: v for k, v in settings.items() if v is not None}),
-            agents=list(added_to) or sorted({p.flow.name for p in programs if subject.beneath}),
-            revision=subject.revision,
-            problem=layer.problems.get(subject.name),
-            history=[] if lock else [self._past(past) for past in reversed(subject.history)],
+            agents=list(added_to) or sorted({p.flow.name for p in programs if edited.beneath}),
+            revision=edited.revision,
+            problem=layer.problems.get(edited.name),
+            history=[] if lock else [self._past(past) for past in reversed(edited.history)],
         )
 
     def _past(self, change: ToolChange) -> PastChange:
@@ -269,7 +286,10 @@ class ToolEditor:
 
 
 def _differences(declared: JsonObject, edit: ToolEdit) -> JsonObject:
-    """Only these are stored, so that the file's other settings go on following the file."""
+    """Returns the settings in which an edit differs from the declared tool.
+
+    Only these are stored, so that later changes to the file still reach the other settings.
+    """
     try:
         written = parse_yaml((edit.definition or "").encode())
     except ValueError as error:
@@ -283,14 +303,16 @@ def _differences(declared: JsonObject, edit: ToolEdit) -> JsonObject:
 
 
 def _changed(old: ToolChange | None, new: ToolChange) -> list[str]:
+    """Returns the names of the settings that differ between two changes."""
     before, after = (
         {**(c.settings or {}), "agents": c.agents} if c else {"agents": ()} for c in (old, new)
     )
     return [name for name in before | after if before.get(name, ...) != after.get(name, ...)]
 
 
-def _warnings(subject: _Subject, after: Tool | None) -> Iterator[str]:
-    before = subject.tool
+def _warnings(edited: _EditedTool, after: Tool | None) -> Iterator[str]:
+    """Yields what the admin must confirm before the tool becomes `after`, or is removed."""
+    before = edited.tool
     if before and after:
         looser = list(loosened(before, after))
         yield from (f"{s}: this may be less safe, also for running tasks" for s in looser)
@@ -298,7 +320,7 @@ def _warnings(subject: _Subject, after: Tool | None) -> Iterator[str]:
             yield "http: running tasks call the new endpoint too"
     elif before:
         yield "running tasks that call it will wait until it is back, or they are aborted"
-    elif after and subject.history:
+    elif after and edited.history:
         yield "a tool had this name before, and tasks that still have it will call this one"
 
 

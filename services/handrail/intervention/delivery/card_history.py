@@ -1,4 +1,4 @@
-"""What a journal says of each request that has a card."""
+"""Reads from a journal what has happened to each request that has a card."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,8 +11,10 @@ from handrail.core.model.state import TaskState
 
 @dataclass
 class CardHistory:
+    """One request, the attempts to send its card, and how the request was closed."""
+
     request: ev.Request
-    task: TaskState  # As it was when the request was last open.
+    task: TaskState  # The task's last state in which the request was open.
     reports: list[ev.CardSent] = field(default_factory=list)
     closing: Closing | None = None
     closed_at: int = 0
@@ -22,12 +24,12 @@ class CardHistory:
         return self.task.calls[self.request.call].approved_by if self.request.call else ()
 
     def receipt(self, reminder: bool) -> ev.CardSent | None:
-        """The last word on the first card, or on the reminder."""
+        """Returns the final report on the first card or on the reminder, if there is one yet."""
         return next((r for r in self.reports if r.reminder == reminder and not r.will_retry), None)
 
 
 def histories(journal: Sequence[ev.AnyEvent], channel: str) -> list[CardHistory]:
-    """Newest first."""
+    """Returns the history of each request that goes through `channel`, newest first."""
     found: dict[str, CardHistory] = {}
     task = replay(journal[:1])
     for event in journal[1:]:
@@ -42,6 +44,7 @@ def histories(journal: Sequence[ev.AnyEvent], channel: str) -> list[CardHistory]
 
 
 def _closing(event: ev.AnyEvent, history: CardHistory) -> Closing:
+    """Returns what the card should say, given the event that closed its request."""
     match event:
         case ev.RequestDecided(decision="approve"):
             return Closing(how="approve", by=[*history.approved_by, event.by])
@@ -51,7 +54,7 @@ def _closing(event: ev.AnyEvent, history: CardHistory) -> Closing:
             return Closing(how=event.decision, by=[event.by])
         case ev.RequestExpired():
             return Closing(how="expired")
-        # Not "approved" even if the edit was: the card shows the old arguments.
+        # The card shows the old arguments, so it must not say "approved" even if the edit was.
         case ev.Modified() | ev.CallOverridden() | ev.StepOverridden():
             return Closing(how="withdrawn", by=[event.by])
     return Closing(how="withdrawn")

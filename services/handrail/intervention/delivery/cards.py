@@ -1,4 +1,4 @@
-"""Brings a task's cards in one channel into line with its journal."""
+"""Sends and updates a task's cards in one channel, so that they match its journal."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -25,55 +25,65 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-UPDATE_FOR: Millis = 6 * 3_600_000
-MOST_DELAYS_RECORDED = 10
+UPDATE_WINDOW: Millis = 6 * 3_600_000  # A closed request's card is updated for at most this long.
+MAX_RECORDED_DELAYS = 10  # This caps the failed attempts that one card adds to a journal.
 
 
 class Cards:
-    def __init__(
-        self, app: AppContext, board: ChannelManager, name: str, public_url: str | None
-    ) -> None:
-        self._app, self._board, self._name, self._public_url = app, board, name, public_url
-        self._host = board.host(name)
+    """Delivers cards through the channel called `name`."""
 
-    async def tend(self, task: TaskHandle, journal: JournalSlice) -> None:
-        """Raises TryLater if anything is left, after it has tried everything."""
+    def __init__(
+        self, app: AppContext, channels: ChannelManager, name: str, public_url: str | None
+    ) -> None:
+        self._app, self._channels, self._name, self._public_url = app, channels, name, public_url
+        self._host = channels.host(name)
+
+    async def sync(self, task: TaskHandle, journal: JournalSlice) -> None:
+        """Sends the cards that are missing, and updates those that are out of date.
+
+        One failure does not stop the others. At the end, raises TryLater if any should be retried.
+        """
         delays: list[TryLater] = []
         for history in histories(journal.events, self._name):
-            steps = [] if history.closing else [partial(self._send, task, history)]
-            steps += (partial(self._update, history, r) for r in {False, history.task.reminded})
-            for step in steps:
+            actions = [] if history.closing else [partial(self._send, task, history)]
+            actions += (partial(self._update, history, r) for r in {False, history.task.reminded})
+            for action in actions:
                 try:
-                    await step()
+                    await action()
                 except TryLater as delay:
                     delays.append(delay)
         if delays:
             raise min(delays, key=lambda error: error.delay)
 
     async def _send(self, task: TaskHandle, history: CardHistory) -> None:
-        """A reminder stands in for a first card that is still on its way."""
+        """Sends an open request's card, and records the outcome in the journal.
+
+        Once a reminder is due, it is sent in place of a first card that has not been delivered.
+        """
         request, reminder = history.request, history.task.reminded
         if history.receipt(reminder) or requests.has_expired(request, self._app.now()):
             return
         assert request.call
-        today = requests.approvers(task.flow, history.task, history.task.calls[request.call])
-        named = self._approvers(today, history)
+        current_approvers = requests.approvers(
+            task.flow, history.task, history.task.calls[request.call]
+        )
+        named = self._expand_approvers(current_approvers, history)
         card = self._card(history, reminder, named)
         try:
-            receipt = await self._ask(lambda channel: channel.send(card))
+            receipt = await self._call_channel(lambda channel: channel.send(card))
         except ChannelError as error:
-            passing = isinstance(error, TryLater)
-            CARDS.labels(self._name, "delayed" if passing else "undeliverable").inc()
+            is_transient = isinstance(error, TryLater)
+            CARDS.labels(self._name, "delayed" if is_transient else "undeliverable").inc()
             report = ev.CardSent(
                 request_id=request.id,
                 channel=self._name,
                 reminder=reminder,
                 handle=None,
                 problem=shorten(str(error)),
-                will_retry=passing,
+                will_retry=is_transient,
             )
             await self._record(task, history, report)
-            if passing:
+            if is_transient:
                 raise
             return
         unreached = self._without_account(card, named) | receipt.unreached
@@ -83,54 +93,58 @@ class Cards:
         await self._record(task, history, report)
 
     async def _record(self, task: TaskHandle, history: CardHistory, report: ev.CardSent) -> None:
+        """Commits a report, unless it is a delay that repeats an earlier one or exceeds the cap."""
         earlier = [r.problem for r in history.reports if r.reminder == report.reminder]
-        if report.will_retry and (
-            report.problem in earlier or len(earlier) >= MOST_DELAYS_RECORDED
-        ):
+        if report.will_retry and (report.problem in earlier or len(earlier) >= MAX_RECORDED_DELAYS):
             return
         if report.problem:
             self._warn("card_undelivered", task.ref, report.problem)
         events = [ev.stamp(report, self._app.now())]
 
         async def commit() -> None:
-            # A commit whose reply was lost comes back as a conflict, and may be recorded twice.
+            # A commit whose reply was lost looks like a conflict, so a report may be stored twice.
             while not await task.commit(events, "stay"):
                 pass
 
         await retry_while_unavailable(commit)
 
     async def _update(self, history: CardHistory, reminder: bool) -> None:
+        """Updates a card to show the approvals so far, or how its request was closed."""
         receipt, closing, votes = history.receipt(reminder), history.closing, history.approved_by
         if closing is None and not (votes and receipt):
             return
-        if closing and self._app.now() > history.closed_at + UPDATE_FOR:
+        if closing and self._app.now() > history.closed_at + UPDATE_WINDOW:
             return
-        card = self._card(history, reminder, self._approvers(history.request.approvers, history))
-        done = f"updated:{card.id}:{'closed' if closing else len(votes)}"
-        if await self._host.store.get(done):
+        card = self._card(
+            history, reminder, self._expand_approvers(history.request.approvers, history)
+        )
+        sent_key = f"updated:{card.id}:{'closed' if closing else len(votes)}"
+        if await self._host.store.get(sent_key):
             return
         try:
-            await self._ask(lambda channel: _change(channel, card, receipt, closing))
+            await self._call_channel(lambda channel: _send_update(channel, card, receipt, closing))
             CARD_UPDATES.labels(self._name, "sent").inc()
         except ChannelError as error:
-            passing = isinstance(error, TryLater)
-            CARD_UPDATES.labels(self._name, "delayed" if passing else "undeliverable").inc()
+            is_transient = isinstance(error, TryLater)
+            CARD_UPDATES.labels(self._name, "delayed" if is_transient else "undeliverable").inc()
             self._warn("card_not_updated", f"{card.tenant}:{card.task_id}", str(error))
-            if passing:
+            if is_transient:
                 raise
-        await self._host.store.set(done, True, 2 * UPDATE_FOR)
+        await self._host.store.set(sent_key, True, 2 * UPDATE_WINDOW)
 
-    async def _ask(self, call: Callable[[Channel[Any]], Awaitable[T]]) -> T:
+    async def _call_channel(self, call: Callable[[Channel[Any]], Awaitable[T]]) -> T:
+        """Calls the channel, and turns any unexpected exception into TryLater."""
         try:
-            return await call(self._board.channel(self._name))
+            return await call(self._channels.channel(self._name))
         except (TryLater, Undeliverable):
             raise
-        except Exception as error:  # Its message may hold a secret, so the task gets only its type.
-            log.exception("channel %s broke", self._name, extra={"event": "channel_broke"})
+        except Exception as error:
+            log.exception("channel %s failed", self._name, extra={"event": "channel_broke"})
+            # The exception's message may hold a secret, so the journal gets only its type.
             raise TryLater(f"the channel raised {type(error).__name__}; see the log") from None
 
-    def _approvers(self, names: tuple[str, ...], history: CardHistory) -> list[str] | None:
-        """The people behind the names of groups and of the requester. None: any operator."""
+    def _expand_approvers(self, names: tuple[str, ...], history: CardHistory) -> list[str] | None:
+        """Expands groups and the requester into people. Returns None if any operator may decide."""
         accepted = history.task.accepted
         tenant = self._app.project.tenants.get(accepted.tenant)
         groups = {**(tenant.groups if tenant else {}), REQUESTER: [accepted.requester or REQUESTER]}
@@ -161,8 +175,9 @@ class Cards:
         )
 
     def _without_account(self, card: Card, named: list[str] | None) -> dict[str, str]:
+        """Returns a problem for each named approver who has no account in this channel."""
         settings = self._app.project.channels.get(self._name)
-        if settings and card.tenant in settings.tenants:  # It went to a group.
+        if settings and card.tenant in settings.tenants:  # A group chat needs no accounts.
             return {}
         accounts = self._host.accounts(card.tenant)
         return {
@@ -174,7 +189,7 @@ class Cards:
         log.warning("a card in %s: %s", self._name, problem, extra=extra)
 
 
-def _change(
+def _send_update(
     channel: Channel[Any], card: Card, receipt: ev.CardSent | None, closing: Closing | None
 ) -> Awaitable[None]:
     handle = receipt.handle if receipt else None

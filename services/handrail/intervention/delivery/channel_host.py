@@ -1,4 +1,4 @@
-"""The service as one channel sees it."""
+"""Gives a channel what it needs from the service: accounts, storage and a way to report clicks."""
 
 from handrail.api.messages import Intervention
 from handrail.api.responses import Verdict
@@ -17,12 +17,13 @@ class ChannelHost:
         self.store, self.now = app.store.channel(name), app.now
 
     def accounts(self, tenant: str) -> dict[str, str]:
-        """Of the operators who have one in this channel."""
-        rules = self._app.project.tenants.get(tenant)
-        operators = rules.operators.items() if rules else ()
+        """Returns the account of each operator who has one in this channel, by operator name."""
+        settings = self._app.project.tenants.get(tenant)
+        operators = settings.operators.items() if settings else ()
         return {who: o.accounts[self.name] for who, o in operators if self.name in o.accounts}
 
     async def click(self, click: Click) -> Verdict:
+        """Applies a click on a card's button as a `confirm` intervention."""
         app = self._app
         if click.tenant not in app.project.tenants:
             raise unknown_task(click.task_id)
@@ -32,16 +33,16 @@ class ChannelHost:
             request_id=click.request_id,
             decision=click.decision,
         )
-        sender = app.access.sender(self._clicker(click), self.name, click.event_id, app.now())
+        sender = app.access.sender(self._caller_of(click), self.name, click.event_id, app.now())
         try:
             return await intervene(app, click.tenant, msg, sender)
         except StoreUnavailable:
             raise TryLater("Redis is unavailable", 1000) from None
 
-    def _clicker(self, click: Click) -> Caller:
+    def _caller_of(self, click: Click) -> Caller:
         settings = self._app.project.channels.get(self.name)
         for operator, account in self.accounts(click.tenant).items():
             if settings and settings.same_account(account, click.account):
                 return Caller(click.tenant, operator, "operator")
-        # Not the bare account, which could be an operator's or the requester's name too.
+        # The name is wrapped, because a bare account could equal an operator's or requester's name.
         return Caller(click.tenant, f"unlisted account {click.account!r}", "outsider")

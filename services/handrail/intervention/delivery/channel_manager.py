@@ -1,4 +1,7 @@
-"""This replica's channels: opened as the configuration has them, and led where that is needed."""
+"""Keeps this replica's channels open and in step with the configuration.
+
+A channel that listens on a connection of its own does so on one replica only, its leader.
+"""
 
 import asyncio
 import logging
@@ -12,20 +15,20 @@ from handrail.channels import Channel, TryLater, open_channel
 from handrail.engine.context import AppContext
 from handrail.http_client import HttpClient
 from handrail.intervention.delivery.channel_host import ChannelHost
-from handrail.intervention.delivery.exclusive import HoldLost, while_held
+from handrail.intervention.delivery.exclusive import LockLost, while_held
 from handrail.store import StoreUnavailable
 from handrail.telemetry.deliveries import LEADING
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY = 0.5
+POLL_SECONDS = 0.5
 
 
 class ChannelManager:
     def __init__(self, app: AppContext, http_client: HttpClient) -> None:
         self._app, self._http_client = app, http_client
         self._channels: dict[str, Channel[Any]] = {}
-        self._campaigns: dict[str, asyncio.Task[NoReturn]] = {}
+        self._elections: dict[str, asyncio.Task[NoReturn]] = {}
         self._leading: set[str] = set()
         self._faults: dict[str, str] = {}
         self._configured = app.project.channels
@@ -36,22 +39,24 @@ class ChannelManager:
         return ChannelHost(self._app, name, self._http_client)
 
     def channel(self, name: str) -> Channel[Any]:
-        """Raises TryLater: a configuration that has it may be on its way."""
+        """Returns an open channel. Otherwise raises TryLater, since a reload may yet add it."""
         if name not in self._channels:
             raise TryLater(self._faults.get(name, f"there is no channel {name}"))
         return self._channels[name]
 
-    def left_to_leaders(self) -> list[str]:
-        """The channels on which this replica cannot send."""
+    def led_elsewhere(self) -> list[str]:
+        """Lists the channels on which only the leader can send, and which another replica leads."""
         exclusive = (name for name, channel in self._channels.items() if channel.only_leader_sends)
         return [name for name in exclusive if name not in self._leading]
 
     async def callback(self, request: web.Request) -> web.Response:
+        """Passes an HTTP callback from a chat service to its channel."""
         if not (channel := self._channels.get(request.match_info["name"])):
             raise web.HTTPNotFound
         return await channel.callback(request)
 
     async def run(self) -> NoReturn:
+        """Reopens channels whose settings change, and starts elections for those that listen."""
         while True:
             before, self._configured = self._configured, self._app.project.channels
             for name in {*before, *self._configured}:
@@ -60,9 +65,9 @@ class ChannelManager:
                     if name in self._configured:
                         self._open(name)
             for name, channel in self._channels.items():
-                if channel.listens and name not in self._campaigns:
-                    self._campaigns[name] = asyncio.create_task(self._campaign(name, channel))
-            await asyncio.sleep(LOOK_EVERY)
+                if channel.listens and name not in self._elections:
+                    self._elections[name] = asyncio.create_task(self._run_election(name, channel))
+            await asyncio.sleep(POLL_SECONDS)
 
     async def close(self) -> None:
         await asyncio.gather(*map(self._close, list(self._channels)))
@@ -70,7 +75,7 @@ class ChannelManager:
     def _open(self, name: str) -> None:
         try:
             self._channels[name] = open_channel(self._configured[name], self.host(name))
-        except Exception as error:  # A user's own channel must not stop other interventions.
+        except Exception as error:  # A broken custom channel must not stop the whole service.
             self._faults[name] = f"the channel {name} could not be opened; see the log"
             log.exception("channel %s: %s", name, error, extra={"event": "channel_not_opened"})
 
@@ -78,13 +83,15 @@ class ChannelManager:
         self._faults.pop(name, None)
         try:
             if channel := self._channels.pop(name, None):
-                await channel.close()  # First, because its last answers need the connection.
+                # The channel closes first, because its last replies need the listener's connection.
+                await channel.close()
         finally:
-            if campaign := self._campaigns.pop(name, None):
-                campaign.cancel()
-                await asyncio.wait([campaign])
+            if election := self._elections.pop(name, None):
+                election.cancel()
+                await asyncio.wait([election])
 
-    async def _campaign(self, name: str, channel: Channel[Any]) -> NoReturn:
+    async def _run_election(self, name: str, channel: Channel[Any]) -> NoReturn:
+        """Keeps trying to become the channel's leader, and listens for as long as it leads."""
         store, lease = self.host(name).store, self._app.settings.lease
         replica = secrets.token_urlsafe(12)
         try:
@@ -93,11 +100,12 @@ class ChannelManager:
                     if await store.lead(replica, lease):
                         listening = self._listen(name, channel)
                         await while_held(listening, lambda: store.lead(replica, lease), lease)
-                except (StoreUnavailable, HoldLost):
+                except (StoreUnavailable, LockLost):
                     pass
                 except Exception:
-                    log.exception("channel %s broke", name, extra={"event": "listener_broke"})
-                await asyncio.sleep(LOOK_EVERY)
+                    extra = {"event": "listener_broke"}
+                    log.exception("the listener of channel %s failed", name, extra=extra)
+                await asyncio.sleep(POLL_SECONDS)
         finally:
             with suppress(StoreUnavailable):
                 await store.resign(replica)

@@ -1,4 +1,4 @@
-"""Work that only one replica may do at a time."""
+"""Runs work that only one replica may do at a time, under a lock that expires unless renewed."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,25 +11,30 @@ from handrail.util.time import Millis
 T = TypeVar("T")
 
 
-class HoldLost(Exception):
-    pass
+class LockLost(Exception):
+    """The lock has expired, or another replica holds it."""
 
 
-async def while_held(work: Awaitable[T], renew: Callable[[], Awaitable[bool]], hold: Millis) -> T:
-    """Cancels `work` and raises HoldLost once a renewal is refused, or none came in time."""
-    clock, seconds = asyncio.get_running_loop().time, hold / 1000
+async def while_held(
+    work: Awaitable[T], renew: Callable[[], Awaitable[bool]], duration: Millis
+) -> T:
+    """Awaits `work`, and meanwhile renews a lock that lasts for `duration`.
+
+    Cancels `work` and raises LockLost if a renewal is refused, or if none succeeds in time.
+    """
+    clock, seconds = asyncio.get_running_loop().time, duration / 1000
     working = asyncio.ensure_future(work)
     try:
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds) as lapse:
+            async with asyncio.timeout(seconds) as expiry:
                 while not (await asyncio.wait([working], timeout=seconds / 4))[0]:
-                    asked = clock()
+                    renewed_at = clock()
                     with suppress(StoreUnavailable):
                         if not await renew():
                             break
-                        lapse.reschedule(asked + seconds)
+                        expiry.reschedule(renewed_at + seconds)
         if not working.done():
-            raise HoldLost
+            raise LockLost
         return working.result()
     finally:
         working.cancel()

@@ -15,14 +15,14 @@ from handrail.util.time import Millis
 
 log = logging.getLogger(__name__)
 
-MOST_ATTEMPTS = 36
-LONGEST_PAUSE: Millis = 3_600_000  # With the above, about a day in all.
+MAX_ATTEMPTS = 36
+MAX_RETRY_DELAY: Millis = 3_600_000  # With this cap, all the attempts take about a day.
 
 
 async def post_result(
     app: AppContext, http_client: HttpClient, task: TaskHandle, failures: int
 ) -> None:
-    """Raises TryLater if it should be tried again."""
+    """Posts the result once. Raises TryLater if the attempt failed and another should follow."""
     accepted, finished = task.state.accepted, task.state.finished
     assert finished and accepted.webhook
     tenant = app.project.tenants.get(accepted.tenant)
@@ -34,12 +34,12 @@ async def post_result(
         message_id, body = digest(accepted.run_id, "webhook"), encode(message | {"data": result})
         await send_webhook(http_client, tenant.webhooks, accepted.webhook, message_id, body)
     except ChannelError as error:
-        again = isinstance(error, TryLater) and failures + 1 < MOST_ATTEMPTS
-        outcome = "delayed" if again else "undeliverable"
+        will_retry = isinstance(error, TryLater) and failures + 1 < MAX_ATTEMPTS
+        outcome = "delayed" if will_retry else "undeliverable"
         RESULT_WEBHOOKS.labels(outcome).inc()
         extra = {"event": f"result_{outcome}", "task": task.ref}
         log.warning("a result webhook is %s: %s", outcome, error, extra=extra)
-        if again:
+        if will_retry:
             raise
     else:
         RESULT_WEBHOOKS.labels("sent").inc()

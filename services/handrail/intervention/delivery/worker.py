@@ -1,4 +1,4 @@
-"""Runs the outbox's errands. Each channel and each webhook receiver has a queue of its own."""
+"""Performs deliveries, with retries. Each channel and each webhook receiver has its own queue."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from handrail.http_client import HttpClient
 from handrail.intervention.delivery import webhooks
 from handrail.intervention.delivery.cards import Cards
 from handrail.intervention.delivery.channel_manager import ChannelManager
-from handrail.intervention.delivery.exclusive import HoldLost, while_held
+from handrail.intervention.delivery.exclusive import LockLost, while_held
 from handrail.store import NewerFormat, StoreUnavailable
 from handrail.store.deliveries import Delivery
 from handrail.telemetry import spans
@@ -23,107 +23,117 @@ from handrail.util.time import Millis
 
 log = logging.getLogger(__name__)
 
-AT_ONCE = 32  # Of each queue.
-LOOK_EVERY = 0.5
-GRACE = 2.0
-LONGEST_PAUSE: Millis = 60_000
-LEFT_FOR: Millis = 2_000  # For a replica of a later release.
+CONCURRENCY_PER_QUEUE = 32
+POLL_SECONDS = 0.5
+GRACE_SECONDS = 2.0
+MAX_RETRY_DELAY: Millis = 60_000
+# A task in a newer format is put back for this long, so that a replica that can read it takes it.
+NEWER_FORMAT_DELAY: Millis = 2_000
 
 
 class DeliveryWorker:
+    """Claims due deliveries from Redis, and holds a lock on each while it is being sent."""
+
     def __init__(
         self,
         app: AppContext,
-        board: ChannelManager,
+        channels: ChannelManager,
         http_client: HttpClient,
         public_url: str | None,
     ) -> None:
-        self._app, self._board = app, board
+        self._app, self._channels = app, channels
         self._http_client, self._public_url = http_client, public_url
-        self._deliveries, self._hold = app.store.deliveries, app.settings.lease
+        self._deliveries, self._lock_duration = app.store.deliveries, app.settings.lease
         self._running: dict[asyncio.Task[None], Delivery] = {}
-        self._news, self._draining = asyncio.Event(), False
+        self._wake, self._draining = asyncio.Event(), False
 
     async def listen(self) -> NoReturn:
-        await self._app.store.notifications.listen_for_deliveries(self._news.set)
+        """Wakes `run` whenever a delivery is queued."""
+        await self._app.store.notifications.listen_for_deliveries(self._wake.set)
 
     async def run(self) -> NoReturn:
         while True:
-            self._news.clear()
-            for errand in await self._take():
-                run = asyncio.create_task(self._run(errand))
-                self._running[run] = errand
+            self._wake.clear()
+            for delivery in await self._claim():
+                run = asyncio.create_task(self._run(delivery))
+                self._running[run] = delivery
                 run.add_done_callback(self._on_done)
             with suppress(TimeoutError):
-                async with asyncio.timeout(LOOK_EVERY):
-                    await self._news.wait()
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._wake.wait()
 
     async def drain(self) -> None:
-        """What is cut short goes to another replica when its hold lapses."""
+        """Claims no more deliveries, and cancels those that outlast the grace period.
+
+        Another replica takes over a cancelled delivery when its lock expires.
+        """
         self._draining = True
         if self._running:
-            _, late = await asyncio.wait(self._running, timeout=GRACE)
+            _, late = await asyncio.wait(self._running, timeout=GRACE_SECONDS)
             for run in late:
                 run.cancel()
             await asyncio.gather(*late, return_exceptions=True)
 
-    async def _take(self) -> list[Delivery]:
-        busy = Counter(errand.queue for errand in self._running.values())
-        room = {queue: AT_ONCE - count for queue, count in busy.items()}
-        room |= {CARD_QUEUE_PREFIX + channel: 0 for channel in self._board.left_to_leaders()}
-        taken = []
+    async def _claim(self) -> list[Delivery]:
+        busy = Counter(delivery.queue for delivery in self._running.values())
+        free_slots = {queue: CONCURRENCY_PER_QUEUE - count for queue, count in busy.items()}
+        free_slots |= {CARD_QUEUE_PREFIX + channel: 0 for channel in self._channels.led_elsewhere()}
+        claimed = []
         with suppress(StoreUnavailable):
             if not self._draining:
-                taken = await self._deliveries.claim(AT_ONCE, room, self._hold)
-        return [] if self._draining else taken  # It may have begun meanwhile.
+                claimed = await self._deliveries.claim(
+                    CONCURRENCY_PER_QUEUE, free_slots, self._lock_duration
+                )
+        return [] if self._draining else claimed  # Draining may have begun during the await.
 
     def _on_done(self, run: asyncio.Task[None]) -> None:
         del self._running[run]
-        self._news.set()
+        self._wake.set()
 
-    async def _run(self, errand: Delivery) -> None:
-        move, hold = self._deliveries.update, self._hold
-        with suppress(HoldLost, StoreUnavailable):
+    async def _run(self, delivery: Delivery) -> None:
+        update, duration = self._deliveries.update, self._lock_duration
+        with suppress(LockLost, StoreUnavailable):
             try:
-                pause = await while_held(
-                    self._try(errand), lambda: move(errand, "keep", hold), hold
+                delay = await while_held(
+                    self._attempt(delivery), lambda: update(delivery, "keep", duration), duration
                 )
             except NewerFormat:
-                await move(errand, "leave", LEFT_FOR)
+                await update(delivery, "leave", NEWER_FORMAT_DELAY)
             else:
-                await move(errand, "postpone" if pause else "finish", pause)
+                await update(delivery, "postpone" if delay else "finish", delay)
 
-    async def _try(self, errand: Delivery) -> Millis:
-        """The pause before the next attempt, or 0 if none is needed."""
+    async def _attempt(self, delivery: Delivery) -> Millis:
+        """Makes one attempt. Returns the delay before the next, or 0 if none is needed."""
         try:
-            await self._perform(errand)
+            await self._perform(delivery)
             return 0
         except NewerFormat:
             raise
         except Refusal:  # The task is gone.
             return 0
         except TryLater as error:
-            asked = error.delay
+            min_delay = error.delay
         except StoreUnavailable:
-            asked = 0
+            min_delay = 0
         except Exception:
-            log.exception("an errand broke", extra={"event": "errand_broke", "task": errand.ref})
-            asked = LONGEST_PAUSE
-        longest = (
-            webhooks.LONGEST_PAUSE
-            if errand.queue.startswith(WEBHOOK_QUEUE_PREFIX)
-            else LONGEST_PAUSE
+            extra = {"event": "errand_broke", "task": delivery.ref}
+            log.exception("a delivery failed unexpectedly", extra=extra)
+            min_delay = MAX_RETRY_DELAY
+        max_delay = (
+            webhooks.MAX_RETRY_DELAY
+            if delivery.queue.startswith(WEBHOOK_QUEUE_PREFIX)
+            else MAX_RETRY_DELAY
         )
-        return max(asked, min(1000 << min(errand.failures, 20), longest))
+        return max(min_delay, min(1000 << min(delivery.failures, 20), max_delay))
 
-    async def _perform(self, errand: Delivery) -> None:
+    async def _perform(self, delivery: Delivery) -> None:
         app = self._app
-        # Nobody is told what a failover could still take back.
-        journal = await app.store.journal.read(errand.ref, replicated=True)
+        # Only replicated events are read, so that nobody is told of one that a failover could lose.
+        journal = await app.store.journal.read(delivery.ref, replicated=True)
         task = await TaskHandle.of(app, journal)
         spans.work_for(task.state.accepted)
-        if errand.queue.startswith(WEBHOOK_QUEUE_PREFIX):
-            await webhooks.post_result(app, self._http_client, task, errand.failures)
+        if delivery.queue.startswith(WEBHOOK_QUEUE_PREFIX):
+            await webhooks.post_result(app, self._http_client, task, delivery.failures)
         else:
-            channel = errand.queue.removeprefix(CARD_QUEUE_PREFIX)
-            await Cards(app, self._board, channel, self._public_url).tend(task, journal)
+            channel = delivery.queue.removeprefix(CARD_QUEUE_PREFIX)
+            await Cards(app, self._channels, channel, self._public_url).sync(task, journal)
