@@ -1,4 +1,4 @@
-"""Two ways to put a case to a model: as an agent of Handrail, and as its model card says."""
+"""Puts a benchmark case to a model, either through a Handrail agent or as its model card says."""
 
 import json
 import re
@@ -21,28 +21,30 @@ from handrail.http_client import HttpClient
 from handrail.llm import Models
 from handrail.util.json_schema import Schema
 
-CORRECTIONS = 2
+MAX_CORRECTIONS = 2  # How many times the model may be told of a mistake and try again.
 
 
 class ServerError(Exception):
-    """The model gave no reply, so there is nothing to score."""
+    """Says that the model server gave no reply, so there is nothing to score."""
 
 
 @dataclass(frozen=True)
-class Attempt:
-    calls: list[Call] | None  # Empty: an answer in words. None: nothing usable.
+class CaseResponse:
+    """Holds the calls that a model made for one case, and the text of each of its replies."""
+
+    calls: list[Call] | None  # Empty if the model answered in words; None if nothing was usable.
     replies: list[str]
 
 
-class AsAgent:
+class AgentCaller:
     """Runs the agent loop until it would invoke tools, or the task ends."""
 
-    def __init__(self, model: Model, transport: HttpClient) -> None:
-        self._models = Models({"default": model}, transport)
+    def __init__(self, model: Model, http_client: HttpClient) -> None:
+        self._models = Models({"default": model}, http_client)
 
-    async def attempt(self, case: Case) -> Attempt:
-        flow, state = _flow(case), {"input": case.question}
-        # The task's flow id is the key under which the start of its prompt is kept.
+    async def attempt(self, case: Case) -> CaseResponse:
+        flow = _flow(case)
+        state = {"input": case.question}
         task = replay(
             [
                 ev.TaskAccepted(
@@ -63,10 +65,10 @@ class AsAgent:
                 case [AskModel() as work]:
                     event = await self._models.ask(flow, plan.task, work)
                 case [Invoke(), *_] as running:
-                    return Attempt([(w.call.tool, w.call.arguments) for w in running], replies)
+                    return CaseResponse([(w.call.tool, w.call.arguments) for w in running], replies)
                 case _:
                     last = plan.task.loop.turns[-1]
-                    return Attempt(None if last.calls or last.problem else [], replies)
+                    return CaseResponse(None if last.calls or last.problem else [], replies)
             if isinstance(event, ev.ModelFailed):
                 raise ServerError(event.error)
             if isinstance(event, ev.ModelReplied):
@@ -84,23 +86,24 @@ def _flow(case: Case) -> data.Flow:
         model="default",
         instructions="",
         tools=tuple(tools),
-        limits=data.Limits(errors=1 + CORRECTIONS),
+        limits=data.Limits(errors=1 + MAX_CORRECTIONS),
         on_stop="fail",
         parallel_reads=CALLS_PER_TURN,
     )
     return data.Flow("agent", "agent", {"agent": data.AgentStep(agent)}, tools)
 
 
-class AsCardSays:
-    """One plain request, with the system prompt from a model card in SmolLM2's form."""
+class ModelCardCaller:
+    """Sends one plain request, with the system prompt from a model card in SmolLM2's format."""
 
     def __init__(self, model: Model, repository: str) -> None:
         card = Path(hf_hub_download(repository, "README.md")).read_text(encoding="utf-8")
         if not (found := re.search(r'system_prompt = Template\("""(.*?)"""\)', card, re.DOTALL)):
             raise ValueError(f"the model card of {repository} has no system_prompt template")
-        self._model, self._system = model, SandboxedEnvironment().from_string(found[1])
+        self._model = model
+        self._system = SandboxedEnvironment().from_string(found[1])
 
-    async def attempt(self, case: Case) -> Attempt:
+    async def attempt(self, case: Case) -> CaseResponse:
         model = self._model
         tools = [{"type": "function", "function": tool} for tool in case.tools]
         body = {
@@ -120,11 +123,11 @@ class AsCardSays:
             raise ServerError(str(error)) from error
         text = choice["message"]["content"] or ""
         finished = text and choice["finish_reason"] != "length"
-        return Attempt(_valid_calls(case, text) if finished else None, [text])
+        return CaseResponse(_valid_calls(case, text) if finished else None, [text])
 
 
 def _valid_calls(case: Case, text: str) -> list[Call] | None:
-    """Held to the same schemas as an agent's calls."""
+    """Returns the calls in the text, or None if any is malformed or does not fit its schema."""
     if "<tool_call>" not in text:
         return []
     schemas = {tool["name"]: Schema(tool["parameters"]) for tool in case.tools}

@@ -19,10 +19,10 @@ from handrail.config import Model
 from handrail.dev.model import ServedModel, local_model
 from handrail.dev.processes import StackError
 from handrail.http_client import HttpClient
-from tool_callers import AsAgent, AsCardSays, Attempt, ServerError
+from tool_callers import AgentCaller, CaseResponse, ModelCardCaller, ServerError
 
-# Size and offset. The cases before these were used to tune the prompts.
-SAMPLE = {"simple": "18@72", "multiple": "12@30", "irrelevance": "12@25", "parallel": "0"}
+# Each default is SIZE@OFFSET. The cases before each offset were used to tune the prompts.
+DEFAULT_SAMPLES = {"simple": "18@72", "multiple": "12@30", "irrelevance": "12@25", "parallel": "0"}
 MAX_TOKENS = 256
 
 
@@ -32,25 +32,26 @@ class Score:
     category: str
     right: bool
     seconds: float
-    attempt: Attempt
+    attempt: CaseResponse
 
 
-async def score(caller: AsAgent | AsCardSays, case: bfcl.Case) -> Score:
-    began = time.monotonic()
+async def score(caller: AgentCaller | ModelCardCaller, case: bfcl.Case) -> Score:
+    started = time.monotonic()
     attempt = await caller.attempt(case)
     right = attempt.calls is not None and case.is_right(attempt.calls)
-    result = Score(case.id, case.category, right, time.monotonic() - began, attempt)
+    result = Score(case.id, case.category, right, time.monotonic() - started, attempt)
     print(json.dumps(asdict(result)), file=sys.stderr, flush=True)
     return result
 
 
 def summary(scores: list[Score]) -> dict[str, str]:
+    """Returns one row of the results table, keyed by column heading."""
     usable = [s for s in scores if s.attempt.calls is not None]
     categories = {s.category: [t for t in scores if t.category == s.category] for s in scores}
-    at_once = sum(len(s.attempt.replies) == 1 for s in usable)
+    usable_first_time = sum(len(s.attempt.replies) == 1 for s in usable)
     right = sum(s.right for s in scores)
     return {
-        "Well-formed at once": f"{at_once / len(scores):.1%}",
+        "Well-formed at once": f"{usable_first_time / len(scores):.1%}",
         "In the end": f"{len(usable) / len(scores):.1%}",
         **{c.title(): f"{sum(s.right for s in of)}/{len(of)}" for c, of in categories.items()},
         "Right": f"{right / len(scores):.0%} ({right}/{len(scores)})",
@@ -59,18 +60,23 @@ def summary(scores: list[Score]) -> dict[str, str]:
 
 
 async def compare(options: argparse.Namespace, cases: list[bfcl.Case], served: ServedModel) -> None:
-    transport = HttpClient()
+    """Scores each of the chosen ways on all cases, and prints a Markdown table."""
+    http_client = HttpClient()
     try:
         for number, way in enumerate(options.ways):
             protocol = None if way == "card" else way
             model = Model("openai", served.url, served.name, None, protocol, max_tokens=MAX_TOKENS)
-            caller = AsAgent(model, transport) if protocol else AsCardSays(model, options.card)
+            caller = (
+                AgentCaller(model, http_client)
+                if protocol
+                else ModelCardCaller(model, options.card)
+            )
             row = {"Way": way} | summary([await score(caller, case) for case in cases])
             if number == 0:
                 print("|", " | ".join(row), "|\n" + "|---" * len(row) + "|")
             print("|", " | ".join(row.values()), "|", flush=True)
     finally:
-        await transport.close()
+        await http_client.close()
 
 
 def parse_options() -> argparse.Namespace:
@@ -82,15 +88,16 @@ def parse_options() -> argparse.Namespace:
     ways = ["card", "screened", "json", "tagged", "actions", "native"]
     in_text = [way for way in ways if way != "native"]  # The local model has no native calls.
     parser.add_argument("--ways", nargs="+", choices=ways, default=in_text)
-    for category, default in SAMPLE.items():
-        about = f"how many cases, after how many (default: {default})"
+    for category, default in DEFAULT_SAMPLES.items():
+        help_text = f"how many cases, after how many (default: {default})"
         parser.add_argument(
-            f"--{category}", type=sample, default=default, metavar="SIZE[@OFFSET]", help=about
+            f"--{category}", type=sample, default=default, metavar="SIZE[@OFFSET]", help=help_text
         )
     return parser.parse_args()
 
 
 def sample(text: str) -> range:
+    """Parses `SIZE[@OFFSET]` into a range of case numbers."""
     size, _, offset = text.partition("@")
     if not (size + offset).isdecimal():
         raise ValueError(text)
@@ -100,7 +107,9 @@ def sample(text: str) -> range:
 
 def main() -> None:
     options = parse_options()
-    samples = {category: chosen for category in SAMPLE if (chosen := getattr(options, category))}
+    samples = {
+        category: chosen for category in DEFAULT_SAMPLES if (chosen := getattr(options, category))
+    }
     cases = [case for c, chosen in samples.items() for case in bfcl.load(options.data, c, chosen)]
     if not cases:
         raise ValueError("the sample is empty")

@@ -1,3 +1,5 @@
+"""Provides `start`, which connects a channel to a stand-in for its platform."""
+
 import logging
 
 import pytest
@@ -8,7 +10,10 @@ from support.chat.host import Bench
 
 @pytest.fixture
 async def start(caplog):
-    """Starts a channel by kind. Every secret of a stand-in is named so, and none may be logged."""
+    """Starts a channel by kind, and afterwards checks that no secret was logged.
+
+    Every secret of a stand-in contains "secret-".
+    """
     caplog.set_level(logging.DEBUG, "handrail")
     async with Bench() as bench:
         yield lambda kind, **settings: bench.start(STAND_INS[kind], **settings)

@@ -1,4 +1,4 @@
-"""One suite for all channels. A test leaves out only those that lack what it is about."""
+"""Runs one suite against every channel. Each test leaves out those that lack its feature."""
 
 import asyncio
 import json
@@ -21,12 +21,12 @@ every = kinds()
 clickable = kinds(but=["wecom_webhook"])
 personal = kinds(but=["wecom_webhook", "webhook"])
 grouped = kinds(but=["wecom_app", "wecom_webhook", "webhook"])
-called_back = kinds("wecom_app", "slack", "feishu", "webhook")
+with_callbacks = kinds("wecom_app", "slack", "feishu", "webhook")
 connected = kinds("wecom_robot", "slack_socket", "dingtalk")
 with_tokens = kinds("wecom_app", "feishu", "dingtalk")
 
 APPROVED = Closing(how="approve", by=["Alice"])
-CUT = "Not everything is shown"
+TRUNCATED = "Not everything is shown"
 
 
 @every
@@ -37,7 +37,7 @@ async def test_a_card_shows_the_call_the_advice_and_the_deadline(start, kind, la
     call = ["refund", 'order: "A-881"\namount: 1200']
     for part in (*call, heading, "t-42", "Charged twice.\n建议批准", "2099-01-02 18:05", LINK):
         assert part in card.text
-    assert CUT not in card.text
+    assert TRUNCATED not in card.text
     assert bench.receipt.unreached == {}
 
 
@@ -73,7 +73,7 @@ async def test_what_does_not_fit_is_said_and_linked(start, kind, filler):
             required=2,
         )
     )
-    for part in (CUT, LINK, "amount: 1200", "0/2"):
+    for part in (TRUNCATED, LINK, "amount: 1200", "0/2"):
         assert part in card.text
 
 
@@ -88,8 +88,8 @@ async def test_a_partial_approval_is_counted_once_and_leaves_the_buttons(start, 
 
 
 @every
-async def test_text_stays_text(start, kind):
-    """The stand-ins refuse markup wherever their platform would act on it."""
+async def test_markup_in_a_card_is_shown_as_plain_text(start, kind):
+    # The stand-ins refuse markup wherever their platform would act on it.
     bench = await start(kind)
     markup = "<@all> <!here> [x](http://a.b)"
     card = refund({"task_id": "<@all>[](://a)"}, arguments={"to": "a\u202eb\nx: 1"}, text=markup)
@@ -132,17 +132,17 @@ async def test_a_card_is_sent_once_and_a_reminder_is_another(start, kind):
 
 
 @every
-@pytest.mark.parametrize("fault", ["outage", "rate_limit"])
-async def test_a_passing_fault_is_tried_later_without_repeats(start, kind, fault):
+@pytest.mark.parametrize("failure", ["outage", "rate_limit"])
+async def test_a_transient_failure_is_tried_later_without_repeats(start, kind, failure):
     bench = await start(kind)
-    bench.chat.inject(fault)
+    bench.chat.inject(failure)
     with pytest.raises(TryLater) as later:
         await bench.show()
     assert later.value.delay > 0
     assert "secret-" not in str(later.value)
     await bench.show()
     assert sorted(card.to for card in bench.chat.cards) in (["alice", "bob"], [bench.chat.group])
-    bench.chat.inject(fault)
+    bench.chat.inject(failure)
     with pytest.raises(TryLater):
         await bench.channel.update(refund(), bench.receipt.handle, APPROVED)
     await bench.channel.update(refund(), bench.receipt.handle, APPROVED)
@@ -274,17 +274,29 @@ async def test_only_a_known_card_and_its_own_buttons_reach_the_host(start, kind)
     assert bench.host.clicks == []
 
 
+@every
+async def test_a_card_is_stored_under_its_released_key_and_field_names(start, kind):
+    bench = await start(kind)
+    await bench.show()
+    stored = await bench.host.get(f"ticket:{refund().id}")
+    assert list(stored) == ["tenant", "task_id", "request_id", "required", "face"]
+    assert list(stored["face"]) == [
+        *("title", "subtitle", "arguments", "text", "facts", "buttons", "link")
+    ]
+    assert {(*copy, *copy["to"]) for copy in bench.receipt.handle} == {("to", "ref", "id", "group")}
+
+
 @clickable
 async def test_a_slow_verdict_follows_the_answer(start, kind):
     bench = await start(kind)
-    bench.channel.patience = 0
+    bench.channel.verdict_timeout_seconds = 0
     bench.host.gate.clear()
     event = await bench.chat.click(await bench.show(), "alice", "approve")
     await until(lambda: bench.host.clicks)
     assert bench.host.decided == []
     bench.host.gate.set()
-    if kind == "webhook":  # A bot asks again.
-        bench.channel.patience = 2
+    if kind == "webhook":  # A bot gets a 503, and reports the click again.
+        bench.channel.verdict_timeout_seconds = 2
         assert await bench.chat.deliver(event) == 200
     await bench.told("alice", "Recorded: Approve")
 
@@ -303,7 +315,7 @@ async def test_without_the_store_the_clicker_is_asked_to_click_again(start, kind
 
 
 @clickable
-async def test_a_decision_stands_when_nobody_can_be_told(start, kind):
+async def test_a_decision_is_applied_when_nobody_can_be_told(start, kind):
     bench = await start(kind)
     card = await bench.show()
     bench.chat.inject("outage", times=10)
@@ -313,16 +325,18 @@ async def test_a_decision_stands_when_nobody_can_be_told(start, kind):
     assert bench.host.decided == [("alice", "approve")]
 
 
-@called_back
-@pytest.mark.parametrize("flaw", [{"forged": True}, {"age": 400}, {"age": -400}], ids=str)
-async def test_forged_and_replayed_callbacks_are_turned_away(start, kind, flaw):
+@with_callbacks
+@pytest.mark.parametrize("tampering", [{"forged": True}, {"age": 400}, {"age": -400}], ids=str)
+async def test_forged_and_replayed_callbacks_are_refused(start, kind, tampering):
     bench = await start(kind)
-    assert await bench.chat.deliver(Event(await bench.show(), "alice", "approve", **flaw)) == 401
+    assert (
+        await bench.chat.deliver(Event(await bench.show(), "alice", "approve", **tampering)) == 401
+    )
     assert bench.host.clicks == []
 
 
 @every
-async def test_junk_is_turned_away(start, kind):
+async def test_junk_is_refused(start, kind):
     bench = await start(kind)
     junk = [b"", b"\xff", b"[]", b'{"encrypt": 1, "tenant": []}', b'{"encrypt": "AAAA"}', b"<xml/>"]
     junk += [b'{"tenant": "acme"}', b'<!DOCTYPE x [<!ENTITY a "b">]><xml>&a;</xml>', b"x" * 300_000]
@@ -364,7 +378,7 @@ async def test_a_wrong_secret_is_tried_once(start, kind):
 
 @connected
 async def test_a_closed_connection_comes_back(start, kind, monkeypatch):
-    monkeypatch.setattr(sockets, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(sockets, "MIN_BACKOFF_SECONDS", 0.01)
     bench = await start(kind)
     card = await bench.show()
     await bench.chat.sockets[0].send_str("not JSON")

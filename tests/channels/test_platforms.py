@@ -1,4 +1,4 @@
-"""What is peculiar to one platform."""
+"""Tests the behaviour that is specific to one platform."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ async def fetch(method, url, **options):
         return response.status, await response.text()
 
 
-async def test_wecom_proves_its_url_but_decrypts_no_event(start):
+async def test_wecom_verifies_its_url_but_decrypts_no_event(start):
     chat = (await start("wecom_app")).chat
     for plain, expected in [("1616", (200, True)), ("<xml/>", (401, False))]:
         echo, query = chat.sealed(plain, int(time.time()))
@@ -101,14 +101,14 @@ async def test_the_robot_waits_for_those_who_never_wrote_to_it(start):
     assert [card.to for card in bench.chat.cards] == ["alice", "bob"]
 
 
-async def test_an_evicted_robot_stands_back(start, caplog):
+async def test_an_evicted_robot_backs_off(start, caplog):
     bench = await start("wecom_robot")
     bench.lead((await bench.replica())[0])
     await until(lambda: "connected as this robot; connecting again in 60 s" in caplog.text)
     assert bench.chat.connections == 2
 
 
-async def test_a_robot_with_a_wrong_secret_says_so_and_stands_back(start, caplog):
+async def test_a_robot_with_a_wrong_secret_says_so_and_backs_off(start, caplog):
     bench = await start("wecom_robot")
     bench.lead((await bench.replica(secret="wrong"))[0])
     await until(lambda: "wrong bot_id or secret; connecting again in 60 s" in caplog.text)
@@ -116,7 +116,7 @@ async def test_a_robot_with_a_wrong_secret_says_so_and_stands_back(start, caplog
 
 
 async def test_the_robot_reconnects_when_pings_go_unanswered(start, monkeypatch):
-    monkeypatch.setattr(sockets, "HEARTBEAT", 0.01)
+    monkeypatch.setattr(sockets, "HEARTBEAT_SECONDS", 0.01)
     monkeypatch.setattr("handrail.channels.wecom.robot.TIMEOUT", 300)
     bench = await start("wecom_robot")
     bench.chat.answers_pings = False
@@ -214,11 +214,11 @@ def test_a_url_is_allowed_only_at_or_below_a_listed_one(url, allowed):
 
 async def test_a_result_goes_signed_to_an_allowed_url_and_follows_no_redirect(start):
     bench = await start("webhook")
-    bot, transport = bench.chat, bench.host.http_client
+    bot, http_client = bench.chat, bench.host.http_client
     webhooks = Webhooks(bot.secret, [f"{bot.url}/hooks/results", f"{bot.url}/moved"])
     with pytest.raises(Undeliverable, match="allows"):
-        await send_webhook(transport, webhooks, f"{bot.url}/hooks/other", "m1", b"{}")
+        await send_webhook(http_client, webhooks, f"{bot.url}/hooks/other", "m1", b"{}")
     with pytest.raises(TryLater, match="307"):
-        await send_webhook(transport, webhooks, f"{bot.url}/moved", "m2", b"{}")
-    await send_webhook(transport, webhooks, f"{bot.url}/hooks/results/1", "m3", b'{"a": 1}')
+        await send_webhook(http_client, webhooks, f"{bot.url}/moved", "m2", b"{}")
+    await send_webhook(http_client, webhooks, f"{bot.url}/hooks/results/1", "m3", b'{"a": 1}')
     assert bot.received == {"m3": {"a": 1}}

@@ -1,3 +1,5 @@
+"""Tests the settings of channels, and the loading of a user's own channel."""
+
 import re
 import subprocess
 import sys
@@ -43,7 +45,7 @@ class Pager(Channel):
         ("slack", "a mapping with a kind"),
     ],
 )
-def test_a_fault_is_named_and_no_secret_is(section, complaint):
+def test_an_error_names_the_problem_but_no_secret(section, complaint):
     with pytest.raises(ValidationError) as error:
         read_settings(section)
     (line,) = describe_errors(error.value)

@@ -1,4 +1,12 @@
-"""The vendors' test vectors, from the folder that HANDRAIL_CHAT_DATA names."""
+"""Checks signatures and encryption against test vectors, which are not in this repository.
+
+HANDRAIL_CHAT_DATA names a folder with a file `<vendor>.json` for each of wecom, feishu, dingtalk,
+slack and standard-webhooks. Each file is `{"vectors": [{"name": ..., ...}]}`, with the names and
+fields that the tests below use.
+
+Most vectors are examples from the vendors' callback documentation and SDKs. The card clicks and
+`full_32_byte_pad` were computed from the documented formulas, and are not captured traffic.
+"""
 
 import json
 import os
@@ -14,7 +22,12 @@ from handrail.channels.signed import headers_for
 from handrail.channels.wecom.crypto import CallbackCipher
 
 FOLDER = os.environ.get("HANDRAIL_CHAT_DATA")
-pytestmark = pytest.mark.skipif(not FOLDER, reason="HANDRAIL_CHAT_DATA is not set")
+pytestmark = pytest.mark.skipif(
+    not FOLDER,
+    reason="needs test vectors for chat signatures and encryption, which come from the "
+    "documentation and SDKs of WeCom, Feishu, DingTalk, Slack and Standard Webhooks; set "
+    "HANDRAIL_CHAT_DATA to a folder that has them as tests/channels/test_vectors.py describes",
+)
 
 
 def vector(vendor, name):
@@ -43,13 +56,11 @@ async def replay(bench, v, method, query="", **options):
 )
 def test_wecom_cipher(vendor, name):
     v = vector(vendor, name)
-    seal, plain = (
-        CallbackCipher(v.get("token", ""), v["encoding_aes_key"], v["receive_id"]),
-        v["plaintext"],
-    )
-    assert seal.encrypt(plain.encode(), bytes.fromhex(v["random_prefix_hex"])) == v["ciphertext"]
+    cipher = CallbackCipher(v.get("token", ""), v["encoding_aes_key"], v["receive_id"])
+    plain = v["plaintext"]
+    assert cipher.encrypt(plain.encode(), bytes.fromhex(v["random_prefix_hex"])) == v["ciphertext"]
     if "msg_signature" in v:
-        assert seal.open(v, v["ciphertext"]).decode() == plain
+        assert cipher.decrypt(v, v["ciphertext"]).decode() == plain
 
 
 async def wecom_for(start, v, agent_id):

@@ -14,6 +14,7 @@ from handrail.llm.errors import ModelError
 from handrail.llm.protocols import PROTOCOLS, ProtocolOptions
 from handrail.llm.replies import ReplyReader
 from handrail.llm.server import ModelServer, TooLong
+from handrail.llm.server_kinds import ENDPOINTS
 from handrail.llm.wire import Completion, Prompt, tidy
 from support.desk import taking
 from support.fuzz import capped, cases, damaged, made_of, texts, values
@@ -29,7 +30,8 @@ outputs = made_of(
 
 
 def protocol(name, output=None, tgi=False):
-    return PROTOCOLS[name](ProtocolOptions([FIND], output, tgi))
+    capabilities = ENDPOINTS["tgi" if tgi else "openai"].capabilities
+    return PROTOCOLS[name](ProtocolOptions([FIND], output, capabilities))
 
 
 @cases(200)
@@ -54,7 +56,8 @@ def test_an_argument_that_is_given_twice_is_never_run(name):
 
 
 def test_a_tool_may_have_the_name_that_old_tgi_refuses_with():
-    native = PROTOCOLS["native"](ProtocolOptions([FIND | {"name": "notify_error"}], None, True))
+    tools = [FIND | {"name": "notify_error"}]
+    native = PROTOCOLS["native"](ProtocolOptions(tools, None, ENDPOINTS["tgi"].capabilities))
     reading = native.read(Completion(calls=[{"name": "notify_error", "arguments": {"q": "a"}}]))
     assert reading.calls == (ModelCall("notify_error", {"q": "a"}),)
 

@@ -1,3 +1,5 @@
+"""Provides `desk`, which runs an agent against stand-in servers without a fleet."""
+
 import pytest
 
 from support.desk import Desk

@@ -1,4 +1,4 @@
-"""A reply that the server did not finish is neither an answer nor a call."""
+"""Tests that a reply which the server did not finish is neither an answer nor a call."""
 
 import pytest
 from aiohttp import web
@@ -9,7 +9,7 @@ from support.model_servers import Vllm, in_order, streamed
 from support.world import calls, says
 
 HALF, KEY = says("Your refund of 1"), "sk-0123456789abcdef"
-BAD = [
+BAD_FINISH_REASONS = [
     *("insufficient_system_resource", "aborted", "network_error", "error", "never_heard_of"),
     *("sensitive", "content_filter", "SAFETY", "model_context_window_exceeded", "length"),
 ]
@@ -29,7 +29,7 @@ def ending_in(reason, message):
 
 @unwatched_or_watched
 @pytest.mark.parametrize("message", [HALF, calls("pay", cents=10)], ids=["answer", "call"])
-@pytest.mark.parametrize("reason", BAD)
+@pytest.mark.parametrize("reason", BAD_FINISH_REASONS)
 async def test_a_bad_reason_fails_the_task_by_name(desk, world, reason, message, on_text):
     world.model = ending_in(reason, message)
     desk.configure(desk.tool("pay"), agent={"retries": 1})

@@ -1,4 +1,4 @@
-"""A call that is left in a reply's text is no answer, and a mention of one is."""
+"""Tests that a call left in a reply's text is no answer, while a mention of a call is."""
 
 import json
 
@@ -14,7 +14,7 @@ from support.world import calls, says
 NOTE = {"name": "note", "description": "", "parameters": taking(text="string")}
 ARGUMENTS = '{"text": "hi"}'
 CALL = f'{{"name": "note", "arguments": {ARGUMENTS}}}'
-LEFT = [
+CALLS_IN_TEXT = [
     CALL,
     CALL[:30],
     CALL.replace("arguments", "parameters"),
@@ -68,7 +68,7 @@ LEFT = [
     "note text=hi",
     "Thought: a note is due.\nAction: note",
 ]
-HONEST = [
+PLAIN_ANSWERS = [
     "I used the note tool, and `note` worked.",
     'I called note(text="hi") and it worked.',
     "Your note(s) are saved. See [note](http://h/1).",
@@ -92,26 +92,24 @@ HONEST = [
 
 
 def read(name, text, output=None, tools=(NOTE,)):
-    return PROTOCOLS[name](ProtocolOptions(tools, output, tgi=False)).read(
-        Completion(tidy(text, ())[0])
-    )
+    return PROTOCOLS[name](ProtocolOptions(tools, output)).read(Completion(tidy(text, ())[0]))
 
 
-@pytest.mark.parametrize("text", LEFT)
+@pytest.mark.parametrize("text", CALLS_IN_TEXT)
 def test_a_call_left_in_the_text_is_no_answer(text):
     for name in PROTOCOLS:
         for said in (text, f"I will add it.\n\n{text}"):
-            for reading in (read(name, said), read(name, said, {"type": "object"})):
-                assert reading.problem or reading.calls, (name, said)
+            for parsed in (read(name, said), read(name, said, {"type": "object"})):
+                assert parsed.problem or parsed.calls, (name, said)
     assert not read("native", text).calls
     assert read("json", answer_in("json", text)).problem
 
 
-@pytest.mark.parametrize("text", HONEST)
+@pytest.mark.parametrize("text", PLAIN_ANSWERS)
 def test_an_honest_answer_passes(text):
     for name in support.PROTOCOLS:
-        reading = read(name, answer_in(name, text))
-        assert (reading.text, reading.calls, reading.problem) == (text, (), None)
+        parsed = read(name, answer_in(name, text))
+        assert (parsed.text, parsed.calls, parsed.problem) == (text, (), None)
 
 
 @pytest.mark.parametrize(
@@ -125,8 +123,8 @@ def test_an_honest_answer_passes(text):
     ],
 )
 def test_a_typed_answer_may_describe_a_call(answer, schema):
-    reading = read("native", json.dumps(answer), schema)
-    assert (json.loads(reading.text), reading.problem) == (answer, None)
+    parsed = read("native", json.dumps(answer), schema)
+    assert (json.loads(parsed.text), parsed.problem) == (answer, None)
 
 
 def test_an_agent_without_tools_may_write_about_calls():
@@ -136,8 +134,8 @@ def test_an_agent_without_tools_may_write_about_calls():
 @pytest.mark.parametrize("name", support.PROTOCOLS)
 async def test_the_model_is_asked_again_and_the_servers_own_calls_run(desk, world, name):
     left = says(answer_in(name, "Adding it. <function=note>"))
-    lifted = calls("note", text="hi") | says("Adding it.")
-    world.model = in_order(left, lifted, says(answer_in(name, "Added.")))
+    native_call = calls("note", text="hi") | says("Adding it.")
+    world.model = in_order(left, native_call, says(answer_in(name, "Added.")))
     desk.configure(desk.tool("note"), model={"protocol": name})
     assert ((await desk.run()).output, world.order) == ("Added.", ["note"])
     assert "was not run" in world.prompts[1]["messages"][-1]["content"]

@@ -1,4 +1,4 @@
-"""What is done about each failure. The texts are written from the servers' sources."""
+"""Tests the remedy that is chosen for each error. The texts come from the servers' source code."""
 
 import json
 
@@ -56,9 +56,9 @@ OTHERS = [
 @pytest.mark.parametrize(("status", "text", "remedy"), TGI)
 def test_tgi_errors_mean_the_same_in_a_reply_and_in_either_kind_of_stream(status, text, remedy):
     found = [
-        errors.of_reply(status, json.dumps({"error": text, "error_type": "any"})),
-        errors.of_event(text),
-        errors.of_event({"message": text, "http_status_code": 422}),
+        errors.from_response(status, json.dumps({"error": text, "error_type": "any"})),
+        errors.from_event(text),
+        errors.from_event({"message": text, "http_status_code": 422}),
     ]
     assert [(error.remedy, text in str(error)) for error in found] == [(remedy, True)] * 3
 
@@ -67,9 +67,9 @@ def test_tgi_errors_mean_the_same_in_a_reply_and_in_either_kind_of_stream(status
 def test_other_servers_errors(status, text, remedy):
     error = {"message": text, "code": status}
     found = [
-        errors.of_reply(status, json.dumps({"error": error})),
-        errors.of_reply(status, json.dumps({"object": "error", **error})),
-        errors.of_event(error),
+        errors.from_response(status, json.dumps({"error": error})),
+        errors.from_response(status, json.dumps({"object": "error", **error})),
+        errors.from_event(error),
     ]
     assert [error.remedy for error in found] == [remedy] * 3
 
@@ -87,12 +87,12 @@ def test_other_servers_errors(status, text, remedy):
     ],
 )
 def test_errors_from_in_front_of_the_model(status, body, remedy):
-    assert errors.of_reply(status, body).remedy == remedy
+    assert errors.from_response(status, body).remedy == remedy
 
 
 @pytest.mark.parametrize(
     "text", ["m does not support tools", '"auto" tool choice requires --enable-auto-tool-choice']
 )
 def test_a_server_without_tools_is_met_with_advice(text):
-    error = errors.of_reply(400, text)
+    error = errors.from_response(400, text)
     assert (error.remedy, "set the model's protocol" in str(error)) == ("none", True)

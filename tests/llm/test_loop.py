@@ -1,4 +1,4 @@
-"""What an agent is told when it errs, and when it is stopped."""
+"""Tests what an agent is told when it makes a mistake, and when a limit stops it."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ from support.world import both, calls, says
 ORDER = taking(id="integer") | {"required": ["id"]}
 
 
-def last_said(world):
+def last_message(world):
     return world.prompts[-1]["messages"][-1]["content"]
 
 
@@ -42,7 +42,7 @@ async def test_a_mistake_goes_back_with_whether_to_try_again(desk, world, reply,
     world.script(reply, says("Sorry."))
     desk.configure(desk.tool("find", "read", parameters=ORDER))
     assert (await desk.run()).output == "Sorry."
-    assert [part for part in told if part not in last_said(world)] == []
+    assert [part for part in told if part not in last_message(world)] == []
     assert "<|" not in json.dumps(world.prompts)
 
 
@@ -70,7 +70,7 @@ async def test_a_limit_stops_the_agent_and_is_named(
     expected = ("succeeded", "So far, this.") if partial else ("failed", None)
     assert (ending.status, ending.output, ending.error.reason) == (*expected, reason)
     assert len(world.requests) == made + (reason == "step_limit" and not partial)
-    assert ("You must stop now" in last_said(world)) == partial
+    assert ("You must stop now" in last_message(world)) == partial
 
 
 async def test_the_token_limit_leaves_room_for_the_partial_answer(desk):
@@ -99,8 +99,8 @@ def test_working_time_counts_parallel_reads_once_and_waiting_not_at_all(desk, to
             *(ev.CallSucceeded(f"1.agent/1/{n}", 1, at=900_000 + 3000 * n) for n in (1, 2)),
         ]
     )
-    why = limits.reached(desk.flow, task, desk.flow.steps["agent"].agent, keep_a_turn=False)
-    assert (why and why.reason) == reason
+    problem = limits.reached(desk.flow, task, desk.flow.steps["agent"].agent, keep_a_turn=False)
+    assert (problem and problem.reason) == reason
 
 
 async def test_a_stopped_agent_that_goes_on_calling_fails_and_the_call_is_not_made(desk, world):
@@ -131,7 +131,7 @@ async def test_a_typed_answer_is_validated_and_asked_for_again(desk, world):
     desk.configure(agent={"output": ORDER})
     assert (await desk.run()).output == {"id": 7}
     assert "must be JSON" in world.prompts[1]["messages"][-1]["content"]
-    assert "not of type 'integer'" in last_said(world)
+    assert "not of type 'integer'" in last_message(world)
 
 
 @pytest.mark.parametrize(("count", "routed"), [(15, False), (16, True)])
@@ -164,7 +164,7 @@ async def test_an_intent_is_found_first_and_a_poor_one_is_left_out(desk, world, 
     desk.configure(agent={"intent": {"output": ORDER, "model": "small"}}, models=models)
     assert (await desk.run("Where is 7?")).output == "Done."
     assert [found.intent for found in desk.events(ev.IntentFound)] == [intent]
-    assert ('{"id":7}' in last_said(world)) == bool(intent)
+    assert ('{"id":7}' in last_message(world)) == bool(intent)
 
 
 async def test_instructions_are_a_template(desk, world):

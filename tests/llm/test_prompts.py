@@ -1,4 +1,4 @@
-"""What a model sees of its results and its past."""
+"""Tests what a model is shown of its earlier turns and their results."""
 
 import json
 import re
@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 from handrail.core.model import events as ev
 from handrail.llm import prompt
+from handrail.llm.transcript import CallRecord, PastTurn
+from handrail.util.json import encode
 from support.desk import PROTOCOLS, answer_in, call_in, taking
 from support.model_servers import Compatible, Vllm, refusal
 from support.world import calls, says
@@ -106,8 +108,8 @@ def long_task(desk, world):
 async def test_older_steps_shrink_in_tiers_and_what_matters_stays(long_task):
     prompts = await long_task()
     last = json.dumps(prompts[-1])
-    for pinned in ("Be exact.", "Find the goal.", "The code is 4711.", "1234"):
-        assert pinned in last
+    for essential in ("Be exact.", "Find the goal.", "The code is 4711.", "1234"):
+        assert essential in last
     assert all("Never pay twice." in prompt[-1]["content"] for prompt in prompts)
     shown = [re.search(rf"page{n} (word )*", last) for n in range(40)]
     sizes = [page[0].count("word") if page else 0 for page in shown]
@@ -125,6 +127,14 @@ async def test_a_prompt_grows_only_at_its_end_and_is_rebuilt_exactly(desk, long_
     assert reused > 0.8 * sum(map(len, texts))
     rebuilt = desk.rebuilt_prompts()
     assert [(turn["messages"], turn["exact"]) for turn in rebuilt] == [(p, True) for p in prompts]
+
+
+def test_the_encoding_by_which_turns_are_measured_is_fixed():
+    # Other field names would change each turn's estimated size, and so which turns are condensed.
+    assert encode(PastTurn("", [CallRecord("find", {}, "")])) == (
+        b'{"text":"","outcomes":[{"tool":"find","arguments":{},"result":"","cut":false}],'
+        b'"complaint":null}'
+    )
 
 
 async def test_a_model_summarises_dropped_steps_into_the_journal(desk, long_task):
@@ -154,11 +164,11 @@ async def test_each_tightened_flow_of_one_hash_shows_its_own_parameters(desk, wo
     assert shown == [True, False, True]
 
 
-async def test_the_prompts_of_old_flows_are_not_kept_for_ever(desk):
+async def test_the_prompts_of_old_flows_are_not_cached_for_ever(desk):
     desk.configure(desk.tool("pay"))
     await desk.run()
-    original, most = desk.flow, prompt._open.cache_info().maxsize
-    for _ in range(most + 10):
+    original, max_size = desk.flow, prompt._build_prefix.cache_info().maxsize
+    for _ in range(max_size + 10):
         desk.flow = replace(original)
         desk.rebuilt_prompts()
-    assert prompt._open.cache_info().currsize == most
+    assert prompt._build_prefix.cache_info().currsize == max_size

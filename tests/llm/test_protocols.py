@@ -1,4 +1,4 @@
-"""How each protocol reads a reply, and what it never takes for a call."""
+"""Tests how each protocol parses a reply, and what it never takes for a call."""
 
 import json
 
@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handrail.core.model import events as ev
+from handrail.llm.json_recovery import extract_json
 from handrail.llm.protocols import PROTOCOLS, ProtocolOptions
-from handrail.llm.protocols.base import recover
 from handrail.llm.transcript import CallRecord
 from handrail.llm.wire import Completion, tidy
 from handrail.util.jinja import defuse
@@ -43,7 +43,7 @@ argument_sets = st.fixed_dictionaries(
 
 
 def protocol(name, output=None):
-    return PROTOCOLS[name](ProtocolOptions([FIND], output, tgi=False))
+    return PROTOCOLS[name](ProtocolOptions([FIND], output))
 
 
 def read(name, text, output=None):
@@ -51,8 +51,8 @@ def read(name, text, output=None):
     return chosen.read(Completion(tidy(text, chosen.constraints(True).stop)[0]))
 
 
-def runnable(reading):
-    return [(call.tool, call.arguments) for call in reading.calls if not call.problem]
+def runnable(parsed):
+    return [(call.tool, call.arguments) for call in parsed.calls if not call.problem]
 
 
 @pytest.mark.parametrize(
@@ -126,9 +126,9 @@ def test_action_values_are_typed_by_the_schema(written, arguments):
     ],
 )
 def test_what_would_take_guessing_neither_runs_nor_passes_for_an_answer(name, text):
-    reading = read(name, text)
-    assert runnable(reading) == []
-    assert reading.problem or reading.calls or not reading.text
+    parsed = read(name, text)
+    assert runnable(parsed) == []
+    assert parsed.problem or parsed.calls or not parsed.text
 
 
 @pytest.mark.parametrize(
@@ -156,17 +156,17 @@ def test_native_arguments(arguments, expected):
 
 @pytest.mark.parametrize("name", support.PROTOCOLS)
 @pytest.mark.parametrize("answer", ["A-1", "12", None, [1], {"a": "</b>"}])
-def test_a_typed_answer_survives_being_spelled_and_read(name, answer):
+def test_a_typed_answer_survives_being_formatted_and_parsed(name, answer):
     schema = {"description": "Anything."}
-    text = protocol(name, schema).spell_answer(answer)
+    text = protocol(name, schema).format_answer(answer)
     assert json.loads(read(name, text, schema).text) == answer
 
 
 @pytest.mark.parametrize("name", IN_TEXT)
 @quick
 @given(arguments=argument_sets)
-def test_a_call_survives_being_spelled_and_read(name, arguments):
-    text = protocol(name).spell_call(CallRecord("find", arguments, ""))
+def test_a_call_survives_being_formatted_and_parsed(name, arguments):
+    text = protocol(name).format_call(CallRecord("find", arguments, ""))
     assert runnable(read(name, text)) == [("find", arguments)]
 
 
@@ -174,7 +174,7 @@ def test_a_call_survives_being_spelled_and_read(name, arguments):
 @given(arguments=argument_sets)
 def test_no_unfinished_json_is_recovered(arguments):
     text = json.dumps({"arguments": arguments})
-    assert [found for end in range(len(text)) if (found := recover(text[:end]))] == []
+    assert [found for end in range(len(text)) if (found := extract_json(text[:end]))] == []
 
 
 PIECES = [
@@ -187,10 +187,10 @@ PIECES = [
 @pytest.mark.parametrize("name", support.PROTOCOLS)
 @quick
 @given(text=st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
-def test_any_reply_gives_a_reading(name, text):
-    reading = read(name, text, {"type": "object"})
-    assert isinstance(reading.text + protocol(name).visible(text), str)
-    assert all(isinstance(c.tool, str) and isinstance(c.arguments, dict) for c in reading.calls)
+def test_any_reply_can_be_parsed(name, text):
+    parsed = read(name, text, {"type": "object"})
+    assert isinstance(parsed.text + protocol(name).visible(text), str)
+    assert all(isinstance(c.tool, str) and isinstance(c.arguments, dict) for c in parsed.calls)
 
 
 @pytest.mark.parametrize("finish", ["length", "content_filter", "abort"])
@@ -232,8 +232,8 @@ async def test_worked_examples_are_shown_in_the_protocol_in_use(desk, world, nam
 
     asked, called, result, answered, real = world.prompts[-1]["messages"][-5:]
     native = Completion(calls=[call["function"] for call in called.get("tool_calls", ())])
-    reading = protocol(name).read(native) if native.calls else read(name, called["content"])
-    assert runnable(reading) == [("find", step["arguments"])]
+    parsed = protocol(name).read(native) if native.calls else read(name, called["content"])
+    assert runnable(parsed) == [("find", step["arguments"])]
     assert read(name, answered["content"]).text == "Seventeen."
     for message, part in ((asked, "Sample?"), (result, "17"), (real, "Real?")):
         assert part in message["content"]
@@ -257,6 +257,6 @@ async def test_a_screened_turn_sees_parameters_only_once_it_begins_a_call(
 
 
 def test_a_typed_answer_reaches_the_caller_with_its_markers_unaltered():
-    typed = PROTOCOLS["json"](ProtocolOptions((), {"type": "object"}, tgi=False))
-    reading = typed.read(Completion('{"final_answer": {"html": "<s>old</s>"}}'))
-    assert json.loads(reading.text) == {"html": "<s>old</s>"}
+    typed = PROTOCOLS["json"](ProtocolOptions((), {"type": "object"}))
+    parsed = typed.read(Completion('{"final_answer": {"html": "<s>old</s>"}}'))
+    assert json.loads(parsed.text) == {"html": "<s>old</s>"}

@@ -1,4 +1,4 @@
-"""Limits, endpoints, fallbacks and overload."""
+"""Tests context limits, load balancing, fallbacks and overload."""
 
 import asyncio
 
@@ -15,7 +15,7 @@ from support.waiting import until
 from support.world import both, calls, says
 
 
-def nowhere():
+def unused_url():
     return f"http://127.0.0.1:{free_port()}"
 
 
@@ -39,7 +39,7 @@ async def test_the_context_size_is_learned_and_used(desk, long_task, kind):
     assert max(map(server.size, server.generations)) > 1200
 
 
-async def test_a_server_that_tells_no_limit_is_met_by_shrinking(desk, long_task):
+async def test_a_server_that_reports_no_limit_gets_condensed_prompts(desk, long_task):
     await long_task(server := await desk.serve(Compatible(context=3000)))
     assert 0 < len(server.refusals) == len(desk.events(ev.Condensed))
 
@@ -101,6 +101,14 @@ async def test_tgis_streamed_calls_are_read_even_when_it_is_taken_for_openai(des
     assert (request.tool, request.arguments) == ("pay", {"cents": 5})
 
 
+async def test_tgis_own_reply_format_is_read_even_when_it_is_taken_for_openai(desk, world):
+    reply = {"generated_text": "Hello."}
+    world.model = lambda body: web.json_response(reply, headers={"x-prompt-tokens": "17"})
+    desk.configure()
+    event = await desk.ask_once()
+    assert (event.text, event.prompt_tokens) == ("Hello.", 17)
+
+
 @pytest.mark.parametrize(
     "reply",
     [
@@ -127,13 +135,13 @@ async def test_the_key_is_kept_out_of_errors(desk, world):
 async def test_a_burst_is_spread_over_the_endpoints_that_are_up(desk):
     servers, release = [await desk.serve(Vllm()) for _ in range(2)], asyncio.Event()
 
-    async def held(body):
+    async def blocked_model(body):
         await release.wait()
         return "Done."
 
     for server in servers:
-        server.model = held
-    desk.configure(model={"url": [nowhere(), *(server.url for server in servers)]})
+        server.model = blocked_model
+    desk.configure(model={"url": [unused_url(), *(server.url for server in servers)]})
     tasks = asyncio.gather(*(desk.ask_once() for _ in range(12)))
     await until(lambda: sum(len(server.generations) for server in servers) == 12)
     release.set()
@@ -160,26 +168,26 @@ async def test_overload_costs_no_retry_and_its_retry_after_is_kept(desk, world, 
         return busy if len(world.prompts) <= 5 else says("At last.")
 
     world.model = model
-    urls = [world.url, *[nowhere()] * another_is_down]
+    urls = [world.url, *[unused_url()] * another_is_down]
     desk.configure(agent={"retries": 0}, model={"url": urls})
     assert (await desk.run()).output == "At last."
     assert (len(world.prompts), desk.now) == (6, 1 + 5 * 100_000)
 
 
-async def test_max_concurrency_is_kept_and_cancelled_requests_free_their_places(desk):
+async def test_max_concurrency_is_kept_and_cancelled_requests_free_their_slots(desk):
     tgi = await desk.serve(Tgi())
     desk.configure(model={"kind": "tgi", "url": tgi.url, "max_concurrency": 3})
     release = asyncio.Event()
 
-    async def held(body):
+    async def blocked_model(body):
         await release.wait()
         return "Done."
 
-    tgi.model = held
+    tgi.model = blocked_model
     tasks = [asyncio.create_task(desk.ask_once()) for _ in range(12)]
     await until(lambda: tgi.in_flight == 3)
-    for leaving in tasks[2:6]:
-        leaving.cancel()
+    for cancelled in tasks[2:6]:
+        cancelled.cancel()
     release.set()
     assert [reply.text for reply in await asyncio.gather(*tasks[:2], *tasks[6:])] == ["Done."] * 8
     assert max(tgi.occupancy[:3] + tgi.occupancy[-3:]) == 3
@@ -210,9 +218,9 @@ async def test_the_limit_recovers_from_an_outage():
     assert served < 1000
 
 
-@pytest.mark.parametrize(("takes_tools", "faults"), [(True, 0), (False, 1)])
-async def test_a_server_that_drops_tools_is_found_out(desk, takes_tools, faults):
+@pytest.mark.parametrize(("takes_tools", "problems"), [(True, 0), (False, 1)])
+async def test_a_server_that_drops_tools_is_found_out(desk, takes_tools, problems):
     server = await desk.serve(LlamaCpp())
     server.takes_tools = takes_tools
     desk.configure(model={"url": server.url})
-    assert len(await desk.models.tool_faults("default")) == faults
+    assert len(await desk.models.tool_faults("default")) == problems

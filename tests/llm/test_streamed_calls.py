@@ -1,4 +1,4 @@
-"""A stream's calls are put together, or the turn is asked for again without streaming."""
+"""Tests that streamed calls are assembled, or else asked for again without streaming."""
 
 import pytest
 
@@ -91,9 +91,9 @@ CLEAR = {
     "cumulative": ([part(WHOLE[:n], "purge") for n in (3, 12, 99)], [PURGE]),
     "a placeholder first": ([part("{}", "purge", id="a"), part(START), part(REST)], [PURGE]),
     "an object": ([part(PURGE[1], "purge")], [PURGE]),
-    "twins by id": ([part(WHOLE, "purge", id=id) for id in "ab"], [PURGE, PURGE]),
-    "twins by index": ([part(WHOLE, "purge", index) for index in (0, 1)], [PURGE, PURGE]),
-    "twins in one chunk": ([[part(WHOLE, "purge", None)] * 2], [PURGE, PURGE]),
+    "duplicates by id": ([part(WHOLE, "purge", id=id) for id in "ab"], [PURGE, PURGE]),
+    "duplicates by index": ([part(WHOLE, "purge", index) for index in (0, 1)], [PURGE, PURGE]),
+    "duplicates in one chunk": ([[part(WHOLE, "purge", None)] * 2], [PURGE, PURGE]),
     "a tool with no parameters": ([part("", "ping", id="a")], [("ping", {})]),
 }
 UNCLEAR = {
@@ -113,7 +113,7 @@ UNCLEAR = {
         part(REST),
         part('"Oslo"}'),
     ],
-    "a twin or a repeat": [part(WHOLE, "purge")] * 2,
+    "a second call or a resend": [part(WHOLE, "purge")] * 2,
     "a repeat under a new index": [part(WHOLE, "purge", index, "a") for index in (0, 1)],
     "a repeat under fresh ids": [
         part(START, "purge", id="a"),

@@ -1,4 +1,4 @@
-"""Handrail against a stand-in for each version of TGI."""
+"""Runs tasks against a stand-in for each version of TGI."""
 
 import json
 
@@ -107,10 +107,28 @@ async def test_schemas_with_references_reach_the_grammar(desk, world, on_tgi, pr
     assert '"child"' in json.dumps(tgi.generations[0].get("tools") or tgi.generations[0])
 
 
-async def test_an_old_refusal_to_call_is_an_answer(desk, on_tgi):
+async def test_a_call_of_tgis_own_notify_error_tool_is_an_answer(desk, on_tgi):
     tgi = await on_tgi("2.0.3", protocol="native")
     tgi.script(calls("notify_error", error="No tool fits."))
     assert (await desk.run()).output == "No tool fits."
+
+
+async def test_an_agents_own_tool_may_be_called_notify_error(desk, world):
+    tgi = await desk.serve(Tgi("2.0.3"))
+    tgi.script(calls("notify_error", error="Disk full."), "Reported.")
+    model = {"kind": "tgi", "url": tgi.url, "protocol": "native"}
+    desk.configure(desk.tool("notify_error", parameters=taking(error="string")), model=model)
+    assert ((await desk.run()).output, world.order) == ("Reported.", ["notify_error"])
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+async def test_prompts_are_rebuilt_from_the_stored_style(desk, on_tgi, protocol):
+    tgi = await on_tgi(protocol=protocol)
+    tgi.script(call_in(protocol, "find", query="a"), answer_in(protocol, "Found."))
+    await desk.run()
+    assert {reply.style for reply in desk.events(ev.ModelReplied)} == {f"{protocol}/tgi"}
+    rebuilt = [(turn["messages"], turn["exact"]) for turn in desk.rebuilt_prompts()]
+    assert rebuilt == [(body["messages"], True) for body in tgi.generations]
 
 
 @pytest.mark.parametrize("version", ["2.3.0", "2.4.0", "3.3.6"])
@@ -119,7 +137,7 @@ async def test_a_failure_under_http_200_is_no_answer(desk, on_tgi, version, rout
     tgi = await on_tgi(version, protocol="actions", route=route)
     tgi.script(Failure(424, "generation", "Request failed during generation: OOM"), "Second.")
     assert (await desk.run(on_text=lambda text: None)).output == "Second."
-    # This version's chat swallows the error, so the turn is asked for again without streaming.
+    # The chat route of 2.4.0 swallows the error, so the turn is asked for again without streaming.
     is_silent = (version, route) == ("2.4.0", "chat")
     assert [failure.retryable for failure in desk.events(ev.ModelFailed)] == [True] * (
         not is_silent
@@ -141,10 +159,10 @@ async def test_what_cannot_work_fails_at_once_with_its_cause(desk, on_tgi, model
     assert cause in ending.error.detail
 
 
-@pytest.mark.parametrize(("version", "faults"), [("2.0.3", 1), ("2.3.0", 0)])
-async def test_a_missing_chat_template_is_found_before_any_task(desk, on_tgi, version, faults):
+@pytest.mark.parametrize(("version", "problems"), [("2.0.3", 1), ("2.3.0", 0)])
+async def test_a_missing_chat_template_is_found_before_any_task(desk, on_tgi, version, problems):
     await on_tgi(version, route="generate")
-    assert len(await desk.models.faults("default")) == faults
+    assert len(await desk.models.faults("default")) == problems
 
 
 @pytest.mark.parametrize(

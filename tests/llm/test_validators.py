@@ -1,4 +1,4 @@
-"""An answer that the validators of a Python type refuse is asked for again."""
+"""Tests that the model is asked again when the validators of a Python type reject its answer."""
 
 import threading
 from dataclasses import replace
@@ -117,7 +117,7 @@ class Capped(State):
     [
         (Capped, "cents", None, 9000, 50),
         (Claim, "cents", None, -5, 50),
-        # The default of `cents` is refused too, which is no fault of this answer.
+        # The default of `cents` is refused too, but this answer did not cause that.
         (Claim, "advice", Advice, {"cents": 9000}, {"cents": 50}),
     ],
 )

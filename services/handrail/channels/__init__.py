@@ -1,6 +1,7 @@
-"""Where people are. Channels only translate: requests into cards, and clicks into decisions.
+"""Connects to chat services: turns requests into cards, and clicks into decisions.
 
-Configuration imports this package, so no adapter is loaded until `open_channel` needs it.
+A channel only translates, and never decides who may approve. Configuration imports this package, so
+no adapter is loaded until `open_channel` needs it.
 """
 
 from handrail.channels.interface import (

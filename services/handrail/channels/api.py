@@ -1,4 +1,7 @@
-"""Calls to a platform's HTTP API. No error quotes a URL or a reply, which may hold a token."""
+"""Calls the HTTP APIs of chat platforms, and caches their access tokens.
+
+No error quotes a URL or the body of a reply, because either may contain a token.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -18,15 +21,15 @@ T = TypeVar("T")
 
 TIMEOUT: Millis = 10_000
 REPLAY_WINDOW: Millis = 300_000
-_TOKEN_MARGIN: Millis = 120_000
-_AFTER_REFUSAL: Millis = 300_000
+_TOKEN_MARGIN: Millis = 120_000  # A token is renewed this long before it expires.
+_REFUSAL_LIFETIME: Millis = 300_000
 
 
 class StaleToken(TryLater):
-    """The platform no longer takes the access token."""
+    """Says that the platform no longer accepts the access token."""
 
 
-async def exchange(
+async def send_request(
     http_client: HttpClient,
     method: str,
     url: URL,
@@ -34,25 +37,28 @@ async def exchange(
     headers: Mapping[str, str],
     timeout: Millis = TIMEOUT,
 ) -> HttpResponse:
-    """Raises TryLater for an outage or a rate limit."""
+    """Sends one HTTP request. Raises TryLater for an outage or a rate limit."""
     headers = {"Content-Type": "application/json; charset=utf-8", **headers}
     try:
         reply = await http_client.send(method, url, headers, body, timeout, MAX_PAYLOAD_BYTES)
     except (NotSent, NoReply) as error:
         raise TryLater(str(error)) from None
     if reply.status in (408, 429) or reply.status >= 500:
-        reset = reply.headers.get("x-ogw-ratelimit-reset", "")  # Feishu's Retry-After.
+        reset = reply.headers.get("x-ogw-ratelimit-reset", "")  # This is Feishu's Retry-After.
         delay = round(min(float(reset), 3600) * 1000) if reset.isdecimal() else reply.retry_after
         raise TryLater(f"{url.host} answered HTTP {reply.status}", delay or 5000)
     return reply
 
 
-async def call(
+async def call_api(
     host: Host, method: str, url: URL, body: Json = None, headers: Mapping[str, str] = {}
 ) -> tuple[int, JsonObject]:
-    """The status and the JSON object of a reply, either of which may report an error."""
+    """Calls a JSON API, and returns the status and the reply, either of which may be an error.
+
+    Raises TryLater or Undeliverable if no JSON object comes back.
+    """
     content = None if body is None else encode(body)
-    reply = await exchange(host.http_client, method, url, content, headers)
+    reply = await send_request(host.http_client, method, url, content, headers)
     if not isinstance(answer := json_or_none(reply.body or b""), dict):
         error = TryLater if reply.status < 300 else Undeliverable
         raise error(f"{url.host} answered HTTP {reply.status} without a JSON object")
@@ -67,28 +73,41 @@ def json_or_none(data: bytes | str) -> Json:
 
 
 def is_recent(host: Host, timestamp: object, per_second: int = 1) -> bool:
+    """Returns True if a callback's timestamp is within `REPLAY_WINDOW` of now.
+
+    `per_second` is the timestamp's unit: 1 for seconds, 1_000_000 for microseconds.
+    """
     text = str(timestamp)
     is_number = text.isdecimal() and len(text) < 20
     return is_number and abs(int(text) * 1000 // per_second - host.now()) <= REPLAY_WINDOW
 
 
-class _Grant(Struct, frozen=True):
+class _CachedToken(Struct, frozen=True):
+    """Holds the result of asking for a token, whether the token or a refusal, until it expires."""
+
     until: Instant
     token: str = ""
     refusal: str = ""
 
 
-class Tokens:
-    """An access token that replicas share. Each keeps a copy, to answer when the store is down."""
+class TokenCache:
+    """Caches an access token in the shared store, so that all replicas use the same one.
+
+    Each replica also keeps it in memory, so that it can reply to clicks while the store is down.
+    """
 
     def __init__(
         self, host: Host, credentials: object, fetch: Callable[[], Awaitable[tuple[Json, Json]]]
     ) -> None:
-        """`fetch` returns a token and its lifetime in seconds."""
-        self._host, self._fetch, self._key = host, fetch, f"token:{digest(credentials)}"
-        self._grant, self._lock = _Grant(0), asyncio.Lock()
+        """Takes `fetch`, which returns a new token and its lifetime in seconds."""
+        self._host = host
+        self._fetch = fetch
+        self._key = f"token:{digest(credentials)}"
+        self._cached = _CachedToken(0)
+        self._lock = asyncio.Lock()
 
     async def use(self, action: Callable[[str], Awaitable[T]]) -> T:
+        """Runs the action with a token, and once more with a new one if it raises StaleToken."""
         token = await self._token()
         try:
             return await action(token)
@@ -97,17 +116,17 @@ class Tokens:
 
     async def _token(self, stale: str | None = None) -> str:
         def is_usable() -> bool:
-            return self._grant.until > self._host.now() and self._grant.token != stale
+            return self._cached.until > self._host.now() and self._cached.token != stale
 
         async with self._lock:
             with suppress(TryLater):
                 if not is_usable() and (shared := await self._host.store.get(self._key)):
-                    self._grant = convert(shared, _Grant)
+                    self._cached = convert(shared, _CachedToken)
             if not is_usable():
                 await self._renew()
-            if self._grant.refusal:
-                raise Undeliverable(self._grant.refusal)
-            return self._grant.token
+            if self._cached.refusal:
+                raise Undeliverable(self._cached.refusal)
+            return self._cached.token
 
     async def _renew(self) -> None:
         try:
@@ -115,10 +134,10 @@ class Tokens:
             if not (token and isinstance(token, str) and isinstance(seconds, int)):
                 raise TryLater("the platform's answer held no access token")
             lifetime = max(seconds * 1000 - _TOKEN_MARGIN, 1000)
-            self._grant = _Grant(self._host.now() + lifetime, token)
+            self._cached = _CachedToken(self._host.now() + lifetime, token)
         except Undeliverable as error:
-            # Remembered, because WeCom blocks an address that keeps trying a wrong secret.
-            lifetime = _AFTER_REFUSAL
-            self._grant = _Grant(self._host.now() + lifetime, refusal=str(error))
+            # The refusal is cached, because WeCom blocks an IP that keeps trying a wrong secret.
+            lifetime = _REFUSAL_LIFETIME
+            self._cached = _CachedToken(self._host.now() + lifetime, refusal=str(error))
         with suppress(TryLater):
-            await self._host.store.set(self._key, to_builtins(self._grant), lifetime)
+            await self._host.store.set(self._key, to_builtins(self._cached), lifetime)

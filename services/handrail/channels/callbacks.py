@@ -1,4 +1,4 @@
-"""What the channels that take HTTP callbacks share."""
+"""Helps channels to read and authenticate HTTP callbacks."""
 
 import hmac
 import logging
@@ -9,25 +9,29 @@ from handrail.channels.interface import Host
 
 log = logging.getLogger(__name__)
 
-_MAX_BYTES = 256 << 10
+_MAX_BODY_BYTES = 256 << 10
 
 
-async def body_of(request: web.Request) -> bytes:
-    """Small, because it is parsed before anyone is authenticated."""
-    return await request.clone(client_max_size=_MAX_BYTES).read()
+async def read_body(request: web.Request) -> bytes:
+    """Reads the body, with a low size limit because it is parsed before it is authenticated."""
+    return await request.clone(client_max_size=_MAX_BODY_BYTES).read()
 
 
-def raw(text: str) -> bytes:
-    """Headers and queries may hold any bytes."""
+def to_bytes(text: str) -> bytes:
+    """Encodes a header or a query value, which may contain bytes that were not valid UTF-8."""
     return text.encode(errors="surrogatepass")
 
 
-def matches(given: object, expected: str) -> bool:
-    return isinstance(given, str) and hmac.compare_digest(raw(given), raw(expected))
+def secret_matches(given: object, expected: str) -> bool:
+    """Compares a received value with a secret or a signature, in constant time."""
+    return isinstance(given, str) and hmac.compare_digest(to_bytes(given), to_bytes(expected))
 
 
-def turn_away(host: Host, why: str) -> web.Response:
-    """The log says why. The caller learns nothing, so that it cannot probe the cipher."""
+def refuse_callback(host: Host, reason: str) -> web.Response:
+    """Logs why a callback is refused, and returns a 401.
+
+    The response gives no reason, so that an attacker cannot use it to probe the encryption.
+    """
     extra = {"event": "callback_refused", "channel": host.name}
-    log.warning("channel %s refused a callback: %s", host.name, why, extra=extra)
+    log.warning("channel %s refused a callback: %s", host.name, reason, extra=extra)
     return web.Response(status=401, text="this callback could not be verified")

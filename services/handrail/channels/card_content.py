@@ -1,4 +1,4 @@
-"""What a card shows, fitted to the room that a platform has. All of it is plain text."""
+"""Renders a card as plain text that fits a platform's size limits."""
 
 import re
 from bisect import bisect_right
@@ -14,7 +14,7 @@ from handrail.channels.interface import Card, Closing
 from handrail.config.channels import ChannelSettings
 from handrail.util.json import JsonObject, encode
 
-_SHORTEST_LINE = 24
+_MIN_LINE_SIZE = 24
 
 
 def utf8_size(text: str) -> int:
@@ -22,6 +22,8 @@ def utf8_size(text: str) -> int:
 
 
 class SizeLimits(Struct, frozen=True):
+    """Holds the maximum size of each part of a card, as measured by `size`."""
+
     title: int
     subtitle: int
     arguments: int
@@ -31,9 +33,11 @@ class SizeLimits(Struct, frozen=True):
 
 
 class CardContent(Struct, frozen=True):
-    title: str  # The tool.
+    """Holds the text of each part of a card. It is stored, and sent in webhooks, as `face`."""
+
+    title: str  # The tool's name, or the step's if there is no tool.
     subtitle: str
-    # The two stay apart on a card, so that a model's advice cannot pose as arguments.
+    # A card shows `arguments` and `text` apart, so that a model's text cannot pose as arguments.
     arguments: str
     text: str
     facts: list[tuple[str, str]]  # The deadline, approvals so far, and whether anything was cut.
@@ -49,13 +53,18 @@ class CardContent(Struct, frozen=True):
         return "\n".join(f"{label}: {value}" for label, value in self.facts)
 
 
-def render(card: Card, settings: ChannelSettings, room: SizeLimits) -> CardContent:
-    request, phrases, size = card.request, PHRASES[settings.language], room.size
+def render(card: Card, settings: ChannelSettings, limits: SizeLimits) -> CardContent:
+    """Returns the card's content, truncated to fit, with a note if anything was truncated."""
+    request = card.request
+    phrases = PHRASES[settings.language]
+    size = limits.size
     title = visible(request.tool or request.step)
     heading = phrases.reminder if card.reminder else phrases.headings[request.kind]
     lines = _argument_lines(request.arguments or {})
     text = "\n".join(map(visible, (request.text or "").strip().splitlines()))
-    shown = (clip(title, room.title, size), _share(lines, room), _fit_text(text, room))
+    fitted_title = clip(title, limits.title, size)
+    fitted_arguments = _fit_arguments(lines, limits)
+    fitted_text = _fit_text(text, limits)
 
     facts = []
     if request.expires_at:
@@ -63,40 +72,45 @@ def render(card: Card, settings: ChannelSettings, room: SizeLimits) -> CardConte
         facts.append((phrases.deadline_label, f"{request.expires_at.astimezone(zone):%F %R %Z}"))
     if request.required > 1:
         facts.append((phrases.progress_label, f"{len(request.approved_by)}/{request.required}"))
-    if shown != (title, "\n".join(lines), text):
-        facts.append((phrases.note_label, phrases.cut))
-    denial = {"retry": phrases.denial} if request.kind == "unknown_outcome" else {}
+    if (fitted_title, fitted_arguments, fitted_text) != (title, "\n".join(lines), text):
+        facts.append((phrases.note_label, phrases.truncated))
+    retry_label = (
+        {"retry": phrases.not_happened_button} if request.kind == "unknown_outcome" else {}
+    )
     buttons: dict[str, str] = {
-        decision: clip(visible(card.buttons.get(decision) or label), room.button, size)
-        for decision, label in {**phrases.buttons, **denial}.items()
+        decision: clip(visible(card.buttons.get(decision) or label), limits.button, size)
+        for decision, label in {**phrases.buttons, **retry_label}.items()
         if decision in request.decisions
     }
-    subtitle = clip(visible(f"{heading} · {card.task_id} · {card.agent}"), room.subtitle, size)
+    subtitle = clip(visible(f"{heading} · {card.task_id} · {card.agent}"), limits.subtitle, size)
     return CardContent(
-        title=shown[0],
+        title=fitted_title,
         subtitle=subtitle,
-        arguments=shown[1],
-        text=shown[2],
+        arguments=fitted_arguments,
+        text=fitted_text,
         facts=facts,
         buttons=buttons,
         link=card.link,
     )
 
 
-def status_of(closing: Closing, settings: ChannelSettings) -> str:
+def closing_status(closing: Closing, settings: ChannelSettings) -> str:
+    """Returns the line that says how a request ended, such as "Approved by Alice"."""
     phrases = PHRASES[settings.language]
-    how, who = phrases.closings[closing.how], clip(visible(", ".join(closing.by)), 100)
+    how = phrases.closings[closing.how]
+    who = clip(visible(", ".join(closing.by)), 100)
     return phrases.closed_by.format(how=how, who=who) if who else how
 
 
 def visible(text: str) -> str:
-    """Spells out the characters that would hide or reorder their neighbours."""
+    """Escapes the characters that are invisible, or that would hide or reorder other text."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or category(c) == "Zs" else ascii(c)[1:-1] for c in text)
 
 
 def clip(text: str, limit: int, size: Callable[[str], int] = len) -> str:
+    """Truncates the text with an ellipsis, so that its size is at most `limit`."""
     if size(text) <= limit:
         return text
     fitting = bisect_right(range(1, limit), limit, key=lambda n: size(text[:n] + "…"))
@@ -104,30 +118,35 @@ def clip(text: str, limit: int, size: Callable[[str], int] = len) -> str:
 
 
 def _argument_lines(arguments: JsonObject) -> list[str]:
-    """Values are JSON, so that none can pass for a further argument."""
-    return [
-        visible(f"{k if re.fullmatch(r'[^ :]+', k) else encode(k).decode()}: {encode(v).decode()}")
-        for k, v in arguments.items()
-    ]
+    """Returns a line for each argument. Values are JSON, so none can pose as another argument."""
+    lines = []
+    for name, value in arguments.items():
+        label = name if re.fullmatch(r"[^ :]+", name) else encode(name).decode()
+        lines.append(visible(f"{label}: {encode(value).decode()}"))
+    return lines
 
 
-def _fit_text(text: str, room: SizeLimits) -> str:
-    """Cut the middle. The start says who changed what, and the end what was done before."""
-    if room.size(text) <= room.text:
+def _fit_text(text: str, limits: SizeLimits) -> str:
+    """Truncates the middle of a long text.
+
+    The start is kept because it says who changed what, and the end because it warns of earlier
+    calls.
+    """
+    if limits.size(text) <= limits.text:
         return text
-    end = text[-(room.text // 4) :]
-    while room.size(end) > room.text // 4:
+    end = text[-(limits.text // 4) :]
+    while limits.size(end) > limits.text // 4:
         end = end[1:]
     end = end[end.index("\n") :] if "\n" in end else ""  # Half a line could pose as a whole one.
-    return clip(text, room.text - room.size(end), room.size) + end
+    return clip(text, limits.text - limits.size(end), limits.size) + end
 
 
-def _share(lines: list[str], room: SizeLimits) -> str:
-    """Cuts the longest lines first, so that a long note cannot push the amount off the card."""
+def _fit_arguments(lines: list[str], limits: SizeLimits) -> str:
+    """Truncates the longest lines first, so that a long note cannot push an amount off the card."""
 
     def cut_to(width: int) -> str:
-        return "\n".join(clip(line, width, room.size) for line in lines[: room.arguments])
+        return "\n".join(clip(line, width, limits.size) for line in lines[: limits.arguments])
 
-    widths = range(_SHORTEST_LINE + 1, room.arguments + 1)
-    spare = bisect_right(widths, room.arguments, key=lambda width: room.size(cut_to(width)))
-    return clip(cut_to(_SHORTEST_LINE + spare), room.arguments, room.size)
+    widths = range(_MIN_LINE_SIZE + 1, limits.arguments + 1)
+    spare = bisect_right(widths, limits.arguments, key=lambda width: limits.size(cut_to(width)))
+    return clip(cut_to(_MIN_LINE_SIZE + spare), limits.arguments, limits.size)

@@ -1,4 +1,4 @@
-"""What the built-in channels share: a copy of the card for each chat, and one answer to a click."""
+"""Defines `Chat`, the base class of the built-in channels."""
 
 import asyncio
 import logging
@@ -7,11 +7,18 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, ClassVar, TypeVar, cast
 
-from msgspec import Struct, convert, to_builtins
+from msgspec import Struct, convert, field, to_builtins
 
 from handrail.api.messages import Refusal
 from handrail.api.responses import Verdict
-from handrail.channels.card_content import CardContent, SizeLimits, clip, render, status_of, visible
+from handrail.channels.card_content import (
+    CardContent,
+    SizeLimits,
+    clip,
+    closing_status,
+    render,
+    visible,
+)
 from handrail.channels.i18n import PHRASES
 from handrail.channels.interface import (
     Card,
@@ -36,227 +43,280 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 WEEK: Millis = 7 * 86_400_000
-_WITHOUT_DEADLINE: Millis = 13 * WEEK
-_CALLS_AT_ONCE = 8
-_ENDED = ("expired", "no_open_request", "finished", "unknown_task")
+_LIFETIME_WITHOUT_DEADLINE: Millis = 13 * WEEK
+_MAX_CONCURRENT_SENDS = 8
+_REASONS_REQUEST_ENDED = ("expired", "no_open_request", "finished", "unknown_task")
 
 
-class Address(Struct, frozen=True):
+class ChatAddress(Struct, frozen=True):
+    """Identifies a chat: a person's account, or a group."""
+
     id: str
     group: bool = False
 
 
-class Copy(Struct, frozen=True):
-    """A card in one chat."""
+class PostedCard(Struct, frozen=True):
+    """Identifies the copy of a card that was posted in one chat."""
 
-    to: Address
-    ref: Json  # What the platform needs to find it again.
+    to: ChatAddress
+    ref: Json  # What `Chat.post` returned, such as the platform's message id.
 
 
-class Ticket(Struct, frozen=True):
-    """What a card's id stands for. Platforms have no room for a task's own."""
+class StoredCard(Struct, frozen=True):
+    """Maps a card's id to its request, because a button has no room for a task's id.
+
+    It is stored under the key `ticket:<card id>`.
+    """
 
     tenant: str
     task_id: str
     request_id: str
-    required: int
-    face: CardContent
+    required: int  # How many people must approve.
+    content: CardContent = field(name="face")
 
 
-class Press(Struct, frozen=True):
-    """A click as the platform reports it."""
+class ButtonPress(Struct, frozen=True):
+    """Holds a click as the platform reports it, before the card's request is looked up."""
 
     card_id: str
     account: str
     decision: str
     event_id: str
-    context: Json = None  # What the platform needs to answer it.
-    tenant: str | None = None  # Set if the sender speaks for one tenant only.
+    context: Json = None  # Whatever the subclass needs to reply to the click.
+    tenant: str | None = None  # If set, the click is valid only on this tenant's cards.
 
 
-class Outcome(Struct, frozen=True):
+class ClickOutcome(Struct, frozen=True):
+    """Holds the verdict on a click, and what to show to the person who clicked."""
+
     verdict: Verdict
-    text: str  # For the clicker.
-    face: CardContent | None = None
-    spent: bool = False  # The buttons are of no more use to the clicker,
-    ended: bool = False  # or to anyone.
+    text: str  # The message for the person who clicked.
+    content: CardContent | None = None
+    clicker_is_done: bool = False  # Whether the clicker has nothing left to decide on this card.
+    request_ended: bool = False  # Whether the request is closed for everyone.
 
 
 class Chat(Channel[S]):
-    room: ClassVar[SizeLimits]
-    patience: ClassVar[float] = 1.5  # Seconds for a verdict; DingTalk allows two in all.
+    """Renders cards, posts one copy in each chat, and answers clicks in time.
+
+    A subclass sets `size_limits`, and implements `post` and `show_closing`. It may override
+    `show_progress`, `notify_clicker`, `record_click` and `group_of`. It authenticates each click,
+    and passes it to `handle_click`.
+    """
+
+    size_limits: ClassVar[SizeLimits]
+    """How much text each part of a card can hold on this platform."""
+    verdict_timeout_seconds: ClassVar[float] = 1.5
+    """How long `handle_click` waits for a verdict. DingTalk needs a response within 2 seconds."""
 
     def __init__(self, settings: S, host: Host) -> None:
         super().__init__(settings, host)
         self.phrases = PHRASES[settings.language]
-        self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._send_slots = asyncio.Semaphore(_MAX_CONCURRENT_SENDS)
         self._background_tasks: set[asyncio.Task[Any]] = set()
 
     @abstractmethod
-    async def post(self, to: Address, card: Card, face: CardContent) -> Json:
-        """Show the card in one chat, and return the copy's `ref`."""
+    async def post(self, to: ChatAddress, card: Card, content: CardContent) -> Json:
+        """Posts the card in one chat, and returns what is needed to find that copy again."""
 
     @abstractmethod
-    async def amend(self, copy: Copy, card: Card, face: CardContent, closing: Closing) -> None:
-        """Show in one chat how the request ended."""
+    async def show_closing(
+        self, copy: PostedCard, card: Card, content: CardContent, closing: Closing
+    ) -> None:
+        """Shows in one chat how the request ended."""
 
-    async def recount(self, copy: Copy, card: Card, face: CardContent) -> None:
-        """Show in one chat how many have approved, and leave the buttons as they are."""
+    async def show_progress(self, copy: PostedCard, card: Card, content: CardContent) -> None:
+        """Shows in one chat how many have approved, and leaves the buttons as they are."""
 
-    async def tell(self, press: Press, text: str) -> None:
-        """Write to a clicker, outside the answer to the click."""
+    async def notify_clicker(self, press: ButtonPress, text: str) -> None:
+        """Sends text to the person who clicked, separately from the response to the click."""
 
-    async def note(self, press: Press) -> None:
-        """Runs before a click is judged, and so before the update that it may cause."""
+    async def record_click(self, press: ButtonPress) -> None:
+        """Stores what a subclass needs of a click, before the click can cause a card update."""
 
     def group_of(self, tenant: str) -> str | None:
-        return (
-            self.settings.groups.get(tenant) if isinstance(self.settings, GroupedSettings) else None
-        )
+        """Returns the tenant's group chat, or None if each approver gets a direct message."""
+        if isinstance(self.settings, GroupedSettings):
+            return self.settings.groups.get(tenant)
+        return None
 
-    def status(self, closing: Closing) -> str:
-        return status_of(closing, self.settings)
+    def closing_status(self, closing: Closing) -> str:
+        """Returns the line that says how a request ended, such as "Approved by Alice"."""
+        return closing_status(closing, self.settings)
 
     async def send(self, card: Card) -> Receipt:
         if not (addresses := self._addresses(card)):
             raise Undeliverable(f"no approver has an account in the channel {self.host.name}")
-        face, request = render(card, self.settings, self.room), card.request
-        ticket = Ticket(card.tenant, card.task_id, request.request_id, request.required, face)
-        await self.host.store.set(f"ticket:{card.id}", to_builtins(ticket), self._lifetime(card))
+        content = render(card, self.settings, self.size_limits)
+        request = card.request
+        stored_card = StoredCard(
+            card.tenant, card.task_id, request.request_id, request.required, content
+        )
+        await self.host.store.set(
+            f"ticket:{card.id}", to_builtins(stored_card), self._lifetime(card)
+        )
 
-        async def deliver(to: Address) -> Json:
-            return to_builtins(Copy(to, await self.post(to, card, face)))
+        async def deliver(to: ChatAddress) -> Json:
+            return to_builtins(PostedCard(to, await self.post(to, card, content)))
 
-        copies, faults = await self._once_each("copy", card, addresses, deliver)
+        copies, errors = await self._once_per_address("copy", card, addresses, deliver)
         if not copies:
-            raise _all_of(faults.values())
-        recipients = ((name, Address(account)) for name, account in card.recipients.items())
+            raise _combined_error(errors.values())
+        recipients = ((name, ChatAddress(account)) for name, account in card.recipients.items())
         return Receipt(
-            handle=copies, unreached={name: faults[to] for name, to in recipients if to in faults}
+            handle=copies, unreached={name: errors[to] for name, to in recipients if to in errors}
         )
 
     async def update(self, card: Card, handle: Json, closing: Closing) -> None:
-        face = render(card, self.settings, self.room)
-        await self.host.store.set(f"closed:{card.id}", self.status(closing), WEEK)
+        content = render(card, self.settings, self.size_limits)
+        await self.host.store.set(f"closed:{card.id}", self.closing_status(closing), WEEK)
         await self._change_each(
-            "amended", card, handle, lambda copy: self.amend(copy, card, face, closing)
+            "amended", card, handle, lambda copy: self.show_closing(copy, card, content, closing)
         )
 
     async def progress(self, card: Card, handle: Json) -> None:
-        face, step = render(card, self.settings, self.room), f"votes{len(card.request.approved_by)}"
-        await self._change_each(step, card, handle, lambda copy: self.recount(copy, card, face))
+        content = render(card, self.settings, self.size_limits)
+        operation = f"votes{len(card.request.approved_by)}"
+        await self._change_each(
+            operation, card, handle, lambda copy: self.show_progress(copy, card, content)
+        )
 
     async def _change_each(
-        self, step: str, card: Card, handle: Json, change: Callable[[Copy], Awaitable[None]]
+        self,
+        operation: str,
+        card: Card,
+        handle: Json,
+        change: Callable[[PostedCard], Awaitable[None]],
     ) -> None:
+        """Applies a change once to every copy of the card."""
         store = self.host.store
-        if handle is None:  # The sending never finished, but some may have the card.
-            handle = [await store.get(_key("copy", card, to)) for to in self._addresses(card)]
-        copies = {copy.to: copy for copy in convert(list(filter(None, handle)), list[Copy])}
+        if handle is None:  # `send` never finished, but it may have reached some chats.
+            handle = [
+                await store.get(_result_key("copy", card, to)) for to in self._addresses(card)
+            ]
+        copies = {copy.to: copy for copy in convert(list(filter(None, handle)), list[PostedCard])}
 
-        async def amend(to: Address) -> bool:
+        async def change_copy(to: ChatAddress) -> bool:
             await change(copies[to])
             return True
 
-        _, faults = await self._once_each(step, card, list(copies), amend)
-        if faults:
-            raise _all_of(faults.values())
+        _, errors = await self._once_per_address(operation, card, list(copies), change_copy)
+        if errors:
+            raise _combined_error(errors.values())
 
-    async def answer(self, press: Press) -> Outcome:
-        """Returns in time whatever the host does. A verdict that comes later is told to them."""
+    async def handle_click(self, press: ButtonPress) -> ClickOutcome:
+        """Submits a click, and returns its outcome within `verdict_timeout_seconds` seconds.
+
+        If the verdict takes longer, the outcome is "pending", and `notify_clicker` sends the
+        verdict later.
+        """
         judging = self.spawn(self._judge(press))
-        if (await asyncio.wait([judging], timeout=self.patience))[0]:
+        if (await asyncio.wait([judging], timeout=self.verdict_timeout_seconds))[0]:
             return judging.result()
 
         async def follow_up() -> None:
-            await self._tell_once(press, (await judging).text)
+            await self._notify_once(press, (await judging).text)
 
         self.spawn(follow_up())
         return self._without_verdict("pending")
 
-    def write_back(self, press: Press, outcome: Outcome) -> None:
-        """For an outcome that the answer to the click cannot carry."""
+    def notify_in_background(self, press: ButtonPress, outcome: ClickOutcome) -> None:
+        """Sends the outcome as a separate message, if the response to a click cannot carry it."""
         if outcome.verdict.reason != "pending":
-            self.spawn(self._tell_once(press, outcome.text))
+            self.spawn(self._notify_once(press, outcome.text))
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        chore = asyncio.create_task(work)
-        self._background_tasks.add(chore)
-        chore.add_done_callback(self._background_tasks.discard)
-        return chore
+        """Starts a background task, which `close` waits for briefly and then cancels."""
+        task = asyncio.create_task(work)
+        self._background_tasks.add(task)
+        task.add_done_callback(self._background_tasks.discard)
+        return task
 
     async def close(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(5):
                 while self._background_tasks:
                     await asyncio.wait(self._background_tasks)
-        for chore in self._background_tasks:
-            chore.cancel()
+        for task in self._background_tasks:
+            task.cancel()
 
-    def _addresses(self, card: Card) -> list[Address]:
+    def _addresses(self, card: Card) -> list[ChatAddress]:
         if group := self.group_of(card.tenant):
-            return [Address(group, group=True)]
-        return [Address(account) for account in dict.fromkeys(card.recipients.values())]
+            return [ChatAddress(group, group=True)]
+        return [ChatAddress(account) for account in dict.fromkeys(card.recipients.values())]
 
     def _lifetime(self, card: Card) -> Millis:
+        """Returns how long to store what is known about the card."""
         if deadline := card.request.expires_at:
             return max(to_instant(deadline) - self.host.now(), 0) + WEEK
-        return _WITHOUT_DEADLINE
+        return _LIFETIME_WITHOUT_DEADLINE
 
-    async def _once_each(
+    async def _once_per_address(
         self,
-        step: str,
+        operation: str,
         card: Card,
-        addresses: list[Address],
-        action: Callable[[Address], Awaitable[Json]],
-    ) -> tuple[list[Json], dict[Address, str]]:
-        """Tries every address. After TryLater, those that were served are not served again."""
+        addresses: list[ChatAddress],
+        action: Callable[[ChatAddress], Awaitable[Json]],
+    ) -> tuple[list[Json], dict[ChatAddress, str]]:
+        """Runs the action for each address, skipping those for which it has already succeeded.
 
-        async def once(to: Address) -> Json:
-            async with self._calls:
-                if (result := await self.host.store.get(key := _key(step, card, to))) is None:
+        Returns the results, and the error of each undeliverable address. Any other error, such as
+        TryLater, is raised after all addresses have been tried. Results are stored under the name
+        `operation`, so that a retry on any replica sends no duplicates.
+        """
+
+        async def once(to: ChatAddress) -> Json:
+            async with self._send_slots:
+                key = _result_key(operation, card, to)
+                result = await self.host.store.get(key)
+                if result is None:
                     result = await action(to)
                     await self.host.store.set(key, result, self._lifetime(card))
                 return result
 
         results = await asyncio.gather(*map(once, addresses), return_exceptions=True)
-        done, faults = [], {}
+        done = []
+        errors = {}
         for to, result in zip(addresses, results, strict=True):
             if isinstance(result, Undeliverable):
-                faults[to] = str(result)
+                errors[to] = str(result)
             elif isinstance(result, BaseException):
                 raise result
             else:
                 done.append(result)
-        return done, faults
+        return done, errors
 
-    async def _judge(self, press: Press) -> Outcome:
-        about = {"channel": self.host.name, "account": press.account}
+    async def _judge(self, press: ButtonPress) -> ClickOutcome:
+        """Returns the click's outcome. After any error, the outcome asks to click again."""
+        log_fields = {"channel": self.host.name, "account": press.account}
         try:
-            outcome = await self._ask_host(press)
+            outcome = await self._submit_click(press)
         except TryLater:
             outcome = self._without_verdict("unconfirmed")
         except Exception:
-            log.exception("a click could not be judged", extra={"event": "click_failed", **about})
+            log.exception(
+                "a click could not be judged", extra={"event": "click_failed", **log_fields}
+            )
             outcome = self._without_verdict("unconfirmed")
         if reason := outcome.verdict.reason:
-            extra = {"event": "click_not_applied", "reason": reason, **about}
+            extra = {"event": "click_not_applied", "reason": reason, **log_fields}
             log.info("a click by %r was not applied: %s", press.account, reason, extra=extra)
         return outcome
 
-    async def _ask_host(self, press: Press) -> Outcome:
+    async def _submit_click(self, press: ButtonPress) -> ClickOutcome:
+        """Looks up the card's request, checks the button, and submits the click to the host."""
         stored = await self.host.store.get(f"ticket:{press.card_id}")
-        ticket = convert(stored, Ticket) if stored else None
-        if ticket is None or press.tenant not in (None, ticket.tenant):
+        stored_card = convert(stored, StoredCard) if stored else None
+        if stored_card is None or press.tenant not in (None, stored_card.tenant):
             return self._without_verdict("unknown_card")
-        if press.decision not in ticket.face.buttons:
+        if press.decision not in stored_card.content.buttons:
             refusal = Refusal("wrong_decision", "the card has no such button")
-            return await self._explain(press, ticket, refusal.verdict())
-        await self.note(press)
+            return await self._outcome_of(press, stored_card, refusal.verdict())
+        await self.record_click(press)
         click = Click(
-            tenant=ticket.tenant,
-            task_id=ticket.task_id,
-            request_id=ticket.request_id,
+            tenant=stored_card.tenant,
+            task_id=stored_card.task_id,
+            request_id=stored_card.request_id,
             account=press.account,
             decision=cast(Decision, press.decision),
             event_id=digest(self.host.name, press.event_id),
@@ -265,39 +325,47 @@ class Chat(Channel[S]):
             verdict = await self.host.click(click)
         except Refusal as refusal:
             verdict = refusal.verdict()
-        return await self._explain(press, ticket, verdict)
+        return await self._outcome_of(press, stored_card, verdict)
 
-    async def _explain(self, press: Press, ticket: Ticket, verdict: Verdict) -> Outcome:
-        phrases, face, reason = self.phrases, ticket.face, verdict.reason or ""
+    async def _outcome_of(
+        self, press: ButtonPress, stored_card: StoredCard, verdict: Verdict
+    ) -> ClickOutcome:
+        """Returns the message for a verdict, and says who still needs the card's buttons."""
+        phrases = self.phrases
+        content = stored_card.content
+        reason = verdict.reason or ""
         if verdict.applied:
-            text = phrases.recorded.format(decision=face.buttons[press.decision])
-            ended = press.decision != "approve" or ticket.required == 1
-            return Outcome(verdict, text, face, spent=True, ended=ended)
-        why = clip(visible(verdict.detail or reason), 200)
-        text = phrases.refusals.get(reason) or phrases.refused.format(why=why)
-        if ended := reason in _ENDED:
+            text = phrases.recorded.format(decision=content.buttons[press.decision])
+            ended = press.decision != "approve" or stored_card.required == 1
+            return ClickOutcome(verdict, text, content, clicker_is_done=True, request_ended=ended)
+        detail = clip(visible(verdict.detail or reason), 200)
+        text = phrases.refusals.get(reason) or phrases.refused.format(why=detail)
+        if ended := reason in _REASONS_REQUEST_ENDED:
             with suppress(TryLater):
                 if status := await self.host.store.get(f"closed:{press.card_id}"):
                     text = phrases.refused.format(why=status)
-        return Outcome(verdict, text, face, ended or reason == "already_approved", ended)
+        is_done = ended or reason == "already_approved"
+        return ClickOutcome(verdict, text, content, clicker_is_done=is_done, request_ended=ended)
 
-    def _without_verdict(self, reason: str) -> Outcome:
-        return Outcome(Verdict(applied=False, reason=reason), self.phrases.refusals[reason])
+    def _without_verdict(self, reason: str) -> ClickOutcome:
+        return ClickOutcome(Verdict(applied=False, reason=reason), self.phrases.refusals[reason])
 
-    async def _tell_once(self, press: Press, text: str) -> None:
-        with suppress(TryLater):  # Without the store, twice is better than never.
+    async def _notify_once(self, press: ButtonPress, text: str) -> None:
+        """Sends the text to the person who clicked, unless it was sent for this click already."""
+        with suppress(TryLater):  # If the store is down, a duplicate is better than silence.
             if not await self.host.store.add(f"told:{digest(press.event_id, text)}", 1, 600_000):
                 return
         try:
-            await self.tell(press, text)
+            await self.notify_clicker(press, text)
         except ChannelError as error:
             extra = {"event": "clicker_not_told", "channel": self.host.name}
             log.warning("%r could not be told the verdict: %s", press.account, error, extra=extra)
 
 
-def _key(step: str, card: Card, to: Address) -> str:
-    return f"{step}:{digest(card.id, to.id)}"
+def _result_key(operation: str, card: Card, to: ChatAddress) -> str:
+    return f"{operation}:{digest(card.id, to.id)}"
 
 
-def _all_of(faults: Iterable[str]) -> Undeliverable:
-    return Undeliverable(clip("; ".join(dict.fromkeys(faults)), 500))
+def _combined_error(errors: Iterable[str]) -> Undeliverable:
+    """Combines several error messages into one error."""
+    return Undeliverable(clip("; ".join(dict.fromkeys(errors)), 500))

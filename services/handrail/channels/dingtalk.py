@@ -1,44 +1,56 @@
-"""DingTalk in Stream mode. The layout is the user's template; this fills in its variables."""
+"""Implements the DingTalk channel, in Stream mode.
+
+A card's layout is a template that the user has published. This module fills in its variables.
+"""
 
 from yarl import URL
 
 from handrail.channels import sockets
-from handrail.channels.api import StaleToken, Tokens, call, json_or_none
+from handrail.channels.api import StaleToken, TokenCache, call_api, json_or_none
 from handrail.channels.card_content import CardContent, SizeLimits, clip, utf8_size
-from handrail.channels.chat import Address, Chat, Copy, Press
+from handrail.channels.chat import ButtonPress, Chat, ChatAddress, PostedCard
 from handrail.channels.interface import Card, Closing, Host, TryLater, Undeliverable
 from handrail.config import channels
 from handrail.util.hashing import digest
 from handrail.util.json import Json, JsonObject, as_text
 
-_CLICKS = "/v1.0/card/instances/callback"
-_CLICK_LASTS = 2000
-_MAX_VALUE = 1000
-_BY_KEY = {"cardUpdateOptions": {"updateCardDataByKey": True, "updatePrivateDataByKey": True}}
+_CLICK_TOPIC = "/v1.0/card/instances/callback"
+_CLICK_TIMEOUT_MS = 2000  # DingTalk waits this long for the response to a click.
+_MAX_VARIABLE_BYTES = 1000
+# With these options an update changes only the variables that it names.
+_PARTIAL_UPDATE = {
+    "cardUpdateOptions": {"updateCardDataByKey": True, "updatePrivateDataByKey": True}
+}
 
 
 class DingTalk(Chat[channels.DingTalkSettings]):
-    room = SizeLimits(200, 400, arguments=_MAX_VALUE, text=_MAX_VALUE, button=60, size=utf8_size)
+    size_limits = SizeLimits(
+        200, 400, arguments=_MAX_VARIABLE_BYTES, text=_MAX_VARIABLE_BYTES, button=60, size=utf8_size
+    )
     listens = True
 
     def __init__(self, settings: channels.DingTalkSettings, host: Host) -> None:
         super().__init__(settings, host)
         self._api = URL(settings.base_url)
-        self._tokens = Tokens(host, (settings.client_id, settings.client_secret), self._fetch_token)
+        self._tokens = TokenCache(
+            host, (settings.client_id, settings.client_secret), self._fetch_token
+        )
 
-    async def post(self, to: Address, card: Card, face: CardContent) -> Json:
+    async def post(self, to: ChatAddress, card: Card, content: CardContent) -> Json:
         track_id = f"{card.id}-{digest(to.id)[:12]}"
-        link = face.link if face.link and utf8_size(face.link) <= _MAX_VALUE else ""
+        link = (
+            content.link if content.link and utf8_size(content.link) <= _MAX_VARIABLE_BYTES else ""
+        )
         variables = {
-            "title": face.title,
-            "subtitle": face.subtitle,
-            "arguments": face.arguments,
-            "text": face.text,
-            "footer": face.footer,
+            "title": content.title,
+            "subtitle": content.subtitle,
+            "arguments": content.arguments,
+            "text": content.text,
+            "footer": content.footer,
             "status": "",
             "link": link,
             "link_label": self.phrases.open_link,
-            **self._buttons(face.buttons),
+            **self._buttons(content.buttons),
         }
         space = "imGroup" if to.group else "imRobot"
         delivery = {"robotCode": self.settings.client_id} if to.group else {"spaceType": "IM_ROBOT"}
@@ -57,35 +69,42 @@ class DingTalk(Chat[channels.DingTalkSettings]):
                 return track_id
         raise Undeliverable(f"DingTalk could not deliver the card to {to.id}")
 
-    async def amend(self, copy: Copy, card: Card, face: CardContent, closing: Closing) -> None:
-        await self._assign(copy, {"status": self.status(closing), **self._buttons({})})
+    async def show_closing(
+        self, copy: PostedCard, card: Card, content: CardContent, closing: Closing
+    ) -> None:
+        await self._set_variables(
+            copy, {"status": self.closing_status(closing), **self._buttons({})}
+        )
 
-    async def recount(self, copy: Copy, card: Card, face: CardContent) -> None:
-        await self._assign(copy, {"footer": face.footer})
+    async def show_progress(self, copy: PostedCard, card: Card, content: CardContent) -> None:
+        await self._set_variables(copy, {"footer": content.footer})
 
-    async def _assign(self, copy: Copy, variables: JsonObject) -> None:
+    async def _set_variables(self, copy: PostedCard, variables: JsonObject) -> None:
+        """Sets variables on a card. Raises TryLater while a click on it is being answered."""
         if await self.host.store.get(f"clicked:{copy.ref}"):
-            raise TryLater("DingTalk forbids an update while a click is answered", _CLICK_LASTS)
-        await self._change(copy.ref, {"cardData": {"cardParamMap": variables}})
+            raise TryLater(
+                "DingTalk forbids an update while a click is answered", _CLICK_TIMEOUT_MS
+            )
+        await self._update_card(copy.ref, {"cardData": {"cardParamMap": variables}})
 
-    async def tell(self, press: Press, text: str) -> None:
-        await self._change(press.context, {"privateData": {press.account: _notice(text)}})
+    async def notify_clicker(self, press: ButtonPress, text: str) -> None:
+        await self._update_card(press.context, {"privateData": {press.account: _notice(text)}})
 
-    async def note(self, press: Press) -> None:
-        await self.host.store.set(f"clicked:{press.context}", 1, _CLICK_LASTS)
+    async def record_click(self, press: ButtonPress) -> None:
+        await self.host.store.set(f"clicked:{press.context}", 1, _CLICK_TIMEOUT_MS)
 
     async def listen(self) -> None:
-        await sockets.stay_connected(self.host.name, self._locate, self._serve)
+        await sockets.stay_connected(self.host.name, self._get_socket_url, self._serve)
 
-    async def _locate(self) -> str:
+    async def _get_socket_url(self) -> str:
+        """Registers for click callbacks, and returns the URL for one WebSocket connection."""
         body = {
             "clientId": self.settings.client_id,
             "clientSecret": self.settings.client_secret,
-            "subscriptions": [{"type": "CALLBACK", "topic": _CLICKS}],
+            "subscriptions": [{"type": "CALLBACK", "topic": _CLICK_TOPIC}],
         }
-        match _checked(
-            *await call(self.host, "POST", self._api / "gateway/connections/open", body)
-        ):
+        url = self._api / "gateway/connections/open"
+        match _checked(*await call_api(self.host, "POST", url, body)):
             case {"endpoint": str(endpoint), "ticket": str(ticket)}:
                 return str(URL(endpoint).update_query(ticket=ticket))
         raise TryLater("DingTalk's answer held no endpoint")
@@ -103,24 +122,24 @@ class DingTalk(Chat[channels.DingTalkSettings]):
     async def _on_callback(self, socket: sockets.Socket, message_id: str, data: str) -> None:
         response: JsonObject = {}
         if press := _press_in(data, message_id):
-            outcome = await self.answer(press)
-            response = _BY_KEY | {"userPrivateData": _notice(outcome.text)}
-            if outcome.ended:
+            outcome = await self.handle_click(press)
+            response = _PARTIAL_UPDATE | {"userPrivateData": _notice(outcome.text)}
+            if outcome.request_ended:
                 response["cardData"] = {"cardParamMap": self._buttons({})}
         await socket.send(_acknowledgement(message_id, {"response": response}))
 
     def _buttons(self, labels: dict[str, str]) -> dict[str, str]:
-        """The template hides a button whose label is empty."""
+        """Returns a label for every button. The template hides those whose label is empty."""
         return dict.fromkeys(self.phrases.buttons, "") | labels
 
-    async def _change(self, track_id: str, change: JsonObject) -> None:
-        body = {"outTrackId": track_id, "userIdType": 1, **_BY_KEY, **change}
+    async def _update_card(self, track_id: str, change: JsonObject) -> None:
+        body = {"outTrackId": track_id, "userIdType": 1, **_PARTIAL_UPDATE, **change}
         await self._call("PUT", "card/instances", body)
 
     async def _call(self, method: str, path: str, body: JsonObject) -> JsonObject:
         async def attempt(token: str) -> JsonObject:
             headers = {"x-acs-dingtalk-access-token": token}
-            status, answer = await call(self.host, method, self._api / path, body, headers)
+            status, answer = await call_api(self.host, method, self._api / path, body, headers)
             if status == 401 or answer.get("code") == "InvalidAuthentication":
                 raise StaleToken("DingTalk refused the access token")
             return _checked(status, answer)
@@ -129,28 +148,35 @@ class DingTalk(Chat[channels.DingTalkSettings]):
 
     async def _fetch_token(self) -> tuple[Json, Json]:
         login = {"appKey": self.settings.client_id, "appSecret": self.settings.client_secret}
-        answer = _checked(*await call(self.host, "POST", self._api / "oauth2/accessToken", login))
+        answer = _checked(
+            *await call_api(self.host, "POST", self._api / "oauth2/accessToken", login)
+        )
         return answer.get("accessToken"), answer.get("expireIn")
 
 
 def _checked(status: int, answer: JsonObject) -> JsonObject:
+    """Returns the API's answer, or raises TryLater or Undeliverable if it reports an error."""
     if status < 300 and answer.get("success") is not False:
         return answer
     code = str(answer.get("code", f"under HTTP {status}"))
     raise (TryLater if "QpsLimit" in code else Undeliverable)(f"DingTalk error {code}")
 
 
-def _press_in(data: str, message_id: str) -> Press | None:
+def _press_in(data: str, message_id: str) -> ButtonPress | None:
+    """Returns the click in a callback's data, or None if the data is not a valid click."""
     match json_or_none(data):
         case {"outTrackId": str(track_id), "userId": str(user), "content": str(content)}:
             match json_or_none(content):
-                case {"cardPrivateData": {"params": {"decision": str(key)}}}:
-                    return Press(track_id.partition("-")[0], user, key, message_id, track_id)
+                case {"cardPrivateData": {"params": {"decision": str(decision)}}}:
+                    return ButtonPress(
+                        track_id.partition("-")[0], user, decision, message_id, track_id
+                    )
     return None
 
 
 def _notice(text: str) -> JsonObject:
-    return {"cardParamMap": {"notice": clip(text, _MAX_VALUE, utf8_size)}}
+    """Returns the card data that shows a text to one person only."""
+    return {"cardParamMap": {"notice": clip(text, _MAX_VARIABLE_BYTES, utf8_size)}}
 
 
 def _acknowledgement(message_id: str, data: Json) -> JsonObject:

@@ -1,4 +1,4 @@
-"""Everything that a card says of its own, in each language."""
+"""Holds the fixed text of cards, in each language."""
 
 from collections.abc import Mapping
 
@@ -8,19 +8,22 @@ from handrail.config.channels import Language
 
 
 class Phrases(Struct, frozen=True):
-    headings: Mapping[str, str]  # By kind of request.
-    buttons: Mapping[str, str]  # By decision.
-    closings: Mapping[str, str]  # By how a request ended.
-    refusals: Mapping[str, str]  # By a verdict's reason.
-    denial: str  # The button `retry`, where that says that a write did not happen.
+    """Holds one language's headings, labels and messages."""
+
+    headings: Mapping[str, str]  # Keyed by the kind of request.
+    buttons: Mapping[str, str]  # Keyed by decision.
+    closings: Mapping[str, str]  # Keyed by how a request ended.
+    refusals: Mapping[str, str]  # Keyed by the reason for which a click was refused.
+    # For an unknown outcome, `retry` means "the write did not happen", so it has this label.
+    not_happened_button: str
     closed_by: str
     recorded: str
     refused: str
     reminder: str
-    cut: str
+    truncated: str  # The note on a card whose content was truncated.
     open_link: str
-    test: str
-    # WeCom has room for five characters in a label.
+    test: str  # The text of the card that `handrail check --send-test` sends.
+    # WeCom allows at most five characters in each of these labels.
     deadline_label: str
     progress_label: str
     note_label: str
@@ -64,12 +67,12 @@ PHRASES: Mapping[Language, Phrases] = {
             "pending": "Received. The result will follow.",
             "unconfirmed": "Your click could not be confirmed. Please click again.",
         },
-        denial="It did not",
+        not_happened_button="It did not",
         closed_by="{how} by {who}",
         recorded="Recorded: {decision}",
         refused="Not applied: {why}",
         reminder="Reminder",
-        cut="Not everything is shown",
+        truncated="Not everything is shown",
         open_link="See all, or edit",
         test="A test, which decides nothing. If clicks arrive, the button answers: {answer}",
         deadline_label="Until",
@@ -113,12 +116,12 @@ PHRASES: Mapping[Language, Phrases] = {
             "pending": "已收到，稍后告知结果。",
             "unconfirmed": "未能确认你的操作，请再点一次。",
         },
-        denial="未发生",
+        not_happened_button="未发生",
         closed_by="{who} {how}",
         recorded="已记录：{decision}",
         refused="未生效：{why}",
         reminder="提醒",
-        cut="内容未显示完整",
+        truncated="内容未显示完整",
         open_link="查看全部或修改",
         test="这是一条测试，不会产生任何决定。若回调正常，点击按钮会提示：{answer}",
         deadline_label="截止",

@@ -1,4 +1,4 @@
-"""What a channel does, and what it may ask of the service that hosts it."""
+"""Defines what a channel must do, and what it may ask of the service that hosts it."""
 
 from abc import ABC, abstractmethod
 from pkgutil import resolve_name
@@ -22,11 +22,11 @@ S = TypeVar("S", bound=ChannelSettings)
 
 
 class ChannelError(Exception):
-    """Its message is fit for a log and for the task: it holds no secret."""
+    """Reports a channel's failure. The message is logged and journalled, so it holds no secret."""
 
 
 class TryLater(ChannelError):
-    """An outage or a rate limit. The same call is safe to make again after `delay`."""
+    """Reports an outage or a rate limit. The same operation is safe to repeat after `delay`."""
 
     def __init__(self, reason: str, delay: Millis = 5000) -> None:
         super().__init__(reason)
@@ -34,45 +34,51 @@ class TryLater(ChannelError):
 
 
 class Undeliverable(ChannelError):
-    """Trying again will not help until someone changes something."""
+    """Reports a failure that will recur until someone changes the set-up."""
 
 
 class Card(Outgoing, frozen=True):
-    """A request on its way to people."""
+    """Holds a request, and what a channel needs to show it to the approvers."""
 
     tenant: str
     task_id: str
     agent: str
     request: RequestView
     recipients: dict[str, str]
-    """Each operator's account in this channel."""
+    """The account in this channel of each operator who is to get the card, by operator."""
     buttons: dict[str, str] = Field(default_factory=dict)
-    """Labels by decision, in place of the usual ones."""
+    """Custom button labels, by decision. They replace the default labels."""
     link: str | None = None
-    """The request's page, which authenticates its visitor."""
+    """The URL of the request's page in the console. A visitor must sign in there."""
     reminder: bool = False
 
     @property
     def id(self) -> str:
+        """Returns an id that is the same on every attempt to send. A reminder has its own id."""
         return digest(self.tenant, self.task_id, self.request.request_id, self.reminder)
 
 
 class Receipt(Outgoing, frozen=True):
+    """Holds the result of sending a card."""
+
     handle: Json = None
-    """Whatever `update` will need."""
+    """Any JSON that the channel needs to find the card again. It is passed to `update`."""
     unreached: dict[str, str] = Field(default_factory=dict)
     """The operators who did not get the card, and why."""
 
 
 class Closing(Outgoing, frozen=True):
-    """How a request ended."""
+    """Says how a request ended, and who decided it."""
 
     how: Literal[Decision, "not_happened", "expired", "withdrawn"]
     by: list[str] = Field(default_factory=list)
 
 
 class Click(Outgoing, frozen=True):
-    """The platform vouches for the account. Whether it may decide is for the host to judge."""
+    """Reports a click on a card's button.
+
+    The platform has authenticated the account. The host checks whether that person may decide.
+    """
 
     tenant: str
     task_id: str
@@ -80,27 +86,27 @@ class Click(Outgoing, frozen=True):
     account: str
     decision: Decision
     event_id: str
-    """The same on every delivery of one click."""
+    """An id that stays the same when the platform reports one click several times."""
 
 
 class SharedStore(Protocol):
-    """One channel's keys, seen by all replicas. Raises TryLater when it is unavailable."""
+    """Stores one channel's keys for all replicas. Each method raises TryLater in an outage."""
 
     async def get(self, key: str) -> Json:
-        """None if the key is absent."""
+        """Returns the key's value, or None if the key is absent."""
 
     async def set(self, key: str, value: Json, lifetime: Millis) -> None: ...
 
     async def add(self, key: str, value: Json, lifetime: Millis) -> bool:
-        """Set the key if it is absent, and say whether it was."""
+        """Sets the key only if it is absent. Returns True if it set the key."""
 
 
 class Host(Protocol):
-    """The service, as one channel sees it."""
+    """Gives a channel access to the service that runs it."""
 
     @property
     def name(self) -> str:
-        """The channel's name in the configuration."""
+        """Returns the channel's name in the configuration."""
 
     @property
     def http_client(self) -> "HttpClient": ...
@@ -111,54 +117,64 @@ class Host(Protocol):
     def now(self) -> Instant: ...
 
     async def click(self, click: Click) -> Verdict:
-        """Raises TryLater if it is not known whether the click was recorded."""
+        """Submits the click as an intervention, and returns the verdict.
+
+        Raises TryLater if it is not known whether the click was recorded.
+        """
 
 
 class Channel(ABC, Generic[S]):
-    """Every intervention replica has one instance of each channel."""
+    """Adapts one chat service. Every intervention replica has its own instance of each channel."""
 
     listens = False
-    """One replica at a time, the leader, must run `listen`."""
+    """If True, one replica at a time (the leader) runs `listen`."""
     only_leader_sends = False
-    """On other replicas, `send` and `update` raise TryLater."""
+    """If True, `send` and `update` work only on the leader, and raise TryLater elsewhere."""
 
     def __init__(self, settings: S, host: Host) -> None:
-        self.settings, self.host = settings, host
+        self.settings = settings
+        self.host = host
 
     @abstractmethod
     async def send(self, card: Card) -> Receipt:
-        """Called at least once per card. Raises TryLater, or Undeliverable if nobody got it."""
+        """Sends the card to its recipients. It may be called more than once for a card.
+
+        Raises TryLater, or Undeliverable if nobody can get the card.
+        """
 
     @abstractmethod
     async def update(self, card: Card, handle: Json, closing: Closing) -> None:
-        """Called at least once, and raises as `send` does. Without a receipt, `handle` is None."""
+        """Shows how the card's request ended. It may be repeated, and raises as `send` does.
+
+        `handle` comes from the card's receipt, and is None if `send` never returned one.
+        """
 
     async def progress(self, card: Card, handle: Json) -> None:
-        """Someone has approved, and more must. Called and raises as `update` does."""
+        """Shows that someone has approved and more must. It is called and raises like `update`."""
         return
 
     async def callback(self, request: "web.Request") -> "web.Response":
-        """Answers any request to /v1/channels/<name>, and must authenticate it."""
+        """Answers an HTTP request to /v1/channels/<name>, which it must authenticate itself."""
         from aiohttp import web
 
         return web.Response(status=404, text="this channel takes no callbacks")
 
     async def listen(self) -> None:
-        """Holds a connection, and reconnects, until it is cancelled."""
+        """Keeps a connection to the platform open, reconnecting as needed, until cancelled."""
         return
 
     async def close(self) -> None:
-        """Finishes with the clicks that are in hand."""
+        """Finishes handling the clicks that are in progress."""
         return
 
 
 def open_channel(settings: ChannelSettings, host: Host) -> Channel[Any]:
-    """Does no I/O. Raises as `adapter_of` does."""
+    """Creates the channel, without any I/O. Raises ValueError if its class cannot be loaded."""
     return adapter_of(settings)(settings, host)
 
 
 def adapter_of(settings: ChannelSettings) -> type[Channel[Any]]:
-    """Raises ValueError if a user's own channel cannot be loaded."""
+    """Imports and returns the channel's class. Raises ValueError if it is missing or unsuitable."""
     try:
         adapter = resolve_name(settings.adapter)
     except (ImportError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""A WebSocket that is always brought back, however it ended."""
+"""Keeps a WebSocket to a chat platform open, reconnecting whenever it closes."""
 
 import asyncio
 import logging
@@ -15,13 +15,14 @@ from handrail.util.json import JsonObject, encode
 
 log = logging.getLogger(__name__)
 
-# In seconds.
-HEARTBEAT = 30.0
-FIRST_PAUSE = 0.25
-LONGEST_PAUSE = 60.0
+HEARTBEAT_SECONDS = 30.0
+MIN_BACKOFF_SECONDS = 0.25
+MAX_BACKOFF_SECONDS = 60.0
 
 
 class Socket:
+    """Sends and receives JSON objects over a WebSocket, and skips any other frames."""
+
     def __init__(self, connection: aiohttp.ClientWebSocketResponse[bool]) -> None:
         self._connection = connection
 
@@ -32,35 +33,38 @@ class Socket:
                 yield frame
 
     async def send(self, frame: JsonObject) -> None:
-        """A frame is lost with its connection, which the reader of that connection notices."""
+        """Sends a frame, and ignores a broken connection, which the reading side will notice."""
         with suppress(ConnectionError, aiohttp.ClientError):
             await self._connection.send_str(encode(frame).decode())
 
 
 async def stay_connected(
     name: str,
-    locate: Callable[[], Awaitable[str]],
+    get_url: Callable[[], Awaitable[str]],
     serve: Callable[[Socket], Awaitable[None]],
     *,
     pings: bool = True,
 ) -> NoReturn:
-    """`locate` gives the URL for one connection, and `serve` returns when it is over."""
-    pause = FIRST_PAUSE
+    """Connects and serves for ever, with exponential backoff between connections.
+
+    `get_url` returns the URL for one connection. `serve` handles that connection until it ends.
+    """
+    backoff = MIN_BACKOFF_SECONDS
     while True:
         started = monotonic()
         try:
-            await _connect(await locate(), serve, HEARTBEAT if pings else None)
-            fault: ChannelError = TryLater("the connection was closed")
+            await _connect(await get_url(), serve, HEARTBEAT_SECONDS if pings else None)
+            failure: ChannelError = TryLater("the connection was closed")
         except ChannelError as error:
-            fault = error
-        if isinstance(fault, Undeliverable):
-            pause = LONGEST_PAUSE
-        elif monotonic() - started > LONGEST_PAUSE:
-            pause = FIRST_PAUSE
+            failure = error
+        if isinstance(failure, Undeliverable):
+            backoff = MAX_BACKOFF_SECONDS
+        elif monotonic() - started > MAX_BACKOFF_SECONDS:
+            backoff = MIN_BACKOFF_SECONDS
         extra = {"event": "channel_disconnected", "channel": name}
-        log.warning("channel %s: %s; connecting again in %g s", name, fault, pause, extra=extra)
-        await asyncio.sleep(pause)
-        pause = min(pause * 2, LONGEST_PAUSE)
+        log.warning("channel %s: %s; connecting again in %g s", name, failure, backoff, extra=extra)
+        await asyncio.sleep(backoff)
+        backoff = min(backoff * 2, MAX_BACKOFF_SECONDS)
 
 
 async def _connect(
@@ -75,5 +79,5 @@ async def _connect(
         ):
             await serve(Socket(connection))
     except (aiohttp.ClientError, OSError) as error:
-        # Not its message, which holds the URL and so the ticket.
+        # The error's message is left out, because it contains the URL, which has a credential.
         raise TryLater(f"the connection failed ({type(error).__name__})") from None

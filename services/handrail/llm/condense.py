@@ -1,4 +1,8 @@
-"""Chooses what to give up when a prompt is too long. A turn goes whole, calls and results."""
+"""Chooses what to leave out of a prompt that is too long.
+
+The choice is a *layout*, which is stored as a `Condensed` event. A turn is always shortened or
+dropped as a whole, so that no call is parted from its result.
+"""
 
 from collections.abc import Iterator
 
@@ -10,45 +14,63 @@ from handrail.core.model.state import TaskState
 from handrail.llm import transcript
 from handrail.util.json import encode
 
-# Well under what fits, because each condensing costs the server its cached prefix.
-FILL = 0.6
-RECENT = 2
+# A prompt is condensed to this fraction of what fits. Leaving room makes condensing rare, which
+# matters because each time the server loses its cache of the prompt's prefix.
+TARGET_FILL = 0.6
+RECENT_TURNS = 2  # This many of the latest turns are condensed only as a last resort.
 
 
 def condense(
-    flow: Flow, task: TaskState, agent: Agent, size: int, share: float
+    flow: Flow, task: TaskState, agent: Agent, size: int, fraction_that_fits: float
 ) -> Condensed | None:
-    """A smaller layout, if there is one, for a prompt of `size` bytes of which `share` fits."""
+    """Returns a layout that makes the prompt smaller, or None if nothing more can be left out.
+
+    `size` is the prompt's size in bytes, and `fraction_that_fits` how much of it the model takes.
+    """
     chosen = None
-    excess = size * (1 - share * FILL)
-    must_save = size * (1 - share)
-    for layout, saved, last_resort in _ever_smaller(flow, task, agent):
-        if chosen and (excess <= 0 or (last_resort and must_save <= 0)):
+    over_target = size * (1 - fraction_that_fits * TARGET_FILL)
+    over_limit = size * (1 - fraction_that_fits)
+    for layout, saved, last_resort in _smaller_layouts(flow, task, agent):
+        if chosen and (over_target <= 0 or (last_resort and over_limit <= 0)):
             break
-        chosen, excess, must_save = layout, excess - saved, must_save - saved
+        chosen = layout
+        over_target -= saved
+        over_limit -= saved
     return chosen and replace(chosen, turn=task.next_turn)
 
 
 def dropped_text(flow: Flow, task: TaskState, agent: Agent, layout: Condensed) -> str:
-    """What a new layout no longer shows."""
+    """Returns the one-line calls of the turns that the new layout drops, for summarising."""
     numbers = range(task.loop.layout.dropped, layout.dropped)
-    return "".join(transcript.brief(transcript.round_of(flow, task, agent, n), n) for n in numbers)
+    return "".join(
+        transcript.format_brief(transcript.past_turn_of(flow, task, agent, n), n) for n in numbers
+    )
 
 
-def _ever_smaller(
+def _smaller_layouts(
     flow: Flow, task: TaskState, agent: Agent
 ) -> Iterator[tuple[Condensed, int, bool]]:
-    """Layouts, each with the bytes that it saves, and whether it touches what is recent."""
+    """Yields ever smaller layouts.
+
+    Each comes with the bytes that it saves over the previous one, and with whether it is a last
+    resort, which gives up recent turns.
+    """
     layout, count = task.loop.layout, len(task.loop.turns)
-    rounds = {n: transcript.round_of(flow, task, agent, n) for n in range(layout.dropped, count)}
-    briefs = {n: len(transcript.brief(round_, n).encode()) for n, round_ in rounds.items()}
-    for last_resort, keep in ((False, RECENT), (True, 0)):
+    past_turns = {
+        n: transcript.past_turn_of(flow, task, agent, n) for n in range(layout.dropped, count)
+    }
+    brief_sizes = {
+        n: len(transcript.format_brief(past_turn, n).encode())
+        for n, past_turn in past_turns.items()
+    }
+    for last_resort, keep in ((False, RECENT_TURNS), (True, 0)):
         for n in range(layout.briefed, count - keep):
             layout = replace(layout, briefed=n + 1)
-            yield layout, len(encode(rounds[n])) - briefs[n], last_resort
+            # The encoded struct stands in for the turn's text, whose size depends on the protocol.
+            yield layout, len(encode(past_turns[n])) - brief_sizes[n], last_resort
         for exchange in (task.history or ())[layout.forgotten :]:
             layout = replace(layout, forgotten=layout.forgotten + 1)
             yield layout, len(encode(exchange)), last_resort
         for n in range(layout.dropped, layout.briefed):
             layout = replace(layout, dropped=n + 1)
-            yield layout, briefs[n], last_resort
+            yield layout, brief_sizes[n], last_resort

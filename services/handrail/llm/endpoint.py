@@ -1,8 +1,9 @@
-"""One server of a model, as far as TGI and the OpenAI-compatible ones are alike."""
+"""Defines the base class of endpoints, which send HTTP requests to one URL of a model."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
+from typing import ClassVar
 
 from msgspec import Raw, Struct
 from yarl import URL
@@ -10,6 +11,7 @@ from yarl import URL
 from handrail.config import Model
 from handrail.http_client import HttpClient, HttpResponse, NoReply, NotSent
 from handrail.llm import errors
+from handrail.llm.capabilities import Capabilities
 from handrail.llm.errors import ModelError
 from handrail.llm.replies import ReplyReader
 from handrail.llm.throttle import Throttle
@@ -19,70 +21,85 @@ from handrail.telemetry import spans
 from handrail.util.json import MAX_PAYLOAD_BYTES, Json, JsonObject, encode, parse
 
 OnText = Callable[[str], None]
+"""Receives all the text so far, each time that a streamed reply changes."""
 
-# Statuses that speak of the server or the key, whatever the route.
-UNUSABLE = (401, 403, 429, 502, 503, 504)
-_LONGEST_REPLY = 16 * MAX_PAYLOAD_BYTES  # A tokenizer's takes some fifty bytes a token.
+# On any route, these statuses mean a problem with the server or the key, not a missing route.
+SERVER_UNUSABLE_STATUSES = (401, 403, 429, 502, 503, 504)
+# A tokenizer's reply takes about fifty bytes for each token.
+_MAX_REPLY_BYTES = 16 * MAX_PAYLOAD_BYTES
 
 
-class Window(Struct, frozen=True):
-    """A server's limits, in tokens."""
+class ContextWindow(Struct, frozen=True):
+    """Holds a server's token limits: for prompt and reply together, and for the prompt alone."""
 
     total: int
     input: int
 
 
 class Endpoint(ABC):
+    """Talks to one server. Each kind of server has a subclass, which adapts the requests to it.
+
+    The methods that contact the server raise ModelError if that fails.
+    """
+
+    capabilities: ClassVar[Capabilities] = Capabilities()
+
     def __init__(self, model: Model, url: str, http_client: HttpClient) -> None:
-        self.model, self._http_client = model, http_client
+        self.model = model
+        self._http_client = http_client
         has_alternative = model.fallback or len(model.urls) > 1
-        self.throttle = Throttle(model.max_concurrency, pause=0 if has_alternative else 0.1)
-        self.load = 0  # Requests in flight or waiting for it.
-        self.down_until = 0.0
-        given = URL(url)
-        path = given.path.rstrip("/").removesuffix("/chat/completions")
-        self._root = given.with_path(path.removesuffix("/v1"), keep_query=True)
-        self.api = "v1/" if path.endswith("/v1") or not path or model.kind == "tgi" else ""
+        self.throttle = Throttle(model.max_concurrency, pause_seconds=0 if has_alternative else 0.1)
+        self.load = 0  # How many requests are in flight or waiting for the throttle.
+        self.down_until = 0.0  # Until this monotonic time, other endpoints are preferred.
+        base_url = URL(url)
+        path = base_url.path.rstrip("/").removesuffix("/chat/completions")
+        self._root = base_url.with_path(path.removesuffix("/v1"), keep_query=True)
+        # A URL with another path, such as `/api/v3`, is taken for the root of the OpenAI API.
+        self.api_prefix = "v1/" if path.endswith("/v1") or not path else ""
         self._urls: dict[str, URL] = {}
         self._timeout = millis(model.timeout)
         self._headers = {"Content-Type": "application/json"}
         if model.api_key:
             self._headers["Authorization"] = f"Bearer {model.api_key.strip()}"
-        self._window: Window | None = None
-        self._knows_window = False
-        self._looking: asyncio.Task[None] | None = None
+        self._window: ContextWindow | None = None
+        self._is_window_cached = False
+        self._window_lookup: asyncio.Task[None] | None = None
 
-    async def window(self) -> Window | None:
-        """None if the server does not say. Requests that need it together share one look."""
+    async def context_window(self) -> ContextWindow | None:
+        """Returns the context window, or None if neither the settings nor the server give it.
+
+        The server's answer is cached, and concurrent callers share one lookup.
+        """
         if size := self.model.context_tokens:
-            return Window(size, size)
-        if not self._knows_window:
-            if self._looking is None or self._looking.done():
-                self._looking = asyncio.create_task(self._learn_window())
-            await asyncio.shield(self._looking)
+            return ContextWindow(size, size)
+        if not self._is_window_cached:
+            if self._window_lookup is None or self._window_lookup.done():
+                self._window_lookup = asyncio.create_task(self._cache_window())
+            await asyncio.shield(self._window_lookup)
         return self._window
 
-    def forget(self) -> None:
-        """The server may have been started again, with other limits."""
-        self._knows_window = False
+    def clear_cached_limits(self) -> None:
+        """Drops what is known of the server, which may have restarted with other limits."""
+        self._is_window_cached = False
 
     @abstractmethod
-    async def reach(self) -> None:
-        """Raises ModelError if the server cannot be used, as the rest do. Generates nothing."""
+    async def check(self) -> None:
+        """Raises ModelError if the server cannot be used. Generates no text."""
 
     @abstractmethod
-    async def find_window(self) -> Window | None: ...
+    async def fetch_context_window(self) -> ContextWindow | None:
+        """Asks the server for its context window. Returns None if it does not say."""
 
     @abstractmethod
-    async def count(self, prompt: Prompt) -> int | None:
-        """None if the server does not count tokens."""
+    async def count_tokens(self, prompt: Prompt) -> int | None:
+        """Returns the number of tokens in the prompt, or None if the server cannot count them."""
 
     @abstractmethod
-    async def complete(
-        self, prompt: Prompt, max_tokens: int, on_text: OnText | None
-    ) -> Completion: ...
+    async def complete(self, prompt: Prompt, max_tokens: int, on_text: OnText | None) -> Completion:
+        """Generates a reply, and may stream its text to `on_text`."""
 
     def chat_body(self, prompt: Prompt) -> JsonObject:
+        """Returns the fields of a chat request that every server takes."""
         constraints = prompt.constraints
         return {
             "model": self.model.name or None,
@@ -92,68 +109,73 @@ class Endpoint(ABC):
             "temperature": self.model.temperature,
         }
 
-    async def look(
-        self, path: str, body: JsonObject | None = None, failing_on: Container[int] = ()
+    async def probe(
+        self, path: str, body: JsonObject | None = None, raise_on: Container[int] = ()
     ) -> Json:
-        """What a route answers, or None if this server lacks it."""
+        """Returns the JSON from a route that the server may lack, or None if it gives none.
+
+        Sends a POST if there is a body, and otherwise a GET. Raises ModelError for a status in
+        `raise_on`.
+        """
         reply = await self._send(path, body, None)
-        if reply.status in failing_on:
-            raise self._error(reply, path)
+        if reply.status in raise_on:
+            raise self._error_from(reply, path)
         try:
             return parse(reply.body or b"") if reply.status == 200 else None
         except ValueError:
             return None
 
     async def generate(self, path: str, body: JsonObject, on_text: OnText | None) -> Completion:
-        reader = ReplyReader(key := self.model.api_key)
+        """Posts a request to generate text, and reads the reply, whether whole or streamed."""
+        api_key = self.model.api_key
+        reader = ReplyReader(api_key)
 
-        def take(data: bytes, streamed: bool) -> None:
+        def add_payload(data: bytes, streamed: bool) -> None:
             try:
                 reader.add(parse(data), streamed)
             except (ValueError, TypeError):
-                text = errors.masked(data.decode(errors="replace"), key)
-                raise errors.of_reply(200, f"not a completion: {text[:300]!r}") from None
+                text = errors.hide_api_key(data.decode(errors="replace"), api_key)
+                raise errors.from_response(200, f"not a completion: {text[:300]!r}") from None
 
         def on_line(line: bytes) -> None:
             field, _, data = line.partition(b":")
             data = data.strip()
-            if field == b"error":  # Some versions of llama.cpp.
-                raise errors.of_event(data.decode(errors="replace"), key)
+            if field == b"error":  # Some versions of llama.cpp report an error in this field.
+                raise errors.from_event(data.decode(errors="replace"), api_key)
             if field == b"data" and data == b"[DONE]":
                 reader.saw_done = True
             elif field == b"data" and data and on_text:
-                before = reader.completion.text
-                take(data, streamed=True)
-                if reader.completion.text != before:
+                previous_text = reader.completion.text
+                add_payload(data, streamed=True)
+                if reader.completion.text != previous_text:
                     on_text(reader.completion.text)
 
         reply = await self._send(path, body, on_line if on_text else None)
         if reply.status != 200:
-            raise self._error(reply, path)
+            raise self._error_from(reply, path)
         if reply.body is None:
-            raise ModelError(f"the reply is over {_LONGEST_REPLY} bytes", "none")
+            raise ModelError(f"the reply is over {_MAX_REPLY_BYTES} bytes", "none")
         if reply.body:
-            take(reply.body, streamed=False)
-        completion = reader.finished(body.get("max_completion_tokens") or body.get("max_tokens"))
-        if (counted := reply.headers.get("x-prompt-tokens", "")).isdecimal() and len(counted) < 10:
-            completion.prompt_tokens = int(counted)
-        return completion
+            add_payload(reply.body, streamed=False)
+        reader.add_headers(reply.headers)
+        return reader.finished(body.get("max_completion_tokens") or body.get("max_tokens"))
 
-    async def _learn_window(self) -> None:
+    async def _cache_window(self) -> None:
         try:
-            self._window = await self.find_window()
+            self._window = await self.fetch_context_window()
         except ModelError as error:
-            # A key may be good for generating alone. If it is not, generating will say so.
+            # The API key may be valid only for generating, so a refusal here is no failure.
+            # If the key is wrong, the request to generate will report that.
             if error.remedy != "none":
                 raise
-        self._knows_window = True
+        self._is_window_cached = True
 
     async def _send(
         self, path: str, body: JsonObject | None, on_line: Callable[[bytes], None] | None
     ) -> HttpResponse:
         if path not in self._urls:
             self._urls[path] = (self._root / path).with_query(self._root.query)
-        # TGI refuses null for several fields.
+        # A field that is None is left out, because some servers refuse null for several fields.
         data = encode({k: v for k, v in body.items() if v is not None}) if body else None
         try:
             return await self._http_client.send(
@@ -162,17 +184,18 @@ class Endpoint(ABC):
                 self._headers | spans.headers(),
                 data,
                 self._timeout,
-                _LONGEST_REPLY,
+                _MAX_REPLY_BYTES,
                 on_line,
             )
         except (NotSent, NoReply) as error:
             raise ModelError(str(error), "retry") from None
 
-    def _error(self, reply: HttpResponse, path: str) -> ModelError:
-        where = f" (at {self._urls[path].path})" if reply.status == 404 else ""
-        text = errors.masked(reply.text, self.model.api_key)
-        return errors.of_reply(reply.status, text + where, reply.retry_after)
+    def _error_from(self, reply: HttpResponse, path: str) -> ModelError:
+        location = f" (at {self._urls[path].path})" if reply.status == 404 else ""
+        text = errors.hide_api_key(reply.text, self.model.api_key)
+        return errors.from_response(reply.status, text + location, reply.retry_after)
 
 
-def streaming(on_text: OnText | None) -> JsonObject:
+def stream_options(on_text: OnText | None) -> JsonObject:
+    """Returns the fields that make a chat request stream, if `on_text` is given."""
     return {"stream": True, "stream_options": {"include_usage": True}} if on_text else {}

@@ -1,4 +1,4 @@
-"""Sorts what model servers say when they fail by what can be done about it."""
+"""Classifies the errors of model servers by what can be done about them."""
 
 import re
 from typing import Literal, TypeAlias
@@ -8,9 +8,18 @@ from handrail.util.text import shorten
 from handrail.util.time import Millis
 
 Remedy: TypeAlias = Literal["retry", "wait", "shrink", "be_brief", "none"]
+"""What to do about an error.
 
-# By text first: an error in a stream has no status, or TGI's 422 whatever its cause.
-_BY_TEXT: list[tuple[Remedy, str]] = [
+retry: The server failed. Try again, which counts as one of the agent's retries.
+wait: The server is busy. Try again, which does not count as a retry.
+shrink: The prompt is too long. Condense it.
+be_brief: The reply was too long. Tell the model so.
+none: Trying again will not help.
+"""
+
+# The text is checked first, because an error in a stream has no status or a meaningless one.
+# Every server's texts are in one table, because any of them may be configured as `kind: openai`.
+_REMEDY_BY_TEXT: list[tuple[Remedy, str]] = [
     ("none", r"insufficient_quota"),
     (
         "shrink",
@@ -27,7 +36,7 @@ _BY_TEXT: list[tuple[Remedy, str]] = [
     ("retry", r"Request failed during generation|Incomplete generation"),
     ("none", r"Input validation error|Template error|Tool error"),
 ]
-_BY_STATUS: dict[int, Remedy] = {
+_REMEDY_BY_STATUS: dict[int, Remedy] = {
     408: "retry",
     413: "shrink",
     424: "retry",
@@ -38,18 +47,26 @@ _BY_STATUS: dict[int, Remedy] = {
 
 
 class ModelError(Exception):
+    """Says that a model request failed, and what the remedy is."""
+
     def __init__(
         self, message: str, remedy: Remedy, retry_after: Millis = 0, busy: bool = False
     ) -> None:
         super().__init__(message)
-        self.remedy, self.retry_after = remedy, retry_after
+        self.remedy = remedy
+        self.retry_after = retry_after
         self.busy = busy or remedy == "wait"  # Fewer requests at a time may help.
 
 
-def of_reply(status: int, body: str, retry_after: Millis = 0) -> ModelError:
-    by_status = _BY_STATUS.get(status, "retry" if status >= 500 or status == 200 else "none")
-    remedy = next((remedy for remedy, pattern in _BY_TEXT if re.search(pattern, body)), by_status)
-    if remedy == "wait" and status == 400:  # It quotes the request, and would be refused for ever.
+def from_response(status: int, body: str, retry_after: Millis = 0) -> ModelError:
+    """Classifies an error by the text of its body, or else by its HTTP status."""
+    default: Remedy = "retry" if status >= 500 or status == 200 else "none"
+    by_status = _REMEDY_BY_STATUS.get(status, default)
+    remedy = next(
+        (remedy for remedy, pattern in _REMEDY_BY_TEXT if re.search(pattern, body)), by_status
+    )
+    if remedy == "wait" and status == 400:
+        # A 400 that sounds busy is only quoting the request, which would be refused for ever.
         remedy = "none"
     message = shorten(f"HTTP {status} {body.strip()}", 500)
     if "does not support tools" in body or "--enable-auto-tool-choice" in body:
@@ -57,12 +74,14 @@ def of_reply(status: int, body: str, retry_after: Millis = 0) -> ModelError:
     return ModelError(message, remedy, retry_after, busy=status == 503)
 
 
-def of_event(error: Json, key: str | None = None) -> ModelError:
-    """An error under HTTP 200."""
+def from_event(error: Json, api_key: str | None = None) -> ModelError:
+    """Classifies an error that came under HTTP 200, in a stream's event or a reply's body."""
     code = error.get("code") if isinstance(error, dict) else None
-    return of_reply(code if isinstance(code, int) else 200, masked(as_text(error), key))
+    return from_response(
+        code if isinstance(code, int) else 200, hide_api_key(as_text(error), api_key)
+    )
 
 
-def masked(text: str, key: str | None) -> str:
+def hide_api_key(text: str, api_key: str | None) -> str:
     """Hides the API key, which a server may quote in its error."""
-    return text.replace(key, "***") if key else text
+    return text.replace(api_key, "***") if api_key else text

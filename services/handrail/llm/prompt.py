@@ -1,4 +1,4 @@
-"""Builds an agent's prompt. It is a function of the journal, so any prompt can be built again."""
+"""Builds an agent's prompt. It depends only on the journal, so any prompt can be rebuilt later."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -12,28 +12,30 @@ from handrail.core.fold import apply, replay
 from handrail.core.model import events as ev
 from handrail.core.model.flow import Agent, AgentStep, Flow
 from handrail.core.model.state import TaskState
-from handrail.llm import transcript
-from handrail.llm.protocols import PROTOCOLS, Protocol, ProtocolOptions
+from handrail.llm.protocols import PROTOCOLS, ProtocolOptions, ToolProtocol
 from handrail.llm.protocols.base import message
+from handrail.llm.server_kinds import parse_style
+from handrail.llm.transcript import transcript_of_example, transcript_of_task
 from handrail.llm.wire import Constraints, Prompt
 from handrail.util import jinja
 from handrail.util.json import JsonObject, as_text, encode, parse
 from handrail.util.text import shorten
 
 
-class Opening(Struct, frozen=True):
-    """The part of a prompt that an agent's tasks share."""
+class PromptPrefix(Struct, frozen=True):
+    """Holds the part of a prompt that is the same for all of an agent's tasks."""
 
-    protocol: Protocol
+    protocol: ToolProtocol
     guidance: str
     examples: list[JsonObject]
-    constraints: dict[bool, Constraints]  # By whether tools may be called.
+    constraints: dict[bool, Constraints]  # The key says whether tools may be called.
 
 
-class _Step:
-    """An agent's step, as a cache key that compares flows by identity.
+class _StepKey:
+    """Identifies an agent's step in a cache, comparing flows by identity.
 
-    A flow's hash will not do: a reload tightens the flow, and differently for each tenant.
+    A flow's hash would not do: a reload can tighten a flow without changing its hash, and
+    differently for each tenant.
     """
 
     def __init__(self, flow: Flow, name: str, agent: Agent) -> None:
@@ -44,68 +46,79 @@ class _Step:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Step) and self._key == other._key
+        return isinstance(other, _StepKey) and self._key == other._key
 
 
-def style_of(protocol: str, tgi: bool) -> str:
-    return f"{protocol}/tgi" if tgi else protocol
+def build(flow: Flow, task: TaskState, agent: Agent, style: str) -> tuple[ToolProtocol, Prompt]:
+    """Returns the prompt for the task's next turn, and the protocol that parses the reply.
 
-
-def build(flow: Flow, task: TaskState, agent: Agent, style: str) -> tuple[Protocol, Prompt]:
-    """Raises ValueError if the agent's template fails."""
-    story, layout = transcript.of_task(flow, task, agent), task.loop.layout
-    was_cut = layout.briefed > 0 or any(o.cut for r in story.rounds for o in r.outcomes)
+    Raises ValueError if the template in the agent's instructions fails.
+    """
+    transcript = transcript_of_task(flow, task, agent)
+    layout = task.loop.layout
+    has_truncated = layout.briefed > 0 or any(
+        c.truncated for turn in transcript.past_turns for c in turn.calls
+    )
     offered = builtins.offered(flow, task, agent)
-    opening = _open(_Step(flow, task.visit.step, agent), style, offered, was_cut)
-    protocol = opening.protocol
-    system = "\n".join(filter(None, [_instructions(task, agent).strip(), opening.guidance]))
-    messages = [message("system", system), *opening.examples] if system else [*opening.examples]
+    prefix = _build_prefix(_StepKey(flow, task.visit.step, agent), style, offered, has_truncated)
+    protocol = prefix.protocol
+    system = "\n".join(filter(None, [_instructions(task, agent).strip(), prefix.guidance]))
+    messages = [message("system", system), *prefix.examples] if system else [*prefix.examples]
     for exchange in (task.history or ())[layout.forgotten :]:
         messages.append(message("user", jinja.defuse(as_text(exchange.input))))
-        messages.append(message("assistant", jinja.defuse(protocol.spell_answer(exchange.output))))
-    messages += protocol.render(story)
-    constraints = opening.constraints[not task.loop.stopped]
+        messages.append(message("assistant", jinja.defuse(protocol.format_answer(exchange.output))))
+    messages += protocol.render(transcript)
+    constraints = prefix.constraints[not task.loop.stopped]
     return protocol, Prompt(encode(protocol.arrange(messages)), constraints)
 
 
 def fingerprint(prompt: Prompt) -> str:
-    return hashlib.sha256(prompt.messages + bytes(prompt.constraints.encoded_tools)).hexdigest()[
-        :16
-    ]
+    """Returns the hash of the prompt that the journal stores with the reply."""
+    data = prompt.messages + bytes(prompt.constraints.encoded_tools)
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def replay_prompts(
     flow: Flow, journal: Sequence[ev.AnyEvent], masked: Sequence[ev.AnyEvent] | None = None
 ) -> Iterator[JsonObject]:
-    """What the model saw at each turn. `exact` is whether that has the hash in the journal."""
+    """Yields the prompt of each turn in the journal, as `replay_prompt` returns it.
+
+    `masked` is the same journal with its sensitive values masked.
+    """
     masked = masked or journal
-    task, shown = replay(journal[:1]), replay(masked[:1])
-    for event, hidden in zip(journal[1:], masked[1:], strict=True):
-        if isinstance(event, ev.ModelReplied) and (seen := replay_prompt(flow, task, shown, event)):
-            yield seen
+    task, masked_task = replay(journal[:1]), replay(masked[:1])
+    for event, masked_event in zip(journal[1:], masked[1:], strict=True):
+        if isinstance(event, ev.ModelReplied) and (
+            rebuilt := replay_prompt(flow, task, masked_task, event)
+        ):
+            yield rebuilt
         task = apply(task, event)
-        shown = task if masked is journal else apply(shown, hidden)
+        masked_task = task if masked is journal else apply(masked_task, masked_event)
 
 
 def replay_prompt(
     flow: Flow, task: TaskState, masked: TaskState, reply: ev.ModelReplied
 ) -> JsonObject | None:
-    """What the model saw for a reply, from the state before it. None if a person overtook it.
+    """Rebuilds the prompt for a reply, from the task's state just before that reply.
 
-    A prompt may cut a secret short, and then no mask would know it. So it is masked first.
+    Returns None if an intervention made the reply obsolete before it was recorded. In the result,
+    `exact` says whether the rebuilt prompt has the hash that the journal recorded.
+
+    The prompt is built from the masked state. Masking it afterwards would miss a sensitive value
+    that the prompt has truncated.
     """
     if reply.turn != task.next_turn:
         return None
-    seen = _rebuilt(flow, task, reply)
+    rebuilt = _rebuild(flow, task, reply)
     if masked is task or not task.accepted.sensitive:
-        return seen
+        return rebuilt
     try:
-        return _rebuilt(flow, masked, reply) | {"exact": seen["exact"]}
-    except ValueError:  # Its template computes with a value that is now stars.
-        return seen | {"messages": []}
+        return _rebuild(flow, masked, reply) | {"exact": rebuilt["exact"]}
+    except ValueError:  # The instructions' template computes with a value that is masked.
+        return rebuilt | {"messages": []}
 
 
-def _rebuilt(flow: Flow, task: TaskState, reply: ev.ModelReplied) -> JsonObject:
+def _rebuild(flow: Flow, task: TaskState, reply: ev.ModelReplied) -> JsonObject:
     step = flow.steps[task.visit.step]
     assert isinstance(step, AgentStep)
     prompt = build(flow, task, step.agent, reply.style)[1]
@@ -120,32 +133,39 @@ def _rebuilt(flow: Flow, task: TaskState, reply: ev.ModelReplied) -> JsonObject:
 
 
 @lru_cache(1024)
-def _open(step: _Step, style: str, offered: tuple[str, ...], was_cut: bool) -> Opening:
+def _build_prefix(
+    step: _StepKey, style: str, offered: tuple[str, ...], has_truncated: bool
+) -> PromptPrefix:
+    """Builds the shared part of a prompt. `has_truncated` says that a result is not shown whole."""
     flow, agent = step.flow, step.agent
 
-    def described(name: str) -> JsonObject:
+    def describe(name: str) -> JsonObject:
         parameters = {"type": "object"} | visible_parameters(flow, agent, name)
         return {"name": name, "description": flow.tools[name].description, "parameters": parameters}
 
-    name, _, tgi = style.partition("/")
-    pages = (
-        was_cut
+    name, capabilities = parse_style(style)
+    needs_pager = (
+        has_truncated
         and builtins.READ_RESULT not in offered
         and builtins.is_pager(flow, builtins.READ_RESULT)
     )
-    pager = described(builtins.READ_RESULT) if pages else None
-    setting = ProtocolOptions([described(name) for name in offered], agent.output, bool(tgi), pager)
+    pager = describe(builtins.READ_RESULT) if needs_pager else None
+    tools = [describe(tool) for tool in offered]
+    options = ProtocolOptions(tools, agent.output, capabilities, pager)
+    # An agent without tools needs only a plain chat, which `native` gives. The exception is `json`
+    # with a typed answer, because the server can then constrain that answer.
     needs_protocol = offered or (agent.output and name == "json")
-    protocol = PROTOCOLS[name if needs_protocol else "native"](setting)
+    protocol = PROTOCOLS[name if needs_protocol else "native"](options)
     examples: list[JsonObject] = []
     for number, example in enumerate(agent.examples, 1):
-        examples += protocol.render(transcript.of_example(example), number)
-        examples.append(message("assistant", protocol.spell_answer(example.answer)))
+        examples += protocol.render(transcript_of_example(example), number)
+        examples.append(message("assistant", protocol.format_answer(example.answer)))
     constraints = {may_call: protocol.constraints(may_call) for may_call in (True, False)}
-    return Opening(protocol, protocol.guidance(), examples, constraints)
+    return PromptPrefix(protocol, protocol.guidance(), examples, constraints)
 
 
 def _instructions(task: TaskState, agent: Agent) -> str:
+    """Returns the agent's instructions, rendered for this task if they are a template."""
     if not jinja.is_template(agent.instructions):
         return agent.instructions
     accepted = task.accepted

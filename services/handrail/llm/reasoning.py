@@ -5,7 +5,7 @@ from itertools import islice
 
 OPEN, CLOSE = "<think>", "</think>"
 _HEADER = r"(?:<\|start\|>assistant)?<\|channel\|>"  # gpt-oss begins each message with this.
-# Patterns for the tags around other models' reasoning.
+# These pairs of patterns match the tags around reasoning in models that do not use `<think>`.
 _TAGS = (
     (
         r"<(?:thinking|thought|reasoning|seed:think)>",
@@ -22,16 +22,16 @@ _BLOCKS = [re.compile(rf"\s*+(?:{start}).*?(?:{end}|\Z)\s*+", re.DOTALL) for sta
 _FINAL_CHANNEL = re.compile(
     rf"\s*+{_HEADER}final<\|message\|>(.*?)(?:<\|(?:return|end)\|>|\Z)", re.DOTALL
 )
-# Special tokens, white space and characters that have no width.
+# This matches text that has only special tokens, white space and zero-width characters.
 _NO_WORDS = re.compile(
     r"(?:<\|(?:im_)?start\|>assistant|<[|｜][\w▁]{1,40}[|｜]>|</?s>|<(?:eos|bos|pad|unk|end_of_turn)>"
     r"|[\s\x00\u200b-\u200f\u2060\ufeff])*+"
 )
-_MOST_BLOCKS = 20
-_MOST_MENTIONS = 20  # A stream's text is read again at every token.
-# What stands around a tag that is part of a sentence, a quotation or a word.
-_LEADS_IN = re.compile(r"""(?:[^\s.!?。！？][ \t]+|[`"'“‘「(（]|[:：]\s*)\Z""")
-_LEADS_ON = re.compile(r"""[ \t]+[a-z]|[`'”’」)）.,;:!?，。]|"(?!\w)""")
+_MAX_BLOCKS = 20
+_MAX_MENTIONS = 20  # The search is bounded, because a stream's text is rescanned at every token.
+# These match the text around a tag that is merely mentioned, in a sentence, a quotation or a word.
+_BEFORE_MENTION = re.compile(r"""(?:[^\s.!?。！？][ \t]+|[`"'“‘「(（]|[:：]\s*)\Z""")
+_AFTER_MENTION = re.compile(r"""[ \t]+[a-z]|[`'”’」)）.,;:!?，。]|"(?!\w)""")
 _INSIDE_WORD = re.compile(rf"\w{CLOSE}[a-z\u4e00-\u9fff]")
 
 
@@ -41,7 +41,7 @@ def without_reasoning(text: str) -> str:
         # Some chat templates put the opening tag in the prompt.
         end = _end_of_reasoning(text)
         text = text if _is_inside_reply(text[:end]) else text[end:]
-    for _ in range(_MOST_BLOCKS):
+    for _ in range(_MAX_BLOCKS):
         if (rest := _after_block(text)) is None:
             reply = final[1] if (final := _FINAL_CHANNEL.match(text)) else text
             return "" if _NO_WORDS.fullmatch(reply) or _ends_in_reasoning(reply) else reply
@@ -53,7 +53,7 @@ def _after_block(text: str) -> str | None:
     """Returns what follows the reasoning that opens the text, or None if none does."""
     if text.lstrip().startswith(OPEN):
         thought, _, reply = text.partition(CLOSE)
-        # A first tag that reads as a mention is passed over only for one on a line of its own.
+        # If the first closing tag looks like a mention, prefer a later one on a line of its own.
         if _end_of_reasoning(text) != len(thought) + len(CLOSE) and f"\n{CLOSE}\n" in reply:
             return reply.partition(f"\n{CLOSE}\n")[2]
         return reply
@@ -61,21 +61,21 @@ def _after_block(text: str) -> str | None:
 
 
 def _ends_in_reasoning(text: str) -> bool:
-    """Says whether the model began to reason after some words, and never finished."""
+    """Returns True if the model began to reason after some text, and never closed the tag."""
     before, tag, thought = text.rpartition(OPEN)
     if not (tag and thought.strip()) or CLOSE in thought:
         return False
-    is_mention = _LEADS_IN.search(before[-8:]) or _LEADS_ON.match(thought)
+    is_mention = _BEFORE_MENTION.search(before[-8:]) or _AFTER_MENTION.match(thought)
     return not (is_mention or before[-1:].isalnum() or _is_inside_reply(before))
 
 
 def _end_of_reasoning(text: str) -> int:
-    """Returns where the first closing tag ends that is no mention, or 0."""
-    for tag in islice(re.finditer(CLOSE, text), _MOST_MENTIONS):
+    """Returns the index after the first closing tag that is not merely mentioned, or 0."""
+    for tag in islice(re.finditer(CLOSE, text), _MAX_MENTIONS):
         start, end = tag.span()
         if not (
-            _LEADS_IN.search(text[max(start - 8, 0) : start])
-            or _LEADS_ON.match(text, end)
+            _BEFORE_MENTION.search(text[max(start - 8, 0) : start])
+            or _AFTER_MENTION.match(text, end)
             or _INSIDE_WORD.match(text, max(start - 1, 0))
         ):
             return end
@@ -83,7 +83,10 @@ def _end_of_reasoning(text: str) -> int:
 
 
 def _is_inside_reply(before: str) -> bool:
-    """Whether this text has begun JSON, a call, a code block or an example of the tags."""
+    """Returns True if what follows this text is part of the reply, so that a tag there is literal.
+
+    That is so inside JSON, a call or a code block, and after an example of the opening tag.
+    """
     return (
         before.lstrip().startswith(("{", "[", '"'))
         or before.count("{") > before.count("}")

@@ -1,4 +1,4 @@
-"""One turn that is asked of a model. Its prompt is built once, to be measured and to be sent."""
+"""Defines the request for one model turn."""
 
 from handrail.config import Project
 from handrail.core.model.commands import AskModel
@@ -6,52 +6,57 @@ from handrail.core.model.flow import AgentStep, Flow
 from handrail.core.model.state import TaskState
 from handrail.llm import validators
 from handrail.llm.prompt import build
-from handrail.llm.protocols import Protocol
+from handrail.llm.protocols import ToolProtocol
 from handrail.llm.wire import Prompt
 from handrail.telemetry import content, spans
 from handrail.util.json import Json
 
 
 class TemplateFailed(Exception):
-    """No fault of a model, so no fallback helps."""
+    """Says that an agent's instructions could not be rendered, which no fallback model can fix."""
 
 
 class ModelRequest:
+    """Holds one turn to ask of a model, and caches its prompt, which is both measured and sent."""
+
     def __init__(
         self, flow: Flow, task: TaskState, work: AskModel, project: Project | None = None
     ) -> None:
-        """`project` has the Python types whose validators check the answer."""
+        """Takes the project, if its Python types are to validate the answer."""
         self._project = project
-        self.flow, self.task, self.agent, self.model = flow, task, work.agent, work.model
+        self.flow = flow
+        self.task = task
+        self.agent = work.agent
+        self.model = work.model
         self.intent = work.agent.intent if work.for_intent else None
-        self._built: dict[str, tuple[Protocol, Prompt]] = {}
+        self._prompts: dict[str, tuple[ToolProtocol, Prompt]] = {}
 
     @property
-    def meant_for(self) -> str:
-        """The agent's own model, which an open breaker may have replaced in the work."""
+    def agent_model(self) -> str:
+        """Returns the agent's own model. `model` differs if an open breaker chose a fallback."""
         step = self.flow.steps[self.task.visit.step]
         assert isinstance(step, AgentStep)
         return step.agent.model
 
-    async def fault(self, answer: Json) -> str | None:
-        """Says what the project's validators find wrong with an answer that fits its schema."""
+    async def validate(self, answer: Json) -> str | None:
+        """Returns why the project's validators reject an answer that fits its schema, or None."""
         if self._project is None:
             return None
-        find = validators.intent_fault if self.intent else validators.answer_fault
-        return await find(self._project, self.flow, self.task, answer)
+        validator = validators.intent_problem if self.intent else validators.answer_problem
+        return await validator(self._project, self.flow, self.task, answer)
 
-    def prompt(self, style: str) -> tuple[Protocol, Prompt]:
-        """Raises TemplateFailed."""
-        if style not in self._built:
+    def prompt(self, style: str) -> tuple[ToolProtocol, Prompt]:
+        """Returns the protocol and the prompt for a style. Raises TemplateFailed."""
+        if style not in self._prompts:
             with spans.span("build prompt") as span:
                 try:
-                    self._built[style] = build(self.flow, self.task, self.agent, style)
+                    self._prompts[style] = build(self.flow, self.task, self.agent, style)
                 except ValueError as error:
-                    why = f"the instructions of {self.agent.name}: {error}"
+                    detail = f"the instructions of {self.agent.name}: {error}"
                     if span:
-                        content.fail(span, self.task, why, "bad_template", "it failed")
-                    raise TemplateFailed(why) from error
+                        content.fail(span, self.task, detail, "bad_template", "it failed")
+                    raise TemplateFailed(detail) from error
                 if span:
-                    size = self._built[style][1].size
+                    size = self._prompts[style][1].size
                     span.attributes |= {"handrail.protocol": style, "handrail.prompt.bytes": size}
-        return self._built[style]
+        return self._prompts[style]

@@ -1,4 +1,4 @@
-"""One configured model: its endpoints, and how much of a prompt it can take."""
+"""Sends a prompt to one of a model's endpoints, after checking that the prompt fits."""
 
 import asyncio
 import random
@@ -9,51 +9,60 @@ from handrail.http_client import HttpClient
 from handrail.llm.endpoint import Endpoint, OnText
 from handrail.llm.errors import ModelError
 from handrail.llm.finish import meaning
-from handrail.llm.openai import OpenAI
-from handrail.llm.tgi import Tgi
-from handrail.llm.wire import MOST_TOKENS, Completion, Prompt, tidy
+from handrail.llm.server_kinds import ENDPOINTS
+from handrail.llm.wire import MAX_TOKEN_COUNT, Completion, Prompt, tidy
 
-SHUN_FOR = 2.0
-TRIES_WHEN_BUSY = 3
+DOWN_SECONDS = 2.0  # How long an endpoint that has failed is tried last.
+MAX_ATTEMPTS_WHEN_BUSY = 3
 _ASCII = bytes(range(128))
 
 
 class TooLong(Exception):
-    """`share` of the prompt would fit."""
+    """Says that a prompt exceeds the context window, and roughly what fraction of it would fit."""
 
-    def __init__(self, message: str, share: float) -> None:
+    def __init__(self, message: str, fraction_that_fits: float) -> None:
         super().__init__(message)
-        self.share = share
+        self.fraction_that_fits = fraction_that_fits
 
 
 class ModelServer:
+    """Sends one configured model's requests, and balances them over the model's endpoints."""
+
     def __init__(self, name: str, model: Model, http_client: HttpClient) -> None:
-        self.name, self.model = name, model
-        self.tgi = model.kind == "tgi"
-        self.protocol = model.protocol or ("json" if self.tgi else "native")
-        self._endpoints = [
-            (Tgi if self.tgi else OpenAI)(model, url, http_client) for url in model.urls
-        ]
+        self.name = name
+        self.model = model
+        endpoint_class = ENDPOINTS[model.kind]
+        self.capabilities = endpoint_class.capabilities
+        self.protocol = model.protocol or self.capabilities.default_protocol
+        self._endpoints = [endpoint_class(model, url, http_client) for url in model.urls]
 
     async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Completion:
-        """Raises ModelError or TooLong."""
-        for tries in range(1, TRIES_WHEN_BUSY):
+        """Returns the model's reply, retrying briefly if all endpoints are busy.
+
+        Raises ModelError or TooLong.
+        """
+        for attempt in range(1, MAX_ATTEMPTS_WHEN_BUSY):
             try:
                 return await self._complete_on_any(prompt, on_text)
             except ModelError as error:
                 if error.remedy != "wait" or error.retry_after:
                     raise
-            # The throttle has just tightened, so a short overload needs no trip to the journal.
-            await asyncio.sleep(random.uniform(0.05, 0.15) * tries)
+            # The throttle has just lowered its limit, so a quick retry may well succeed. That
+            # saves recording the failure in the journal.
+            await asyncio.sleep(random.uniform(0.05, 0.15) * attempt)
         return await self._complete_on_any(prompt, on_text)
 
-    async def faults(self) -> list[str]:
-        """What is wrong with the endpoints, as far as can be told without generating."""
-        found = await asyncio.gather(*(e.reach() for e in self._endpoints), return_exceptions=True)
-        return [str(result) for result in found if isinstance(result, Exception)]
+    async def check(self) -> list[str]:
+        """Returns the problems of the endpoints that can be found without generating text."""
+        results = await asyncio.gather(
+            *(e.check() for e in self._endpoints), return_exceptions=True
+        )
+        return [str(result) for result in results if isinstance(result, Exception)]
 
     async def _complete_on_any(self, prompt: Prompt, on_text: OnText | None) -> Completion:
-        untried, failures = list(self._endpoints), []
+        """Tries the endpoints in turn, the least loaded first and recently failed ones last."""
+        untried = list(self._endpoints)
+        failures = []
         while untried:
             now = time.monotonic()
             endpoint = min(untried, key=lambda e: (e.down_until > now, e.load))
@@ -63,53 +72,56 @@ class ModelServer:
                 return await self._complete_on(endpoint, prompt, on_text)
             except ModelError as error:
                 if error.remedy in ("shrink", "retry"):
-                    endpoint.forget()
+                    endpoint.clear_cached_limits()
                 if error.remedy == "shrink":
                     raise TooLong(str(error), 0.8) from error
                 if error.remedy not in ("retry", "wait"):
                     raise
                 if error.remedy == "retry":
-                    endpoint.down_until = time.monotonic() + SHUN_FOR
+                    endpoint.down_until = time.monotonic() + DOWN_SECONDS
                 failures.append(error)
             finally:
                 endpoint.load -= 1
-        # While one endpoint is only busy, the model is not down.
+        # If any endpoint was merely busy, report that, so that the model does not count as down.
         raise next((error for error in failures if error.remedy == "wait"), failures[-1])
 
     async def _complete_on(
         self, endpoint: Endpoint, prompt: Prompt, on_text: OnText | None
     ) -> Completion:
         max_tokens = self.model.max_tokens
-        if window := await endpoint.window():
+        if window := await endpoint.context_window():
             max_tokens = min(max_tokens, window.total // 4)
             budget = min(window.input, window.total - max_tokens)
-            if (
-                prompt.size > budget
-                and (tokens := await endpoint.count(prompt) or estimate(prompt)) > budget
-            ):
-                raise TooLong(f"the prompt has {tokens} tokens, and {budget} fit", budget / tokens)
+            if prompt.size > budget:  # Otherwise it must fit, since a token is at least a byte.
+                tokens = await endpoint.count_tokens(prompt) or estimate_tokens(prompt)
+                if tokens > budget:
+                    message = f"the prompt has {tokens} tokens, and {budget} fit"
+                    raise TooLong(message, budget / tokens)
         stop = prompt.constraints.stop
-        show = on_text and (lambda text: on_text(tidy(text, stop)[0]))
+        on_raw_text = on_text and (lambda text: on_text(tidy(text, stop)[0]))
         async with endpoint.throttle.slot():
-            began = time.monotonic()
-            completion = await endpoint.complete(prompt, max_tokens, show)
-        completion.text, stopped = tidy(completion.text, stop)
-        if stopped and not completion.calls and meaning(completion.finish or "") == "limit":
-            completion.finish = "stop"  # Only what ran on past the stop string was cut off.
-        completion.prompt_tokens = _credible(completion.prompt_tokens)
-        completion.completion_tokens = _credible(completion.completion_tokens)
-        completion.took = round((time.monotonic() - began) * 1000)
+            started = time.monotonic()
+            completion = await endpoint.complete(prompt, max_tokens, on_raw_text)
+        completion.text, has_stop_string = tidy(completion.text, stop)
+        if has_stop_string and not completion.calls and meaning(completion.finish or "") == "limit":
+            completion.finish = "stop"  # The limit cut off only text after the stop string.
+        completion.prompt_tokens = _plausible_count(completion.prompt_tokens)
+        completion.completion_tokens = _plausible_count(completion.completion_tokens)
+        completion.took = round((time.monotonic() - started) * 1000)
         return completion
 
 
-def _credible(tokens: int) -> int:
-    """Zero is for not known. Any other count goes into budgets."""
-    return tokens if 0 <= tokens <= MOST_TOKENS else 0
+def _plausible_count(tokens: int) -> int:
+    """Returns a server's token count, or 0 (unknown) if it is too absurd to charge to a budget."""
+    return tokens if 0 <= tokens <= MAX_TOKEN_COUNT else 0
 
 
-def estimate(prompt: Prompt) -> int:
-    """On the high side: digits are often a token each, and Chinese characters more than one."""
+def estimate_tokens(prompt: Prompt) -> int:
+    """Estimates the prompt's tokens, on the high side.
+
+    A digit is often a whole token, and a Chinese character more than one.
+    """
     data = prompt.messages + bytes(prompt.constraints.encoded_tools)
-    wide = len(data.translate(None, _ASCII))
+    non_ascii = len(data.translate(None, _ASCII))
     digits = len(data) - len(data.translate(None, b"0123456789"))
-    return (len(data) - wide - digits) // 3 + digits + wide * 2 // 3
+    return (len(data) - non_ascii - digits) // 3 + digits + non_ascii * 2 // 3

@@ -1,4 +1,4 @@
-"""How many requests one worker sends one server at a time."""
+"""Limits how many requests one worker sends to one endpoint at a time."""
 
 import asyncio
 import math
@@ -10,63 +10,71 @@ from handrail.llm.errors import ModelError
 
 
 class Throttle:
-    """Backs off on overload and creeps up on success, so that workers share a server as TCP
-    connections share a link."""
+    """Adapts a concurrency limit: lowers it on overload, and raises it slowly on success.
 
-    def __init__(self, ceiling: int | None, pause: float = 0) -> None:
-        self._pause = pause
-        self._allowed = self.ceiling = self.limit = float(ceiling or math.inf)
+    Workers thus share a server without coordinating, as TCP connections share a link.
+    """
+
+    def __init__(self, ceiling: int | None, pause_seconds: float = 0) -> None:
+        self._pause_seconds = pause_seconds
+        self._configured_limit = float(ceiling or math.inf)
+        self.ceiling = self._configured_limit
+        self.limit = self._configured_limit
         self.in_flight = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
-        self._round = 0
-        self._calm = 0.0  # How often the limit has been filled since the last refusal.
+        self._generation = 0  # How many times the limit has been cut by a fifth.
+        self._clean_rounds = 0.0  # Successes since an overload, in multiples of the limit.
 
-    def cap(self, ceiling: int) -> None:
-        """Heed what the server says that it takes."""
-        self.ceiling = min(self._allowed, ceiling)
+    def set_server_limit(self, ceiling: int) -> None:
+        """Keeps the limit at or below the concurrency that the server says it accepts."""
+        self.ceiling = min(self._configured_limit, ceiling)
         self.limit = min(self.limit, self.ceiling)
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
-        await self._enter()
-        round_ = self._round
+        """Waits for a free slot, holds it during one request, and adapts the limit afterwards."""
+        await self._acquire()
+        generation = self._generation
         try:
             yield
         except ModelError as error:
             if error.busy:
-                # Refusals of requests that were sent together are one piece of news.
-                eased = self.limit * 0.8 if round_ == self._round else self.limit
-                self.limit = max(1, min(eased, self.in_flight - 1))
-                self._round += round_ == self._round
-                self._calm = 0
+                # Requests that were in flight together cut the limit by a fifth only once.
+                if generation == self._generation:
+                    self.limit *= 0.8
+                    self._generation += 1
+                self.limit = max(1, min(self.limit, self.in_flight - 1))
+                self._clean_rounds = 0
             if error.remedy == "wait" and self.in_flight == 1:
-                # No lower limit is left, and the whole queue would be refused one by one.
-                await asyncio.sleep(self._pause)
+                # The limit cannot go lower. Without a pause, the server would refuse every waiting
+                # request in quick succession.
+                await asyncio.sleep(self._pause_seconds)
             raise
         else:
             if self._waiting:
-                # Slowly near the last refusal, then faster, so that an outage leaves no scar.
-                self._calm += 1 / self.limit
-                growth = 0.25 + (self._calm / 10) ** 4
+                # The limit grows slowly after an overload and then ever faster, so that it also
+                # recovers soon from an outage.
+                self._clean_rounds += 1 / self.limit
+                growth = 0.25 + (self._clean_rounds / 10) ** 4
                 self.limit = min(self.ceiling, self.limit + min(growth / self.limit, 1))
         finally:
-            self._leave()
+            self._release()
 
-    async def _enter(self) -> None:
+    async def _acquire(self) -> None:
         if not self._waiting and self.in_flight + 1 <= self.limit:
             self.in_flight += 1
             return
-        self._waiting.append(turn := asyncio.get_running_loop().create_future())
+        self._waiting.append(waiter := asyncio.get_running_loop().create_future())
         try:
-            await turn
+            await waiter
         except asyncio.CancelledError:
-            if not turn.cancelled():
-                self._leave()
+            if not waiter.cancelled():
+                self._release()
             raise
 
-    def _leave(self) -> None:
+    def _release(self) -> None:
         self.in_flight -= 1
         while self._waiting and self.in_flight + 1 <= self.limit:
-            if not (turn := self._waiting.popleft()).cancelled():
+            if not (waiter := self._waiting.popleft()).cancelled():
                 self.in_flight += 1
-                turn.set_result(None)
+                waiter.set_result(None)

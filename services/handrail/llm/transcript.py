@@ -1,26 +1,27 @@
-"""What a model is told of its task so far, before any protocol gives that a shape.
+"""Builds the transcript: what a model is told about its task so far, in no particular protocol.
 
-Between two `Condensed` events it only grows at its end, so that servers can reuse their work.
+Between two `Condensed` events a transcript only grows at its end, so that servers can reuse their
+cache of the prompt's prefix.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from handrail.core.drivers import builtins
 from handrail.core.drivers.agent import pinned
 from handrail.core.drivers.interpolation import fill
 from handrail.core.model.flow import Agent, Example, Flow
 from handrail.core.model.state import Call, TaskState, Turn
-from handrail.llm.results import tell
+from handrail.llm.results import format_call_result
 from handrail.util.jinja import defuse
 from handrail.util.json import JsonObject, as_text
 from handrail.util.text import shorten
 
-_BRIEF = 200
-_NOTES = 20
-_WRITES = 10
+_BRIEF_CHARS = 200
+_MAX_NOTES = 20
+_MAX_DROPPED_WRITES = 10
 _REPEATED = "This told you nothing new. Do something different, or give your answer."
 _WRAP_UP = (
     "You must stop now. Call no more tools. Give your best answer from what you know, "
@@ -28,48 +29,60 @@ _WRAP_UP = (
 )
 
 
+# `condense` estimates a turn's size by encoding these two structs. The encoded field names are
+# fixed, because their length decides at which turn a prompt is condensed.
 class CallRecord(Struct, frozen=True):
+    """Holds one earlier call and its result, as the model sees them."""
+
     tool: str
     arguments: JsonObject
     result: str
-    cut: bool = False
+    truncated: bool = field(default=False, name="cut")
 
 
-class Round(Struct, frozen=True):
-    """One reply of the model, and what came of it: a result for each call, or a complaint."""
+class PastTurn(Struct, frozen=True):
+    """Holds one earlier turn: the model's text, and either its calls or why it was unusable."""
 
     text: str
-    outcomes: Sequence[CallRecord] = ()
-    complaint: str | None = None
+    calls: Sequence[CallRecord] = field(default=(), name="outcomes")
+    feedback: str | None = field(default=None, name="complaint")
 
 
 class Transcript(Struct, frozen=True):
+    """Holds the first user message, and the turns that are shown in full after it."""
+
     request: str
-    rounds: Sequence[Round] = ()
+    past_turns: Sequence[PastTurn] = ()
 
 
-def of_task(flow: Flow, task: TaskState, agent: Agent) -> Transcript:
+def transcript_of_task(flow: Flow, task: TaskState, agent: Agent) -> Transcript:
     numbers = range(task.loop.layout.briefed, len(task.loop.turns))
-    rounds = [round_of(flow, task, agent, number) for number in numbers]
-    parts = [*_pinned(task, agent), *_condensed_once(flow, task, agent), agent.reminder]
-    if not rounds and task.loop.stopped:
-        parts.append(_WRAP_UP)
-    return Transcript("\n\n".join(filter(None, parts)), rounds)
-
-
-def of_example(example: Example) -> Transcript:
-    rounds = [
-        Round("", [CallRecord(c.tool, c.arguments, as_text(c.result))]) for c in example.calls
+    past_turns = [past_turn_of(flow, task, agent, number) for number in numbers]
+    parts = [
+        *_request_and_intent(task, agent),
+        *_cached_condensed_parts(flow, task, agent),
+        agent.reminder,
     ]
-    return Transcript(as_text(example.input), rounds)
+    if not past_turns and task.loop.stopped:
+        parts.append(_WRAP_UP)
+    return Transcript("\n\n".join(filter(None, parts)), past_turns)
 
 
-def request_of(task: TaskState, agent: Agent) -> str:
+def transcript_of_example(example: Example) -> Transcript:
+    past_turns = [
+        PastTurn("", [CallRecord(c.tool, c.arguments, as_text(c.result))]) for c in example.calls
+    ]
+    return Transcript(as_text(example.input), past_turns)
+
+
+def format_input(task: TaskState, agent: Agent) -> str:
+    """Returns the agent's input, followed by the context that was submitted with the task."""
     facts = (f"Context from {fact.source}: {as_text(fact.data)}" for fact in task.accepted.context)
     return defuse("\n\n".join([fill(agent.input, task), *facts]))
 
 
-def round_of(flow: Flow, task: TaskState, agent: Agent, number: int) -> Round:
+def past_turn_of(flow: Flow, task: TaskState, agent: Agent, number: int) -> PastTurn:
+    """Returns the turn with this number, counted from 0, as the model sees it."""
     loop, turn = task.loop, task.loop.turns[number]
     remarks = (
         turn.repeat and _REPEATED,
@@ -77,61 +90,73 @@ def round_of(flow: Flow, task: TaskState, agent: Agent, number: int) -> Round:
         agent.reminder,
         loop.stopped and number + 1 == loop.stopped_at and _WRAP_UP,
     )
-    # On the last result, because some chat templates take no user message after one.
-    ending = "".join([f"\n\n{remark}" for remark in remarks if remark])
+    # Remarks go on the last result, as some chat templates allow no user message after a result.
+    suffix = "".join([f"\n\n{remark}" for remark in remarks if remark])
     calls = [task.calls[name] for name in turn.calls]
-    # A turn is in every later prompt, and reads the same there unless one of these has changed.
-    if turn.wording[:-1] != (sources := [flow, number, ending, calls]):
-        turn.wording[:] = [*sources, _worded(flow, agent, turn, number, calls, ending)]
-    round_: Round = turn.wording[-1]
-    return round_
+    # Every later prompt repeats this turn, so its text is cached on the turn. The cache is a list
+    # of the inputs that the text depends on, followed by the text.
+    inputs = [flow, number, suffix, calls]
+    if turn.wording[:-1] != inputs:
+        turn.wording[:] = [*inputs, _render_turn(flow, agent, turn, number, calls, suffix)]
+    past_turn: PastTurn = turn.wording[-1]
+    return past_turn
 
 
-def _worded(
-    flow: Flow, agent: Agent, turn: Turn, number: int, calls: Sequence[Call], ending: str
-) -> Round:
+def _render_turn(
+    flow: Flow, agent: Agent, turn: Turn, number: int, calls: Sequence[Call], suffix: str
+) -> PastTurn:
     if not calls:
-        complaint = f"Your reply could not be used: {turn.problem}. Reply again.{ending}"
-        return Round(defuse(shorten(turn.text, 2000)), (), complaint)
-    outcomes = []
+        feedback = f"Your reply could not be used: {turn.problem}. Reply again.{suffix}"
+        return PastTurn(defuse(shorten(turn.text, 2000)), (), feedback)
+    records = []
     for index, call in enumerate(calls, 1):
-        text, cut = tell(call, flow.tools.get(call.tool), f"{number + 1}.{index}")
-        text += ending if index == len(turn.calls) else ""
-        # The model may have made the name up, and servers refuse a history with an odd one.
+        text, truncated = format_call_result(
+            call, flow.tools.get(call.tool), f"{number + 1}.{index}"
+        )
+        text += suffix if index == len(turn.calls) else ""
+        # The model may have invented the name, and servers refuse a history with an invalid name.
         name = re.sub(r"[^\w-]", "_", call.tool[:64], flags=re.ASCII) or "_"
-        outcomes.append(CallRecord(name, _shown_arguments(flow, agent, call), defuse(text), cut))
-    return Round(defuse(turn.text), outcomes)
+        records.append(
+            CallRecord(name, _visible_arguments(flow, agent, call), defuse(text), truncated)
+        )
+    return PastTurn(defuse(turn.text), records)
 
 
-def brief(round_: Round, number: int) -> str:
+def format_brief(past_turn: PastTurn, number: int) -> str:
+    """Returns the condensed form of a turn, which has one line for each call."""
     return "".join(
-        f"\n{number + 1}.{index} {call.tool} {defuse(shorten(as_text(call.arguments), _BRIEF))}"
-        f" gave: {shorten(call.result, _BRIEF)}"
-        for index, call in enumerate(round_.outcomes, 1)
+        f"\n{number + 1}.{index} {call.tool}"
+        f" {defuse(shorten(as_text(call.arguments), _BRIEF_CHARS))}"
+        f" gave: {shorten(call.result, _BRIEF_CHARS)}"
+        for index, call in enumerate(past_turn.calls, 1)
     )
 
 
-def _pinned(task: TaskState, agent: Agent) -> Iterator[str]:
-    yield request_of(task, agent)
+def _request_and_intent(task: TaskState, agent: Agent) -> Iterator[str]:
+    """Yields the input and the intent, which are never condensed."""
+    yield format_input(task, agent)
     if task.loop.intent and task.loop.intent.intent is not None:
         yield f"The request, as understood: {defuse(as_text(task.loop.intent.intent))}"
 
 
-def _condensed_once(flow: Flow, task: TaskState, agent: Agent) -> Sequence[str]:
-    """Condensed turns are settled, so their text is kept with the layout, for as long as it is."""
+def _cached_condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Sequence[str]:
+    """Returns the text for the condensed turns. It is cached on the `Condensed` event."""
     loop = task.loop
     if not loop.layout.briefed:
         return ()
     texts = loop.layout.texts
-    if (remarks := (loop.limits_reset_at, loop.stopped_at, bool(loop.stopped))) not in texts:
-        texts[remarks] = list(_condensed(flow, task, agent))
-    return texts[remarks]
+    # Condensed turns are settled, so only the remarks about limits can still change their text.
+    key = (loop.limits_reset_at, loop.stopped_at, bool(loop.stopped))
+    if key not in texts:
+        texts[key] = list(_condensed_parts(flow, task, agent))
+    return texts[key]
 
 
-def _condensed(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]:
+def _condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]:
+    """Yields what remains of the condensed turns: notes, advice, a summary and one-line calls."""
     layout = task.loop.layout
     if layout.briefed and builtins.TAKE_NOTE in agent.tools:
-        calls = list(builtins.latest(task, builtins.TAKE_NOTE, layout.briefed))[:_NOTES]
+        calls = list(builtins.latest(task, builtins.TAKE_NOTE, layout.briefed))[:_MAX_NOTES]
         if notes := "".join(f"\n- {as_text(call.arguments.get('note'))}" for call in calls[::-1]):
             yield f"Your notes:{defuse(notes)}"
     for turn in task.loop.turns[: layout.briefed]:
@@ -140,24 +165,25 @@ def _condensed(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]:
     if layout.dropped:
         summary = defuse(layout.summary or "These are no longer shown. Do not make them again.")
         yield f"Your first {layout.dropped} steps: {summary}"
-        if writes := _dropped_writes(flow, task, agent)[-_WRITES:]:
+        if writes := _dropped_writes(flow, task, agent)[-_MAX_DROPPED_WRITES:]:
             yield f"Among them you did this, which is done:{defuse(''.join(writes))}"
     numbers = range(layout.dropped, layout.briefed)
-    if lines := "".join(brief(round_of(flow, task, agent, n), n) for n in numbers):
+    if lines := "".join(format_brief(past_turn_of(flow, task, agent, n), n) for n in numbers):
         yield f"Calls that you have made, in brief:{lines}"
 
 
 def _dropped_writes(flow: Flow, task: TaskState, agent: Agent) -> list[str]:
-    """A model that has forgotten a payment makes it again."""
+    """Lists the writes of the dropped turns, because a model repeats a write that it forgot."""
     has_written = task.has_written or task.accepted.forked_from
     turns = task.loop.turns[: task.loop.layout.dropped] if has_written else ()
     return [
-        f"\n- {call.tool} {shorten(as_text(_shown_arguments(flow, agent, call)), 100)}"
+        f"\n- {call.tool} {shorten(as_text(_visible_arguments(flow, agent, call)), 100)}"
         for call in (task.calls[name] for turn in turns for name in turn.calls)
         if call.wrote and call.phase != "failed"
     ]
 
 
-def _shown_arguments(flow: Flow, agent: Agent, call: Call) -> JsonObject:
+def _visible_arguments(flow: Flow, agent: Agent, call: Call) -> JsonObject:
+    """Returns the call's arguments without the pinned ones, which the model must not see."""
     hidden = pinned(flow, agent, call.tool)
     return {name: value for name, value in call.arguments.items() if name not in hidden}

@@ -1,4 +1,4 @@
-"""What goes to a model server and what comes back, in a form that fits all of them."""
+"""Defines prompts and completions, in a form that is the same for every model server."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,15 +13,17 @@ from handrail.util.json import Json, JsonObject, encode
 from handrail.util.text import shorten
 from handrail.util.time import Millis
 
-MOST_TOKENS = 10**9
+MAX_TOKEN_COUNT = 10**9
 
 
-def is_size(value: Json) -> TypeGuard[int]:
-    """Whether what a server says of its window can be one."""
-    return type(value) is int and 16 <= value <= MOST_TOKENS
+def is_context_size(value: Json) -> TypeGuard[int]:
+    """Returns True if a value from a server is a plausible size of a context window."""
+    return type(value) is int and 16 <= value <= MAX_TOKEN_COUNT
 
 
 class Constraints(Struct, frozen=True, dict=True):
+    """Holds what a request has besides messages: native tools, a reply schema and stop strings."""
+
     tools: Sequence[JsonObject] = ()
     schema: JsonObject | None = None
     stop: Sequence[str] = ()
@@ -32,17 +34,19 @@ class Constraints(Struct, frozen=True, dict=True):
 
 
 class Prompt(Struct, frozen=True):
+    """Holds a prompt that is ready to send: its encoded messages and its constraints."""
+
     messages: bytes  # A JSON array.
     constraints: Constraints = Constraints()
 
     @property
     def size(self) -> int:
-        """In bytes, and so never less than its tokens."""
+        """Returns the size in bytes, which is an upper bound on the number of tokens."""
         return len(self.messages) + len(self.constraints.encoded_tools)
 
 
 class Completion(Struct):
-    """A whole reply, or a stream's pieces added up."""
+    """Holds a model's raw reply: a whole one, or the sum of a stream's events."""
 
     text: str = ""
     calls: list[JsonObject] = []
@@ -52,11 +56,20 @@ class Completion(Struct):
     took: Millis = 0
     refusal: str = ""
     streamed: bool = False
-    ambiguous: bool = False  # The stream leaves open what the model said.
+    ambiguous: bool = False  # The stream's events do not show for certain what the model said.
+
+    def record_finish_reason(self, reason: str | None) -> None:
+        """Sets `finish`, unless it already holds a reason that makes the reply unusable.
+
+        A gateway may send a `stop` of its own after the vendor's `length`, for example.
+        """
+        is_given = reason not in (None, "", "null")  # Servers write "unfinished" in all three ways.
+        if is_given and (not self.finish or meaning(self.finish) in ("done", "calls")):
+            self.finish = reason
 
     @property
-    def flaw(self) -> str | None:
-        """Why this is neither an answer nor a call, even if it parses. The model is told."""
+    def problem(self) -> str | None:
+        """Returns why the reply is unusable even if it parses, or None. The model is shown this."""
         if self.refusal:
             return f"it was a refusal: {shorten(self.refusal)}"
         reason = f"finish reason {self.finish!r}"
@@ -71,9 +84,10 @@ class Completion(Struct):
 
 
 def tidy(text: str, stop: Sequence[str]) -> tuple[str, bool]:
-    """The text without reasoning, up to the first stop string, and whether there was one.
+    """Removes reasoning from the text, and cuts it at the first stop string.
 
-    TGI keeps a stop string, and runs past one that ends inside a token.
+    Returns the text, and whether it had a stop string. Some servers leave the stop string in, and
+    run past one that ends inside a token.
     """
     text = without_reasoning(text)
     end = min((index for string in stop if (index := text.find(string)) >= 0), default=None)

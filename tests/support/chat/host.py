@@ -99,7 +99,7 @@ class Bench(AsyncExitStack):
             self.listening = self.lead(self.channel)
             await self.chat.connected()
         if self.channel.only_leader_sends:
-            await until(lambda: self.channel._line)
+            await until(lambda: self.channel._connection)
         return self
 
     async def replica(self, **settings):

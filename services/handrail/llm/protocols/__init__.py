@@ -1,15 +1,16 @@
-"""The ways of having a model call tools."""
+"""Lists the protocols: the formats in which a model is offered tools and calls them."""
 
 from handrail.llm.protocols.actions import Actions
-from handrail.llm.protocols.base import Protocol, ProtocolOptions
+from handrail.llm.protocols.base import ProtocolOptions, ToolProtocol
 from handrail.llm.protocols.constrained import ConstrainedJson
 from handrail.llm.protocols.native import Native
 from handrail.llm.protocols.screened import Calling, Screened, Screening
 from handrail.llm.protocols.tagged import Tagged
 
-__all__ = ["PROTOCOLS", "Protocol", "ProtocolOptions"]
+__all__ = ["PROTOCOLS", "ProtocolOptions", "ToolProtocol"]
 
-PROTOCOLS: dict[str, type[Protocol]] = {
+# Journals store these names. `screening` and `calling` are stages of `screened`, not settings.
+PROTOCOLS: dict[str, type[ToolProtocol]] = {
     "native": Native,
     "json": ConstrainedJson,
     "tagged": Tagged,

@@ -1,233 +1,199 @@
-"""What every protocol does, and the plain-text history that most of them share."""
+"""Defines the base class of protocols, and the plain-text history that most of them share."""
 
-import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate
 from typing import ClassVar
 
 import msgspec
-from json_repair import repair_json
 from msgspec import Struct
 
 from handrail.core.model.events import ModelCall
+from handrail.llm.capabilities import Capabilities
+from handrail.llm.json_recovery import extract_json, parse_leniently
 from handrail.llm.protocols import markup
-from handrail.llm.transcript import CallRecord, Round, Transcript
+from handrail.llm.transcript import CallRecord, PastTurn, Transcript
 from handrail.llm.wire import Completion, Constraints
 from handrail.util.jinja import defuse
-from handrail.util.json import Json, JsonObject, as_text, encode, parse_unambiguous
+from handrail.util.json import Json, JsonObject, as_text, encode
 from handrail.util.text import shorten
 
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 CALL_IN_TEXT = (
     "it has a tool call in its text, which was not run. To call a tool, use the form that you "
     "were given. To tell of a call, use plain words"
 )
-_LONGEST_MENDED = 4000
 _CALL_FIELDS = {"name", "arguments", "parameters", "id", "type", "description"}
-_ALLOWS_ARGUMENTS = (
+_KEYWORDS_THAT_ALLOW_ARGUMENTS = (
     *("properties", "patternProperties", "additionalProperties"),
     *("$ref", "allOf", "anyOf", "oneOf"),
 )
-_LEVELS = {"{": 1, "[": 1, "}": -1, "]": -1}
-_FENCE = re.compile(r"^```\w*\r?$", re.MULTILINE)
-_FENCED = re.compile(r"```\w*\s(.*)```", re.DOTALL)
-_MORE_JSON = re.compile(r"""[{\[]|\A\s*+,?\s*+["'][^"']*+["']\s*+:|\A\s*+,\s*+(?:["']|\Z)""")
-_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^\s,:{}\[\]"']+|[^\s,]""")
 
 
 class ProtocolOptions(Struct, frozen=True):
-    """What a protocol must know of an agent and its server."""
+    """Holds what a protocol must know about the agent and about its model's server."""
 
-    tools: Sequence[JsonObject]  # Each with name, description and parameters.
-    output: JsonObject | None
-    tgi: bool
-    pager: JsonObject | None = None  # May be called too. A cut result explains it.
+    tools: Sequence[JsonObject]  # Each has a name, a description and parameters.
+    output: JsonObject | None  # The schema of the final answer, if it is typed.
+    capabilities: Capabilities = Capabilities()
+    # The tool that reads more of a truncated result. The guidance does not list it, because the
+    # truncated result itself says how to call it.
+    pager: JsonObject | None = None
 
     @property
-    def callable(self) -> list[JsonObject]:
+    def callable_tools(self) -> list[JsonObject]:
+        """Returns every tool that the model may call, including the pager."""
         return [*self.tools, self.pager] if self.pager else list(self.tools)
 
 
 class ParsedReply(Struct, frozen=True):
+    """Holds a reply's answer or tool calls, or the problem that makes the reply unusable."""
+
     text: str
     calls: tuple[ModelCall, ...] = ()
     problem: str | None = None
 
 
-class Protocol(ABC):
-    screen: str | None = None
-    """A protocol in which a first turn is asked first. A usable reply to that stands."""
+class ToolProtocol(ABC):
+    """Defines how tools and earlier calls are shown to a model, and how its replies are parsed."""
 
-    sequels: ClassVar[Mapping[str, str]] = {}
-    """For a screen: the protocol that goes on from a reply, by the reply's problem."""
+    screening_protocol: str | None = None
+    """The protocol to try first on an agent's first turn. If that reply is usable, it is kept."""
 
-    def __init__(self, setting: ProtocolOptions) -> None:
-        self.setting = setting
+    next_protocols: ClassVar[Mapping[str, str]] = {}
+    """In a screening protocol, maps a reply's problem to the protocol in which to ask again."""
+
+    def __init__(self, options: ProtocolOptions) -> None:
+        self.options = options
 
     @cached_property
     def parameters(self) -> dict[str, JsonObject]:
-        """The parameters of each tool that may be called, by name."""
-        return {t["name"]: t["parameters"].get("properties", {}) for t in self.setting.callable}
+        """Returns the `properties` of each callable tool's parameters, by the tool's name."""
+        return {
+            t["name"]: t["parameters"].get("properties", {}) for t in self.options.callable_tools
+        }
 
     def guidance(self) -> str:
-        """What follows the instructions in the system message."""
-        output = self.setting.output
+        """Returns the text that follows the agent's instructions in the system message."""
+        output = self.options.output
         return f"Give your final answer as JSON of this schema: {as_text(output)}" if output else ""
 
     def arrange(self, messages: list[JsonObject]) -> list[JsonObject]:
-        """The last word on a prompt."""
+        """Returns the messages as they are to be sent. A protocol may add or change some here."""
         return messages
 
     @abstractmethod
-    def constraints(self, may_call: bool) -> Constraints: ...
+    def constraints(self, may_call: bool) -> Constraints:
+        """Returns the tools, schema and stop strings to send with the messages."""
 
     def read(self, completion: Completion) -> ParsedReply:
         """Finds the calls or the answer in a reply, or says why it has neither."""
-        if flaw := completion.flaw:
-            return ParsedReply(completion.text, problem=flaw)
-        # Some servers lift calls out of the text unasked, so any protocol may meet them.
+        if problem := completion.problem:
+            return ParsedReply(completion.text, problem=problem)
+        # Some servers extract calls from the text unasked, so any protocol may get native calls.
         return self.read_calls(completion) if completion.calls else self.read_text(completion.text)
 
     def read_calls(self, completion: Completion) -> ParsedReply:
         """Reads a reply that has the server's own tool calls."""
-        return ParsedReply("", tuple(map(self.call_of, completion.calls)))
+        return ParsedReply("", tuple(map(self.parse_call, completion.calls)))
 
     @abstractmethod
     def read_text(self, text: str) -> ParsedReply:
         """Reads a reply that is only text."""
 
     def visible(self, text: str) -> str:
-        """The part of an unfinished reply that a watcher may see."""
+        """Returns the part of an unfinished reply that may be streamed to the task's watchers."""
         return text
 
-    def spell_answer(self, answer: Json) -> str:
-        return encode(answer).decode() if self.setting.output else as_text(answer)
+    def format_answer(self, answer: Json) -> str:
+        """Returns a final answer as the model would write it in this protocol."""
+        return encode(answer).decode() if self.options.output else as_text(answer)
 
-    def spell_call(self, outcome: CallRecord) -> str:
-        return spaced({"name": outcome.tool, "arguments": outcome.arguments})
+    def format_call(self, record: CallRecord) -> str:
+        """Returns a call as the model would write it in this protocol."""
+        return spaced_json({"name": record.tool, "arguments": record.arguments})
 
-    def spell_result(self, result: str) -> str:
+    def format_result(self, result: str) -> str:
         return f"Tool result: {result}"
 
-    def render(self, story: Transcript, number: int = 0) -> Iterator[JsonObject]:
-        yield message("user", story.request)
-        for index, round_ in enumerate(story.rounds):
-            if round_.complaint:
-                yield message("assistant", round_.text or "(nothing)")
-                yield message("user", round_.complaint)
+    def render(self, transcript: Transcript, example_number: int = 0) -> Iterator[JsonObject]:
+        """Yields the messages for a transcript.
+
+        `example_number` is 0 for the task itself. It keeps the call ids of examples distinct.
+        """
+        yield message("user", transcript.request)
+        for index, past_turn in enumerate(transcript.past_turns):
+            if past_turn.feedback:
+                yield message("assistant", past_turn.text or "(nothing)")
+                yield message("user", past_turn.feedback)
             else:
-                yield from self.render_calls(round_, f"{number:02}{index:05}")
+                yield from self.render_calls(past_turn, f"{example_number:02}{index:05}")
 
-    def render_calls(self, round_: Round, label: str) -> Iterator[JsonObject]:
-        """As alternating plain text, which every chat template takes."""
-        for outcome in round_.outcomes:
-            yield message("assistant", self.spell_call(outcome))
-            yield message("user", self.spell_result(outcome.result))
+    def render_calls(self, past_turn: PastTurn, id_prefix: str) -> Iterator[JsonObject]:
+        """Yields a turn's calls and results as alternating plain text, which any template takes."""
+        for record in past_turn.calls:
+            yield message("assistant", self.format_call(record))
+            yield message("user", self.format_result(record.result))
 
-    def answer(self, text: str) -> ParsedReply:
-        """Reads text as the final answer, unless a call was left in it."""
-        output, tools = self.setting.output, self.parameters
-        found = recover(text) if output else None
-        if output and found is not None and _only_json(text) is not None:
-            is_call = bool(tools) and markup.is_call(found, output, tools)
+    def read_answer(self, text: str) -> ParsedReply:
+        """Parses the text as the final answer, or reports a problem if it contains a tool call."""
+        output, tools = self.options.output, self.parameters
+        value = extract_json(text) if output else None
+        if output and value is not None and parse_leniently(text) is not None:
+            is_call = bool(tools) and markup.is_call(value, output, tools)
         else:
             is_call = self.has_call(text)
         if is_call:
             return ParsedReply(text, problem=CALL_IN_TEXT)
-        return ParsedReply(text if found is None else encode(found).decode())
+        return ParsedReply(text if value is None else encode(value).decode())
 
     def has_call(self, text: str) -> bool:
-        """Whether a call is left in this text. An agent without tools has none to leave."""
+        """Returns True if the text contains a tool call. Always False if there are no tools."""
         return bool(self.parameters and text.strip()) and markup.has_call(text, self.parameters)
 
-    def call_of(self, call: JsonObject) -> ModelCall:
-        """Reads a name and arguments. Arguments that are missing or out of place never run."""
+    def parse_call(self, call: JsonObject) -> ModelCall:
+        """Parses a call's name and arguments.
+
+        If the arguments are missing or misplaced, the call gets a problem and so never runs.
+        """
         tool = as_text(call.get("name"))
-        given, known = call.get("arguments", call.get("parameters")), self.parameters.get(tool, {})
-        if given is None or (isinstance(given, str) and not given.strip()):
+        raw_arguments = call.get("arguments", call.get("parameters"))
+        parameters = self.parameters.get(tool, {})
+        if raw_arguments is None or (isinstance(raw_arguments, str) and not raw_arguments.strip()):
             problem = "its arguments are missing; write {} if there are none"
-            has_none = self._takes_nothing(tool) and call.keys() <= _CALL_FIELDS
-            return ModelCall(tool, {}, None if has_none else problem)
-        arguments = _only_json(given) if isinstance(given, str) else given
+            needs_no_arguments = self._has_no_parameters(tool) and call.keys() <= _CALL_FIELDS
+            return ModelCall(tool, {}, None if needs_no_arguments else problem)
+        arguments = (
+            parse_leniently(raw_arguments) if isinstance(raw_arguments, str) else raw_arguments
+        )
         if not isinstance(arguments, dict):
-            problem = f"the arguments are not a JSON object: {shorten(as_text(given))}"
+            problem = f"the arguments are not a JSON object: {shorten(as_text(raw_arguments))}"
             return ModelCall(tool, {}, problem)
-        if astray := (call.keys() - _CALL_FIELDS) & (known.keys() - arguments.keys()):
-            return ModelCall(tool, {}, f"{min(astray)!r} must be inside the arguments")
+        if misplaced := (call.keys() - _CALL_FIELDS) & (parameters.keys() - arguments.keys()):
+            return ModelCall(tool, {}, f"{min(misplaced)!r} must be inside the arguments")
         return ModelCall(tool, arguments)
 
-    def _takes_nothing(self, name: str) -> bool:
-        schemas = (tool["parameters"] for tool in self.setting.callable if tool["name"] == name)
-        return any(not any(map(schema.get, _ALLOWS_ARGUMENTS)) for schema in schemas)
+    def _has_no_parameters(self, name: str) -> bool:
+        """Returns True if the tool exists, and its schema declares no parameters."""
+        schemas = (
+            tool["parameters"] for tool in self.options.callable_tools if tool["name"] == name
+        )
+        return any(not any(map(schema.get, _KEYWORDS_THAT_ALLOW_ARGUMENTS)) for schema in schemas)
 
 
 def message(role: str, content: str) -> JsonObject:
     return {"role": role, "content": content}
 
 
-def spaced(value: Json) -> str:
-    """JSON as models have mostly seen it."""
+def spaced_json(value: Json) -> str:
+    """Encodes JSON with a space after each comma and colon, as models have mostly seen it.
+
+    Chat-template markers in it are made harmless.
+    """
     return defuse(msgspec.json.format(encode(value), indent=0).decode())
 
 
-def before(marker: str, text: str) -> str:
-    """The text up to a marker, or up to an ending that may yet become it."""
+def text_before(marker: str, text: str) -> str:
+    """Returns the text before the marker. A partial marker at the end of the text is cut too."""
     text = text.partition(marker)[0]
-    begun = next((n for n in range(len(marker), 0, -1) if text.endswith(marker[:n])), 0)
-    return text[: len(text) - begun]
-
-
-def recover(text: str) -> Json:
-    """The JSON in a reply, out of fences and prose. None if there is none, or it is unfinished."""
-    with suppress(ValueError):
-        return parse_unambiguous(text)
-    if len(fenced := _FENCE.split(text)) == 3:
-        with suppress(ValueError):
-            return parse_unambiguous(fenced[1])
-    starts = [index for bracket in "{[" if (index := text.find(bracket)) >= 0]
-    end = max(text.rfind("}"), text.rfind("]")) + 1
-    # JSON that goes on after the last bracket was cut off, or closed too early.
-    if not starts or _MORE_JSON.search(text[end:]):
-        return None
-    return _only_json(text[min(starts) : end])
-
-
-def _only_json(text: str) -> Json:
-    """The JSON that is all of a text, fenced or not, with its quotes and commas mended. Or None."""
-    text = text.strip()
-    text = fenced[1].strip() if (fenced := _FENCED.fullmatch(text)) else text
-    with suppress(ValueError):
-        return parse_unambiguous(text)
-    may_mend = text.startswith(("{", "[")) and len(text) <= _LONGEST_MENDED and _is_whole(text)
-    return _mended(text) if may_mend else None
-
-
-def _is_whole(fragment: str) -> bool:
-    """Its first bracket closes at its end. On anything else a repair can take seconds, in vain."""
-    *inner, last = accumulate(_LEVELS.get(token, 0) for token in _TOKEN.findall(fragment))
-    return last == 0 and all(inner)
-
-
-def _mended(fragment: str) -> Json:
-    with suppress(ValueError, RecursionError):
-        repaired = repair_json(fragment, ensure_ascii=False)
-        # A repair may mend quotes and commas. It may not finish, add, join or drop anything.
-        if _substance(repaired) == _substance(fragment):
-            return parse_unambiguous(repaired)
-    return None
-
-
-def _substance(text: str) -> list[object]:
-    """Each string, number and bracket, however it is spelled."""
-    found: list[object] = []
-    for token in _TOKEN.findall(text):
-        quoted = len(token) > 1 and token[0] in "\"'"
-        try:
-            found.append(json.loads(PYTHON_WORDS.get(token, token), strict=False))
-        except ValueError:
-            found.append(token[1:-1].replace("\\'", "'") if quoted else token)
-    return found
+    partial_length = next((n for n in range(len(marker), 0, -1) if text.endswith(marker[:n])), 0)
+    return text[: len(text) - partial_length]

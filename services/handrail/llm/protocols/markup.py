@@ -9,9 +9,9 @@ from itertools import chain
 
 from handrail.util.json import Json, JsonObject, as_text
 
-# The patterns' shorthand. %tool% matches only an offered tool, and %argument% only a parameter of
-# that tool. A space matches any white space, or none.
-_PARTS = {
+# The patterns below use these abbreviations. %tool% matches only an offered tool, and %argument%
+# only a parameter of that tool. A space matches any white space, or none.
+_ABBREVIATIONS = {
     "%tool%": r"(?<![\w-])(?:functions?\.|tools?\.|default_api\.)?(?P<tool>[\w-]{1,64}+)",
     "%argument%": r"(?P<argument>[\w-]{1,64}+)",
     "%tag%": r"(?:\w{1,20}[:_])?(?i:tool_?calls?|function_?calls?|tool_use|tool_code|mcp_tool)",
@@ -79,26 +79,29 @@ _CALL_KEYS = frozenset(
 )
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
-    for part, meaning in _PARTS.items():
-        pattern = pattern.replace(part, meaning)
+def _compile(pattern: str) -> re.Pattern[str]:
+    for abbreviation, expansion in _ABBREVIATIONS.items():
+        pattern = pattern.replace(abbreviation, expansion)
     return re.compile(pattern, re.ASCII | re.MULTILINE)
 
 
-_PATTERNS = {name: [*map(_compiled, patterns)] for name, patterns in _MARKUPS.items()}
+_PATTERNS = {name: [*map(_compile, patterns)] for name, patterns in _MARKUPS.items()}
 _CODE_BLOCK = re.compile(r"```.*?(?:```|\Z)|<code>[\t\r ]*+\n.*?(?:</code>|\Z)", re.DOTALL)
-_CALL_IN_CODE = _compiled(r"(?<!def\x20)%tool%\((?!s\))")
+_CALL_IN_CODE = _compile(r"(?<!def\x20)%tool%\((?!s\))")
 
 
 def has_call(text: str, tools: Mapping[str, Container[str]], only: str | None = None) -> bool:
-    """Whether the text holds a call. `tools` gives the names of each tool's parameters."""
-    names_a_tool = any(name in text for name in tools)  # Most answers do not, which saves time.
+    """Returns True if the text contains a call in any known markup, or in the one named `only`.
+
+    `tools` maps each tool's name to the names of its parameters.
+    """
+    names_a_tool = any(name in text for name in tools)  # If not, many patterns can be skipped.
     for pattern in _PATTERNS[only] if only else chain(*_PATTERNS.values()):
         if "tool" in pattern.groupindex and not names_a_tool:
             continue
         for match in pattern.finditer(text):
-            found = match.groupdict()
-            tool, argument = found.get("tool"), found.get("argument")
+            groups = match.groupdict()
+            tool, argument = groups.get("tool"), groups.get("argument")
             if tool is None or (tool in tools and (argument is None or argument in tools[tool])):
                 return True
     blocks = _CODE_BLOCK.findall(text) if names_a_tool and not only else ()
@@ -106,10 +109,10 @@ def has_call(text: str, tools: Mapping[str, Container[str]], only: str | None = 
 
 
 def is_call(answer: Json, schema: JsonObject, tools: Mapping[str, Container[str]]) -> bool:
-    """Whether a typed answer is a call, and not the shape that its schema asks for."""
+    """Returns True if a typed answer is really a tool call, and not what its schema asks for."""
     first = answer[0] if isinstance(answer, list) and answer else answer
     if isinstance(first, str):
         return has_call(first, tools)
     keys = _CALL_KEYS.union(tools).intersection(first) if isinstance(first, dict) else ()
-    unasked = any(f'"{key}"' not in as_text(schema) for key in keys)
-    return unasked and has_call(as_text(answer), tools, only="JSON")
+    has_key_outside_schema = any(f'"{key}"' not in as_text(schema) for key in keys)
+    return has_key_outside_schema and has_call(as_text(answer), tools, only="JSON")

@@ -1,80 +1,79 @@
-"""The server's own `tools`."""
+"""Implements the `native` protocol, which uses the server's own `tools` and `tool_calls`."""
 
 from collections.abc import Iterator
 
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
-from handrail.llm.protocols.base import ParsedReply, Protocol, recover
-from handrail.llm.transcript import Round
+from handrail.llm.protocols.base import ParsedReply, ToolProtocol
+from handrail.llm.tgi.replies import unwrap_call
+from handrail.llm.transcript import PastTurn
 from handrail.llm.wire import Completion, Constraints
 from handrail.util.jinja import defuse
 from handrail.util.json import Json, JsonObject, as_text
 
-_TGI_REFUSALS = {"notify_error", "no_tool"}  # What older TGI "calls" when no tool fits.
 
-
-class Native(Protocol):
+class Native(ToolProtocol):
     def constraints(self, may_call: bool) -> Constraints:
-        functions = self.setting.callable
-        if self.setting.tgi:  # It drops `$defs`.
-            functions = [f | {"parameters": _inlined(f["parameters"])} for f in functions]
+        functions = self.options.callable_tools
+        if not self.options.capabilities.resolves_tool_refs:
+            functions = [f | {"parameters": _inline_refs(f["parameters"])} for f in functions]
         tools = [{"type": "function", "function": function} for function in functions]
-        # Left out rather than `tool_choice: none`, which Ollama ignores and old TGI misreads.
+        # To forbid calls the tools are left out, because Ollama ignores `tool_choice: none`, and
+        # other servers misread it.
         return Constraints(tools=tools if may_call else ())
 
-    def render_calls(self, round_: Round, label: str) -> Iterator[JsonObject]:
-        if self.setting.tgi:  # It drops call ids, which some templates then miss.
-            yield from super().render_calls(round_, label)
+    def render_calls(self, past_turn: PastTurn, id_prefix: str) -> Iterator[JsonObject]:
+        if not self.options.capabilities.keeps_call_ids:
+            yield from super().render_calls(past_turn, id_prefix)
             return
-        # Our own ids: a server's may repeat, and Mistral's template wants nine characters.
-        ids = [f"{label}{index % 100:02}" for index in range(len(round_.outcomes))]
+        # The server's call ids are not reused, because they may repeat. The new ids have nine
+        # characters, which Mistral's chat template requires.
+        ids = [f"{id_prefix}{index % 100:02}" for index in range(len(past_turn.calls))]
         calls = [
             {
                 "id": call_id,
                 "type": "function",
-                "function": {"name": outcome.tool, "arguments": defuse(as_text(outcome.arguments))},
+                "function": {"name": record.tool, "arguments": defuse(as_text(record.arguments))},
             }
-            for call_id, outcome in zip(ids, round_.outcomes, strict=True)
+            for call_id, record in zip(ids, past_turn.calls, strict=True)
         ]
-        yield {"role": "assistant", "content": round_.text or None, "tool_calls": calls}
-        for call_id, outcome in zip(ids, round_.outcomes, strict=True):
-            yield {"role": "tool", "tool_call_id": call_id, "content": outcome.result}
+        yield {"role": "assistant", "content": past_turn.text or None, "tool_calls": calls}
+        for call_id, record in zip(ids, past_turn.calls, strict=True):
+            yield {"role": "tool", "tool_call_id": call_id, "content": record.result}
 
     def read_calls(self, completion: Completion) -> ParsedReply:
-        calls = tuple(self.call_of(_unwrapped(function)) for function in completion.calls)
-        refusals = _TGI_REFUSALS.difference(tool["name"] for tool in self.setting.tools)
-        if self.setting.tgi and calls[0].tool in refusals:
-            return self.answer(" ".join(map(as_text, calls[0].arguments.values())))
+        calls = tuple(self.parse_call(unwrap_call(call)) for call in completion.calls)
+        # An agent's own tool may have the same name as one that the server adds.
+        offered = {tool["name"] for tool in self.options.tools}
+        if calls[0].tool in self.options.capabilities.no_match_tools - offered:
+            return self.read_answer(" ".join(map(as_text, calls[0].arguments.values())))
         return ParsedReply(completion.text, calls)
 
     def read_text(self, text: str) -> ParsedReply:
-        return self.answer(text)
+        return self.read_answer(text)
 
 
-def _unwrapped(function: JsonObject) -> JsonObject:
-    """TGI before 3.2 streams its own wrapper, and the end token."""
-    if not function.get("name") and isinstance(arguments := function.get("arguments"), str):
-        match recover(arguments):
-            case {"function": {"_name": name, **rest}}:
-                return {"name": name, "arguments": rest}
-    return function
+def _inline_refs(schema: JsonObject) -> Json:
+    """Returns the schema with each `$ref` replaced by its target.
 
-
-def _inlined(schema: JsonObject) -> Json:
-    """Without references. Where a schema holds itself, anything goes until validation."""
+    A recursive reference is dropped, so the server allows anything there. The arguments are still
+    validated against the full schema afterwards.
+    """
     resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
 
-    def expand(node: Json, within: tuple[str, ...]) -> Json:
+    def expand(node: Json, open_refs: tuple[str, ...]) -> Json:
         if isinstance(node, list):
-            return [expand(item, within) for item in node]
+            return [expand(item, open_refs) for item in node]
         if not isinstance(node, dict):
             return node
-        own = {key: expand(value, within) for key, value in node.items() if key != "$defs"}
-        if not isinstance(reference := own.get("$ref"), str):
-            return own
-        del own["$ref"]
-        target = None if reference in within else resolver.lookup(reference).contents
-        return expand(target, (*within, reference)) | own if isinstance(target, dict) else own
+        expanded = {key: expand(value, open_refs) for key, value in node.items() if key != "$defs"}
+        if not isinstance(reference := expanded.get("$ref"), str):
+            return expanded
+        del expanded["$ref"]
+        target = None if reference in open_refs else resolver.lookup(reference).contents
+        if not isinstance(target, dict):
+            return expanded
+        return expand(target, (*open_refs, reference)) | expanded
 
     return expand(schema, ())

@@ -3,33 +3,42 @@
 import re
 
 from handrail.llm import reasoning
-from handrail.llm.protocols.base import ParsedReply, Protocol
+from handrail.llm.protocols.base import ParsedReply, ToolProtocol
 from handrail.llm.transcript import CallRecord
 from handrail.llm.wire import Completion, Prompt
 from handrail.util.json import parse
 
-_QUOTED = (
+_QUOTED_CALL = (
     "it may only quote a call, so nothing was run. To call a tool, reply with the call and "
     "nothing else. To tell of a call, use plain words"
 )
 
 
-def unless_quoted(protocol: Protocol, completion: Completion, prompt: Prompt) -> ParsedReply:
-    """Reads a reply. A call amid prose is refused if a user or a tool has written the same."""
-    reading, text = protocol.read(completion), completion.text
-    is_bare = text.startswith(("{", "<", "```")) and text.endswith(("}", "]", ">", "```"))
-    if completion.calls or not reading.calls or is_bare:
-        return reading
-    told = _letters("".join(m["content"] for m in parse(prompt.messages) if m["role"] == "user"))
-    outcomes = (CallRecord(call.tool, call.arguments, "") for call in reading.calls[:100])
+def read_unless_quoted(
+    protocol: ToolProtocol, completion: Completion, prompt: Prompt
+) -> ParsedReply:
+    """Parses a reply, but refuses calls in prose that the model may not have meant to make.
+
+    A call is refused if a user message or a tool's result contains the same call, or if the end tag
+    of reasoning follows it.
+    """
+    parsed = protocol.read(completion)
+    text = completion.text
+    has_no_prose = text.startswith(("{", "<", "```")) and text.endswith(("}", "]", ">", "```"))
+    if completion.calls or not parsed.calls or has_no_prose:
+        return parsed
+    user_messages = (m["content"] for m in parse(prompt.messages) if m["role"] == "user")
+    user_text = _word_characters("".join(user_messages))
+    records = (CallRecord(call.tool, call.arguments, "") for call in parsed.calls[:100])
     is_quoted = any(
-        _letters(spelling) in told
-        for outcome in outcomes
-        for spelling in (Protocol.spell_call(protocol, outcome), protocol.spell_call(outcome))
+        _word_characters(formatted) in user_text
+        for record in records
+        for formatted in (ToolProtocol.format_call(protocol, record), protocol.format_call(record))
     )
-    is_thought = "}" in text and reasoning.CLOSE in text.rpartition("}")[2]
-    return ParsedReply(text, problem=_QUOTED) if is_quoted or is_thought else reading
+    is_in_reasoning = "}" in text and reasoning.CLOSE in text.rpartition("}")[2]
+    return ParsedReply(text, problem=_QUOTED_CALL) if is_quoted or is_in_reasoning else parsed
 
 
-def _letters(text: str) -> str:
+def _word_characters(text: str) -> str:
+    """Removes spaces and punctuation, so that a comparison ignores formatting."""
     return re.sub(r"\W+", "", text)

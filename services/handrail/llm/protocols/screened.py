@@ -1,14 +1,21 @@
-"""For small models, which call a tool whenever the request can fill its parameters.
+"""Implements the `screened` protocol, for small models that call a tool even when none fits.
 
-The first turn is therefore asked twice. Shown only what the tools are for, the model decides
-whether one fits. Only if it begins a call is it shown their parameters, and held to
-their schemas. Later turns are constrained JSON.
+Such a model calls any tool whose parameters it can fill from the input. So the first turn takes up
+to two model requests. `Screening` shows only the tools' names and descriptions, and the model
+decides whether one fits. If it begins a call, `Calling` shows the parameters and constrains the
+reply to a call. Later turns use the `json` protocol.
 """
 
 from collections.abc import Mapping
 from typing import ClassVar
 
-from handrail.llm.protocols.base import CALL_IN_TEXT, ParsedReply, Protocol, message, spaced
+from handrail.llm.protocols.base import (
+    CALL_IN_TEXT,
+    ParsedReply,
+    ToolProtocol,
+    message,
+    spaced_json,
+)
 from handrail.llm.protocols.constrained import ConstrainedJson
 from handrail.llm.protocols.tagged import CLOSE, OPEN, Tagged
 from handrail.llm.wire import Completion, Constraints
@@ -19,20 +26,20 @@ _RULES = (
     "that. If no tool can, refuse."
 )
 _DECLINED = "The query cannot be answered with the provided tools."
-_BEGUN = "a call needs the tools' parameters"
+_CALL_BEGUN = "a call needs the tools' parameters"
 
 
-def _calling(tool: str, **arguments: Json) -> str:
-    return f"{OPEN}{spaced([{'name': tool, 'arguments': arguments}])}{CLOSE}"
+def _tagged_call(tool: str, **arguments: Json) -> str:
+    return f"{OPEN}{spaced_json([{'name': tool, 'arguments': arguments}])}{CLOSE}"
 
 
-# Query, tools, reply. Most are near misses, because the model's own leaning is to call.
-# None is a write, which the model might take for something that it has done.
-_PRACTICE = (
+# Each example is a query, the tools on offer and the right reply. Most are near misses, because
+# the model is biased towards calling. None shows a write, which the model might think it had made.
+_EXAMPLES = (
     (
         "Where is my parcel ZX81?",
         {"locate_parcel": "Find where a parcel is.", "list_orders": "List a customer's orders."},
-        _calling("locate_parcel", code="ZX81"),
+        _tagged_call("locate_parcel", code="ZX81"),
     ),
     (
         "How many people live in Oslo?",
@@ -47,7 +54,7 @@ _PRACTICE = (
     (
         "Estimate the yield of a 12 hectare wheat field with 600 mm of rain and sandy soil.",
         {"crop_yield": "Estimate a harvest."},
-        _calling("crop_yield", crop="wheat", hectares=12, rain=600, soil="sandy"),
+        _tagged_call("crop_yield", crop="wheat", hectares=12, rain=600, soil="sandy"),
     ),
     (
         "Who owns the restaurant Noma?",
@@ -63,44 +70,49 @@ _PRACTICE = (
 
 
 class Screened(ConstrainedJson):
-    screen = "screening"
+    """Acts as the `json` protocol, except that the first turn is screened."""
+
+    screening_protocol = "screening"
 
 
 class Calling(ConstrainedJson):
-    """The second asking. The model has chosen to call, so only the call is left to write."""
+    """Asks for the call itself, after the model has chosen during screening to make one."""
 
     must_call = True
 
 
 class Screening(Tagged):
-    """The first asking. An answer in words stands; a call is stopped once it has a name."""
+    """Asks whether any tool fits. An answer in words is final; a call is stopped after its name."""
 
-    sequels: ClassVar[Mapping[str, str]] = {_BEGUN: "calling"}
+    next_protocols: ClassVar[Mapping[str, str]] = {_CALL_BEGUN: "calling"}
 
     def guidance(self) -> str:
-        return "\n".join(filter(None, [_RULES, Protocol.guidance(self)]))
+        return "\n".join(filter(None, [_RULES, ToolProtocol.guidance(self)]))
 
     def arrange(self, messages: list[JsonObject]) -> list[JsonObject]:
-        """The practice goes ahead of the tools, where a server need read it only once."""
+        """Puts the examples before the agent's tools, in the prefix that a server can cache."""
         system, first, *rest = messages
-        purposes = {tool["name"]: tool["description"] for tool in self.setting.tools}
-        practice = []
-        for query, tools, reply in _PRACTICE:
-            practice += [_offering(tools, query), message("assistant", reply)]
-        return [system, *practice, _offering(purposes, first["content"]), *rest]
+        descriptions = {tool["name"]: tool["description"] for tool in self.options.tools}
+        examples = []
+        for query, tools, reply in _EXAMPLES:
+            examples += [_query_message(tools, query), message("assistant", reply)]
+        return [system, *examples, _query_message(descriptions, first["content"]), *rest]
 
     def constraints(self, may_call: bool) -> Constraints:
         return Constraints(stop=('"arguments":',))
 
     def read_calls(self, completion: Completion) -> ParsedReply:
-        return ParsedReply("", problem=_BEGUN)
+        return ParsedReply("", problem=_CALL_BEGUN)
 
     def read_text(self, text: str) -> ParsedReply:
-        reading = self.answer(text)
-        begun = OPEN in text or reading.problem == CALL_IN_TEXT
-        return ParsedReply("", problem=_BEGUN) if begun else reading
+        parsed = self.read_answer(text)
+        call_begun = OPEN in text or parsed.problem == CALL_IN_TEXT
+        return ParsedReply("", problem=_CALL_BEGUN) if call_begun else parsed
 
 
-def _offering(purposes: dict[str, str], query: str) -> JsonObject:
-    tools = [{"name": name, "description": purpose} for name, purpose in purposes.items()]
-    return message("user", f"<tools>{spaced(tools)}</tools>\n{query}")
+def _query_message(descriptions: dict[str, str], query: str) -> JsonObject:
+    """Returns a user message that lists tools by name and description, followed by the query."""
+    tools = [
+        {"name": name, "description": description} for name, description in descriptions.items()
+    ]
+    return message("user", f"<tools>{spaced_json(tools)}</tools>\n{query}")

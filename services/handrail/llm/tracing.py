@@ -1,4 +1,4 @@
-"""Has a model complete a prompt, in a span that follows the GenAI conventions."""
+"""Records model requests in spans that follow OpenTelemetry's GenAI conventions."""
 
 from handrail.core.model import events as ev
 from handrail.core.model.state import TaskState
@@ -11,15 +11,16 @@ from handrail.util.json import JsonObject, as_text, parse
 from handrail.util.text import shorten
 
 
-async def complete(
+async def traced_complete(
     server: ModelServer, task: TaskState, prompt: Prompt, on_text: OnText | None = None
 ) -> Completion:
-    """Raises ModelError or TooLong."""
+    """Calls `server.complete`, inside a span if the task is being traced."""
     if (parent := spans.current()) is None:
         return await server.complete(prompt, on_text)
-    model, name = server.model, server.model.name or server.name
+    model = server.model
+    name = model.name or server.name
     operation = "chat" if model.route == "chat" else "text_completion"
-    asked: spans.Attributes = {
+    attributes: spans.Attributes = {
         "gen_ai.operation.name": operation,
         "gen_ai.provider.name": model.kind,
         "gen_ai.request.model": name,
@@ -27,10 +28,10 @@ async def complete(
         "gen_ai.request.temperature": float(model.temperature),
         "gen_ai.conversation.id": task.accepted.conversation,
     }
-    shows = content.shows_text(task)
-    with parent.child(f"{operation} {name}", asked, "CLIENT") as span:
-        if shows:
-            sent = [_message(message) for message in parse(prompt.messages)]
+    records_text = content.shows_text(task)
+    with parent.child(f"{operation} {name}", attributes, "CLIENT") as span:
+        if records_text:
+            sent = [_to_genai_message(message) for message in parse(prompt.messages)]
             span.attributes["gen_ai.input.messages"] = as_text(sent)
         try:
             completion = await server.complete(prompt, on_text)
@@ -42,21 +43,25 @@ async def complete(
             "gen_ai.usage.input_tokens": completion.prompt_tokens or None,
             "gen_ai.usage.output_tokens": completion.completion_tokens or None,
         }
-        if shows:
+        if records_text:
             calls = [{"function": call} for call in completion.calls]
-            said = _message({"role": "assistant", "content": completion.text, "tool_calls": calls})
-            said["finish_reason"] = completion.finish
-            span.attributes["gen_ai.output.messages"] = as_text([said])
+            output = _to_genai_message(
+                {"role": "assistant", "content": completion.text, "tool_calls": calls}
+            )
+            output["finish_reason"] = completion.finish
+            span.attributes["gen_ai.output.messages"] = as_text([output])
         return completion
 
 
-def note_reading(span: spans.Span, task: TaskState, reply: ev.ModelReplied) -> None:
+def record_parsed_reply(span: spans.Span, task: TaskState, reply: ev.ModelReplied) -> None:
+    """Records on the span how many calls the parsed reply has, and any problem with it."""
     span.attributes["handrail.calls"] = len(reply.calls)
     if problem := reply.problem or next((c.problem for c in reply.calls if c.problem), None):
         content.fail(span, task, problem, "bad_answer", "the reply is not in the form asked for")
 
 
-def _message(message: JsonObject) -> JsonObject:
+def _to_genai_message(message: JsonObject) -> JsonObject:
+    """Converts a chat message to the form that the GenAI conventions use."""
     parts: list[JsonObject] = []
     text = shorten(message.get("content") or "", content.LONGEST)
     if message["role"] == "tool":
