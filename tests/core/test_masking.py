@@ -1,4 +1,4 @@
-"""The mask finds sensitive values in any text, and hides nothing that an approver must see."""
+"""Checks that a mask finds sensitive values in any text, and hides nothing an approver must see."""
 
 import html
 import json
@@ -23,10 +23,12 @@ BODY = json.dumps({"ssn": SSN, "amount": 950})
 
 
 def nested(text, depth):
+    """Returns the text inside `depth` layers of JSON, each of which escapes it once more."""
     return nested(json.dumps({"body": text}), depth - 1) if depth else text
 
 
-def knowing(**values):
+def mask_knowing(**values):
+    """Returns a mask for these fields that has already learnt their values."""
     mask = Mask(values)
     mask.learn(values)
     return mask
@@ -69,10 +71,10 @@ def knowing(**values):
 )
 def test_a_field_in_text_is_hidden_and_its_value_learnt(text):
     mask = Mask(["ssn"])
-    shown = mask.hide(f"HTTP 409 {text}")
-    assert ("078" in shown, "1120" in shown, "950" in shown) == (False, False, True)
+    masked = mask.hide(f"HTTP 409 {text}")
+    assert ("078" in masked, "1120" in masked, "950" in masked) == (False, False, True)
     assert mask.hide(f"It was {SSN}.") == "It was ****."
-    assert Mask(["ssn"]).hide(shown) == shown
+    assert Mask(["ssn"]).hide(masked) == masked
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_a_field_in_any_shape_of_json_is_hidden_and_its_value_learnt(result):
     assert mask.hide(f"It was {SSN}.") == "It was ****."
 
 
-def test_a_list_of_names_is_no_pair():
+def test_a_list_of_two_field_names_is_not_taken_for_a_name_and_its_value():
     arguments = {"fields": ["ssn", "address"]}
     assert Mask(["ssn"]).hide_as("arguments", arguments) == arguments
 
@@ -107,8 +109,8 @@ def test_a_name_beside_an_amount_does_not_hide_it_from_an_approver():
 @pytest.mark.parametrize("path", ["card.number", "$.cards[*].number", "card[number]"])
 def test_a_path_names_its_last_field(path):
     result = {"card": {"number": CARD, "brand": "visa"}, "cardNumber": None}
-    shown = Mask([path]).hide_as("result", result)
-    assert shown["card"] == {"number": "****1111", "brand": "visa"}
+    masked = Mask([path]).hide_as("result", result)
+    assert masked["card"] == {"number": "****1111", "brand": "visa"}
 
 
 @pytest.mark.parametrize(
@@ -127,9 +129,10 @@ def test_pydantics_error_shows_no_input_of_a_field(kind, given):
     with pytest.raises(pydantic.ValidationError) as caught:
         pydantic.TypeAdapter(list[model]).validate_python([given, {"amount": "950 EUR"}])
     text = str(caught.value)
-    for spelt in (text, json.dumps(text), text.replace("\n", "\n    | ")):
-        shown = Mask(["ssn"]).hide(spelt)
-        assert ("1120" in shown, "950 EUR" in shown, "Field required" in shown) == (0, 1, 1), shown
+    for variant in (text, json.dumps(text), text.replace("\n", "\n    | ")):
+        masked = Mask(["ssn"]).hide(variant)
+        assert "1120" not in masked
+        assert "950 EUR" in masked and "Field required" in masked
     for limit in range(len(text)):
         assert not re.search("078|7805|-05", Mask(["ssn"]).hide(shorten(text, limit))), limit
 
@@ -138,14 +141,14 @@ def test_pydantics_error_shows_no_input_of_a_field(kind, given):
 @given(st.text(min_size=1), st.integers(0, 3), st.booleans())
 def test_json_at_any_depth_keeps_what_follows_the_value(value, depth, is_ascii):
     body = json.dumps({"身份证": f"QQ{value}QQ", "amount": 950}, ensure_ascii=is_ascii)
-    shown = Mask(["身份证"]).hide(nested(body, depth))
-    assert shown == nested(
+    masked = Mask(["身份证"]).hide(nested(body, depth))
+    assert masked == nested(
         json.dumps({"身份证": "****", "amount": 950}, ensure_ascii=is_ascii), depth
     )
 
 
 @pytest.mark.parametrize(
-    ("text", "shown"),
+    ("text", "masked"),
     [
         ('{"pin": 73, "n": 73}', '{"pin": ****, "n": 73}'),
         ('{"pin": "a\\\\", "n": 1}', '{"pin": "****\\\\", "n": 1}'),
@@ -159,41 +162,41 @@ def test_json_at_any_depth_keeps_what_follows_the_value(value, depth, is_ascii):
         *((same, same) for same in ("spin=5", '{"pin": null}', "pin: Field required", "pin= n=1")),
     ],
 )
-def test_only_the_value_is_hidden(text, shown):
-    assert Mask(["pin"]).hide(text) == shown
+def test_only_the_value_is_hidden(text, masked):
+    assert Mask(["pin"]).hide(text) == masked
 
 
 @pytest.mark.parametrize("form", ['{"card": "%s"}', "<card>%s</card>", "card=%s&", "card: ['%s']"])
 def test_a_value_that_is_first_seen_cut_shows_no_digit(form):
     for limit in range(len(text := form % CARD)):
-        shown = Mask(["card"]).hide(f"pay: {shorten(text, limit)} (again)")
-        assert CARD in text[:limit] or not re.search(r"\d", shown), shown
+        masked = Mask(["card"]).hide(f"pay: {shorten(text, limit)} (again)")
+        assert CARD in text[:limit] or not re.search(r"\d", masked), masked
 
 
-@pytest.mark.parametrize("spell", [str, json.dumps, quote, quote_plus, ascii, str.upper])
-def test_a_known_value_is_hidden_wherever_it_is_cut(spell):
+@pytest.mark.parametrize("encode", [str, json.dumps, quote, quote_plus, ascii, str.upper])
+def test_a_known_value_is_hidden_wherever_it_is_cut(encode):
     value = "zq 张三 " + "wj-7" * 30
-    mask, text = knowing(name=value), f"for {spell(value)}"
+    mask, text = mask_knowing(name=value), f"for {encode(value)}"
     for limit in range(7, len(text)):
-        shown = mask.hide(f"({shorten(text, limit)})")
-        assert not re.search("zq|wj|张|5f20|E5", shown, re.I), shown
+        masked = mask.hide(f"({shorten(text, limit)})")
+        assert not re.search("zq|wj|张|5f20|E5", masked, re.I), masked
 
 
-def test_a_schemas_complaint_shows_no_start_of_a_long_value():
+def test_a_schema_error_shows_no_start_of_a_long_value():
     schema = Schema({"properties": {"token": {"maxLength": 5}}})
     assert "sEcReT" not in Mask(["token"]).hide(schema.fault({"token": "sEcReT" * 60}))
 
 
 @pytest.mark.parametrize("text", ["078051120", "078 05 1120", "０７８-０５-１１２０", f"%{SSN}"])
-def test_a_number_is_known_however_it_is_grouped(text):
-    assert knowing(ssn=SSN).hide(f"is {text}?").replace("%", "") == "is ****?"
+def test_a_known_number_is_hidden_however_it_is_grouped(text):
+    assert mask_knowing(ssn=SSN).hide(f"is {text}?").replace("%", "") == "is ****?"
 
 
 def test_a_page_of_a_result_shows_no_part_of_a_value():
     pages = [f"05-1120 and {SSN[:6]}\n[Go on at offset 9 of 20.]", "20.\n[That is the end.]"]
     events = [ev.CallSucceeded("c", 0, page) for page in pages]
-    shown = knowing(ssn=SSN).hide(msgspec.to_builtins(events))
-    assert [event["result"].partition("\n")[0] for event in shown] == ["**** and ****", "****."]
+    masked = mask_knowing(ssn=SSN).hide(msgspec.to_builtins(events))
+    assert [event["result"].partition("\n")[0] for event in masked] == ["**** and ****", "****."]
 
 
 def test_names_are_matched_in_any_style_and_values_as_keys_are_hidden():
@@ -232,7 +235,7 @@ def test_a_secret_that_a_tool_gave_is_hidden_under_another_arguments_name():
 
 def test_a_short_secret_leaves_longer_numbers_alone():
     text = "10000, 1000.50 and 2.1000, key a1000b"
-    assert knowing(pin=1000).hide(f"{text}, but 1000.") == f"{text}, but ****."
+    assert mask_knowing(pin=1000).hide(f"{text}, but 1000.") == f"{text}, but ****."
 
 
 @pytest.mark.parametrize("field", ["state", "input", "message", "type", "key"])
@@ -248,8 +251,8 @@ def test_a_field_named_like_a_part_of_an_event_hides_only_itself(field):
         state=state,
         sensitive=(field,),
     )
-    _, (shown,) = masked_journal(replay([accepted]), [accepted])
-    assert shown.state == {"note": "hello", field: "****"}
+    _, (masked,) = masked_journal(replay([accepted]), [accepted])
+    assert masked.state == {"note": "hello", field: "****"}
 
 
 def test_a_reason_that_programs_read_is_never_masked():
@@ -260,7 +263,7 @@ def test_a_reason_that_programs_read_is_never_masked():
 def test_a_prompt_keeps_its_tools_parameters():
     content = '{"ssn": {"type": "string"}} for %s'
     turn = {"messages": [{"role": "system", "content": content % SSN}]}
-    assert knowing(ssn=SSN).hide(turn)["messages"][0]["content"] == content % "****"
+    assert mask_knowing(ssn=SSN).hide(turn)["messages"][0]["content"] == content % "****"
 
 
 def test_values_that_are_learnt_one_by_one_all_stay_known():
@@ -270,8 +273,8 @@ def test_values_that_are_learnt_one_by_one_all_stay_known():
         assert mask.hide(values[:count]) == ["****"] * count
 
 
-def work_of(text):
-    """Count the function calls that masking the text takes."""
+def calls_to_mask(text):
+    """Counts the function calls that masking the text takes."""
     calls = 0
 
     def count(*_):
@@ -280,10 +283,10 @@ def work_of(text):
 
     sys.setprofile(count)
     try:
-        shown = Mask(["ssn"]).hide(f"{BODY} {text}")
+        masked = Mask(["ssn"]).hide(f"{BODY} {text}")
     finally:
         sys.setprofile(None)
-    assert SSN not in shown
+    assert SSN not in masked
     return calls
 
 
@@ -292,4 +295,4 @@ def work_of(text):
 )
 def test_work_grows_no_faster_than_the_text(piece):
     small, large = ("".join(piece % n for n in range(1000, 1000 + size)) for size in (500, 4000))
-    assert work_of(large) < 10 * work_of(small)
+    assert calls_to_mask(large) < 10 * calls_to_mask(small)

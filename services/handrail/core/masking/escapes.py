@@ -1,4 +1,4 @@
-"""Reads text with its escapes decoded, and maps positions back to the original."""
+"""Decodes the escapes in a text, and maps positions in the result back to the original."""
 
 import html
 import re
@@ -8,74 +8,87 @@ from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import TypeAlias
 
-Span: TypeAlias = tuple[int, int]
+Span: TypeAlias = tuple[int, int]  # A start and an end, as in a slice.
 
-_HEX, _BYTE = "[0-9a-fA-F]", "%(?:25)*"
-# One match is one character. A run of backslashes is one escape, however deeply it was nested.
+_HEX = "[0-9a-fA-F]"
+_PERCENT = "%(?:25)*"  # A percent sign, which may itself have been URL-encoded several times.
+# Each match decodes to at most one character. A run of backslashes counts as a single backslash,
+# so JSON inside JSON decodes in one pass. An escape that ends at "…" was cut in two.
 _ESCAPE = re.compile(
     rf"(\\++(?:u[dD][89abAB]{_HEX}{{2}}\\++u{_HEX}{{4}}|u{_HEX}{{4}}"
     rf"|x[c-f]{_HEX}(?:\\++x[89ab]{_HEX}){{1,3}}|x{_HEX}{{2}}|[ux]{_HEX}{{0,3}}(?=…)|[^…%&]?)"
-    rf"|{_BYTE}(?:[c-fC-F]{_HEX}(?:{_BYTE}[89abAB]{_HEX}){{0,3}}|{_HEX}{{2}}|{_HEX}?(?=…))"
+    rf"|{_PERCENT}(?:[c-fC-F]{_HEX}(?:{_PERCENT}[89abAB]{_HEX}){{0,3}}|{_HEX}{{2}}|{_HEX}?(?=…))"
     rf"|&(?:amp;)*(?:quot|apos|amp|lt|gt|nbsp|#[0-9]{{1,7}}|#[xX]{_HEX}{{1,6}});)"
 )
-_CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+_CONTROL_CHARS = {"n": "\n", "r": "\r", "t": "\t"}
 
 
-class Rewritten:
-    """Text in which every match of a pattern is replaced by at most one character."""
+class RewrittenText:
+    """Holds a text in which every match of a pattern is replaced by at most one character."""
 
-    def __init__(self, original: str, pattern: re.Pattern[str], by: Callable[[str], str]) -> None:
-        """The whole pattern must be one group."""
+    def __init__(
+        self, original: str, pattern: re.Pattern[str], replacement: Callable[[str], str]
+    ) -> None:
+        """Rewrites `original` into `text`. The whole pattern must be one capturing group."""
         self.original = original
-        self._old = pattern.split(original)
-        self._new = self._old.copy()
-        self._new[1::2] = map(by, self._old[1::2])
-        self.text = "".join(self._new)
+        # The matches are the pieces at odd indexes.
+        self._old_pieces = pattern.split(original)
+        self._new_pieces = self._old_pieces.copy()
+        self._new_pieces[1::2] = map(replacement, self._old_pieces[1::2])
+        self.text = "".join(self._new_pieces)
 
-    def origin(self, start: int, end: int) -> Span:
-        """Return where a part of the text, which must not be empty, is in the original."""
-        is_cut = self.text.startswith("…", end)  # An escape that the cut broke belongs to the part.
-        return self._origin(start)[0], self._origin(end)[0] if is_cut else self._origin(end - 1)[1]
+    def original_span(self, start: int, end: int) -> Span:
+        """Returns where a span of `text`, which must not be empty, is in the original."""
+        original_start = self._original_char_span(start)[0]
+        if self.text.startswith("…", end):
+            # The text was cut here. Include any escape that the cut broke, up to the "…".
+            return original_start, self._original_char_span(end)[0]
+        return original_start, self._original_char_span(end - 1)[1]
 
-    def spelling(self, index: int) -> str:
-        """Return how the original writes one character of the text."""
-        return self.original[slice(*self._origin(index))]
+    def original_char(self, index: int) -> str:
+        """Returns how the original writes one character of `text`, such as `%22` for a quote."""
+        return self.original[slice(*self._original_char_span(index))]
 
-    def position(self, index: int) -> int:
-        """Return the position in the text that matches one in the original."""
-        old, new = self._starts
-        piece = bisect_right(old, index) - 1
-        return new[piece] + (0 if piece % 2 else index - old[piece])
+    def index_in_text(self, original_index: int) -> int:
+        """Returns the index in `text` that corresponds to an index in the original."""
+        old_starts, new_starts = self._piece_starts
+        piece = bisect_right(old_starts, original_index) - 1
+        return new_starts[piece] + (0 if piece % 2 else original_index - old_starts[piece])
 
-    def _origin(self, index: int) -> Span:
-        old, new = self._starts
-        piece = bisect_right(new, index) - 1
+    def _original_char_span(self, index: int) -> Span:
+        old_starts, new_starts = self._piece_starts
+        piece = bisect_right(new_starts, index) - 1
         if piece % 2:
-            return old[piece], old[piece + 1]
-        start = old[piece] + index - new[piece]
+            return old_starts[piece], old_starts[piece + 1]
+        start = old_starts[piece] + index - new_starts[piece]
         return start, start + 1
 
     @cached_property
-    def _starts(self) -> tuple[list[int], list[int]]:
-        return [0, *accumulate(map(len, self._old))], [0, *accumulate(map(len, self._new))]
+    def _piece_starts(self) -> tuple[list[int], list[int]]:
+        """Returns where each piece starts in the original, and where it starts in `text`."""
+        old_starts = [0, *accumulate(map(len, self._old_pieces))]
+        new_starts = [0, *accumulate(map(len, self._new_pieces))]
+        return old_starts, new_starts
 
 
-def unescaped(text: str) -> Rewritten:
-    """Decode the escapes of JSON, Python, URLs and XML. One that was cut in two is dropped."""
-    return Rewritten(text, _ESCAPE, lambda e: _common(e) if len(e) < 32 else _character(e))
+def unescaped(text: str) -> RewrittenText:
+    """Decodes the escapes of JSON, Python, URLs and XML. Drops an escape that was cut in two."""
+    # Only short escapes are cached, because a run of backslashes can be of any length.
+    return RewrittenText(text, _ESCAPE, lambda e: _decode_cached(e) if len(e) < 32 else _decode(e))
 
 
-def _character(escape: str) -> str:
+def _decode(escape: str) -> str:
+    """Returns the character that an escape stands for, or "" if it is incomplete."""
     if escape[0] == "&":
         return html.unescape(escape.replace("amp;", ""))
     body = escape.lstrip("\\")
     if len(body) < 2:
-        return _CONTROLS.get(body, body.strip("%ux"))
+        return _CONTROL_CHARS.get(body, body.strip("%ux"))
     if body[0] == "u":
         units = "".join(re.findall(f"u({_HEX}{{4}})", body))
         return bytes.fromhex(units).decode("utf-16-be", "ignore")[:1]
-    data = bytes.fromhex("".join(re.findall(f"(?:x|{_BYTE})({_HEX}{{2}})", body)))
+    data = bytes.fromhex("".join(re.findall(f"(?:x|{_PERCENT})({_HEX}{{2}})", body)))
     return data.decode("latin-1" if body[0] == "x" and len(data) == 1 else "utf-8", "ignore")[:1]
 
 
-_common = lru_cache(4096)(_character)
+_decode_cached = lru_cache(4096)(_decode)
