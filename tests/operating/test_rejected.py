@@ -6,7 +6,7 @@ from contextlib import suppress
 import aio_pika
 import pytest
 
-from handrail import HandrailError, judge
+from handrail import HandrailError
 from handrail.intervention.admin import rejected
 from support.rig import ACME
 from support.waiting import until
@@ -107,7 +107,7 @@ async def test_a_task_with_no_id_at_all_is_resent_as_one_task(rig):
     ],
 )
 async def test_an_intervention_gains_nothing(rig, world, monkeypatch, fields, lifetime, reason):
-    monkeypatch.setattr(judge, "DEFAULT_LIFETIME", lifetime)
+    monkeypatch.setattr("handrail.judge.ruling.DEFAULT_LIFETIME", lifetime)
     world.script(calls("pay"), says("Paid."))
     await rig.start(rig.tool("pay", "critical"))
     early = {"task_id": "t", "intervention_type": "confirm"} | fields

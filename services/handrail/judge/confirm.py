@@ -1,59 +1,50 @@
-"""Rules on `confirm` and `abort`."""
+"""Judges a `confirm`, which decides the task's open request."""
 
 from handrail.api.messages import Refusal
-from handrail.core.calls.undo import point_of_no_return, takes_result
+from handrail.core.calls.undo import takes_result
 from handrail.core.model import events as ev
 from handrail.core.model.flow import AskStep, ToolStep
 from handrail.judge.context import InterventionContext
-from handrail.judge.masked import require_unmasked
+from handrail.judge.masked_values import require_unmasked
 
 
-def confirm(case: InterventionContext) -> list[ev.AnyEvent]:
-    request, msg, name = case.request(), case.msg, case.sender.name
+def confirm(context: InterventionContext) -> list[ev.AnyEvent]:
+    """Returns the event that records the decision. Raises Refusal."""
+    task, msg, name = context.task, context.msg, context.sender.name
+    request = context.require_open_request()
     if msg.decision is None or msg.decision not in request.decisions:
         choices = ", ".join(request.decisions)
         raise Refusal("wrong_decision", f"this {request.kind} takes {choices}; not {msg.decision}")
-    if msg.target_step not in (None, request.tool, request.call, case.task.visit.step):
-        what = request.tool or case.task.visit.step
-        raise Refusal("no_open_request", f"target_step: the open request is about {what}")
-    case.require_entitled(request, msg.decision)
-    case.require_unmistakable(request, msg.decision)
-    approved_by = case.task.calls[request.call].approved_by if request.call else ()
+    if msg.target_step not in (None, request.tool, request.call, task.visit.step):
+        subject = request.tool or task.visit.step
+        raise Refusal("no_open_request", f"target_step: the open request is about {subject}")
+    context.require_entitled(request, msg.decision)
+    context.require_unambiguous(request, msg.decision)
+    approved_by = task.calls[request.call].approved_by if request.call else ()
     if msg.decision == "approve" and name in approved_by:
-        raise Refusal(
-            "already_approved", f"{name} has approved; it needs {request.required} people"
-        )
-    _check_result(case, request)
-    return [case.signed(ev.RequestDecided(request.id, msg.decision, name, msg.result, msg.comment))]
+        detail = f"{name} has approved; it needs {request.required} people"
+        raise Refusal("already_approved", detail)
+    _require_valid_result(context, request)
+    decided = ev.RequestDecided(request.id, msg.decision, name, msg.result, msg.comment)
+    return [context.with_sender_rights(decided)]
 
 
-def _check_result(case: InterventionContext, request: ev.Request) -> None:
-    task, decision, result = case.task, case.msg.decision, case.msg.result
-    step = case.flow.steps[task.visit.step]
-    is_steps = request.call and not task.calls[request.call].of and not task.stop
-    into = step.into if is_steps and isinstance(step, AskStep | ToolStep) else None
+def _require_valid_result(context: InterventionContext, request: ev.Request) -> None:
+    """Refuses a `result` that is masked, would be ignored, or does not fit its state field."""
+    task, decision, result = context.task, context.msg.decision, context.msg.result
+    step = context.flow.steps[task.visit.step]
+    call = task.calls[request.call] if request.call else None
+    # Only the step's own call sets `into`. An undo does not, and a stopping task sets nothing.
+    sets_state = call and not call.of and not task.stop and isinstance(step, AskStep | ToolStep)
+    into = step.into if sets_state else None
     if decision == "answer":
-        if into:  # Otherwise only the model reads it, and may well have asked which card.
+        # Without `into` only the model reads the answer, and "****1111" can tell it which card.
+        if into:
             require_unmasked(task, into, result)
-    elif decision == "happened" or (request.call and takes_result(task, task.calls[request.call])):
+    elif decision == "happened" or (call and takes_result(task, call)):
         require_unmasked(task, "result", result)
     else:
-        case.require_no_result(f"{decision} of this {request.kind}")
-    is_kept = result is not None and not (step.if_empty and result in ("", [], {}))
-    if into and is_kept and decision in ("answer", "happened"):
-        case.require_valid_state({into: result})
-
-
-def abort(case: InterventionContext) -> list[ev.AnyEvent]:
-    task, msg = case.task, case.msg
-    case.require_no_result("abort")
-    if msg.request_id:
-        case.request()
-    if task.stop and (msg.undo or not task.stop.undo):
-        raise Refusal("stopping", "the task is already stopping")
-    if msg.undo and (final := point_of_no_return(case.flow, task)):
-        detail = f'{final.tool} cannot be taken back; "undo": false stops the task where it is'
-        raise Refusal("point_of_no_return", detail)
-    comment = f": {msg.comment}" if msg.comment else ""
-    error = ev.Problem("aborted", f"aborted by {case.sender.name}{comment}")
-    return [ev.Stopping(ev.Ending("aborted", error=error), msg.undo)]
+        context.require_no_result(f"{decision} of this {request.kind}")
+    is_stored = result is not None and not (step.if_empty and result in ("", [], {}))
+    if into and is_stored and decision in ("answer", "happened"):
+        context.require_valid_state({into: result})

@@ -1,4 +1,4 @@
-"""An intervention in its setting: who sent it and when, and which request it speaks to."""
+"""Holds an intervention with its sender and task, and the checks that several types share."""
 
 from typing import TypeVar
 
@@ -20,17 +20,20 @@ A = TypeVar("A", bound=Act)
 
 
 class Sender(Struct, frozen=True, kw_only=True):
+    """Says who sent an intervention, with which rights, and how and when it was sent."""
+
     name: str
     standing: Standing
-    channel: str
-    sent_by: Instant  # The latest moment at which the message can have been sent.
-    sent_after: Instant | None = None  # The earliest, where a timestamp in seconds says so.
+    channel: str  # How the message came, such as "http" or "amqp".
+    sent_by: Instant  # The latest time at which the message can have been sent.
+    # The earliest such time. It is known only from an AMQP timestamp, which is in whole seconds.
+    sent_after: Instant | None = None
     groups: frozenset[str] = frozenset()
-    message_id: str | None = None
+    message_id: str | None = None  # The AMQP `message_id`, or the HTTP `Idempotency-Key`.
     role: str | None = None
     key: str | None = None  # The name of the API key.
-    may_read: bool = False
-    was_shown: str | None = None  # The id of the open request, if the key has fetched it.
+    may_read: bool = False  # The API key has the scope `read`.
+    was_shown: str | None = None  # The id of the open request, if the API key has fetched it.
 
     @property
     def person(self) -> Person:
@@ -38,70 +41,94 @@ class Sender(Struct, frozen=True, kw_only=True):
 
 
 class InterventionContext(Struct, frozen=True):
+    """Holds everything that a verdict may depend on. Its `require_` methods raise Refusal."""
+
     flow: Flow
     task: TaskState
     msg: Intervention
     sender: Sender
     now: Instant
     environment: Environment
-    said_before: bool = False  # The same words from the same sender settled an earlier request.
+    # An equal message from this sender was applied to an earlier request.
+    applied_before: bool = False
 
-    def signed(self, act: A) -> A:
-        """Return the event with the sender's rights on it."""
-        return replace(act, standing=self.sender.standing, groups=self.sender.person.groups)
+    @property
+    def given_id(self) -> str | None:
+        """Returns the id that the sender gave the message, in its body or in its headers."""
+        return self.msg.intervention_id or self.sender.message_id
 
-    def request(self) -> Request:
-        """Return the open request, unless the message names another or is older than it."""
-        asking, named, sender = self.task.asking, self.msg.request_id, self.sender
-        if asking is None or (named and named != asking.request.id):
-            if named in self.task.expired:
-                raise Refusal("expired", f"request {named} has expired")
-            which = f"request {named} is not open" if named else "the task has no open request"
-            raise Refusal("no_open_request", which)
-        overlapped = sender.sent_after and self.task.request_closed_at >= sender.sent_after
-        if not named and (asking.at > sender.sent_by + CLOCK_ERROR or overlapped):
+    def with_sender_rights(self, event: A) -> A:
+        """Returns the event with the sender's current rights, which later decisions depend on."""
+        return replace(event, standing=self.sender.standing, groups=self.sender.person.groups)
+
+    def require_open_request(self) -> Request:
+        """Returns the open request, provided that the message can be meant for it.
+
+        Refuses a message that names another request, or that names none and may have been sent
+        before this request opened. Also refuses if the request has expired.
+        """
+        task, sender = self.task, self.sender
+        opened, named_id = task.asking, self.msg.request_id
+        if opened is None or (named_id and named_id != opened.request.id):
+            if named_id in task.expired:
+                raise Refusal("expired", f"request {named_id} has expired")
+            if named_id:
+                raise Refusal("no_open_request", f"request {named_id} is not open")
+            raise Refusal("no_open_request", "the task has no open request")
+        opened_after_sending = opened.at > sender.sent_by + CLOCK_ERROR
+        previous_was_open = sender.sent_after and task.request_closed_at >= sender.sent_after
+        if not named_id and (opened_after_sending or previous_was_open):
             raise _ambiguous("the open request may be newer than this message")
-        if requests.has_expired(request := asking.request, self.now):
-            when = to_datetime(request.expires_at or 0)
-            raise Refusal("expired", f"the request expired at {when:%FT%TZ}")
+        request = opened.request
+        if requests.has_expired(request, self.now):
+            expired_at = to_datetime(request.expires_at or 0)
+            raise Refusal("expired", f"the request expired at {expired_at:%FT%TZ}")
         return request
 
-    def require_unmistakable(self, request: Request, decision: Decision) -> None:
-        """Refuse a decision that names no request, if it could be meant for an earlier one."""
-        sender, msg = self.sender, self.msg
+    def require_unambiguous(self, request: Request, decision: Decision) -> None:
+        """Refuses a decision without `request_id` that could be meant for an earlier request."""
+        sender = self.sender
+        if self.msg.request_id:
+            return
         earlier = [
             closed
-            for closed in (() if msg.request_id else self.task.closed_requests)
-            if decision in closed.request.decisions and not _asks_the_same(closed.request, request)
+            for closed in self.task.closed_requests
+            if decision in closed.request.decisions
+            and not _is_same_approval(closed.request, request)
         ]
         if not earlier:
             return
-        has_seen_it = sender.was_shown == request.id
-        # Two questions may well get the same answer, but an approval must have an id of its own.
-        is_distinct = decision == "answer" or msg.intervention_id or sender.message_id
-        if self.said_before and not (has_seen_it and is_distinct):
-            raise _ambiguous("the same words have settled an earlier request")
+        has_fetched_request = sender.was_shown == request.id
+        # Two questions may well get the same answer. Any other repeated decision needs its own id.
+        may_repeat = decision == "answer" or self.given_id
+        if self.applied_before and not (has_fetched_request and may_repeat):
+            raise _ambiguous("an identical message has settled an earlier request")
+        # A sender who closed every earlier request knows that they are over. But an AMQP message
+        # without a timestamp may have been sent before that.
         is_undated = sender.channel == "amqp" and sender.sent_after is None
-        knows_all = not is_undated and all(closed.by == sender.name for closed in earlier)
-        if not (has_seen_it or knows_all):
+        closed_them_all = all(closed.by == sender.name for closed in earlier)
+        if not (has_fetched_request or (closed_them_all and not is_undated)):
             raise _ambiguous("this could be meant for an earlier request of the task")
 
-    def require_no_result(self, what: str) -> None:
-        """Some clients send an empty value for one that is absent."""
+    def require_no_result(self, action: str) -> None:
+        """Refuses any `result` except an empty one, which some clients send in place of none."""
         if self.msg.result not in (None, "", {}, []):
-            raise Refusal("invalid", f"result: {what} takes none, so it would be ignored")
+            raise Refusal("invalid", f"result: {action} takes none, so it would be ignored")
 
     def require_valid_state(self, updates: JsonObject) -> None:
-        """Check a person's values now, because a later failure would undo the whole task."""
-        fault, state = self.flow.state_schema.fault(updates), self.task.values
-        if updates and not fault and not self.environment.state_fault(self.flow, state):
+        """Refuses invalid updates now, because failing on them later would undo the whole task."""
+        values = self.task.values
+        problem = self.flow.state_schema.fault(updates)
+        # The state's own validators can judge the updates only if the state was valid before.
+        if updates and not problem and not self.environment.state_fault(self.flow, values):
             sources = dict.fromkeys(updates, "person")
-            fault = self.environment.state_fault(self.flow, state.updated(updates, sources))
-        if fault:
-            raise Refusal("invalid", fault)
+            problem = self.environment.state_fault(self.flow, values.updated(updates, sources))
+        if problem:
+            raise Refusal("invalid", problem)
 
     def require_entitled(self, request: Request, decision: Decision) -> None:
-        person, task = self.sender.person, self.task
+        """Refuses a sender who may not make this decision on this request."""
+        task = self.task
         if request.kind == "question":
             names = request.approvers or requests.DEFAULT_ANSWERERS
             if not self._may_answer(names):
@@ -109,21 +136,23 @@ class InterventionContext(Struct, frozen=True):
             return
         call = task.calls[request.call] if request.call and request.kind != "failure" else None
         names = requests.approvers(self.flow, task, call) if call else ()
-        is_gated = call and call.role == "tool" and approvals.governing(self.flow, task, call)
-        lets_it_go_on = is_gated and decision not in ("reject", "escalate")
-        may = rights.may_approve if lets_it_go_on else rights.is_listed
-        if not may(person, names, task.accepted):
+        needs_approval = call and call.role == "tool" and approvals.governing(self.flow, task, call)
+        # Approvers may reject or escalate their own task, but may not let it go ahead.
+        lets_call_proceed = needs_approval and decision not in ("reject", "escalate")
+        is_entitled = rights.may_approve if lets_call_proceed else rights.is_listed
+        if not is_entitled(self.sender.person, names, task.accepted):
             raise self.not_entitled(names)
 
     def not_entitled(self, names: tuple[str, ...]) -> Refusal:
+        """Returns the refusal for a sender who may not decide what is for `names` to decide."""
         sender = self.sender
         if rights.is_listed(sender.person, names, self.task.accepted):
             why = f"this task is {sender.name}'s own, and its approvers do not include {REQUESTER}"
             return Refusal("not_entitled", f"{why}; someone else must decide")
-        you = {"system": "a message with no approver_id", "submitter": "this key"}
-        who = ", ".join(names) or "an operator"
-        detail = f"this is for {who} to decide, not for {you.get(sender.standing, sender.name)}"
-        return Refusal("not_entitled", detail)
+        nameless = {"system": "a message with no approver_id", "submitter": "this key"}
+        refused = nameless.get(sender.standing, sender.name)
+        entitled = ", ".join(names) or "an operator"
+        return Refusal("not_entitled", f"this is for {entitled} to decide, not for {refused}")
 
     def _may_answer(self, names: tuple[str, ...]) -> bool:
         sender = self.sender
@@ -140,15 +169,15 @@ class InterventionContext(Struct, frozen=True):
         if accepted.submitted_with:
             return sender.key == accepted.submitted_with
         # The task came over AMQP, so any of the tenant's systems that can see it may have sent it.
-        sees_it = sender.may_read and sender.role in (None, accepted.role)
-        return sender.standing == "system" or (sender.standing == "submitter" and sees_it)
+        can_see_task = sender.may_read and sender.role in (None, accepted.role)
+        return sender.standing == "system" or (sender.standing == "submitter" and can_see_task)
 
 
-def _ambiguous(why: str) -> Refusal:
-    return Refusal("ambiguous_request", f"{why}; name the one that you mean with request_id")
+def _ambiguous(reason: str) -> Refusal:
+    return Refusal("ambiguous_request", f"{reason}; name the one that you mean with request_id")
 
 
-def _asks_the_same(one: Request, other: Request) -> bool:
-    """An escalation puts the same call to other people."""
-    same_call = (one.call, one.arguments) == (other.call, other.arguments)
-    return one.kind == other.kind == "approval" and same_call
+def _is_same_approval(first: Request, second: Request) -> bool:
+    """Returns True if both requests ask to approve the same call, as after an escalation."""
+    same_call = (first.call, first.arguments) == (second.call, second.arguments)
+    return first.kind == second.kind == "approval" and same_call

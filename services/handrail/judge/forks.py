@@ -1,4 +1,4 @@
-"""Where a fork may begin, and what it takes over from its parent."""
+"""Decides where a fork may begin, and which events it takes over from its parent."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,55 +10,73 @@ from handrail.core.model import events as ev
 from handrail.core.model.state import Call, TaskState
 from handrail.util.errors import suggest
 
-# These are about the parent's callers and cards, and say nothing of its work.
+# These events are about the parent's callers and cards, not about its work.
 _NOT_INHERITED = (ev.TaskAccepted, ev.ReplyRequested, ev.Intervened, ev.CardSent, ev.ForkMade)
 
 
 class ForkPoint(NamedTuple):
-    """How many visits a fork keeps, and how many turns of the next."""
+    """Says how many visits a fork keeps, and how many model turns of the visit after them."""
 
     visit: int = 0
     turn: int = 0
 
 
+class _Write(NamedTuple):
+    """Holds a write with the nearest fork points before and after it."""
+
+    call: Call
+    before: ForkPoint
+    after: ForkPoint
+
+
 def point_at(task: TaskState, step: str | None, turn: int | None) -> ForkPoint:
-    """Raises Refusal."""
-    steps, last = [visit.step for visit in task.visits], len(task.past)
+    """Returns the point just before the latest visit to `step`, or before a turn of the last step.
+
+    Turns count from 1. With neither, it returns the start. Raises Refusal for an unknown point.
+    """
+    steps = [visit.step for visit in task.visits]
+    last_visit = len(task.past)
     if step is not None and step not in steps:
         detail = f"this task has not been to {step!r}; {suggest(step, set(steps))}"
         raise Refusal("unknown_step", detail)
     if turn is None:
-        return ForkPoint(last - steps[::-1].index(step)) if step else ForkPoint()
+        return ForkPoint(last_visit - steps[::-1].index(step)) if step else ForkPoint()
     if step not in (None, task.visit.step):
         raise Refusal("invalid", f"turn: only the last step, {task.visit.step}, has turns")
     if turn > len(task.loop.turns):
         raise Refusal("invalid", f"turn: {task.visit.step} has had {len(task.loop.turns)} turns")
-    return ForkPoint(last, turn - 1)
+    return ForkPoint(last_visit, turn - 1)
 
 
 def point_of_retry(task: TaskState) -> ForkPoint:
-    """As early as repeats no write, so that reads are fresh; but before any that was undone."""
-    writes, left = _writes(task), task.left_behind
-    past_all = max((after for call, _, after in writes if call.id in left), default=ForkPoint())
-    return min([past_all, *(before for call, before, _ in writes if _taken_back(task, call))])
+    """Returns the point from which a retry runs the task again.
+
+    That is the earliest point that repeats no write which may be in effect, so that reads are
+    fresh. If a write before that point was undone, the retry starts before that write instead.
+    """
+    writes = _writes(task)
+    in_effect = task.left_behind
+    after_effects = max((w.after for w in writes if w.call.id in in_effect), default=ForkPoint())
+    return min([after_effects, *(w.before for w in writes if _may_be_undone(task, w.call))])
 
 
 def require_sound(task: TaskState, point: ForkPoint) -> None:
-    """A fork must not build on an effect that is gone. Raises Refusal."""
+    """Raises Refusal if a fork from this point would build on a write that may have been undone."""
     for call, before, _ in _writes(task):
-        if before < point and _taken_back(task, call):
+        if before < point and _may_be_undone(task, call):
             where = describe(task, before)
             raise Refusal("undone", f"{call.tool} was undone; fork from {where} or earlier")
 
 
 def describe(task: TaskState, point: ForkPoint) -> str:
+    """Returns the point in words, such as "step pay", "turn 2" or "the start"."""
     if point.turn:
         return f"turn {point.turn + 1}"
     return f"step {task.visits[point.visit].step}" if point.visit else "the start"
 
 
 def history(journal: Sequence[ev.AnyEvent]) -> tuple[ev.AnyEvent, ...]:
-    """Flat, however many forks it has been through."""
+    """Returns the events that a fork inherits, with any earlier fork's history flattened in."""
     events: list[ev.AnyEvent] = []
     for event in journal:
         if isinstance(event, ev.Forked):
@@ -68,22 +86,22 @@ def history(journal: Sequence[ev.AnyEvent]) -> tuple[ev.AnyEvent, ...]:
     return tuple(events)
 
 
-def _writes(task: TaskState) -> list[tuple[Call, ForkPoint, ForkPoint]]:
-    """The writes on the task's present path, each with the points just before and after it."""
-    last = len(task.past)
-    writes = [
-        (call, ForkPoint(number), ForkPoint(min(number + 1, last)))
+def _writes(task: TaskState) -> list[_Write]:
+    """Returns the writes that the task has sent, except those that a rewind has dropped."""
+    last_visit = len(task.past)
+    calls = [
+        _Write(call, ForkPoint(number), ForkPoint(min(number + 1, last_visit)))
         for number, visit in enumerate(task.visits)
         for call in task.calls_of(visit)
     ]
     for number, turn in enumerate(task.loop.turns):
-        around = ForkPoint(last, number), ForkPoint(last, number + 1)
-        writes += ((task.calls[name], *around) for name in turn.calls)
-    return [write for write in writes if write[0].wrote]
+        before, after = ForkPoint(last_visit, number), ForkPoint(last_visit, number + 1)
+        calls += (_Write(task.calls[name], before, after) for name in turn.calls)
+    return [write for write in calls if write.call.wrote]
 
 
-def _taken_back(task: TaskState, write: Call) -> bool:
-    """Or it may have been."""
+def _may_be_undone(task: TaskState, write: Call) -> bool:
+    """Returns True if the write was undone, or if its undo may have run."""
     undo = task.calls.get(write.undo_id)
     return undo is not None and (
         undo.outcome_in_doubt or undo.phase in ("running", "unknown", "done")

@@ -1,4 +1,4 @@
-"""Finds the steps that need approval, and says whose word counts for them."""
+"""Finds the steps that need approval, and counts the votes of their approvers."""
 
 from collections.abc import Iterable
 
@@ -12,69 +12,87 @@ BY_ANY_OPERATOR = Approval()
 
 
 def declared(flow: Flow, approval_step: ApprovalStep) -> Approval | None:
-    """Return the approval that the configuration asks for, whether or not a rule waives it."""
-    step, tool = flow.steps[approval_step[0]], flow.tools[approval_step[1]]
-    approval = (step.approval if isinstance(step, ToolStep) else None) or tool.approval
-    return approval or (BY_ANY_OPERATOR if tool.level == "critical" else None)
+    """Returns the approval that the configuration asks for, whether or not a rule waives it."""
+    step_name, tool_name = approval_step
+    step, tool = flow.steps[step_name], flow.tools[tool_name]
+    if isinstance(step, ToolStep) and step.approval:
+        return step.approval
+    return tool.approval or (BY_ANY_OPERATOR if tool.level == "critical" else None)
 
 
-def within(flow: Flow, names: Iterable[str]) -> dict[ApprovalStep, Approval]:
-    """Return the approvals of all the tools that these steps can call."""
-    steps = ((name, tool) for name in names for tool in graph.tools(flow.steps[name]))
-    found = {step: declared(flow, step) for step in steps}
-    return {approval_step: approval for approval_step, approval in found.items() if approval}
+def declared_in(flow: Flow, step_names: Iterable[str]) -> dict[ApprovalStep, Approval]:
+    """Returns the declared approvals of all the tools that these steps can call."""
+    candidates = ((name, tool) for name in step_names for tool in graph.tools(flow.steps[name]))
+    return {step: approval for step in candidates if (approval := declared(flow, step))}
 
 
 def approvers(task: TaskState, approval_step: ApprovalStep, approval: Approval) -> tuple[str, ...]:
+    """Returns the approvers of the tier that the step has been escalated to in this task."""
     return approval.approvers(task.tier(approval_step))
 
 
-def votes(
+def count_votes(
     task: TaskState, approval_step: ApprovalStep, approval: Approval, people: Iterable[Person]
 ) -> int:
+    """Returns how many different people among `people` may approve the step."""
     names = approvers(task, approval_step, approval)
     return len({who.name for who in people if rights.may_approve(who, names, task.accepted)})
 
 
-def by_others(
+def changes_by_others(
     task: TaskState, approval_step: ApprovalStep, approval: Approval, changes: Iterable[Change]
 ) -> list[Change]:
-    """Return the changes by people who could not have approved the step on their own."""
-    return [c for c in changes if votes(task, approval_step, approval, [c.by]) < approval.required]
+    """Returns the changes by people who could not have approved the step on their own."""
+    return [
+        change
+        for change in changes
+        if count_votes(task, approval_step, approval, [change.by]) < approval.required
+    ]
 
 
-def stands_for(
-    task: TaskState, step: ApprovalStep, approval: Approval, other: ApprovalStep, others: Approval
+def counts_for(
+    task: TaskState,
+    step: ApprovalStep,
+    approval: Approval,
+    other_step: ApprovalStep,
+    other_approval: Approval,
 ) -> bool:
-    """Say whether whoever gives the one approval today could also give the other."""
-    same = approvers(task, step, approval) == approvers(task, other, others)
-    return same and approval.required >= others.required
+    """Returns True if giving `approval` also satisfies `other_approval`.
+
+    That takes the same current approvers, and at least as many required votes.
+    """
+    same_approvers = approvers(task, step, approval) == approvers(task, other_step, other_approval)
+    return same_approvers and approval.required >= other_approval.required
 
 
-def following(flow: Flow, name: str) -> set[str]:
-    """Return the steps that can come after a step that was not rejected."""
-    return set().union(*(graph.reachable(flow, to) for to in graph.ways_on(flow.steps[name])))
+def steps_after(flow: Flow, step_name: str) -> set[str]:
+    """Returns the steps that can come after this step if it is not rejected."""
+    next_steps = graph.ways_on(flow.steps[step_name])
+    return set().union(*(graph.reachable(flow, next_step) for next_step in next_steps))
 
 
-def skipped(flow: Flow, name: str, next_step: str | None) -> dict[ApprovalStep, Approval]:
-    """Return the approvals that skipping a step decides: its own, and any that it jumps over."""
-    found = within(flow, [name])
-    if next_step and graph.chooses(flow.steps[name]):
-        ahead = {next_step, *graph.normally_after(flow, next_step, avoiding=name)}
-        for approval_step, approval in within(
-            flow, sorted(graph.reachable(flow, name) - ahead)
-        ).items():
-            # To go where a rejection would lead passes nothing off as approved.
-            if next_step != approval.on_reject and ahead & following(flow, approval_step[0]):
-                found[approval_step] = approval
-    return found
+def decided_by_skip(
+    flow: Flow, step_name: str, next_step: str | None
+) -> dict[ApprovalStep, Approval]:
+    """Returns the approvals that skipping a step decides: its own, and any that it jumps over."""
+    decided = declared_in(flow, [step_name])
+    if next_step and graph.chooses(flow.steps[step_name]):
+        ahead = {next_step, *graph.normally_after(flow, next_step, avoiding=step_name)}
+        left_out = sorted(graph.reachable(flow, step_name) - ahead)
+        for approval_step, approval in declared_in(flow, left_out).items():
+            # A jump to the `on_reject` step does not make the task look approved.
+            if next_step != approval.on_reject and ahead & steps_after(flow, approval_step[0]):
+                decided[approval_step] = approval
+    return decided
 
 
 def why_lapsed(flow: Flow, task: TaskState, skip: Skip) -> str | None:
-    """Say why a skip no longer counts when the task reaches its step, if it does not."""
-    for approval_step, approval in skipped(flow, skip.event.step, skip.event.next.step).items():
-        if votes(task, approval_step, approval, skip.people) < approval.required:
+    """Returns why a skip no longer counts when the task reaches its step, or None if it counts."""
+    decided = decided_by_skip(flow, skip.event.step, skip.event.next.step)
+    for approval_step, approval in decided.items():
+        if count_votes(task, approval_step, approval, skip.people) < approval.required:
             return f"only the approvers of {approval_step[1]} may skip it"
-        if later := by_others(task, approval_step, approval, task.changes[skip.changes_before :]):
-            return f"{later[0].by.name} changed the task afterwards"
+        since_skip = task.changes[skip.changes_before :]
+        if by_others := changes_by_others(task, approval_step, approval, since_skip):
+            return f"{by_others[0].by.name} changed the task afterwards"
     return None

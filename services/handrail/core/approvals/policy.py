@@ -1,29 +1,39 @@
-"""Says which calls need a person's consent."""
+"""Finds the approvals that a call needs before it may run."""
 
 from typing import NamedTuple
 
-from handrail.core.approvals import approval_steps, provenance
+from handrail.core.approvals import approval_steps, bypass
 from handrail.core.calls import repeats
 from handrail.core.model.events import ApprovalStep
 from handrail.core.model.flow import Approval, Flow
 from handrail.core.model.state import Call, TaskState, person, signatures
 
-_FOR_A_FORK = Approval(on_expiry="wait")  # A bulk retry can open more than people settle in time.
-FOR_A_REPEAT = Approval(on_expiry="reject")  # The first write was wanted, so nothing is undone.
+# For a fork that may repeat its parent's write. The request never expires, because a bulk retry
+# can open more requests than people can decide in time.
+_FOR_A_FORK = Approval(on_expiry="wait")
+# For a model that asks for the same write twice. Expiry rejects only the repeat, because an abort
+# would undo the first write, which was wanted.
+FOR_A_REPEAT = Approval(on_expiry="reject")
 
 
 class Need(NamedTuple):
+    """Names an approval that a call needs."""
+
     approval: Approval
-    approval_step: ApprovalStep | None = None  # Set if the approval is that of an earlier step.
+    # The step that the approval belongs to. None means that it is the call's own approval.
+    approval_step: ApprovalStep | None = None
 
 
 def policy(flow: Flow, task: TaskState, call: Call) -> Approval | None:
-    """Return the rules for approving a call of the present step, whether or not they are waived."""
+    """Returns the approval that a call of the current step itself needs, even if it is waived.
+
+    A write that declares no approval still gets one if it was overruled or may be a duplicate.
+    """
     if declared := approval_steps.declared(flow, (task.visit.step, call.tool)):
         return declared
     if flow.tools[call.tool].level == "read":
         return None
-    if _goes_back_on_a_person(task, call):
+    if _was_overruled(task, call):
         return approval_steps.BY_ANY_OPERATOR
     if repeats.own(flow, task, call):
         return FOR_A_REPEAT
@@ -31,46 +41,59 @@ def policy(flow: Flow, task: TaskState, call: Call) -> Approval | None:
 
 
 def governing(flow: Flow, task: TaskState, call: Call) -> Need | None:
-    """Return the approval whose approvers decide about a call now."""
+    """Returns the approval whose approvers decide the current request about a call."""
     if call.voting_on and (earlier := approval_steps.declared(flow, call.voting_on)):
         return Need(earlier, call.voting_on)
-    is_ungated = not approval_steps.declared(flow, (task.visit.step, call.tool))
-    # To retry such a write can pay a second time on the strength of one approval.
-    if is_ungated and call.phase == "unknown" and (found := provenance.relied_on(flow, task, call)):
-        return Need(found[1], found[0])
-    return Need(own) if (own := policy(flow, task, call)) else None
+    declared = approval_steps.declared(flow, (task.visit.step, call.tool))
+    # Retrying a write of unknown outcome could pay twice for one approval, so the approvers of the
+    # step that the write relies on must settle it.
+    if not declared and call.phase == "unknown" and (found := bypass.relied_on(flow, task, call)):
+        step, approval = found
+        return Need(approval, step)
+    own = policy(flow, task, call)
+    return Need(own) if own else None
 
 
 def outstanding(flow: Flow, task: TaskState, call: Call) -> Need | None:
-    """Return the next approval that this call lacks."""
+    """Returns the next approval that the call lacks, or None if it may run.
+
+    The approvals of other steps that the call would bypass come before the call's own.
+    """
     if flow.tools[call.tool].level == "read":
         return None
+    own_step = (task.visit.step, call.tool)
     own = policy(flow, task, call)
     if own and _is_waived(flow, task, call, own):
         own = None
-    for step, earlier in provenance.owed(flow, task, call):
-        is_covered = own and approval_steps.stands_for(
-            task, (task.visit.step, call.tool), own, step, earlier
-        )
-        if not is_covered and len(call.votes.get(step, ())) < earlier.required:
-            return Need(earlier, step)
+    for step, bypassed in bypass.bypassed_approvals(flow, task, call):
+        own_is_enough = own and approval_steps.counts_for(task, own_step, own, step, bypassed)
+        if not own_is_enough and len(call.votes.get(step, ())) < bypassed.required:
+            return Need(bypassed, step)
     return Need(own) if own and len(call.votes.get(None, ())) < own.required else None
 
 
-def _goes_back_on_a_person(task: TaskState, call: Call) -> bool:
-    """Say whether the model asks again for a write that a person changed or skipped."""
+def _was_overruled(task: TaskState, call: Call) -> bool:
+    """Returns True if the model asks again for a write that a person changed or skipped."""
     return bool(task.overruled) and not call.edit and bool(signatures(call) & task.overruled)
 
 
 def _is_waived(flow: Flow, task: TaskState, call: Call, approval: Approval) -> bool:
-    """Only a rule can waive an approval, and only for a first call that no person has shaped."""
-    flag, sources, step = approval.unless, task.values.sources, (task.visit.step, call.tool)
+    """Returns True if a rule has set the approval's `unless` flag, and the waiver still counts.
+
+    It does not count after an escalation, after anyone has edited the state since the rule ran, if
+    others have tainted it, or for a call that is edited, overruled or a duplicate.
+    """
+    step = (task.visit.step, call.tool)
+    flag, sources = approval.unless, task.values.sources
     if flag not in sources or task.values.data[flag] is not True or task.tier(step):
         return False
-    setter, *later = list(sources.values())[list(sources).index(flag) :]
-    if not setter.startswith("rule:") or any(by.startswith(person("")) for by in later):
+    # `sources` lists the fields in the order in which they were last set.
+    flag_source, *later_sources = list(sources.values())[list(sources).index(flag) :]
+    if not flag_source.startswith("rule:"):
         return False
-    if provenance.others_shaped(flow, task, step, approval):
+    if any(source.startswith(person("")) for source in later_sources):
+        return False
+    if bypass.is_waiver_tainted(flow, task, step, approval):
         return False
     is_repeat = repeats.own(flow, task, call) or repeats.inherited(flow, task, call)
-    return not (is_repeat or call.edit or _goes_back_on_a_person(task, call))
+    return not (is_repeat or call.edit or _was_overruled(task, call))

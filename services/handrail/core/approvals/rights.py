@@ -1,4 +1,4 @@
-"""Says whether a person is among those who may decide or answer something."""
+"""Checks whether a person is among those who may decide or answer a request."""
 
 from collections.abc import Collection
 
@@ -11,18 +11,25 @@ def is_requester(person: Person, accepted: TaskAccepted) -> bool:
 
 
 def is_listed(person: Person, names: Collection[str], accepted: TaskAccepted) -> bool:
-    """`names` are operators, groups or `requester`. With none, any operator is listed."""
+    """Returns True if `names` includes the person: by name, by group or as `requester`.
+
+    An empty list includes every operator. Every list includes the key of `handrail dev`.
+    """
     if person.standing == "developer" or (REQUESTER in names and is_requester(person, accepted)):
         return True
-    named = not names or not ({person.name, *person.groups} - {REQUESTER}).isdisjoint(names)
-    return person.standing == "operator" and named
+    is_named = not names or not ({person.name, *person.groups} - {REQUESTER}).isdisjoint(names)
+    return person.standing == "operator" and is_named
 
 
 def may_approve(person: Person, names: Collection[str], accepted: TaskAccepted) -> bool:
-    """Nobody approves a task that is for them or from them, unless `requester` is listed."""
-    # Upstream systems do not spell a name with the case that the configuration has.
+    """Returns True if the person is listed in `names` and would not be approving their own task.
+
+    The task's requester, and the operator who submitted it, may approve it only if `names` includes
+    `requester`. The key of `handrail dev` may approve any task.
+    """
+    # An upstream system may spell a name in a different case from the configuration.
     owners = {
         name.strip().casefold() for name in (accepted.requester, accepted.submitted_by) if name
     }
-    is_own = person.name.casefold() in owners and person.standing != "developer"
-    return is_listed(person, names, accepted) and (REQUESTER in names or not is_own)
+    is_own_task = person.name.casefold() in owners and person.standing != "developer"
+    return is_listed(person, names, accepted) and (REQUESTER in names or not is_own_task)

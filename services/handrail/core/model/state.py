@@ -202,7 +202,7 @@ class Visit(Struct, frozen=True, dict=True):
 
     @cached_property
     def traces(self) -> dict[object, Any]:
-        """Returns a cache for what `approvals.influence` has computed up to this visit's end."""
+        """Returns a cache for what `approvals.tracker` has computed up to this visit's end."""
         return {}
 
 
