@@ -260,6 +260,12 @@ def test_a_reason_that_programs_read_is_never_masked():
     assert Mask(["ssn"]).hide(error) == error | {"detail": '{"ssn": "****"}'}
 
 
+def test_the_name_of_an_approval_step_is_never_masked():
+    request = ev.Request(id="r", kind="approval", decisions=(), approval_step=("sign", "sign"))
+    masked = mask_knowing(password="sign").hide(msgspec.to_builtins(request))
+    assert masked["approval_step"] == ("sign", "sign")
+
+
 def test_a_prompt_keeps_its_tools_parameters():
     content = '{"ssn": {"type": "string"}} for %s'
     turn = {"messages": [{"role": "system", "content": content % SSN}]}

@@ -21,7 +21,7 @@ STRUCTURAL_KEYS = {
     *("tenant", "agent", "tool", "step", "to", "inputs", "sources", "sensitive", "into"),
     *("parent", "forked_from", "flow", "run_id", "style", "model", "prompt", "fingerprint"),
     *("by", "approvers", "approved_by", "submitted_by", "channel", "via", "result_schema"),
-    *("standing", "groups", "gated_step", "seconded_by", "target", "next_step", "process"),
+    *("standing", "groups", "approval_step", "seconded_by", "target", "next_step", "process"),
     *("read", "still_skipped"),
 }
 
