@@ -1,5 +1,7 @@
 """Runs an example of each bypass rule, with every other rule switched off."""
 
+import re
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import pytest
@@ -198,3 +200,8 @@ def test_a_fork_asks_the_approvers_before_it_repeats_its_parents_write(monkeypat
 
 def test_every_rule_has_an_example():
     assert {*EXAMPLES, "write_repeated_by_fork"} == RULE_NAMES
+
+
+def test_the_manual_lists_every_rule():
+    page = (Path(__file__).parents[2] / "docs/reference/interventions.md").read_text()
+    assert set(re.findall(r"^- \*\*`(\w+)`\*\*:", page, re.MULTILINE)) == RULE_NAMES
