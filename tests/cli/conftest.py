@@ -19,7 +19,7 @@ from support.rig import key_of
 
 
 @pytest.fixture(autouse=True)
-def own_surroundings(tmp_path, monkeypatch):
+def isolated_environment(tmp_path, monkeypatch):
     """Isolates each test from the developer's own fleet, model and dev stack."""
     monkeypatch.chdir(tmp_path)
     for name in [n for n in os.environ if n.startswith("HANDRAIL_") and n != "HANDRAIL_CACHE"]:
@@ -27,7 +27,9 @@ def own_surroundings(tmp_path, monkeypatch):
 
 
 @dataclass
-class Ran:
+class Result:
+    """The exit code and the output of a command that ran in this process."""
+
     code: int
     out: str
     err: str
@@ -43,7 +45,7 @@ def invoke():
 
     def run(*words, stdin=None, env=None):
         result = CliRunner().invoke(main, words, stdin, env, catch_exceptions=False)
-        return Ran(result.exit_code, result.stdout, result.stderr)
+        return Result(result.exit_code, result.stdout, result.stderr)
 
     return run
 
@@ -75,33 +77,46 @@ class Launched:
                 stderr=log,
                 env={**os.environ, "TMPDIR": str(self.scratch), **env},
             )
-        self._family = set()
+        self._descendants = set()
 
     @property
     def output(self):
         return self._log.read_text()
 
-    def family(self):
+    def descendants(self):
         """Returns every descendant process that has been seen so far."""
         with suppress(psutil.NoSuchProcess):
-            self._family.update(psutil.Process(self.process.pid).children(recursive=True))
-        return self._family
+            self._descendants.update(psutil.Process(self.process.pid).children(recursive=True))
+        return self._descendants
 
-    def says(self, text):
-        poll(lambda: (self.family() and text in self.output) or self._has_ended(), timeout=200)
+    def wait_for_output(self, text):
+        """Waits until the output contains `text`. Fails if the command ends without it."""
+        poll(lambda: (self.descendants() and text in self.output) or self._has_ended(), timeout=200)
         assert text in self.output
 
-    def ends(self):
+    def wait_for_exit(self):
         """Waits for the exit code, and asserts that no process or file was left behind."""
         assert poll(self._has_ended, timeout=200), self.output
-        assert [p.cmdline() for p in self._family if is_running(p)] == []
+        assert [p.cmdline() for p in self._descendants if is_running(p)] == []
         assert list(self.scratch.iterdir()) == []
         assert "Traceback (most recent call last):" not in self.output.splitlines()
         return self.process.returncode
 
     def _has_ended(self):
-        self.family()
+        self.descendants()
         return self.process.poll() is not None
+
+
+@pytest.fixture
+def on_startup(tmp_path, monkeypatch):
+    """Makes each process that is launched from now on run some Python code first."""
+
+    def install(code):
+        (directory := tmp_path / "startup").mkdir()
+        (directory / "sitecustomize.py").write_text(code)
+        monkeypatch.setenv("PYTHONPATH", str(directory), prepend=os.pathsep)
+
+    return install
 
 
 @pytest.fixture

@@ -30,9 +30,9 @@ WORKFLOW = """
 def check(rig, invoke):
     async def problems(*flags, amqp=rig.servers.amqp_url, redis=rig.servers.redis_url):
         where = ["--amqp-url", amqp, "--redis-url", redis, "--namespace", rig.namespace]
-        ran = await asyncio.to_thread(invoke, "check", "--json", *where, *flags)
-        found = [f"{f['subject']}: {f['detail']}" for f in ran.json["findings"] if not f["ok"]]
-        assert ran.code == bool(found) != ran.json["ok"]
+        result = await asyncio.to_thread(invoke, "check", "--json", *where, *flags)
+        found = [f"{f['subject']}: {f['detail']}" for f in result.json["findings"] if not f["ok"]]
+        assert result.code == bool(found) != result.json["ok"]
         return found
 
     return problems

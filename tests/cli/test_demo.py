@@ -21,7 +21,7 @@ from support.world import says
 
 def test_the_whole_demo_runs_unattended(launch):
     demo = launch("demo", "--model", "scripted")
-    assert demo.ends() == 0, demo.output
+    assert demo.wait_for_exit() == 0, demo.output
     rest = demo.output
     for line in [
         "scripted",
@@ -54,10 +54,10 @@ def test_on_a_terminal_the_user_decides(launch):
 
     try:
         shows("Approve restart_printer?")
-        demo.family()
+        demo.descendants()
         os.write(terminal, b"n\n")
         shows("handrail init")
-        assert demo.ends() == 0
+        assert demo.wait_for_exit() == 0
     finally:
         os.close(terminal)
         os.close(inner)
@@ -68,16 +68,16 @@ def test_on_a_terminal_the_user_decides(launch):
 
 def test_ctrl_c_leaves_nothing_behind(launch):
     demo = launch("demo", "--model", "scripted")
-    demo.says("SIGKILL")
-    assert len(demo.family()) >= 8
+    demo.wait_for_output("SIGKILL")
+    assert len(demo.descendants()) >= 8
     demo.process.send_signal(signal.SIGINT)
-    assert demo.ends() == 130
+    assert demo.wait_for_exit() == 130
 
 
 async def test_a_model_that_only_claims_success_fails_the_demo(launch, world):
     world.model = lambda body: says(json.dumps({"final_answer": "I restarted it."}))
     demo = launch("demo", "--only=printer", "--model-name=mine", HANDRAIL_MODEL_URL=world.url)
-    assert await asyncio.to_thread(demo.ends) == 1
+    assert await asyncio.to_thread(demo.wait_for_exit) == 1
     assert "never asked to restart it" in demo.output
     assert world.prompts[0]["model"] == "mine"
 
@@ -94,7 +94,7 @@ async def test_a_model_that_only_claims_success_fails_the_demo(launch, world):
 )
 def test_mistakes_are_named(launch, words, cause):
     demo = launch("demo", *words)
-    assert (demo.ends() != 0, cause in demo.output) == (True, True)
+    assert (demo.wait_for_exit() != 0, cause in demo.output) == (True, True)
 
 
 @pytest.mark.parametrize("protocol", ["json", "native"])

@@ -53,8 +53,8 @@ async def asking(rig):
     ],
 )
 async def test_each_shows_and_names_its_request(rig, world, cli, waiting, words, status, ran_tools):
-    ran = await cli(words[0], "t", *words[1:], "--comment", "why")
-    assert (ran.code, waiting.request_id in ran.out, ARGUMENTS["note"] in ran.out) == (
+    result = await cli(words[0], "t", *words[1:], "--comment", "why")
+    assert (result.code, waiting.request_id in result.out, ARGUMENTS["note"] in result.out) == (
         0,
         True,
         True,
@@ -80,16 +80,16 @@ async def test_each_shows_and_names_its_request(rig, world, cli, waiting, words,
     ],
 )
 async def test_a_refusal_fails_with_its_reason(rig, world, cli, waiting, words, who, reason):
-    ran = await cli(words[0], "t", *words[1:], "--json", who=who)
-    assert (ran.code, ran.json["applied"], ran.json["reason"]) == (1, False, reason)
-    assert ran.json["detail"] in ran.err
+    result = await cli(words[0], "t", *words[1:], "--json", who=who)
+    assert (result.code, result.json["applied"], result.json["reason"]) == (1, False, reason)
+    assert result.json["detail"] in result.err
     assert ((await rig.rest()).requests, world.order) == ([waiting], [])
 
 
 async def test_set_keeps_each_arguments_type(rig, world, cli, waiting):
     sets = [f"--set={pair}" for pair in ("zip=01234", "id=123", "count=3", "rush=true")]
-    ran = await cli("modify", "t", *sets, "--params", '{"note": "a=b"}', "--approve", "--json")
-    assert (ran.json, (await rig.rest()).status) == ({"applied": True}, "succeeded")
+    result = await cli("modify", "t", *sets, "--params", '{"note": "a=b"}', "--approve", "--json")
+    assert (result.json, (await rig.rest()).status) == ({"applied": True}, "succeeded")
     (shipped,) = world.of("ship")
     assert shipped.body == {"zip": "01234", "id": "123", "count": 3, "rush": True, "note": "a=b"}
 
@@ -101,8 +101,8 @@ async def test_with_no_open_request_nothing_is_guessed(rig, world, cli):
     await rig.client().submit("agent", "Go.", task_id="t")
     await until(lambda: world.order)
     for command in ("approve", "modify", "override"):
-        ran = await cli(command, "t")
-        assert (ran.code, "no open request" in ran.err) == (1, True)
+        result = await cli(command, "t")
+        assert (result.code, "no open request" in result.err) == (1, True)
     assert await rig.events("intervened") == []
 
     assert (await cli("modify", "t", "--step=look", "--set=id=2", "--set=depth=2")).code == 0
@@ -142,8 +142,8 @@ async def test_an_answer_takes_a_comment_and_names_only_whom_its_key_may(rig, cl
 
 async def test_an_answer_and_what_follows_are_told_with_their_sources(rig, cli, asking):
     assert "invalid" in (await cli("answer", "t", "3", "--text", who="app")).err
-    ran = await cli("answer", "t", "3", who="app")
-    assert (ran.code, "How many?" in ran.out) == (0, True)
+    result = await cli("answer", "t", "3", who="app")
+    assert (result.code, "How many?" in result.out) == (0, True)
     assert (await rig.rest()).output == {"zip": "10115", "size": 3}
     shown = (await cli("show", "t")).out
     for line in [
@@ -164,8 +164,8 @@ async def test_a_workflows_later_steps_can_be_changed_and_skipped(rig, cli, aski
 
 
 async def test_a_refused_object_is_not_sent_again_as_text(rig, cli, asking):
-    ran = await cli("override", "t", "--step", "route", "--result", '{"zip": 1}')
-    assert (ran.code, [event["applied"] for event in await rig.events("intervened")]) == (
+    result = await cli("override", "t", "--step", "route", "--result", '{"zip": 1}')
+    assert (result.code, [event["applied"] for event in await rig.events("intervened")]) == (
         1,
         [False],
     )

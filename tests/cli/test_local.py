@@ -12,7 +12,7 @@ import pytest
 from handrail.cli import local_model
 from handrail.dev.processes import free_port
 
-NOTE = Path(".handrail/dev.json")
+DEV_FILE = Path(".handrail/dev.json")
 
 
 @pytest.fixture
@@ -24,24 +24,24 @@ def project(invoke, monkeypatch):
 def start_dev(launch):
     ports = ["--port", str(free_port()), "--intervention-port", str(free_port())]
     dev = launch("dev", "--model", "scripted", *ports)
-    dev.says("Ready.")
+    dev.wait_for_output("Ready.")
     return dev
 
 
 def test_init_overwrites_nothing(invoke):
     Path("README.md").write_text("mine")
-    ran = invoke("init", ".")
-    assert (ran.code, "README.md" in ran.err) == (1, True)
+    result = invoke("init", ".")
+    assert (result.code, "README.md" in result.err) == (1, True)
     assert [(file.name, file.read_text()) for file in Path().iterdir()] == [("README.md", "mine")]
 
 
 def test_from_init_to_an_answer_across_a_restart(project, invoke, launch):
-    assert launch("check", "--offline").ends() == 0
+    assert launch("check", "--offline").wait_for_exit() == 0
     dev = start_dev(launch)
     assert "scripted" in dev.output
-    assert stat.S_IMODE(NOTE.stat().st_mode) == 0o600
+    assert stat.S_IMODE(DEV_FILE.stat().st_mode) == 0o600
     assert Path(".handrail/.gitignore").read_text() == "*\n"
-    key = json.loads(NOTE.read_text())["api_key"]
+    key = json.loads(DEV_FILE.read_text())["api_key"]
     for printed in (dev.output, invoke("console").out):
         link = re.search(r"http\S+ticket=\S+", printed)[0]
         first, again = (httpx.Client(follow_redirects=True, trust_env=False) for _ in range(2))
@@ -52,26 +52,26 @@ def test_from_init_to_an_answer_across_a_restart(project, invoke, launch):
     assert invoke("submit", "printer", "PRN-001 will not connect", "--id=a", "--wait").code == 3
 
     check, second = launch("check"), launch("dev", "--model", "scripted")
-    assert (check.ends(), "1 found" in check.output) == (0, True)
-    assert (second.ends(), "in use" in second.output, NOTE.exists()) == (1, True, True)
+    assert (check.wait_for_exit(), "1 found" in check.output) == (0, True)
+    assert (second.wait_for_exit(), "in use" in second.output, DEV_FILE.exists()) == (1, True, True)
     dev.process.send_signal(signal.SIGINT)
-    assert (dev.ends(), NOTE.exists()) == (0, False)
+    assert (dev.wait_for_exit(), DEV_FILE.exists()) == (0, False)
 
     dev = start_dev(launch)
-    assert json.loads(NOTE.read_text())["api_key"] == key
+    assert json.loads(DEV_FILE.read_text())["api_key"] == key
     assert invoke("approve", "a", "--as", "alice").code == 0
     watched = invoke("watch", "a")
     assert (watched.code, "alice approved" in watched.out) == (0, True)
     assert "PRN-001 was offline. I restarted it" in watched.out
 
     # The worker of `dev` is suspended, so only the worker started by hand can run this task.
-    (own_worker,) = (p for p in dev.family() if p.is_running() and "worker" in p.cmdline())
+    (own_worker,) = (p for p in dev.descendants() if p.is_running() and "worker" in p.cmdline())
     own_worker.suspend()
     launch("worker")
     assert invoke("submit", "printer", "Is PRN-002 fine?", "--wait").code == 0
     own_worker.resume()
     dev.process.terminate()
-    assert (dev.ends(), NOTE.exists()) == (0, False)
+    assert (dev.wait_for_exit(), DEV_FILE.exists()) == (0, False)
 
 
 def test_dev_shows_errors_and_ends_when_a_service_dies(project, invoke, launch):
@@ -79,11 +79,11 @@ def test_dev_shows_errors_and_ends_when_a_service_dies(project, invoke, launch):
     tools.write_text(tools.read_text().replace('.get(printer_id, "unknown")', "[printer_id]"))
     dev = start_dev(launch)
     invoke("submit", "printer", "XY-9 is down", "--wait")
-    dev.says("KeyError: 'XY-9'")
+    dev.wait_for_output("KeyError: 'XY-9'")
     assert "started" not in dev.output
 
-    next(p for p in dev.family() if p.is_running() and "worker" in p.cmdline()).kill()
-    assert (dev.ends(), "worker died" in dev.output, NOTE.exists()) == (1, True, False)
+    next(p for p in dev.descendants() if p.is_running() and "worker" in p.cmdline()).kill()
+    assert (dev.wait_for_exit(), "worker died" in dev.output, DEV_FILE.exists()) == (1, True, False)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,24 @@ def test_dev_names_a_mistake_before_it_starts_servers(launch, config, cause):
     if config:
         Path("handrail.yaml").write_text(config)
     dev = launch("dev", "--model", "scripted")
-    assert (dev.ends() != 0, cause in dev.output) == (True, True)
+    assert (dev.wait_for_exit() != 0, cause in dev.output) == (True, True)
     assert not Path(".handrail/redis").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "package"),
+    [
+        (["test"], "pytest"),
+        (["dev", "--model", "local"], "py-rattler"),
+        (["demo", "--model", "local"], "py-rattler"),
+    ],
+    ids=["test", "dev", "demo"],
+)
+def test_a_package_that_the_image_lacks_is_named(project, launch, on_startup, words, package):
+    on_startup("import sys; sys.modules.update(pytest=None, rattler=None, huggingface_hub=None)")
+    command = launch(*words, HANDRAIL_CACHE=str(Path("empty-cache").absolute()))
+    assert command.wait_for_exit() == 1
+    assert f"pip install {package}" in command.output
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ async def test_on_a_terminal_it_asks_and_touches_only_what_it_showed(rig, launch
     await until(lambda: "Abort 1 of 1?" in command.output, timeout=120)
     await rig.enqueue(["later"])
     os.write(keyboard, answer)
-    assert await asyncio.to_thread(command.ends) == (0 if aborted else 1)
+    assert await asyncio.to_thread(command.wait_for_exit) == (0 if aborted else 1)
     assert [view.task_id for view in await rig.tasks("aborted")] == aborted
     os.close(keyboard)
     os.close(terminal)
@@ -112,5 +112,5 @@ async def test_show_says_when_a_fallback_answered(rig, world, cli):
     ],
 )
 def test_an_unclear_command_line_is_refused(invoke, line, complaint):
-    ran = invoke(*line, "--key", "k", "--url", "http://127.0.0.1:1")
-    assert (ran.code, complaint in ran.err) == (2, True)
+    result = invoke(*line, "--key", "k", "--url", "http://127.0.0.1:1")
+    assert (result.code, complaint in result.err) == (2, True)

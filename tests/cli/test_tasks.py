@@ -27,8 +27,8 @@ HOSTILE = "[bold red]x[/] [/nope] :smile: \x1b[2J\x1b]0;title\x07 \x9b31m \r\u20
 )
 async def test_submit_takes_text_an_object_or_stdin(rig, cli, words, stdin, sent):
     await rig.start()
-    ran = await cli("submit", "agent", *words, "--id", "t", "--wait", "--json", stdin=stdin)
-    assert (ran.code, ran.json["task_id"], ran.json["output"]) == (0, "t", "Done.")
+    result = await cli("submit", "agent", *words, "--id", "t", "--wait", "--json", stdin=stdin)
+    assert (result.code, result.json["task_id"], result.json["output"]) == (0, "t", "Done.")
     assert (await rig.events())[0]["state"] == {"input": sent}
 
 
@@ -43,8 +43,8 @@ async def test_submit_takes_text_an_object_or_stdin(rig, cli, words, stdin, sent
 async def test_the_exit_code_of_a_wait_says_how_it_went(rig, world, cli, reply, flags, code, shown):
     world.script(reply, says("Paid."))
     await rig.start(rig.tool("pay", "critical"))
-    ran = await cli("submit", "agent", "Go.", "--id", "my task", "--wait", *flags)
-    assert (ran.code, shown in ran.out, world.order) == (code, True, [])
+    result = await cli("submit", "agent", "Go.", "--id", "my task", "--wait", *flags)
+    assert (result.code, shown in result.out, world.order) == (code, True, [])
 
 
 async def test_mistakes_are_named(rig, cli):
@@ -63,14 +63,14 @@ async def test_mistakes_are_named(rig, cli):
         (["show", ""], "not a task's id"),
         (["watch", "missing"], "no task 'missing'"),
     ]:
-        ran = await cli(*words)
-        assert (ran.code != 0, ran.out) == (True, ""), words
-        assert cause in ran.err, words
+        result = await cli(*words)
+        assert (result.code != 0, result.out) == (True, ""), words
+        assert cause in result.err, words
 
 
 def test_without_a_key_it_says_how_to_get_one(invoke):
-    ran = invoke("list")
-    assert (ran.code, "handrail dev" in ran.err) == (1, True)
+    result = invoke("list")
+    assert (result.code, "handrail dev" in result.err) == (1, True)
 
 
 async def test_list_filters_and_says_when_there_is_more(rig, world, cli):
@@ -107,8 +107,8 @@ async def test_watch_fails_with_the_task(rig, world, cli):
     await rig.start(workers=0)
     await rig.client().submit("agent", "Go.", task_id="t")
     await until(lambda: rig.client().abort("t"))
-    ran = await cli("watch", "t")
-    assert (ran.code, "aborted by alice" in ran.out) == (1, True)
+    result = await cli("watch", "t")
+    assert (result.code, "aborted by alice" in result.out) == (1, True)
 
 
 async def test_nobodys_text_acts_as_markup_or_escapes(rig, world, cli):
@@ -121,13 +121,13 @@ async def test_nobodys_text_acts_as_markup_or_escapes(rig, world, cli):
         assert "[bold red]x[/] [/nope] :smile: \\u001b[2J" in out
         assert out.replace("\n", "").isprintable()
         assert "\n00:00:00  person    alice approved\n" not in out
-    ran = await cli("show", "t", "--json")
-    assert (ran.json["output"], ran.out.strip().isprintable()) == (HOSTILE, True)
+    result = await cli("show", "t", "--json")
+    assert (result.json["output"], result.out.strip().isprintable()) == (HOSTILE, True)
 
 
 def test_help_loads_nothing_slow():
     command = [sys.executable, "-X", "importtime", "-m", "handrail", "--help"]
-    ran = subprocess.run(command, capture_output=True, text=True, check=True)
-    loaded = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "click" in loaded
     assert not loaded & {"pydantic", "httpx", "rich", "aiohttp", "redis", "msgspec", "asyncio"}

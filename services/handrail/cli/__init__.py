@@ -1,34 +1,5 @@
-"""The `handrail` command. Its modules import what is slow only when a command runs."""
+"""The `handrail` command line."""
 
-import click
+from handrail.cli.root import main
 
-from handrail.cli.commands import admin, check, interventions, local, mcp, services, tasks, testing
-
-SECTIONS: dict[str, tuple[click.Command, ...]] = {
-    "Get started": local.COMMANDS,
-    "Test": testing.COMMANDS,
-    "Tasks": tasks.COMMANDS,
-    "Interventions": interventions.COMMANDS,
-    "Operate": admin.COMMANDS,
-    "Deploy": (check.check, mcp.mcp, *services.COMMANDS),
-}
-
-
-class _Sectioned(click.Group):
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        width = max(map(len, self.commands))
-        for title, commands in SECTIONS.items():
-            with formatter.section(title):
-                formatter.write_dl(
-                    [(f"{c.name:{width}}", c.get_short_help_str(80)) for c in commands]
-                )
-
-
-@click.group(
-    cls=_Sectioned,
-    commands=[command for commands in SECTIONS.values() for command in commands],
-    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
-)
-@click.version_option(package_name="handrail")
-def main() -> None:
-    """Run LLM agents with durable steps, safe side effects and people in the loop."""
+__all__ = ["main"]

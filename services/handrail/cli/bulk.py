@@ -1,4 +1,4 @@
-"""Shows what a command would do to many tasks, asks, and then does exactly that."""
+"""Previews a command on many tasks, asks for consent, and applies it to the previewed tasks."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -11,22 +11,24 @@ from handrail.cli.commands.filters import is_given
 from handrail.cli.render.screen import BAD, GOOD, QUIET, Screen
 from handrail.cli.render.text import CommandError, echo_json
 
-# The task is already as the command would leave it, so a second run is no failure.
-_ALREADY = ("forked", "finished", "stopping")
+# These refusals mean that the task is already as the command would leave it. They do not count as
+# failures, so that a command can be repeated.
+_ALREADY_DONE = ("forked", "finished", "stopping")
 
 
 def run(
     verb: str,
     send: Callable[..., Outcomes],
     ids: Sequence[str],
-    wanted: TaskFilter,
+    task_filter: TaskFilter,
     yes: bool,
     as_json: bool,
 ) -> None:
-    if bool(ids) == is_given(wanted):
+    """Runs a bulk command on `ids` or on a filter. `send` makes one HTTP request of it."""
+    if bool(ids) == is_given(task_filter):
         raise click.UsageError("name tasks either by their ids or by a filter such as --status")
     ids = list(dict.fromkeys(ids))
-    outcomes = _by_ids(send, ids, confirm=False) if ids else _by_filter(send, wanted)
+    outcomes = _by_ids(send, ids, confirm=False) if ids else _by_filter(send, task_filter)
     if chosen := [outcome.id for outcome in outcomes if outcome.applied]:
         if not yes:
             _table(Screen(stderr=True), outcomes, f"would {verb}")
@@ -38,7 +40,10 @@ def run(
 
 
 def require_consent(question: str, preview: Outcomes | bool = False) -> None:
-    """A pipe cannot consent. A program gets the preview, if there is one."""
+    """Raises CommandError unless the user agrees at a terminal. Piped input is never consent.
+
+    Without consent, `preview` is first printed as JSON, if there is one.
+    """
     if sys.stdin.isatty() and click.confirm(question, err=True):
         return
     if isinstance(preview, Outcomes):
@@ -47,6 +52,7 @@ def require_consent(question: str, preview: Outcomes | bool = False) -> None:
 
 
 def report(result: Outcomes, as_json: bool) -> None:
+    """Prints the verdicts. Raises CommandError if any is a refusal."""
     if as_json:
         echo_json(result.model_dump(mode="json"))
     elif result.outcomes:
@@ -62,15 +68,15 @@ def _by_ids(send: Callable[..., Outcomes], ids: Sequence[str], confirm: bool) ->
     return [outcome for batch in batches for outcome in send(batch, confirm=confirm).outcomes]
 
 
-def _by_filter(send: Callable[..., Outcomes], wanted: TaskFilter) -> list[Outcome]:
-    pages = [send(wanted)]
+def _by_filter(send: Callable[..., Outcomes], task_filter: TaskFilter) -> list[Outcome]:
+    pages = [send(task_filter)]
     while pages[-1].next:
-        pages.append(send(wanted, cursor=pages[-1].next))
+        pages.append(send(task_filter, cursor=pages[-1].next))
     return [outcome for page in pages for outcome in page.outcomes]
 
 
 def _is_refused(outcome: Outcome) -> bool:
-    return not outcome.applied and outcome.reason not in _ALREADY
+    return not outcome.applied and outcome.reason not in _ALREADY_DONE
 
 
 def _table(screen: Screen, outcomes: Sequence[Outcome], applied: str) -> None:

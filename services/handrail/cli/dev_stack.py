@@ -1,4 +1,4 @@
-"""What `handrail dev` does."""
+"""Implements `handrail dev`: starts the servers and services, and supervises them."""
 
 import os
 import shlex
@@ -23,8 +23,9 @@ from handrail.util.errors import suggest
 from handrail.util.json import parse
 from handrail_examples.printer import TICKET
 
-_LOOK_EVERY = 0.2
-_LOUD = {"warning": PERSON, "error": BAD, "critical": BAD}
+_POLL_SECONDS = 0.2
+# The colour of each log level that is shown. Lower levels only go to the log files.
+_LEVEL_COLOURS = {"warning": PERSON, "error": BAD, "critical": BAD}
 
 
 def run(
@@ -53,7 +54,7 @@ def run(
         servers = stack.enter_context(local_servers(directory.path))
         settings = {"namespace": namespace, "lease": lease, "dev_key": directory.dev_key()}
         env = {f"HANDRAIL_{name.upper()}": value for name, value in settings.items()}
-        env["PYTHONUNBUFFERED"] = "1"  # So that a tool's print() shows at once.
+        env["PYTHONUNBUFFERED"] = "1"  # This makes a tool's print() appear at once.
         fleet = Fleet(config, directory.logs, servers.amqp_url, servers.redis_url, env)
         stack.enter_context(fleet)
         intervention_port = free_port(intervention_port)
@@ -66,7 +67,7 @@ def run(
         for replica in replicas:
             replica.wait_until_ready()
 
-        note = {
+        access = {
             "url": intake.url,
             "intervention_url": intervention.url,
             "api_key": fleet.key(tenant),
@@ -74,7 +75,7 @@ def run(
             "redis_url": servers.redis_url,
             "env": model_env,
         }
-        stack.enter_context(directory.announced(note | settings))
+        stack.enter_context(directory.announced(access | settings))
         _welcome(screen, project, tenant, intake, intervention, fleet.key(tenant))
         try:
             _supervise(screen, servers, replicas)
@@ -84,19 +85,16 @@ def run(
 
 
 def _model_choice(config: Path, model: str | None) -> str | None:
-    """None for a configuration that names its models itself."""
+    """Returns the model to serve, or None if the configuration names its own models."""
     try:
-        text = config.read_text(errors="replace")
+        is_selectable = local_model.is_selectable(config)
     except OSError:
-        load_project(config)  # Says what is wrong.
+        load_project(config)  # This raises a clearer error.
         raise
-    if "${" + local_model.URL_VARIABLE in text:
+    if is_selectable:
         return local_model.choose(model)
     if click.get_current_context().get_parameter_source("model") is ParameterSource.COMMANDLINE:
-        detail = (
-            f"{config} does not use ${{{local_model.URL_VARIABLE}}}, so this would have no effect"
-        )
-        raise click.BadParameter(detail, param_hint="--model")
+        raise local_model.not_selectable(config)
     return None
 
 
@@ -120,7 +118,7 @@ def _welcome(
     agent = next(iter(project.programs), "AGENT")
     example = shlex.quote(TICKET) if agent == "printer" else "INPUT"
     screen.say("\nThe console, signed in (`handrail console` prints another link):\n", "bold")
-    click.echo(f"  {console_link(intervention.url, key)}")  # A Screen would wrap it.
+    click.echo(f"  {console_link(intervention.url, key)}")  # A Screen would wrap the link.
     screen.say("\nReady. In another terminal, in this directory:\n", f"bold {GOOD}")
     screen.say(f"  handrail submit {agent} {example} --wait")
     screen.say("  handrail approve ID\n  handrail watch ID")
@@ -128,7 +126,7 @@ def _welcome(
 
 
 def _supervise(screen: Screen, servers: Servers, replicas: list[Replica]) -> NoReturn:
-    """Raises StackError when anything dies."""
+    """Shows the services' warnings and errors. Raises StackError when a process dies."""
     processes = [replica.process for replica in replicas]
     while True:
         for process in processes:
@@ -137,15 +135,15 @@ def _supervise(screen: Screen, servers: Servers, replicas: list[Replica]) -> NoR
             process.require_alive()
         servers.redis.require_alive()
         servers.rabbit.require_alive()
-        time.sleep(_LOOK_EVERY)
+        time.sleep(_POLL_SECONDS)
 
 
 def _log_rows(service: str, line: str) -> Iterator[Row]:
     with suppress(ValueError):
         match record := parse(line):
             case {"level": str(level), "logger": _, "message": str(message)}:
-                if level in _LOUD:
+                if level in _LEVEL_COLOURS:
                     text = "\n".join(filter(None, [message, record.get("exception")]))
-                    yield Row(level, f"{service}: {text}", _LOUD[level])
+                    yield Row(level, f"{service}: {text}", _LEVEL_COLOURS[level])
                 return
-    yield Row(service, line, QUIET)  # What a tool printed.
+    yield Row(service, line, QUIET)  # A line that is not a log record was printed by a tool.

@@ -1,4 +1,4 @@
-"""What `handrail eval` does."""
+"""Implements `handrail eval`: runs a file of cases, and prints the report."""
 
 import asyncio
 import os
@@ -34,19 +34,20 @@ def run(
     config: Path | None,
     as_json: bool,
 ) -> bool:
+    """Returns whether every prompt reached `min_pass`."""
     if replay and model:
-        raise click.UsageError("--replay asks no model, so it does not go with --model")
+        raise click.UsageError("--replay uses no model, so it cannot be used with --model")
     if model_name and not model:
-        raise click.UsageError("--model-name goes with --model")
+        raise click.UsageError("--model-name needs --model")
     progress, config = Screen(stderr=True), config or find_config(file.parent)
-    cases = _read(file, config)  # Mistakes are named before a model is started.
+    cases = _read(file, config)  # This reports mistakes before the slow start of a model.
     names = _chosen(names, [case.name for case in cases], "--case")
     prompts = _chosen(prompts, cases[0].prompts, "--prompt")
     with ExitStack() as stack:
         if model:
             stack.enter_context(local_stack(exit_code_when_stopped=INTERRUPTED))
             stack.enter_context(_serving(model, model_name, config, progress))
-            cases = _read(file, config)
+            cases = _read(file, config)  # The configuration must see the model's variables.
         cases = [case for case in cases if case.name in names]
         if not replay:
             try:
@@ -83,6 +84,7 @@ def _read(file: Path, config: Path) -> list[Case]:
 
 
 def _chosen(given: Sequence[str], known: Collection[str], flag: str) -> list[str]:
+    """Returns the given names in the order of `known`, or all of them if none was given."""
     for name in (name for name in given if name not in known):
         raise click.BadParameter(f"there is no {name!r}; {suggest(name, known)}", param_hint=flag)
     return [name for name in known if name in given or not given]
@@ -90,11 +92,8 @@ def _chosen(given: Sequence[str], known: Collection[str], flag: str) -> list[str
 
 @contextmanager
 def _serving(choice: str, name: str | None, config: Path, screen: Screen) -> Iterator[None]:
-    if "${" + local_model.URL_VARIABLE not in config.read_text(errors="replace"):
-        detail = (
-            f"{config} does not use ${{{local_model.URL_VARIABLE}}}, so this would have no effect"
-        )
-        raise click.BadParameter(detail, param_hint="--model")
+    if not local_model.is_selectable(config):
+        raise local_model.not_selectable(config)
     with TemporaryDirectory() as logs, local_model.serving(choice, name, Path(logs), screen) as env:
         os.environ.update(env)
         yield
@@ -116,7 +115,8 @@ def _print(prompts: list[JsonObject], min_pass: float) -> None:
 
 def _cells(prompt: JsonObject) -> list[str]:
     paths = (_score(prompt["paths"].get(path)) for path in ("good", "bad"))
-    rate = f"{prompt['passed'] * 100 // prompt['runs']}%"  # Down, so that 100% means all.
+    # The rate is rounded down, so that 100% means that every run passed.
+    rate = f"{prompt['passed'] * 100 // prompt['runs']}%"
     steps, tokens = f"{prompt['steps']:.1f}", str(prompt["tokens"])
     return [prompt["name"], prompt["version"], rate, *paths, steps, tokens]
 

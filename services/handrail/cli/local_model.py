@@ -1,4 +1,7 @@
-"""The model that `demo` and `dev` run on, which reaches a configuration through variables."""
+"""Chooses and serves the model for `demo`, `dev` and `eval`.
+
+The choice reaches a configuration through environment variables, such as HANDRAIL_MODEL_URL.
+"""
 
 import asyncio
 import os
@@ -24,7 +27,19 @@ def has_terminal() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
 
 
+def is_selectable(config: Path) -> bool:
+    """Says whether a configuration takes its model's URL from the environment."""
+    return "${" + URL_VARIABLE in config.read_text(errors="replace")
+
+
+def not_selectable(config: Path) -> click.BadParameter:
+    """Returns the error for a --model that the configuration would ignore."""
+    detail = f"{config} does not use ${{{URL_VARIABLE}}}, so this would have no effect"
+    return click.BadParameter(detail, param_hint="--model")
+
+
 def choose(given: str | None) -> str:
+    """Returns `local`, `scripted` or a URL. Asks the user if there is no better default."""
     if given:
         return given
     if is_fetched():
@@ -42,23 +57,25 @@ def choose(given: str | None) -> str:
 
 @contextmanager
 def serving(choice: str, name: str | None, logs: Path, screen: Screen) -> Iterator[dict[str, str]]:
-    """Gives the variables that name the model."""
+    """Starts or checks the chosen model, and yields the environment variables that name it."""
     if choice == "scripted":
-        about = "scripted: fixed rules stand in for a model. For a real one, use --model local."
-        screen.rows([Row("model", about, MODEL)])
+        description = (
+            "scripted: fixed rules stand in for a model. For a real one, use --model local."
+        )
+        screen.rows([Row("model", description, MODEL)])
         with python_server("handrail_examples.printer.scripted_model", logs=logs) as url:
-            yield _own(f"{url}/v1", "scripted")
+            yield _variables_for(f"{url}/v1", "scripted")
     elif choice == "local":
         screen.rows([Row("model", "local: a small real model on this machine's CPU", MODEL)])
         with local_model(logs) as model:
-            yield _own(model.url, model.name)
+            yield _variables_for(model.url, model.name)
     else:
-        screen.rows([Row("model", f"{name or 'your server'}: {_reach(choice)}", MODEL)])
+        screen.rows([Row("model", f"{name or 'your server'}: {_check_server(choice)}", MODEL)])
         yield {URL_VARIABLE: choice, "HANDRAIL_MODEL_NAME": name or ""}
 
 
-def _own(url: str, name: str) -> dict[str, str]:
-    """Also overrides what the environment says of the user's own server."""
+def _variables_for(url: str, name: str) -> dict[str, str]:
+    """Names a model that Handrail serves. Sets every variable, to override the user's values."""
     return {
         URL_VARIABLE: url,
         "HANDRAIL_MODEL_NAME": name,
@@ -68,8 +85,8 @@ def _own(url: str, name: str) -> dict[str, str]:
     }
 
 
-def _reach(url: str) -> str:
-    """Found now, and not after minutes of retries."""
+def _check_server(url: str) -> str:
+    """Checks the user's server, so that a mistake shows now and not after minutes of retries."""
     try:
         model = Model("openai", url, api_key=os.environ.get("HANDRAIL_MODEL_KEY"))
     except ValidationError:

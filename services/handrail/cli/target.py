@@ -1,4 +1,4 @@
-"""What an intervention aims at. It is shown and named, so that nothing newer is hit instead."""
+"""Finds and shows the task and the request that an intervention is for."""
 
 from collections.abc import Mapping
 
@@ -14,21 +14,27 @@ from handrail.util.json import Json, JsonObject
 
 
 class Target:
+    """The task that a command intervenes in, and its open request.
+
+    The request is printed, and the intervention names it. A request that opens in the meantime
+    thus cannot be decided unseen.
+    """
+
     def __init__(
         self,
         client: Client,
         screen: Screen,
         task_id: str,
-        pinned: str | None,
+        request_id: str | None,
         comment: str | None,
         person: str | None,
     ) -> None:
         self.client, self._screen, self.task_id = client, screen, task_id
         self._view = client.get(task_id)
-        # A pinned request that is not open is sent all the same, so its refusal is on record.
-        self._request_id = pinned
+        # A request id that the user gave is sent even if it is not open, to record the refusal.
+        self._request_id = request_id
         for request in self._view.requests:
-            if pinned in (None, request.request_id):
+            if request_id in (None, request.request_id):
                 self._request_id = request.request_id
                 screen.rows(request_rows(request))
         self.envelope = Envelope(request_id=self._request_id, comment=comment, approver_id=person)
@@ -37,7 +43,7 @@ class Target:
         self._screen.rows([Row(label, spelled(value), PERSON, "bold")])
 
     def require_request(self, advice: str = "") -> str:
-        """Raises Refusal."""
+        """Returns the request's id. Raises Refusal if there is none."""
         if self._request_id is not None:
             return self._request_id
         if self._view.final:
@@ -46,28 +52,33 @@ class Target:
         raise Refusal("no_open_request", detail)
 
     def require_request_or(self, step: str | None) -> None:
-        """A running task's present step may be another by the time a message arrives."""
+        """Raises Refusal unless a step or a request is named.
+
+        The current step is no safe default, because a running task may have left it by the time
+        that the intervention arrives.
+        """
         if not step:
             self.require_request("; name the step with --step")
 
     def typed(self, texts: Mapping[str, str], step: str | None) -> JsonObject:
-        """Each text as the type of the value that it replaces. Raises Refusal."""
-        present = self._present_values(step) if texts else {}
-        return {name: _like(present.get(name), name, text) for name, text in texts.items()}
+        """Converts each text to the type of the value that it replaces. Raises Refusal."""
+        current = self._current_values(step) if texts else {}
+        return {name: _convert_like(current.get(name), name, text) for name, text in texts.items()}
 
-    def _present_values(self, step: str | None) -> JsonObject:
+    def _current_values(self, step: str | None) -> JsonObject:
+        """Returns the arguments of the agent's call that is meant, or else the workflow's state."""
         task = replay([unnumbered(entry) for entry in self.client.events(self.task_id)])
-        aim = step or (task.request.call if task.request else None)
+        call_or_tool = step or (task.request.call if task.request else None)
         calls = [task.calls[call] for turn in task.loop.turns for call in turn.calls]
-        aimed_at = [call for call in calls if aim in (call.id, call.tool)]
-        return aimed_at[-1].arguments if aimed_at else task.values.data
+        matching = [call for call in calls if call_or_tool in (call.id, call.tool)]
+        return matching[-1].arguments if matching else task.values.data
 
 
-def _like(present: Json, name: str, text: str) -> Json:
-    # With nothing to go by it stays text, which loses nothing; the schema refuses a wrong type.
-    if present is None or isinstance(present, str):
+def _convert_like(current: Json, name: str, text: str) -> Json:
+    # Without a current value, the text is sent unchanged. The service refuses a wrong type.
+    if current is None or isinstance(current, str):
         return text
     if isinstance(value := json_or_text(text), str):
-        detail = f"{name} takes a value like its present one, {spelled(present)}, and not {text!r}"
+        detail = f"{name} takes a value like its current one, {spelled(current)}, and not {text!r}"
         raise Refusal("invalid", detail)
     return value

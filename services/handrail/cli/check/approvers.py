@@ -33,20 +33,21 @@ def _unknown_answerers(project: Project) -> Iterator[Finding]:
 
 
 def _faults(tier: tuple[str, ...], required: int, tenants: Collection[Tenant]) -> Iterator[str]:
+    """Yields the reasons why one tier of approvers could never give `required` approvals."""
     known = {name for tenant in tenants for name in (*tenant.operators, *tenant.groups)}
-    strangers = [name for name in tier if name not in (*known, REQUESTER)]
-    for name in strangers:
+    unknown_names = [name for name in tier if name not in (*known, REQUESTER)]
+    for name in unknown_names:
         yield f"no tenant has an operator or group {name!r}; {suggest(name, known)}"
-    most = max(_able(tier, tenant) for tenant in tenants)
-    if most < required and not strangers:
+    most = max(_count_approvers(tier, tenant) for tenant in tenants)
+    if most < required and not unknown_names:
         who = ", ".join(tier) or "any operator"
         yield f"{required} must approve, and no tenant has more than {most} who can ({who})"
 
 
-def _able(tier: tuple[str, ...], tenant: Tenant) -> float:
-    """How many different people of one tenant can approve."""
+def _count_approvers(tier: tuple[str, ...], tenant: Tenant) -> float:
+    """Returns how many different people of one tenant can approve in a tier."""
     if not tier:
-        # With no operators listed, the broker's permissions decide who may.
+        # If a tenant lists no operators, anyone whom the broker admits may approve.
         return len(tenant.operators) or math.inf
     people = {person for name in tier for person in tenant.groups.get(name, [name])}
     return len(people & {*tenant.operators, REQUESTER})

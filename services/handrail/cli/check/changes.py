@@ -1,4 +1,4 @@
-"""Finds changes made in the console that a configuration would set aside or make unusable."""
+"""Finds tool changes from the console that a configuration would set aside or make unusable."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,9 @@ from handrail.config.layers import Layer, Layers
 
 def examine(layers: Layers) -> list[Finding]:
     count = sum(len(in_force(layer.history)) for layer in layers)
-    problems = [Finding(False, "tool changes", fault) for one in layers for fault in _faults(one)]
+    problems = [
+        Finding(False, "tool changes", fault) for layer in layers for fault in _faults(layer)
+    ]
     if problems or not count:
         return problems
     return [Finding(True, "tool changes", f"{count} found, and none would be set aside")]

@@ -19,8 +19,8 @@ from handrail.intervention.console import link_to
 from handrail.intervention.delivery.channel_host import ChannelHost
 from handrail.store import StoreUnavailable, UnsafeStore
 
-PATIENCE = 30
-_BRIEF_PAUSE = 2000
+TIMEOUT_SECONDS = 30
+_MAX_RETRY_DELAY_MS = 2000  # A send is retried only if the channel asks for at most this delay.
 
 
 def examine(project: Project) -> list[Finding]:
@@ -36,40 +36,47 @@ def examine(project: Project) -> list[Finding]:
 async def send_tests(
     project: Project, fleet: ServiceSettings, public_url: str | None
 ) -> list[Finding]:
+    """Sends a test card through each channel, to each tenant that the channel can reach."""
     if not project.channels:
         return [Finding(False, "test card", "the configuration has no channels")]
-    node, http_client = AppContext(project, fleet), HttpClient()
+    app, http_client = AppContext(project, fleet), HttpClient()
     try:
-        await node.store.open()
-        hosts = (ChannelHost(node, name, http_client) for name in project.channels)
-        found = await asyncio.gather(*(_test(project, host, public_url) for host in hosts))
+        await app.store.open()
+        hosts = (ChannelHost(app, name, http_client) for name in project.channels)
+        found = await asyncio.gather(*(_test_channel(project, host, public_url) for host in hosts))
         return [finding for findings in found for finding in findings]
     except (StoreUnavailable, UnsafeStore):
         return [Finding(False, "test card", "none was sent, because channels need Redis")]
     finally:
         await http_client.close()
-        await node.store.close()
+        await app.store.close()
 
 
-async def _test(project: Project, host: ChannelHost, public_url: str | None) -> list[Finding]:
+async def _test_channel(
+    project: Project, host: ChannelHost, public_url: str | None
+) -> list[Finding]:
     settings, subject = project.channels[host.name], f"test card in {host.name}"
     tenants = [t for t in project.tenants if t in settings.tenants or host.accounts(t)]
     if not tenants:
         return [Finding(False, subject, "no operator has an account in it, and no tenant a group")]
     cards = [_card(host, tenant, settings.language, public_url) for tenant in tenants]
     try:
-        async with _ready(open_channel(settings, host), host) as channel:
+        async with _connected(open_channel(settings, host), host) as channel:
             return await asyncio.gather(*(_send(channel, card, subject) for card in cards))
     except (ValueError, ChannelError) as error:
         return [Finding(False, subject, str(error))]
 
 
 @asynccontextmanager
-async def _ready(channel: Channel[Any], host: ChannelHost) -> AsyncIterator[Channel[Any]]:
-    """Connects a channel that sends on its one connection, but never takes that from a service."""
+async def _connected(channel: Channel[Any], host: ChannelHost) -> AsyncIterator[Channel[Any]]:
+    """Yields a channel that is ready to send, and closes it afterwards.
+
+    Some channels send over a single connection. Opening that would take it from a running
+    service, so this raises Undeliverable if a service leads the channel.
+    """
     replica, listening = secrets.token_urlsafe(12), None
     if channel.only_leader_sends:
-        if not await host.store.lead(replica, 2 * PATIENCE * 1000):
+        if not await host.store.lead(replica, 2 * TIMEOUT_SECONDS * 1000):
             raise Undeliverable("an intervention service holds its one connection; stop that first")
         listening = asyncio.create_task(channel.listen())
     try:
@@ -83,15 +90,15 @@ async def _ready(channel: Channel[Any], host: ChannelHost) -> AsyncIterator[Chan
 
 
 async def _send(channel: Channel[Any], card: Card, subject: str) -> Finding:
-    subject, fault = f"{subject} for {card.tenant}", f"no reply within {PATIENCE} s"
+    subject, fault = f"{subject} for {card.tenant}", f"no reply within {TIMEOUT_SECONDS} s"
     with suppress(TimeoutError):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             for _ in range(10):
                 try:
                     unreached = (await channel.send(card)).unreached
                 except ChannelError as error:
                     fault = str(error)
-                    if not (isinstance(error, TryLater) and error.delay <= _BRIEF_PAUSE):
+                    if not (isinstance(error, TryLater) and error.delay <= _MAX_RETRY_DELAY_MS):
                         break
                     await asyncio.sleep(error.delay / 1000)
                 else:
@@ -103,7 +110,7 @@ async def _send(channel: Channel[Any], card: Card, subject: str) -> Finding:
 
 
 def _card(host: ChannelHost, tenant: str, language: Language, public_url: str | None) -> Card:
-    """Its task does not exist, so a click on it decides nothing."""
+    """Returns a test card. Its task does not exist, so a click on it decides nothing."""
     task_id, phrases = f"test-{secrets.token_hex(8)}", PHRASES[language]
     request = RequestView(
         request_id=task_id,

@@ -1,4 +1,4 @@
-"""Reaches every server that a configuration names, and changes nothing on any."""
+"""Connects to every server that a configuration names, without changing anything on it."""
 
 import asyncio
 from collections import defaultdict
@@ -18,48 +18,53 @@ from handrail.llm import Models
 from handrail.sdk import ToolError
 from handrail.store import Store, StoreUnavailable, UnsafeStore
 
-TIMEOUT = 10
+TIMEOUT_SECONDS = 10
 
 
 async def examine(project: Project | None, fleet: ServiceSettings) -> list[Finding]:
-    probes = [_broker(fleet)]
+    probes = [_reach_broker(fleet)]
     if project:
-        armed = _given_tools(project)
+        tool_models = _models_with_tools(project)
         probes += (
-            reach_model(name, model, name in armed) for name, model in project.models.items()
+            reach_model(name, model, name in tool_models) for name, model in project.models.items()
         )
-        probes += (_tool_host(*host, tools) for host, tools in _tool_hosts(project).items())
-    of_redis, of_others = await asyncio.gather(reach_redis(project, fleet), asyncio.gather(*probes))
-    return [of_redis[0], *of_others, *of_redis[1:]]
+        probes += (_reach_tool_host(*host, tools) for host, tools in _tool_hosts(project).items())
+    redis_findings, other_findings = await asyncio.gather(
+        reach_redis(project, fleet), asyncio.gather(*probes)
+    )
+    return [redis_findings[0], *other_findings, *redis_findings[1:]]
 
 
 async def reach_model(name: str, model: Model, with_tools: bool = False) -> Finding:
+    """Checks that a model's server answers. `with_tools` also checks that it can call tools."""
     http_client = HttpClient()
     try:
         models = Models({name: model}, http_client)
-        faults = await asyncio.wait_for(models.faults(name), TIMEOUT)
+        faults = await asyncio.wait_for(models.faults(name), TIMEOUT_SECONDS)
         if with_tools and not faults:
             faults = await models.tool_faults(name)
     except TimeoutError:
-        faults = [f"no reply within {TIMEOUT} s"]
+        faults = [f"no reply within {TIMEOUT_SECONDS} s"]
     finally:
         await http_client.close()
     answers = f"{', '.join(map(_address, model.urls))} answers"
     return Finding(not faults, f"model {name}", "; ".join(faults) or answers)
 
 
-def _given_tools(project: Project) -> set[str]:
+def _models_with_tools(project: Project) -> set[str]:
+    """Returns the names of the models that may be offered tools."""
     steps = (step for program in project.programs.values() for step in program.flow.steps.values())
     names = {s.agent.model for s in steps if isinstance(s, AgentStep) and s.agent.tools}
     return names | {model.fallback for model in project.models.values() if model.fallback}
 
 
 async def reach_redis(project: Project | None, fleet: ServiceSettings) -> list[Finding]:
+    """Returns a finding on Redis itself, followed by those on the data that it holds."""
     store = Store(fleet.redis_url, fleet.namespace)
     try:
         await store.open()
         await store.check_replicas()
-        stored = await _stored(project, store) if project else []
+        stored = await _check_stored_data(project, store) if project else []
     except (StoreUnavailable, UnsafeStore) as error:
         return [Finding(False, "Redis", str(error))]
     finally:
@@ -69,18 +74,18 @@ async def reach_redis(project: Project | None, fleet: ServiceSettings) -> list[F
     return [Finding(True, "Redis", f"{address.place} answers and is {durable}"), *stored]
 
 
-async def _stored(project: Project, store: Store) -> list[Finding]:
-    """Judges what Redis holds by the project that a replica would run with this file."""
+async def _check_stored_data(project: Project, store: Store) -> list[Finding]:
+    """Checks the stored tool changes and live tasks against the project that would be deployed."""
     layers = lay_over(project, await store.tool_changes.read())
     return changes.examine(layers) + await stranded.examine(layers.project, store)
 
 
-async def _broker(fleet: ServiceSettings) -> Finding:
-    async def visit() -> None:
+async def _reach_broker(fleet: ServiceSettings) -> Finding:
+    async def connect() -> None:
         await (await Broker(fleet.amqp_url, fleet.namespace).connect("check")).close()
 
-    # Gathered, because aiormq reports some failures by cancelling its caller.
-    (error,) = await asyncio.gather(visit(), return_exceptions=True)
+    # aiormq reports some failures by cancelling its caller, and `gather` turns that into a value.
+    (error,) = await asyncio.gather(connect(), return_exceptions=True)
     address = _address(fleet.amqp_url)
     if error:
         return Finding(False, "RabbitMQ", f"cannot use {address}: {_cause(error)}")
@@ -88,21 +93,22 @@ async def _broker(fleet: ServiceSettings) -> Finding:
 
 
 def _tool_hosts(project: Project) -> dict[tuple[str | None, int | None], set[str]]:
+    """Returns the names of the tools that call each host and port."""
     hosts = defaultdict(set)
     for name, tool in project.tools.items():
         for tenant in project.tenants.values():
-            # A tenant that lacks a value does not use the tool, or loading would have failed.
+            # A tenant that lacks a value for the URL cannot use the tool. Loading has checked that.
             with suppress(ToolError, ValueError):
                 for url in map(URL, tenant_values.servers(tool, tenant)):
                     hosts[url.host, url.port].add(name)
     return hosts
 
 
-async def _tool_host(host: str | None, port: int | None, tools: set[str]) -> Finding:
-    """Only a connection is made: any request might have an effect."""
+async def _reach_tool_host(host: str | None, port: int | None, tools: set[str]) -> Finding:
+    """Opens a connection and sends nothing, because any HTTP request might have an effect."""
     subject = f"tool{'s' if len(tools) > 1 else ''} {', '.join(sorted(tools))}"
     try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), TIMEOUT)
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), TIMEOUT_SECONDS)
     except (OSError, UnicodeError) as error:
         return Finding(False, subject, f"cannot connect to {host}:{port}: {_cause(error)}")
     writer.close()
@@ -110,7 +116,7 @@ async def _tool_host(host: str | None, port: int | None, tools: set[str]) -> Fin
 
 
 def _address(url: str) -> str:
-    """Without the parts that may hold a secret."""
+    """Returns a URL's host and port, leaving out the parts that may hold a secret."""
     return URL(url).host_port_subcomponent or URL(url).path
 
 

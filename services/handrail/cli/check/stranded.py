@@ -15,7 +15,7 @@ from handrail.core.model.state import TaskState
 from handrail.store import NewerFormat, Store, ref_of
 
 _LIVE = [status for status in STATUSES if status not in FINAL_STATUSES]
-_PAGE = 500
+_PAGE_SIZE = 500
 
 
 async def examine(project: Project, store: Store) -> list[Finding]:
@@ -26,10 +26,10 @@ async def examine(project: Project, store: Store) -> list[Finding]:
         lacks: set[str | None] = set() if tenant in project.tenants else {f"tenant {tenant}"}
         try:
             task = replay((await store.journal.read(ref)).events)
-            if (pinned := task.accepted.flow) not in flows:
-                flows[pinned] = await store.journal.flow(pinned)
-            flow, own = flows[pinned], project.of(tenant)
-            lacks |= {own.lacks(flow, role, name) for role, name in _needs(flow, task)}
+            if (flow_hash := task.accepted.flow) not in flows:
+                flows[flow_hash] = await store.journal.flow(flow_hash)
+            flow, tenant_project = flows[flow_hash], project.of(tenant)
+            lacks |= {tenant_project.lacks(flow, role, name) for role, name in _needs(flow, task)}
         except NewerFormat:
             lacks.add("a newer release of Handrail")
         for lack in filter(None, lacks):
@@ -43,7 +43,7 @@ async def examine(project: Project, store: Store) -> list[Finding]:
 
 
 def _needs(flow: Flow, task: TaskState) -> Iterator[tuple[str, str]]:
-    """The roles and names of all that a task can still come to run."""
+    """Yields the role and name of every tool, companion, rule and model that a task may need."""
     tools = {task.unsettled_write.tool} if task.unsettled_write else set()
     start = task.rewind.step if task.rewind else task.visit.step
     for name in () if task.stop else graph.reachable(flow, start):
@@ -65,7 +65,7 @@ async def _live_tasks(store: Store) -> AsyncIterator[tuple[str, str]]:
         for status in _LIVE:
             cursor = None
             while True:
-                page = await store.views.page(tenant, TaskFilter(status=status), cursor, _PAGE)
+                page = await store.views.page(tenant, TaskFilter(status=status), cursor, _PAGE_SIZE)
                 for view in page.tasks:
                     yield tenant, ref_of(tenant, view.task_id)
                 if page.next is None:

@@ -1,1 +1,4 @@
-"""Declares each command and its flags. A command imports what is slow only when it runs."""
+"""Declares each command and its flags.
+
+A command imports slow modules inside its function, so that `handrail --help` stays fast.
+"""

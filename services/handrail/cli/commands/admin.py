@@ -6,36 +6,39 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from handrail.cli.commands.connection import client_options, connect, task_argument
-from handrail.cli.commands.filters import search_options
-from handrail.cli.commands.options import together
+from handrail.cli.commands.filters import filter_options
+from handrail.cli.commands.options import combine
 from handrail.cli.render.text import echo_json, plain, printable
 
 if TYPE_CHECKING:
     from handrail.api.admin import Pauses
     from handrail.api.filters import TaskFilter
 
-signed_options = together(
-    click.option("--comment", help="Why. It is kept on record."),
-    click.option("--as", "person", metavar="NAME", help="Whom the key of `handrail dev` acts as."),
+# Passes `comment`, `person` and the values of `client_options`.
+author_options = combine(
+    click.option("--comment", help="Your reason. It is kept in the audit trail."),
+    click.option(
+        "--as", "person", metavar="NAME", help="The person that the key of `handrail dev` acts as."
+    ),
     client_options,
 )
 yes_option = click.option("--yes", "-y", is_flag=True, help="Go ahead without asking.")
-_whom = together(
+_pause_options = combine(
     click.argument("agent", required=False),
-    click.option("--all", "everything", is_flag=True, help="The whole tenant."),
-    signed_options,
+    click.option("--all", "everything", is_flag=True, help="Apply to the whole tenant."),
+    author_options,
 )
 
 
 @click.command()
 @task_argument
 @client_options
-def explain(task_id: str, as_json: bool, **where: Any) -> None:
+def explain(task_id: str, as_json: bool, **connection: Any) -> None:
     """Say why a task is not moving, and what would move it."""
     from handrail.cli.render.screen import Screen
     from handrail.cli.render.views import explanation_rows
 
-    with connect(**where) as client:
+    with connect(**connection) as client:
         explanation = client.explain(task_id)
     if as_json:
         echo_json(explanation.model_dump(mode="json"))
@@ -45,32 +48,32 @@ def explain(task_id: str, as_json: bool, **where: Any) -> None:
 
 @click.command(short_help="Try failed or aborted tasks again.")
 @click.argument("ids", nargs=-1, metavar="[ID]...")
-@search_options
+@filter_options
 @yes_option
-@signed_options
+@author_options
 def retry(
     ids: tuple[str, ...],
-    wanted: "TaskFilter",
+    task_filter: "TaskFilter",
     yes: bool,
     comment: str | None,
     person: str | None,
     as_json: bool,
-    **where: Any,
+    **connection: Any,
 ) -> None:
-    """Try failed or aborted tasks again, each as a fork that repeats no write unasked."""
+    """Try failed or aborted tasks again, each as a fork. No write repeats without approval."""
     from handrail.cli import bulk
 
-    with connect(**where) as client:
+    with connect(**connection) as client:
         send = partial(client.retry, comment=comment, approver_id=person)
-        bulk.run("retry", send, ids, wanted, yes, as_json)
+        bulk.run("retry", send, ids, task_filter, yes, as_json)
 
 
 @click.command(short_help="Run a task again from a step, as a new task.")
 @task_argument
-@click.option("--step", help="A workflow's step. By default the fork begins at the start.")
-@click.option("--turn", type=click.IntRange(1), help="The turn for which the model is asked again.")
+@click.option("--step", help="The workflow step to start from. By default the first.")
+@click.option("--turn", type=click.IntRange(1), help="The agent's turn to start from.")
 @click.option("--dry-run", is_flag=True, help="Record writes and do not perform them.")
-@signed_options
+@author_options
 def fork(
     task_id: str,
     step: str | None,
@@ -79,12 +82,12 @@ def fork(
     comment: str | None,
     person: str | None,
     as_json: bool,
-    **where: Any,
+    **connection: Any,
 ) -> None:
     """Run a task again from a step, as a new task. A person is asked before a write repeats."""
     from handrail.cli.render.views import print_view
 
-    with connect(**where) as client:
+    with connect(**connection) as client:
         view = client.fork(
             task_id, step=step, turn=turn, dry_run=dry_run, comment=comment, approver_id=person
         )
@@ -92,35 +95,35 @@ def fork(
 
 
 @click.command(short_help="Hold back the model calls and writes of an agent or the tenant.")
-@_whom
+@_pause_options
 def pause(**options: Any) -> None:
-    """Hold back the model calls and writes of an agent or workflow, or with --all the tenant."""
-    _switch("pause", **options)
+    """Hold back the model calls and writes of an agent or workflow, or with --all of the tenant."""
+    _pause_or_resume("pause", **options)
 
 
 @click.command()
-@_whom
+@_pause_options
 def resume(**options: Any) -> None:
     """Lift a pause."""
-    _switch("resume", **options)
+    _pause_or_resume("resume", **options)
 
 
 @click.command()
 @client_options
-def pauses(as_json: bool, **where: Any) -> None:
+def pauses(as_json: bool, **connection: Any) -> None:
     """List what is paused."""
-    with connect(**where) as client:
+    with connect(**connection) as client:
         _print_pauses(client.pauses(), as_json)
 
 
 @click.command()
 @client_options
-def rejected(as_json: bool, **where: Any) -> None:
+def rejected(as_json: bool, **connection: Any) -> None:
     """List the AMQP messages that were not accepted."""
     from handrail.cli.render.screen import BAD, QUIET, Row, Screen
     from handrail.cli.render.views import moment
 
-    with connect(**where) as client:
+    with connect(**connection) as client:
         found = client.rejected()
     if as_json:
         echo_json(found.model_dump(mode="json"))
@@ -143,39 +146,39 @@ def rejected(as_json: bool, **where: Any) -> None:
 
 @click.command()
 @click.argument("ids", nargs=-1, required=True, metavar="ID...")
-@signed_options
+@author_options
 def resend(
-    ids: tuple[str, ...], comment: str | None, person: str | None, as_json: bool, **where: Any
+    ids: tuple[str, ...], comment: str | None, person: str | None, as_json: bool, **connection: Any
 ) -> None:
-    """Have rejected messages judged again."""
+    """Send rejected messages again, on behalf of their original senders."""
     from handrail.cli import bulk
 
-    with connect(**where) as client:
+    with connect(**connection) as client:
         bulk.report(client.resend(*ids, comment=comment, approver_id=person), as_json)
 
 
 @click.command()
 @click.argument("ids", nargs=-1, required=True, metavar="ID...")
-@signed_options
+@author_options
 def discard(
-    ids: tuple[str, ...], comment: str | None, person: str | None, as_json: bool, **where: Any
+    ids: tuple[str, ...], comment: str | None, person: str | None, as_json: bool, **connection: Any
 ) -> None:
     """Delete rejected messages."""
     from handrail.cli import bulk
 
-    with connect(**where) as client:
+    with connect(**connection) as client:
         bulk.report(client.discard(*ids, comment=comment, approver_id=person), as_json)
 
 
 @click.command()
-@search_options
+@filter_options
 @client_options
-def export(wanted: "TaskFilter", as_json: bool, **where: Any) -> None:
+def export(task_filter: "TaskFilter", as_json: bool, **connection: Any) -> None:
     """Print the audit trail as JSON lines."""
     cursor = None
-    with connect(**where) as client:
+    with connect(**connection) as client:
         while True:
-            page = client.audit(**dict(wanted), cursor=cursor)
+            page = client.audit(**dict(task_filter), cursor=cursor)
             for line in page.lines:
                 echo_json(line)
             if not (cursor := page.next):
@@ -184,9 +187,9 @@ def export(wanted: "TaskFilter", as_json: bool, **where: Any) -> None:
 
 @click.command()
 @task_argument
-@click.option("--force", is_flag=True, help="Even if a write is unsettled. Needs --comment.")
+@click.option("--force", is_flag=True, help="Erase even if a write is unsettled. Needs --comment.")
 @yes_option
-@signed_options
+@author_options
 def erase(
     task_id: str,
     force: bool,
@@ -194,14 +197,14 @@ def erase(
     comment: str | None,
     person: str | None,
     as_json: bool,
-    **where: Any,
+    **connection: Any,
 ) -> None:
-    """Delete a task that has ended, for good."""
+    """Permanently delete a task that has ended."""
     from handrail.cli import bulk
     from handrail.cli.render.screen import Screen
     from handrail.cli.render.views import task_rows
 
-    with connect(**where) as client:
+    with connect(**connection) as client:
         if not yes:
             Screen(stderr=True).rows(task_rows(client.get(task_id)))
             bulk.require_consent("Erase it, with no archive?")
@@ -214,23 +217,23 @@ def erase(
         click.echo(printable(f"{relative} holds much the same data, and was not erased."))
 
 
-def _switch(
+def _pause_or_resume(
     verb: str,
     agent: str | None,
     everything: bool,
     comment: str | None,
     person: str | None,
     as_json: bool,
-    **where: Any,
+    **connection: Any,
 ) -> None:
     if (agent is None) != everything:
         raise click.UsageError("name either an AGENT or --all")
-    with connect(**where) as client:
+    with connect(**connection) as client:
         send = client.pause if verb == "pause" else client.resume
         found = send(agent, comment=comment, approver_id=person)
     if verb == "resume" and not found.lifted:
-        whose = printable(agent or "the whole tenant")
-        click.echo(f"Nothing was resumed: {whose} had no pause of its own.", err=True)
+        subject = printable(agent or "the whole tenant")
+        click.echo(f"Nothing was resumed: {subject} had no pause of its own.", err=True)
     _print_pauses(found, as_json)
 
 

@@ -1,4 +1,4 @@
-"""The command that looks a configuration over before it is deployed."""
+"""The command that checks a configuration before it is deployed."""
 
 import sys
 from pathlib import Path
@@ -10,15 +10,15 @@ from handrail.cli.commands.options import (
     config_option,
     fleet_options,
     json_option,
-    or_dev_stack,
     read_settings,
+    with_dev_defaults,
 )
 from handrail.cli.commands.services import public_url_option
 from handrail.cli.render.text import echo_json
 
 
 @click.command(short_help="Validate the configuration and reach the servers it names.")
-@click.option("--offline", is_flag=True, help="Reach no server.")
+@click.option("--offline", is_flag=True, help="Do not connect to any server.")
 @click.option("--send-test", is_flag=True, help="Send a test card through every channel.")
 @public_url_option
 @json_option
@@ -34,20 +34,20 @@ def check(
 ) -> None:
     """Validate the configuration, reach its servers, and find live tasks that it would strand.
 
-    The tools that admins have added or changed in the console count, as they would in a replica.
+    Tools that admins have added or changed in the console are checked too.
     No tool is called and no task is changed. The exit code is 1 if there is any problem.
     """
     import logging
 
-    from handrail.cli.check import examine
+    from handrail.cli.check.runner import run_checks
     from handrail.cli.render.screen import BAD, GOOD, Row, Screen
 
     if offline and send_test:
-        raise click.UsageError("--send-test does not go with --offline")
-    fleet = read_settings(**or_dev_stack(settings))
-    logging.disable()  # The clients would log what the findings say.
+        raise click.UsageError("--send-test cannot be used with --offline")
+    fleet = read_settings(**with_dev_defaults(settings))
+    logging.disable()  # Otherwise the clients would log each failure that the findings report.
     try:
-        findings = examine(config, None if offline else fleet, send_test, public_url)
+        findings = run_checks(config, None if offline else fleet, send_test, public_url)
     finally:
         logging.disable(logging.NOTSET)
     problems = sum(not finding.ok for finding in findings)

@@ -1,4 +1,4 @@
-"""How the task and intervention commands reach a fleet."""
+"""Connects the task, intervention and operator commands to a fleet."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,36 +6,45 @@ from typing import TYPE_CHECKING
 
 import click
 
-from handrail.cli.commands.options import json_option, together
+from handrail.cli.commands.options import combine, json_option
 from handrail.cli.render.text import CommandError
 
 if TYPE_CHECKING:
     from handrail.client import Client
 
-# Gives `as_json` and the keyword arguments of `connect`. The client reads the environment itself.
-client_options = together(
+# Passes `as_json` and the keyword arguments of `connect`. The client reads the environment itself.
+client_options = combine(
     json_option,
-    click.option("--url", metavar="URL", help="Intake. [default: $HANDRAIL_URL, or `dev`'s]"),
-    click.option("--key", metavar="KEY", help="[default: $HANDRAIL_API_KEY, or `dev`'s]"),
+    click.option(
+        "--url", metavar="URL", help="Intake's URL. [default: $HANDRAIL_URL, or `handrail dev`'s]"
+    ),
+    click.option(
+        "--key", metavar="KEY", help="Your key. [default: $HANDRAIL_API_KEY, or `handrail dev`'s]"
+    ),
     click.option(
         "--intervention-url",
         metavar="URL",
-        help="[default: $HANDRAIL_INTERVENTION_URL, or `dev`'s, or --url]",
+        help="The intervention service's URL. "
+        "[default: $HANDRAIL_INTERVENTION_URL, or `handrail dev`'s, or --url]",
     ),
 )
 
 
-def _not_empty(_: click.Context, __: click.Parameter, task_id: str) -> str:
+def require_task_id(task_id: str) -> str:
+    """Refuses an id that is empty or only dots, because a URL's path cannot carry it."""
     if not task_id.strip("."):
-        raise click.BadParameter(f"{task_id!r} is not a task's id")
+        raise click.BadParameter(f"{task_id!r} is not a task's id", param_hint="ID")
     return task_id
 
 
-task_argument = click.argument("task_id", metavar="ID", callback=_not_empty)
+task_argument = click.argument(
+    "task_id", metavar="ID", callback=lambda _context, _argument, value: require_task_id(value)
+)
 
 
 @contextmanager
 def connect(url: str | None, key: str | None, intervention_url: str | None) -> Iterator["Client"]:
+    """Yields a client, and turns the errors that it raises into one-line command errors."""
     from httpx import InvalidURL
     from pydantic import ValidationError
     from pydantic_core import PydanticSerializationError

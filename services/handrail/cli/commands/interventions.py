@@ -1,4 +1,4 @@
-"""The commands by which a person has a say in a task."""
+"""The commands with which a person intervenes in a task."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from handrail.cli.commands.admin import signed_options, yes_option
-from handrail.cli.commands.connection import connect, task_argument
-from handrail.cli.commands.filters import is_given, search_options
-from handrail.cli.commands.options import together
+from handrail.cli.commands.admin import author_options, yes_option
+from handrail.cli.commands.connection import connect, require_task_id, task_argument
+from handrail.cli.commands.filters import filter_options, is_given
+from handrail.cli.commands.options import combine
 from handrail.cli.render.text import json_object
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _request_option = click.option(
     "--request", metavar="ID", help="Apply only if this request is the open one."
 )
-_options = together(_request_option, signed_options)
+_options = combine(_request_option, author_options)
 _step_option = click.option(
     "--step", help="A workflow's step or an agent's tool. Needed when no request is open."
 )
@@ -54,13 +54,13 @@ def escalate(**options: Any) -> None:
 @click.command()
 @task_argument
 @click.argument("decision", type=click.Choice(["happened", "retry"]))
-@click.option("--result", help="What the write returned, also for its undo.")
+@click.option("--result", help="What the write returned. Its undo receives this too.")
 @_options
 def settle(decision: "Decision", result: str | None, **options: Any) -> None:
     """Settle an unknown outcome or a failure.
 
-    Of an unknown outcome, `retry` says that the write did not happen. It is then sent again, or
-    dropped with nothing to undo if the task is stopping.
+    For an unknown outcome, `retry` says that the write did not happen. The write is then sent
+    again, unless the task is stopping: then it is dropped, and there is nothing to undo.
     """
     _confirm(decision, "Settled.", result, **options)
 
@@ -68,20 +68,22 @@ def settle(decision: "Decision", result: str | None, **options: Any) -> None:
 @click.command(short_help="Answer a task's question.")
 @task_argument
 @click.argument("value")
-@click.option("--text", is_flag=True, help="VALUE is text, whatever its field takes.")
+@click.option("--text", is_flag=True, help="Send VALUE as text, whatever the type of its field.")
 @_options
 def answer(value: str, text: bool, **options: Any) -> None:
     """Answer a task's question. VALUE is read as the type of the field that it goes into."""
 
-    def send(to: "Target") -> "Verdict":
-        request_id = to.require_request()
+    def send(target: "Target") -> "Verdict":
+        request_id = target.require_request()
 
         def reply(result: object) -> "Verdict":
             if options["person"] or options["comment"]:  # Only an intervention can carry these.
-                return to.client.confirm(to.task_id, "answer", result=result, **to.envelope)
-            return to.client.answer(to.task_id, result, request_id=request_id)
+                return target.client.confirm(
+                    target.task_id, "answer", result=result, **target.envelope
+                )
+            return target.client.answer(target.task_id, result, request_id=request_id)
 
-        return reply(value) if text else _with_result(to, reply, value)
+        return reply(value) if text else _with_result(target, reply, value)
 
     _intervene(send, "Answered.", **options)
 
@@ -93,9 +95,11 @@ def answer(value: str, text: bool, **options: Any) -> None:
     "assignments",
     multiple=True,
     metavar="NAME=VALUE",
-    help="A new value, of the type that the present one has. May be repeated.",
+    help="A new value, read as the type of the current one. May be repeated.",
 )
-@click.option("--params", default="{}", show_default=False, metavar="JSON", help="New values.")
+@click.option(
+    "--params", default="{}", show_default=False, metavar="JSON", help="New values, as an object."
+)
 @click.option("--approve", is_flag=True, help="Also approve the changed call.")
 @_step_option
 @_options
@@ -108,12 +112,12 @@ def modify(
         raise click.BadParameter(f"{bare[0]!r} is not NAME=VALUE", param_hint="--set")
     texts = dict(assignment.split("=", 1) for assignment in assignments)
 
-    def send(to: "Target") -> "Verdict":
-        to.require_request_or(step)
-        changes = exact | to.typed(texts, step)
-        to.announce("set", changes)
-        return to.client.modify(
-            to.task_id, changes, target_step=step, approve=approve, **to.envelope
+    def send(target: "Target") -> "Verdict":
+        target.require_request_or(step)
+        changes = exact | target.typed(texts, step)
+        target.announce("set", changes)
+        return target.client.modify(
+            target.task_id, changes, target_step=step, approve=approve, **target.envelope
         )
 
     _intervene(send, "Modified and approved." if approve else "Modified.", **options)
@@ -121,19 +125,23 @@ def modify(
 
 @click.command()
 @task_argument
-@click.option("--result", help="The outcome to go on with.")
-@click.option("--next", "next_step", metavar="STEP", help="Where a workflow goes on.")
+@click.option("--result", help="The result to use in place of the step's own.")
+@click.option("--next", "next_step", metavar="STEP", help="The workflow step to continue with.")
 @_step_option
 @_options
 def override(result: str | None, next_step: str | None, step: str | None, **options: Any) -> None:
     """Skip a step."""
 
-    def send(to: "Target") -> "Verdict":
-        to.require_request_or(step)
+    def send(target: "Target") -> "Verdict":
+        target.require_request_or(step)
         skip = partial(
-            to.client.override, to.task_id, target_step=step, next_step=next_step, **to.envelope
+            target.client.override,
+            target.task_id,
+            target_step=step,
+            next_step=next_step,
+            **target.envelope,
         )
-        return _with_result(to, skip, result, step)
+        return _with_result(target, skip, result, step)
 
     _intervene(send, "Skipped.", **options)
 
@@ -141,20 +149,19 @@ def override(result: str | None, next_step: str | None, step: str | None, **opti
 @click.command(short_help="Stop tasks and undo their effects.")
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option("--no-undo", is_flag=True, help="Leave the effects as they are.")
-@search_options
+@filter_options
 @yes_option
 @_options
 def abort(
-    ids: tuple[str, ...], no_undo: bool, wanted: "TaskFilter", yes: bool, **options: Any
+    ids: tuple[str, ...], no_undo: bool, task_filter: "TaskFilter", yes: bool, **options: Any
 ) -> None:
     """Stop tasks and undo their effects. With several ids or a filter, it asks first."""
     from handrail.cli import bulk
 
-    if len(ids) == 1 and not is_given(wanted):
-        if not ids[0].strip("."):
-            raise click.BadParameter(f"{ids[0]!r} is not a task's id", param_hint="ID")
+    if len(ids) == 1 and not is_given(task_filter):
+        require_task_id(ids[0])
         _intervene(
-            lambda to: to.client.abort(to.task_id, undo=not no_undo, **to.envelope),
+            lambda target: target.client.abort(target.task_id, undo=not no_undo, **target.envelope),
             "The task is stopping.",
             ids[0],
             **options,
@@ -163,39 +170,43 @@ def abort(
     if options.pop("request"):
         raise click.UsageError("--request is for a single task")
     as_json = options.pop("as_json")
-    signed = {"comment": options.pop("comment"), "approver_id": options.pop("person")}
+    author = {"comment": options.pop("comment"), "approver_id": options.pop("person")}
     with connect(**options) as client:
-        send = partial(client.abort_all, undo=not no_undo, **signed)
-        bulk.run("abort", send, ids, wanted, yes, as_json)
+        send = partial(client.abort_all, undo=not no_undo, **author)
+        bulk.run("abort", send, ids, task_filter, yes, as_json)
 
 
 def _confirm(decision: "Decision", done: str, result: str | None = None, **options: Any) -> None:
-    def send(to: "Target") -> "Verdict":
-        to.require_request()
-        confirm = partial(to.client.confirm, to.task_id, decision, **to.envelope)
-        return _with_result(to, lambda value: confirm(result=value), result)
+    def send(target: "Target") -> "Verdict":
+        target.require_request()
+        confirm = partial(target.client.confirm, target.task_id, decision, **target.envelope)
+        return _with_result(target, lambda value: confirm(result=value), result)
 
     _intervene(send, done, **options)
 
 
 def _with_result(
-    to: "Target", send: Callable[[object], "Verdict"], typed: str | None, step: str | None = None
+    target: "Target",
+    send: Callable[[object], "Verdict"],
+    typed: str | None,
+    step: str | None = None,
 ) -> "Verdict":
-    """Send what was typed as the type that its field takes. Raises Refusal."""
+    """Sends the text that the user typed, converted to its field's type. Raises Refusal."""
     from handrail.api.messages import Refusal
     from handrail.api.typed_input import Expected, readings
 
     if typed is None:
         return send(None)
-    requests = [] if step else to.client.get(to.task_id).requests
-    named = (r.result_schema for r in requests if r.request_id == to.envelope["request_id"])
+    requests = [] if step else target.client.get(target.task_id).requests
+    named = (r.result_schema for r in requests if r.request_id == target.envelope["request_id"])
     if (schema := next(named, None)) is not None:
         try:
             value = Expected(schema).read(typed)
         except ValueError as fault:
             raise Refusal("invalid", str(fault)) from None
         return send(value)
-    # Only the service knows the field, as for a step that is still ahead. It refuses a wrong type.
+    # No request gives the field's schema, for example because the step is still ahead. So each
+    # reading of the text is tried in turn, and the service refuses those of the wrong type.
     for value in readings(typed):
         # A refused object must not be sent again as text, which a step might take and ignore.
         if (verdict := send(value)).reason != "invalid" or isinstance(value, dict | list):
@@ -211,15 +222,16 @@ def _intervene(
     as_json: bool,
     comment: str | None = None,
     person: str | None = None,
-    **where: Any,
+    **connection: Any,
 ) -> None:
+    """Sends one intervention and prints its verdict, or `done`. A refusal fails the command."""
     from handrail.api.messages import Refusal
     from handrail.cli.render.screen import GOOD, Screen
     from handrail.cli.render.text import CommandError, echo_json
     from handrail.cli.target import Target
 
     screen = Screen(stderr=as_json)
-    with connect(**where) as client:
+    with connect(**connection) as client:
         try:
             verdict = send(Target(client, screen, task_id, request, comment, person))
         except Refusal as refusal:

@@ -1,4 +1,4 @@
-"""The commands that need nothing but this machine."""
+"""The commands that run Handrail on this machine, without any server of your own."""
 
 import shlex
 import signal
@@ -9,20 +9,20 @@ from typing import Any
 
 import click
 
-from handrail.cli.commands.options import config_option, lease_option, namespace_option, together
+from handrail.cli.commands.options import combine, config_option, lease_option, namespace_option
 from handrail.cli.render.text import CommandError, printable
 
 INTERRUPTED = 130
 
-_model_options = together(
+_model_options = combine(
     click.option(
         "--model",
         metavar="URL|local|scripted",
         envvar="HANDRAIL_MODEL_URL",
         show_envvar=True,
-        help="Your own server (its key is read from HANDRAIL_MODEL_KEY), a small real model on "
-        "this machine, or fixed rules. By default `local` if it has been fetched; else you are "
-        "asked, or with no terminal it is `scripted`.",
+        help="The URL of your own server (its key is read from HANDRAIL_MODEL_KEY), `local` for a "
+        "small real model on this machine, or `scripted` for fixed rules. The default is `local` "
+        "if that has been downloaded. Otherwise you are asked, or get `scripted` with no terminal.",
     ),
     click.option(
         "--model-name",
@@ -45,11 +45,11 @@ def demo(ticket: str | None, only: str | None, model: str | None, model_name: st
     PRN-002 is online. The exit code is 0 only if every outcome is right.
     """
     if ticket is not None and only == "refund":
-        raise click.UsageError("a TICKET is for the printer, so it does not go with --only refund")
+        raise click.UsageError("a TICKET is for the printer, and cannot be used with --only refund")
     if ticket is not None and not ticket.strip():
         raise click.BadParameter("it is empty", param_hint="TICKET")
     with local_stack(exit_code_when_stopped=INTERRUPTED):
-        from handrail.cli.demo import run
+        from handrail.cli.demo.runner import run
 
         run(ticket, "printer" if ticket else only, model, model_name)
 
@@ -57,7 +57,7 @@ def demo(ticket: str | None, only: str | None, model: str | None, model_name: st
 @click.command()
 @click.argument("directory", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 def init(directory: Path) -> None:
-    """Make a working project to edit."""
+    """Create a working project to edit."""
     from handrail_examples.printer import STARTER
 
     files = {directory / file.name: file for file in sorted(STARTER.iterdir()) if file.is_file()}
@@ -78,8 +78,15 @@ def init(directory: Path) -> None:
 
 @click.command(short_help="Run the project here, with its own Redis and RabbitMQ.")
 @_model_options
-@click.option("--port", default=7400, type=click.IntRange(1, 65535), help="Intake's, if free.")
-@click.option("--intervention-port", default=7401, type=click.IntRange(1, 65535), help="If free.")
+@click.option(
+    "--port", default=7400, type=click.IntRange(1, 65535), help="Intake's port, if it is free."
+)
+@click.option(
+    "--intervention-port",
+    default=7401,
+    type=click.IntRange(1, 65535),
+    help="The intervention service's port, if it is free.",
+)
 @click.option("--tenant", help="The tenant whose key the CLI uses. By default the first.")
 @config_option
 @namespace_option
@@ -97,7 +104,7 @@ def dev(**options: Any) -> None:
 
 @click.command(short_help="Print a link that signs in to the console of `handrail dev`.")
 def console() -> None:
-    """Print a link that signs in, once, to the console of the `handrail dev` that runs here."""
+    """Print a single-use link that signs in to the console of the `handrail dev` running here."""
     from handrail.client.clients import find_dev_stack
     from handrail.dev.fleet import console_link
     from handrail.dev.processes import StackError
@@ -115,18 +122,21 @@ def console() -> None:
 
 @contextmanager
 def local_stack(exit_code_when_stopped: int) -> Iterator[None]:
-    """SIGTERM unwinds as Ctrl-C does, so that everything is stopped and cleared away."""
+    """Wraps a command that starts local processes, and reports their failures as command errors.
+
+    SIGTERM and SIGHUP act like Ctrl-C, so that the processes and their files are cleaned up.
+    """
     from handrail.dev.processes import StackError
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores it on purpose.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         yield
     except StackError as error:
         raise CommandError(str(error)) from None
-    except (KeyboardInterrupt, EOFError):  # The second is Ctrl-D at a question.
+    except (KeyboardInterrupt, EOFError):  # Ctrl-D at a prompt raises EOFError.
         click.echo("\nStopped.", err=True)
         raise click.exceptions.Exit(exit_code_when_stopped) from None
 

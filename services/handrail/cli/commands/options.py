@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-SHORTEST_LEASE = 500
+MIN_LEASE_MS = 500
 
 
-def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
-    """Several options as one decorator, in the order that help lists them."""
+def combine(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Combines options into one decorator. The help lists them in this order."""
 
     def decorate(command: F) -> F:
         for option in reversed(options):
@@ -30,10 +30,11 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def setting(flag: str, default: object, about: str, **extra: Any) -> Callable[[F], F]:
+def setting(flag: str, default: object, help_text: str, **extra: Any) -> Callable[[F], F]:
+    """Returns an option that the environment can set too: `--amqp-url` by HANDRAIL_AMQP_URL."""
     variable = "HANDRAIL_" + flag.upper().replace("-", "_")
     return click.option(
-        f"--{flag}", default=default, envvar=variable, show_envvar=True, help=about, **extra
+        f"--{flag}", default=default, envvar=variable, show_envvar=True, help=help_text, **extra
     )
 
 
@@ -44,20 +45,23 @@ def config_option(command: F) -> F:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 namespace_option = setting("namespace", "handrail", "The prefix of every queue, exchange and key.")
-lease_option = setting("lease", "10s", "How long a silent worker keeps its tasks.")
+lease_option = setting("lease", "10s", "How long an unresponsive worker keeps its tasks.")
 
-# Gives the keyword arguments of `read_settings`.
-fleet_options = together(
-    setting("amqp-url", "amqp://127.0.0.1/", "RabbitMQ."),
-    setting("redis-url", "redis://127.0.0.1/", "Redis."),
+# Passes the keyword arguments of `read_settings`.
+fleet_options = combine(
+    setting("amqp-url", "amqp://127.0.0.1/", "RabbitMQ's URL."),
+    setting("redis-url", "redis://127.0.0.1/", "Redis's URL."),
     namespace_option,
     lease_option,
     setting("dev-key", None, "", hidden=True),
 )
 
 
-def or_dev_stack(settings: dict[str, Any]) -> dict[str, Any]:
-    """With neither server named, take the settings and model of a running `handrail dev`."""
+def with_dev_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Fills in unset settings from a running `handrail dev`, if neither server's URL was given.
+
+    The variables that name its model are then also put into the environment.
+    """
     from handrail.client.clients import find_dev_stack
 
     source = click.get_current_context().get_parameter_source
@@ -81,6 +85,7 @@ def load_project(config: Path) -> "Project":
 def read_settings(
     amqp_url: str, redis_url: str, namespace: str, lease: str, dev_key: str | None
 ) -> "ServiceSettings":
+    """Validates the values of `fleet_options`. An error names the flag that is at fault."""
     from handrail.bus import address as amqp
     from handrail.engine.context import ServiceSettings
     from handrail.sdk.fields import millis, require_name
@@ -96,15 +101,19 @@ def read_settings(
         for part in namespace.split("."):
             require_name(part)
         flag = "--lease"
-        if millis(lease) < SHORTEST_LEASE:
-            raise ValueError(f"must be at least {SHORTEST_LEASE}ms")
+        if millis(lease) < MIN_LEASE_MS:
+            raise ValueError(f"must be at least {MIN_LEASE_MS}ms")
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint=flag) from None
     return ServiceSettings(amqp_url, redis_url, namespace, millis(lease), dev_key)
 
 
 def _require_tls_files(options: Mapping[str, Any], names: tuple[str, str, str]) -> None:
-    """The clients would find out at each attempt to connect, and not say which file it is."""
+    """Raises ValueError unless the TLS files in a URL's options can be loaded.
+
+    `names` are the options for the authority, the certificate and the key. Without this check,
+    each attempt to connect would fail with an error that does not name the file.
+    """
     import ssl
 
     authority, certificate, key = map(options.get, names)
@@ -113,12 +122,15 @@ def _require_tls_files(options: Mapping[str, Any], names: tuple[str, str, str]) 
             raise ValueError(f"{name}: cannot read {options[name]}")
     if key and not certificate:
         raise ValueError(f"{names[2]} needs {names[1]}")
-    context, need = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), f"{names[0]} must be PEM certificates"
+    context, requirement = (
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        f"{names[0]} must be PEM certificates",
+    )
     try:
         if authority:
             context.load_verify_locations(authority)
-        need = f"{names[1]} and {names[2]} must be a PEM certificate and its unencrypted key"
+        requirement = f"{names[1]} and {names[2]} must be a PEM certificate and its unencrypted key"
         if certificate:
             context.load_cert_chain(certificate, key, password="")
     except OSError:
-        raise ValueError(need) from None
+        raise ValueError(requirement) from None

@@ -16,9 +16,9 @@ from handrail.cli.commands.options import (
     config_option,
     fleet_options,
     load_project,
-    or_dev_stack,
     read_settings,
     setting,
+    with_dev_defaults,
 )
 
 if TYPE_CHECKING:
@@ -47,12 +47,13 @@ public_url_option: Callable[[Any], Any] = setting(
 )
 
 
-def _service_options(port: int | None, about: str) -> Callable[[F], F]:
+def _service_options(port: int | None, port_help: str) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         command = config_option(fleet_options(command))
-        command = click.option("--host", default="127.0.0.1", help="Where to listen.")(command)
+        host_help = "The address to listen on."
+        command = click.option("--host", default="127.0.0.1", help=host_help)(command)
         ports = click.IntRange(0, 65535)
-        return click.option("--port", default=port, type=ports, help=about)(command)
+        return click.option("--port", default=port, type=ports, help=port_help)(command)
 
     return decorate
 
@@ -60,14 +61,16 @@ def _service_options(port: int | None, about: str) -> Callable[[F], F]:
 @click.command()
 @_service_options(7400, "The port of the task API.")
 def intake(**options: Any) -> None:
-    """Run the service that takes tasks."""
+    """Run the service that accepts tasks."""
     from handrail.intake import Intake
 
     _serve(Intake, **options)
 
 
 @click.command()
-@click.option("--concurrency", default=100, type=click.IntRange(1), help="Tasks at a time.")
+@click.option(
+    "--concurrency", default=100, type=click.IntRange(1), help="How many tasks to run at once."
+)
 @click.option(
     "--grace",
     default=10.0,
@@ -86,7 +89,7 @@ def worker(concurrency: int, grace: float, **options: Any) -> None:
 @public_url_option
 @_service_options(7401, "The port of the intervention API.")
 def intervention(public_url: str | None, **options: Any) -> None:
-    """Run the service that takes interventions."""
+    """Run the service for interventions, cards and the console."""
     from handrail.intervention import InterventionService
 
     _serve(lambda app: InterventionService(app, public_url), **options)
@@ -99,6 +102,7 @@ def _serve(
     port: int | None,
     **settings: Any,
 ) -> None:
+    """Runs the service that `build` returns, until a signal stops it."""
     import asyncio
 
     import uvloop
@@ -108,14 +112,15 @@ def _serve(
     from handrail.store import UnsafeStore
     from handrail.telemetry import logs
     from handrail.telemetry.export import traces_exported
+    from handrail.util.errors import IncompatibleLibrary
 
-    fleet, project = read_settings(**or_dev_stack(settings)), load_project(config)
+    fleet, project = read_settings(**with_dev_defaults(settings)), load_project(config)
 
     async def run() -> None:
         try:
             await serve_until_signalled(build(AppContext(project, fleet)), host, port)
-        except (UnsafeStore, CannotListen):
-            raise
+        except (UnsafeStore, CannotListen, IncompatibleLibrary):
+            raise  # The service did not start, so no tool can have left anything running.
         except Exception:
             _exit_soon(1)
             raise
@@ -130,7 +135,8 @@ def _serve(
         ):
             main = (loop := runner.get_loop()).create_task(run())
             while not main.done():
-                # If a tool's subtask raises one of these, asyncio also stops the loop with it.
+                # When a task that a tool started raises one of these, asyncio stops the loop. The
+                # service must survive that, so the loop is started again.
                 with suppress(SystemExit, KeyboardInterrupt):
                     loop.run_until_complete(main)
             main.result()
@@ -139,24 +145,24 @@ def _serve(
 
 
 def _exit_soon(status: int) -> None:
-    """End the process even if a tool has left a thread or a task that Python would wait for."""
+    """Ends the process shortly, even if a tool has left a thread or a task that blocks the exit."""
 
-    def leave() -> None:
-        left = ", ".join(t.name for t in threading.enumerate() if not t.daemon)
+    def force_exit() -> None:
+        threads = ", ".join(t.name for t in threading.enumerate() if not t.daemon)
         text = "exiting without waiting for what tools have left running (threads: %s)"
-        logging.getLogger(__name__).warning(text, left, extra={"event": "forced_exit"})
+        logging.getLogger(__name__).warning(text, threads, extra={"event": "forced_exit"})
         os._exit(status)
 
-    timer = threading.Timer(_SECONDS_TO_EXIT, leave)
+    timer = threading.Timer(_SECONDS_TO_EXIT, force_exit)
     timer.daemon = True
     timer.start()
 
 
 def _allow_many_sockets() -> None:
-    """Each call in flight and each watcher has one, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS refuses what it calls unlimited.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    """Raises the limit on open files, usually 1,024. Each call and each watcher needs a socket."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports the hard limit as unlimited, but refuses that value.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 COMMANDS = (intake, worker, intervention)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from handrail.cli.commands.connection import client_options, connect, task_argument
-from handrail.cli.commands.filters import is_given, label_option, not_empty, search_options
+from handrail.cli.commands.filters import filter_options, is_given, label_option, not_empty
 from handrail.cli.render.text import echo_json, json_object, plain, printable
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 EXIT_CODES = {"succeeded": 0, "failed": 1, "aborted": 1}
 NEEDS_A_PERSON = 3  # Click uses 2 for a bad command line.
 
-_LONG_POLL = 30
-_PAGE = 500
+_LONG_POLL_SECONDS = 30
+_PAGE_SIZE = 500
 
 
 @click.command(short_help="Give a task to an agent or workflow.")
@@ -29,14 +29,14 @@ _PAGE = 500
     "--id",
     "task_id",
     callback=not_empty,
-    help="Your own id. The same task again returns the first.",
+    help="Your own id for the task. Repeating the same submission returns the first task.",
 )
 @click.option("--dry-run", is_flag=True, help="Record writes and do not perform them.")
 @click.option("--text", is_flag=True, help="INPUT is text even if it starts with a brace.")
 @click.option("--requester", help="The person that the task is for.")
-@click.option("--conversation", help="The id of a conversation to go on with.")
-@click.option("--context", default="{}", help="Business data by its source, as a JSON object.")
-@click.option("--metadata", default="{}", help="Your own data for the view, as a JSON object.")
+@click.option("--conversation", help="The id of a conversation to continue.")
+@click.option("--context", default="{}", help="Business data, as a JSON object keyed by source.")
+@click.option("--metadata", default="{}", help="A JSON object of your own, returned with the task.")
 @label_option("Something to find the task by. May be repeated.")
 @client_options
 def submit(
@@ -52,7 +52,7 @@ def submit(
     metadata: str,
     labels: dict[str, str],
     as_json: bool,
-    **where: Any,
+    **connection: Any,
 ) -> None:
     """Give a task to an agent or workflow. INPUT is text, a JSON object, or - for stdin.
 
@@ -60,7 +60,7 @@ def submit(
     """
     from handrail.cli.render.views import print_view
 
-    with connect(**where) as client:
+    with connect(**connection) as client:
         if given == "-":
             given = _read_stdin()
         is_object = given.lstrip().startswith("{") and not text
@@ -77,20 +77,20 @@ def submit(
             metadata=json_object(metadata, "--metadata"),
         )
         if wait and not view.at_rest:
-            # Said now, so that the id is not lost if the wait is cut short.
+            # The id is printed first, so that it is not lost if the wait is interrupted.
             click.echo(printable(f"Waiting for task {view.task_id} ..."), err=True)
         while wait and not view.at_rest:
-            view = client.get(view.task_id, wait=_LONG_POLL)
+            view = client.get(view.task_id, wait=_LONG_POLL_SECONDS)
     print_view(view, as_json)
     if wait:
         sys.exit(EXIT_CODES.get(view.status, NEEDS_A_PERSON))
 
 
 @click.command("list")
-@search_options
-@click.option("--limit", default=50, type=click.IntRange(1), help="The most tasks to list.")
+@filter_options
+@click.option("--limit", default=50, type=click.IntRange(1), help="How many tasks to list at most.")
 @client_options
-def list_tasks(wanted: "TaskFilter", limit: int, as_json: bool, **where: Any) -> None:
+def list_tasks(task_filter: "TaskFilter", limit: int, as_json: bool, **connection: Any) -> None:
     """List tasks, newest first."""
     from handrail.cli.render.screen import Screen
     from handrail.cli.render.views import STATUS_COLOURS, gist, moment
@@ -98,10 +98,10 @@ def list_tasks(wanted: "TaskFilter", limit: int, as_json: bool, **where: Any) ->
 
     views: list[TaskView] = []
     cursor = None
-    with connect(**where) as client:
+    with connect(**connection) as client:
         while len(views) < limit:
-            room = min(limit - len(views), _PAGE)
-            page = client.tasks(**dict(wanted), limit=room, cursor=cursor)
+            page_size = min(limit - len(views), _PAGE_SIZE)
+            page = client.tasks(**dict(task_filter), limit=page_size, cursor=cursor)
             views += page.tasks
             if not (cursor := page.next):
                 break
@@ -115,7 +115,9 @@ def list_tasks(wanted: "TaskFilter", limit: int, as_json: bool, **where: Any) ->
         colours = (STATUS_COLOURS.get(view.status, "") for view in views)
         Screen().table(["ID", "AGENT", "STATUS", "CREATED", ""], zip(cells, colours, strict=True))
     else:
-        click.echo(f"There are no {'such tasks' if is_given(wanted) else 'tasks yet'}.", err=True)
+        click.echo(
+            f"There are no {'such tasks' if is_given(task_filter) else 'tasks yet'}.", err=True
+        )
     if cursor:
         click.echo("There are more; raise --limit to see them.", err=True)
 
@@ -124,13 +126,13 @@ def list_tasks(wanted: "TaskFilter", limit: int, as_json: bool, **where: Any) ->
 @task_argument
 @click.option("--prompt", is_flag=True, help="Print exactly what the model saw at each turn.")
 @client_options
-def show(task_id: str, prompt: bool, as_json: bool, **where: Any) -> None:
+def show(task_id: str, prompt: bool, as_json: bool, **connection: Any) -> None:
     """Show a task and its journal."""
     from handrail.cli.render.journal import Narrator
     from handrail.cli.render.screen import QUIET, Row, Screen
     from handrail.cli.render.views import print_view
 
-    with connect(**where) as client:
+    with connect(**connection) as client:
         if prompt:
             _print_prompts(client.prompts(task_id), as_json)
             return
@@ -150,20 +152,20 @@ def show(task_id: str, prompt: bool, as_json: bool, **where: Any) -> None:
 @click.command(short_help="Follow a task until it ends.")
 @task_argument
 @client_options
-def watch(task_id: str, as_json: bool, **where: Any) -> None:
+def watch(task_id: str, as_json: bool, **connection: Any) -> None:
     """Follow a task until it ends. The exit code is 0 if it succeeded."""
     from handrail.cli.render.journal import Narrator
     from handrail.cli.render.screen import Screen
 
     tell = echo_json if as_json else Narrator(Screen()).tell
-    with connect(**where) as client:
+    with connect(**connection) as client:
         for event in client.watch(task_id):
             tell(event)
     sys.exit(EXIT_CODES[event["ending"]["status"]])
 
 
 def _read_stdin() -> str:
-    """As Notepad and PowerShell save text, too."""
+    """Reads stdin as UTF-8 or UTF-16, with any byte order mark or line ends that Windows adds."""
     data = sys.stdin.buffer.read()
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip("\n")
@@ -177,7 +179,7 @@ def _print_prompts(turns: list[dict[str, Any]], as_json: bool) -> None:
         echo_json(turns)
         return
     for turn in turns:
-        caveat = "" if turn["exact"] else " (rebuilt by another release, so not to the letter)"
+        caveat = "" if turn["exact"] else " (rebuilt by another release, so it may differ)"
         click.echo(f"=== turn {turn['turn']}, model {turn['model']}{caveat}")
         for message in turn["messages"]:
             click.echo(f"--- {message['role']}")

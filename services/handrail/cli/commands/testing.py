@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,20 @@ _file = click.Path(dir_okay=False, path_type=Path)
     short_help="Run the project's tests with pytest.",
     context_settings={"ignore_unknown_options": True},
 )
-@click.argument("words", metavar="[PYTEST ARGUMENTS]", nargs=-1, type=click.UNPROCESSED)
-def test(words: tuple[str, ...]) -> None:
+@click.argument("pytest_arguments", metavar="[PYTEST ARGUMENTS]", nargs=-1, type=click.UNPROCESSED)
+def test(pytest_arguments: tuple[str, ...]) -> None:
     """Run pytest in Handrail's own environment, where your tools run too."""
-    os.execv(sys.executable, [sys.executable, "-m", "pytest", *words])
+    if find_spec("pytest") is None:
+        from handrail.dev.programs import missing_package
+
+        advice = "`handrail eval` runs a file of cases without pytest."
+        raise CommandError(str(missing_package("pytest", "run tests", advice)))
+    os.execv(sys.executable, [sys.executable, "-m", "pytest", *pytest_arguments])
 
 
 @click.command("eval", short_help="Run a file of cases against a real model.")
 @click.argument("file", type=_file)
-@click.option("--repeats", default=1, type=click.IntRange(1), help="Runs of each case.")
+@click.option("--repeats", default=1, type=click.IntRange(1), help="How often to run each case.")
 @click.option(
     "--min-pass",
     default=1.0,
@@ -35,14 +41,16 @@ def test(words: tuple[str, ...]) -> None:
 )
 @click.option("--case", "names", metavar="NAME", multiple=True, help="Only these cases.")
 @click.option("--prompt", "prompts", metavar="NAME", multiple=True, help="Only these prompts.")
-@click.option("--replay", is_flag=True, help="Ask no model: use each case's own `model` replies.")
+@click.option("--replay", is_flag=True, help="Use each case's `model` replies, not a real model.")
 @click.option(
     "--model",
     metavar="URL|local|scripted",
-    help="As for `handrail dev`. By default the configuration's.",
+    help="The model to use, as in `handrail dev`. By default the configuration's.",
 )
 @click.option("--model-name", metavar="NAME", help="The model's name on your server.")
-@click.option("--concurrency", default=1, type=click.IntRange(1), help="Runs at a time.")
+@click.option(
+    "--concurrency", default=1, type=click.IntRange(1), help="How many runs to make at once."
+)
 @click.option("--config", type=_file, help="[default: the handrail.yaml nearest to FILE]")
 @json_option
 def evaluate(**options: Any) -> None:
@@ -66,7 +74,9 @@ def evaluate(**options: Any) -> None:
 @click.argument("file", type=_file, required=False)
 @click.option("--name", help="The case's name. By default the task's id.")
 @client_options
-def record(task_id: str, file: Path | None, name: str | None, as_json: bool, **where: Any) -> None:
+def record(
+    task_id: str, file: Path | None, name: str | None, as_json: bool, **connection: Any
+) -> None:
     """Add a task to FILE as a case, or print it: its input, replies, results and decisions.
 
     Sensitive values stay masked.
@@ -74,7 +84,7 @@ def record(task_id: str, file: Path | None, name: str | None, as_json: bool, **w
     from handrail.config import ConfigError
     from handrail.testing import recording, writing
 
-    with connect(**where) as client:
+    with connect(**connection) as client:
         events = client.events(task_id)
     try:
         case = recording.case_of(events, name)
@@ -92,7 +102,7 @@ def record(task_id: str, file: Path | None, name: str | None, as_json: bool, **w
     else:
         click.echo(text, nl=False)
     if "****" in text:
-        advice = "Some values are masked as ****. If a schema or rule reads one, make one up."
+        advice = "Some values are masked as ****. Replace any that a schema or a rule reads."
         click.echo(advice, err=True)
 
 

@@ -1,11 +1,11 @@
-"""The printer helpdesk, whose workers are killed in the middle of their calls."""
+"""Runs the printer helpdesk example, and kills its workers in the middle of their calls."""
 
 from datetime import UTC, datetime
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from handrail.cli.demo.stage import LEASE, Cast, Performance, Stage
+from handrail.cli.demo.harness import LEASE, Demo, ExampleFleet, NarratedTask
 from handrail.cli.render.screen import BAD, GOOD, QUIET, Row
 from handrail.config.project import DEFAULT_TENANT
 from handrail.dev.fleet import Replica
@@ -14,61 +14,65 @@ from handrail.util.json import JsonObject
 from handrail_examples.printer import CONFIG
 from handrail_examples.printer.tickets import verify
 
-_MOMENTS = {
+_KILL_TIMES = {
     "read": "while it waits for a tool's answer",
     "write": "after it sent the restart, before it heard back",
 }
 
 
-def play(stage: Stage, ticket: str) -> list[str]:
-    stage.screen.heading("A printer helpdesk")
-    stage.screen.say(
+def run(demo: Demo, ticket: str) -> list[str]:
+    """Runs one ticket, and returns what is wrong with its outcome."""
+    demo.screen.heading("A printer helpdesk")
+    demo.screen.say(
         "An agent works on a ticket. A restart needs approval, and workers get killed.\n", QUIET
     )
     with (
-        python_server("handrail_examples.printer.backend", "--stall", logs=stage.directory) as url,
+        python_server("handrail_examples.printer.backend", "--stall", logs=demo.directory) as url,
         httpx.Client(base_url=url, trust_env=False) as backend,
-        stage.cast(CONFIG, DEFAULT_TENANT, {"HELPDESK_URL": url}, workers=2) as cast,
+        demo.example(CONFIG, DEFAULT_TENANT, {"HELPDESK_URL": url}, workers=2) as example,
     ):
-        performance = _UnderFire(cast, ticket, backend)
-        view = performance.run("approve")
-        state = performance.backend_state()
-    fault = verify(ticket, view, performance.decisions, state["restarts"])
-    return stage.judge(fault, _evidence(state))
+        task = _InterruptedTask(example, ticket, backend)
+        view = task.run("approve")
+        state = task.backend_state()
+    fault = verify(ticket, view, task.decisions, state["restarts"])
+    return demo.report_outcome(fault, _evidence(state))
 
 
-class _UnderFire(Performance):
-    """The back end stalls a call, so the worker that made it certainly holds the task."""
+class _InterruptedTask(NarratedTask):
+    """A task whose worker is killed whenever the back end stalls one of its calls.
 
-    def __init__(self, cast: Cast, ticket: str, backend: httpx.Client) -> None:
-        super().__init__(cast, "printer", ticket)
+    The stall guarantees that the worker still holds the task when it is killed.
+    """
+
+    def __init__(self, example: ExampleFleet, ticket: str, backend: httpx.Client) -> None:
+        super().__init__(example, "printer", ticket)
         self._backend = backend
 
     def backend_state(self) -> JsonObject:
         return dict(self._backend.get("/state").json())
 
-    def meanwhile(self) -> None:
-        self.wait_until(lambda: self.has_news() or self.backend_state()["stalled"], "working")
+    def wait_for_progress(self) -> None:
+        self.wait_until(lambda: self.has_new_events() or self.backend_state()["stalled"], "working")
         if stalled := self.backend_state()["stalled"]:
-            self.catch_up()
-            self._kill_holder(_MOMENTS[stalled])
+            self.print_new_events()
+            self._kill_holder(_KILL_TIMES[stalled])
 
     def _kill_holder(self, moment: str) -> None:
-        workers = self.cast.workers
+        workers = self.example.workers
         if len(workers) == 1:
-            with self.cast.screen.busy("starting another worker"):
-                workers.append(self.cast.fleet.launch("worker").wait_until_ready())
+            with self.example.screen.busy("starting another worker"):
+                workers.append(self.example.fleet.launch("worker").wait_until_ready())
         if not (holder := next(filter(_holds_a_task, workers), None)):
             return  # The call has timed out in the meantime.
         workers.remove(holder)
         holder.process.kill()
-        self._tell("SIGKILL", f"worker {holder.process.pid} is killed {moment}", BAD)
-        self.wait_until(self.has_news, f"waiting for its {LEASE} lease to lapse")
+        self._print_row("SIGKILL", f"worker {holder.process.pid} is killed {moment}", BAD)
+        self.wait_until(self.has_new_events, f"waiting for its {LEASE} lease to lapse")
         (survivor,) = workers
-        self._tell("takeover", f"worker {survivor.process.pid} goes on from the journal", GOOD)
+        self._print_row("takeover", f"worker {survivor.process.pid} goes on from the journal", GOOD)
 
-    def _tell(self, label: str, text: str, colour: str) -> None:
-        self.cast.screen.rows([Row(label, text, colour, colour)], datetime.now(UTC))
+    def _print_row(self, label: str, text: str, colour: str) -> None:
+        self.example.screen.rows([Row(label, text, colour, colour)], datetime.now(UTC))
 
 
 def _holds_a_task(worker: Replica) -> bool:

@@ -1,6 +1,6 @@
-"""Three refunds, each checked against the shop's ledger."""
+"""Runs three refunds, and checks each against the shop's ledger."""
 
-from handrail.cli.demo.stage import Performance, Stage
+from handrail.cli.demo.harness import Demo, NarratedTask
 from handrail.cli.render.screen import QUIET
 from handrail.dev.python_server import python_server
 from handrail_examples.refund import CASES, CONFIG
@@ -11,8 +11,9 @@ _EVIDENCE = {
 }
 
 
-def play(stage: Stage) -> list[str]:
-    screen, directory = stage.screen, stage.directory
+def run(demo: Demo) -> list[str]:
+    """Runs every refund case, and returns what is wrong with their outcomes."""
+    screen, directory = demo.screen, demo.directory
     faults = []
     screen.heading("A refund workflow")
     screen.say("A rule pays what is safe to pay. A person reviews the rest.", QUIET)
@@ -20,13 +21,13 @@ def play(stage: Stage) -> list[str]:
         python_server(
             "handrail_examples.refund.backend", directory / "shop.db", logs=directory
         ) as url,
-        stage.cast(CONFIG, "shop", {"SHOP_URL": url}, workers=1) as cast,
+        demo.example(CONFIG, "shop", {"SHOP_URL": url}, workers=1) as example,
     ):
         for number, case in enumerate(CASES, 1):
             screen.say(f"\n{number}. {case.title}\n", "bold")
-            performance = Performance(cast, "refund", case.input, omit=("write", "result"))
-            view = performance.run(case.decision or "reject")
-            decision = performance.decisions[-1][1] if performance.decisions else None
+            task = NarratedTask(example, "refund", case.input, omit=("write", "result"))
+            view = task.run(case.decision or "reject")
+            decision = task.decisions[-1][1] if task.decisions else None
             fault = case.verify(url, view, decision)
-            faults += stage.judge(fault, _EVIDENCE.get(view.outcome or "", ""))
+            faults += demo.report_outcome(fault, _EVIDENCE.get(view.outcome or "", ""))
     return faults

@@ -1,4 +1,4 @@
-"""What the demo's examples share: a fleet to run on, and an approver."""
+"""Starts a fleet for one of the demo's examples, narrates its tasks, and decides approvals."""
 
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -22,22 +22,25 @@ from handrail.dev.servers import Servers
 Decision: TypeAlias = Literal["approve", "reject"]
 Decisions: TypeAlias = list[tuple[RequestView, Decision]]
 
-LEASE = "2s"  # Short, so that nobody has to wait long for a takeover.
-_LOOK_EVERY = 0.1
-_PACE = 0.08  # A refund takes milliseconds, and would scroll everything away unseen.
+LEASE = "2s"  # A short lease keeps the wait for a takeover short.
+_POLL_SECONDS = 0.1
+# A refund takes milliseconds. Without a pause after each event, it would scroll by unseen.
+_SECONDS_PER_EVENT = 0.08
 
 
 @dataclass(frozen=True)
-class Stage:
+class Demo:
+    """The screen, the servers and the scratch directory that all the examples share."""
+
     screen: Screen
     servers: Servers
     directory: Path
 
     @contextmanager
-    def cast(
+    def example(
         self, config: Path, tenant: str, env: Mapping[str, str], workers: int
-    ) -> Iterator["Cast"]:
-        """The three services, on one example's configuration."""
+    ) -> Iterator["ExampleFleet"]:
+        """Runs the three services on one example's configuration."""
         name, servers = config.parent.name, self.servers
         env = {**env, "HANDRAIL_NAMESPACE": name, "HANDRAIL_LEASE": LEASE}
         env["TMPDIR"] = str(self.directory)  # The workers that are killed leave files there.
@@ -46,86 +49,96 @@ class Stage:
             stack.callback(fleet.kill)
             with self.screen.busy("starting the services"):
                 services = ["intake", "intervention", *["worker"] * workers]
-                intake, intervention, *crew = replicas = list(map(fleet.launch, services))
+                intake, intervention, *worker_replicas = replicas = list(
+                    map(fleet.launch, services)
+                )
                 for replica in replicas:
                     replica.wait_until_ready()
             self.screen.say("The console, for as long as this example runs:", QUIET)
-            # A Screen would wrap it.
+            # A Screen would wrap the link.
             click.echo(f"  {console_link(intervention.url, fleet.key(tenant))}\n")
             client = stack.enter_context(connect(intake.url, fleet.key(tenant), intervention.url))
-            yield Cast(self.screen, fleet, client, crew)
+            yield ExampleFleet(self.screen, fleet, client, worker_replicas)
 
-    def judge(self, fault: str | None, evidence: str) -> list[str]:
+    def report_outcome(self, fault: str | None, evidence: str) -> list[str]:
+        """Prints the fault if there is one, and otherwise the evidence. Returns the faults."""
         self.screen.say()
         self.screen.rows([Row("WRONG", fault, BAD) if fault else Row("verified", evidence, GOOD)])
         return [fault] if fault else []
 
 
 @dataclass(frozen=True)
-class Cast:
+class ExampleFleet:
+    """The running services of one example, and a client for them."""
+
     screen: Screen
     fleet: Fleet
     client: Client
     workers: list[Replica]
 
 
-class Performance:
-    """One task, shown as it happens."""
+class NarratedTask:
+    """A submitted task whose events are printed as they happen."""
 
     def __init__(
-        self, cast: Cast, agent: str, given: str | Mapping[str, str], omit: Collection[str] = ()
+        self,
+        example: ExampleFleet,
+        agent: str,
+        task_input: str | Mapping[str, str],
+        omit: Collection[str] = (),
     ) -> None:
-        self.cast, self._client = cast, cast.client
-        self._task_id = self._client.submit(agent, given).task_id
-        self._narrator = Narrator(cast.screen, omit)
+        self.example, self._client = example, example.client
+        self._task_id = self._client.submit(agent, task_input).task_id
+        self._narrator = Narrator(example.screen, omit)
         self.decisions: Decisions = []
 
     def run(self, suggestion: Decision) -> TaskView:
-        """To the task's end. The automatic approver decides as suggested."""
+        """Follows the task to its end. Without a terminal, approvals are decided as suggested."""
         while True:
             view = self._client.get(self._task_id)
-            self.catch_up()  # After the view was read, so all that led to it has been told.
+            # Events are read after the view, so that all those that led to the view are printed.
+            self.print_new_events()
             if view.final:
                 return view
             if view.requests:
                 self._decide(view.requests[0], suggestion)
             else:
-                self.meanwhile()
+                self.wait_for_progress()
 
-    def meanwhile(self) -> None:
-        self.wait_until(self.has_news, "working")
+    def wait_for_progress(self) -> None:
+        self.wait_until(self.has_new_events, "working")
 
-    def has_news(self) -> bool:
+    def has_new_events(self) -> bool:
         grown = len(self._client.events(self._task_id)) > self._narrator.told
         return grown or self._client.get(self._task_id).at_rest
 
-    def catch_up(self) -> None:
+    def print_new_events(self) -> None:
         for event in self._client.events(self._task_id)[self._narrator.told :]:
             self._narrator.tell(event)
             if has_terminal():
-                time.sleep(_PACE)
+                time.sleep(_SECONDS_PER_EVENT)
 
-    def wait_until(self, condition: Callable[[], object], doing: str) -> None:
-        with self.cast.screen.busy(doing):
+    def wait_until(self, condition: Callable[[], object], activity: str) -> None:
+        with self.example.screen.busy(activity):
             while not condition():
-                for worker in self.cast.workers:
+                for worker in self.example.workers:
                     worker.process.require_alive()
-                time.sleep(_LOOK_EVERY)
+                time.sleep(_POLL_SECONDS)
 
     def _decide(self, request: RequestView, decision: Decision) -> None:
         if request.kind != "approval":
             raise CommandError(f"the task needs more than an approval: {request.text}")
         person = "automatic approver"
         if has_terminal():
-            screen, person = self.cast.screen, "you"
+            screen, person = self.example.screen, "you"
             approved = screen.confirm(f"\n  Approve {request.tool}?", decision == "approve")
             decision = "approve" if approved else "reject"
             screen.say()
-        named = request.request_id
-        self._client.confirm(self._task_id, decision, request_id=named, approver_id=person)
-        # The journal says what counted, since the console may have been quicker than the terminal.
+        request_id = request.request_id
+        self._client.confirm(self._task_id, decision, request_id=request_id, approver_id=person)
+        # The decision is read from the journal, because someone may have used the console first.
         self.decisions += [
             (request, event["decision"])
             for event in self._client.events(self._task_id)
-            if event["type"] == "request_decided" and event["request_id"] == named
+            if event["type"] == "request_decided" and event["request_id"] == request_id
         ]
