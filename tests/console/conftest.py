@@ -22,10 +22,11 @@ FASTER_POLLING = (
 async def open_console(rig):
     """Opens a signed-in page in a fresh browser context. An error in any page fails the test."""
     if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+        reason = "needs chromium on PATH: `apt-get install chromium`"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     errors = []
 
-    def note(message):
+    def collect_errors(message):
         if message.type == "error" and "Failed to load resource" not in message.text:
             errors.append(message.text)  # This includes what the content policy blocks.
 
@@ -33,7 +34,7 @@ async def open_console(rig):
         context = await browser.new_context(base_url=rig.urls["intervention"], **device)
         await context.add_init_script(FASTER_POLLING)
         page = await context.new_page()
-        page.on("console", note)
+        page.on("console", collect_errors)
         page.on("pageerror", errors.append)
         await page.goto(path)
         if who:
@@ -81,13 +82,13 @@ class Visitor:
 async def visit(rig):
     visitors = []
 
-    async def arrive(who="alice"):
+    async def open_session(who="alice"):
         http = httpx.AsyncClient(base_url=rig.urls["intervention"], verify=False, timeout=60)
         visitors.append(visitor := Visitor(http))
         if who:
             (await visitor.sign_in(who)).raise_for_status()
         return visitor
 
-    yield arrive
+    yield open_session
     for visitor in visitors:
         await visitor.http.aclose()

@@ -152,7 +152,10 @@ async def test_odd_properties_do_not_block_the_entrance(rig, caller, name, wire)
     except ChannelPreconditionFailed:
         if name != "delivery_mode":
             raise
-        pytest.skip("needs RabbitMQ 4, because 3.10 itself refuses an unknown delivery mode")
+        pytest.skip(
+            "needs RabbitMQ 4, because 3.10 itself refuses an unknown delivery mode: "
+            "unset HANDRAIL_RABBITMQ_SERVER, and the tests install it unless one is on PATH"
+        )
     assert (await caller.ask("tasks", TASK))["status"] == "succeeded"
     await rig.all_succeed(2)
 
