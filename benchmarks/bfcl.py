@@ -13,7 +13,7 @@ FILES = {
     "parallel": "BFCL_v4_parallel.json",
 }
 TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
-OPTIONAL = ""  # Among an argument's allowed values: it may be left out.
+OPTIONAL = ""  # An argument with this among its allowed values may be left out.
 
 Call = tuple[str, dict]
 
@@ -27,14 +27,14 @@ class Case:
     expected: list[Call]  # Each argument has a list of allowed values.
 
     def is_right(self, calls: list[Call]) -> bool:
-        """The expected calls and no others, in any order."""
+        """Says whether these are exactly the expected calls, in any order."""
         return len(calls) == len(self.expected) and any(
             all(map(_call_matches, order, self.expected)) for order in permutations(calls)
         )
 
 
 def load(directory: Path, category: str, chosen: range) -> list[Case]:
-    """Raises OSError or ValueError."""
+    """Reads a range of one category's cases. Raises OSError or ValueError if it cannot."""
     questions = _lines(directory / FILES[category])
     if chosen.stop > len(questions):
         raise ValueError(f"{category} has {len(questions)} cases, not {chosen.stop}")
@@ -74,7 +74,7 @@ def _tool(function: dict) -> dict:
 
 
 def _schema(described: dict) -> dict:
-    """The data set names types as Python does."""
+    """Converts the data set's schema, which uses Python's type names, to JSON Schema."""
     schema = dict(described)
     if "type" in schema:
         schema["type"] = TYPES.get(schema["type"], schema["type"])

@@ -8,8 +8,8 @@ import click
 
 from engines.launch import ENGINES
 from harness.programs import world
-from harness.table import header, judged, row, targets_header
-from harness.usage import listed
+from harness.table import header, print_figure, row, targets_header
+from harness.usage import format_cpu
 
 FIGURES = {"cpu": "CPU ms per task", "rate": "Tasks/s", "alone": "One task alone, ms"}
 STEPS = 7
@@ -42,7 +42,7 @@ def print_engines(runs):
     for name, own in runs.items():
         restate = runs.get("restate")
         ratio = f"{median(restate, 'cpu') / median(own, 'cpu'):.2f}" if restate else ""
-        row(name, *(spread(own, figure) for figure in FIGURES), ratio, listed(by_process(own)))
+        row(name, *(spread(own, figure) for figure in FIGURES), ratio, format_cpu(by_process(own)))
 
 
 def print_targets(runs):
@@ -55,18 +55,18 @@ def print_targets(runs):
                 ("tasks per CPU-second", median(restate, "cpu") / cpu),
                 ("tasks per second", rate / median(restate, "rate")),
             ):
-                judged(f"{name}: {figure}", f"{gain:.2f}× Restate", "at least 2×", gain >= 2)
+                print_figure(f"{name}: {figure}", f"{gain:.2f}× Restate", "at least 2×", gain >= 2)
             share = alone / peers["restate"]
-            judged(
+            print_figure(
                 f"{name}: one task alone", f"{share:.2f}× Restate", "at most 0.75×", share <= 0.75
             )
         if peers:
             best = min(peers, key=peers.get)
             measured = f"{alone / peers[best]:.2f}× {best}, the fastest peer"
-            judged(f"{name}: one task alone", measured, "under 1×", alone < peers[best])
+            print_figure(f"{name}: one task alone", measured, "under 1×", alone < peers[best])
         for server in ("redis", "rabbitmq"):
             used = 1000 * by_process(runs[name])[server] / STEPS
-            judged(f"{name}: CPU of {server} per step", f"{used:.0f} µs")
+            print_figure(f"{name}: CPU of {server} per step", f"{used:.0f} µs")
 
 
 @click.command()
@@ -83,7 +83,7 @@ def main(engines, rounds, seconds):
     for _ in range(rounds):
         for name, own in runs.items():
             own.append(run := run_once(name, seconds))
-            click.echo(f"{name}: {run['rate']:.0f}/s; {listed(run['by_process'])}", err=True)
+            click.echo(f"{name}: {run['rate']:.0f}/s; {format_cpu(run['by_process'])}", err=True)
     print_engines(runs)
     print_targets(runs)
 

@@ -1,1 +1,1 @@
-"""The yardstick task on each engine. `launch` starts their servers and runs the rest."""
+"""Runs the yardstick task on each engine. `launch` starts an engine's servers and its driver."""

@@ -15,12 +15,15 @@ from handrail.dev.processes import LOOPBACK, Process, free_port
 from handrail.dev.servers import local_servers
 from harness import printer
 from harness.callers import expect
+from harness.deployment import sample
 from harness.programs import HOME, listening, url
-from harness.stage import sample
 
 
 def drive(directory, env, charged, module, *arguments):
-    """The driver's figures. It is charged for its own CPU, and that of the `charged`."""
+    """Runs a driver module and returns its figures.
+
+    The CPU figures cover the driver itself and the processes in `charged`.
+    """
     env = env | {"CHARGED_PIDS": json.dumps({name: p.pid for name, p in charged.items()})}
     command = [sys.executable, "-m", f"engines.{module}", *arguments]
     driver = Process(command, log=directory / "driver.log", env=env, cwd=HOME, name=module)
@@ -28,7 +31,7 @@ def drive(directory, env, charged, module, *arguments):
     return json.loads(next(line for line in driver.new_lines() if line.startswith('{"rate"')))
 
 
-def handrail(entrance, directory, env, quotas=printer.QUOTAS):
+def handrail(transport, directory, env, quotas=printer.QUOTAS):
     config = directory / "handrail.yaml"
     config.write_text(json.dumps(printer.configuration(env["WORLD_URL"], quotas)))
     with (
@@ -39,7 +42,7 @@ def handrail(entrance, directory, env, quotas=printer.QUOTAS):
         charged = {name: replica.wait_until_ready().process for name, replica in replicas.items()}
         charged |= {"redis": servers.redis, "rabbitmq": servers.rabbit}
         access = {"HANDRAIL_URL": replicas["intake"].url, "HANDRAIL_API_KEY": fleet.key("default")}
-        figures = drive(directory, env | fleet.env | access, charged, "drive_handrail", entrance)
+        figures = drive(directory, env | fleet.env | access, charged, "drive_handrail", transport)
         page = replicas["worker"].get("/metrics").text
         expect(sample(page, "handrail_throttled_total"), 0, "A quota held calls back.")
         return figures
@@ -73,7 +76,7 @@ def restate(directory, env):
 
 @contextmanager
 def postgres(directory):
-    """Commits do not wait for the disk, which favours its users."""
+    """Runs PostgreSQL. Its commits do not wait for the disk, which favours the engines on it."""
     port, data, as_user = free_port(), directory / "data", []
     if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
         shutil.chown(directory, "nobody")
@@ -92,7 +95,7 @@ def on_postgres(module, directory, env):
 
 
 def temporal(directory, env):
-    """The development server, which keeps everything in memory."""
+    """Measures Temporal on its development server, which keeps everything in memory."""
     port = free_port()
     command = ["temporal", "server", "start-dev", "--headless", "--ip", LOOPBACK, "--port", port]
     with listening(directory, port, *command) as server:
@@ -104,8 +107,9 @@ def temporal(directory, env):
 @dataclass(frozen=True)
 class Engine:
     run: Callable
+    # A peer is an engine other than Handrail. Only a peer needs a program and a library.
     program: str | None = None
-    library: str | None = None  # Only a peer has these two.
+    library: str | None = None
     by_default: bool = True
 
     def is_installed(self):

@@ -7,7 +7,7 @@ import time
 from itertools import count, takewhile
 
 from harness import workload
-from harness.callers import each, expect
+from harness.callers import expect, run_concurrently
 from harness.usage import Usage
 
 
@@ -19,16 +19,18 @@ async def measure(run_task):
     async def checked(n):
         expect(await run_task(n), workload.ANSWER)
 
-    async def batch(seconds, width):
+    async def batch(seconds, concurrency):
         end = time.monotonic() + seconds
-        return await each(takewhile(lambda _: time.monotonic() < end, numbers), checked, width)
+        return await run_concurrently(
+            takewhile(lambda _: time.monotonic() < end, numbers), checked, concurrency
+        )
 
     warming = await batch(seconds / 5, workload.CONCURRENCY)
     alone = await batch(seconds / 5, 1)
     with Usage(pids, with_caller=True) as usage:
         tasks = len(await batch(seconds, workload.CONCURRENCY))
     calls = len(workload.TOOLS) * (len(warming) + len(alone) + tasks)
-    expect(await workload.post("/count", {}), calls, "These are calls of tools.")
+    expect(await workload.post("/count", {}), calls, "This is the number of tool calls.")
     figures = {
         "rate": tasks / usage.seconds,
         "cpu": 1000 * usage.cpu / tasks,

@@ -1,4 +1,4 @@
-"""DBOS on PostgreSQL, called in process (no queue), its fastest form."""
+"""Measures DBOS on PostgreSQL. Its fastest form is used: in process, with no queue."""
 
 import os
 

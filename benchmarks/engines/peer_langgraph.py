@@ -1,4 +1,4 @@
-"""LangGraph on PostgreSQL, called in process (no queue), and durable after each step."""
+"""Measures LangGraph on PostgreSQL, called in process, with a checkpoint after each step."""
 
 import operator
 import os

@@ -1,4 +1,4 @@
-"""Restate: `app` is its service, and running this file registers and drives that."""
+"""Measures Restate. `app` is the service, and running this file registers and calls it."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Temporal with local activities, its fastest form."""
+"""Measures Temporal with local activities, which is its fastest form."""
 
 import os
 import uuid

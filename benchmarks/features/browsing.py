@@ -1,29 +1,29 @@
-"""Listing, search and the console over many tasks."""
+"""Measures listing, search and the console's pages when there are many tasks."""
 
 import statistics
 from datetime import datetime, timedelta
 from urllib.parse import quote
 
 from harness import printer
-from harness.callers import HttpCaller, each, expect
-from harness.table import judged
+from harness.callers import HttpCaller, expect, run_concurrently
+from harness.table import print_figure
 
 LIMIT_MS = 50
 
 
-async def fill(stage, count):
-    """With tasks that wait for approval. The oldest, `task0`, is the hardest to find."""
+async def fill(deployment, count):
+    """Submits tasks that wait for approval. The oldest, `task0`, is the hardest to find."""
 
     async def park(n):
         labels = {"ticket": str(n), "parity": str(n % 2), "shift": "day" if n % 2 else "night"}
-        await stage.park(printer.task(n, "careful", task_id=f"task{n}", labels=labels))
+        await deployment.park(printer.task(n, "careful", task_id=f"task{n}", labels=labels))
 
     await park(0)
-    await each(range(1, count), park)
+    await run_concurrently(range(1, count), park)
 
 
-async def signed_in(stage):
-    service = stage.caller("intervention")
+async def signed_in(deployment):
+    service = deployment.caller("intervention")
     link = f"{service.url}/sign-in?ticket={(await service.request('POST', '/ticket'))['ticket']}"
     async with service.http.get(link, allow_redirects=False) as reply:
         (cookie,) = reply.cookies.values()
@@ -32,15 +32,15 @@ async def signed_in(stage):
     return browser
 
 
-async def browse(bench, stage, count):
+async def browse(bench, deployment, count):
     async def timed(figure, caller, path, check):
         async def get(_):
             check(await caller.get(path))
 
-        usage = await stage.measure(range(times := bench.size(50)), get, width=1)
+        usage = await deployment.measure(range(times := bench.size(50)), get, concurrency=1)
         ms, cpu = 1000 * statistics.median(usage.times), 1000 * usage.cpu / times
         measured = f"{ms:.1f} ms ({cpu:.1f} ms of CPU)"
-        judged(f"{count:,} tasks: {figure}", measured, f"under {LIMIT_MS} ms", ms < LIMIT_MS)
+        print_figure(f"{count:,} tasks: {figure}", measured, f"under {LIMIT_MS} ms", ms < LIMIT_MS)
 
     def lists(wanted):
         return lambda page: expect(len(page["tasks"]), min(wanted, page_size))
@@ -48,7 +48,7 @@ async def browse(bench, stage, count):
     def shows(text):
         return lambda html: expect(text in html.decode(), True, f"The page lacks {text!r}.")
 
-    intake, browser, page_size = stage.caller(), await signed_in(stage), min(count, 50)
+    intake, browser, page_size = deployment.caller(), await signed_in(deployment), min(count, 50)
     oldest = await intake.get("/v1/tasks/task0")
     just_after = datetime.fromisoformat(oldest["created_at"]) + timedelta(milliseconds=1)
     for figure, query, wanted in (
@@ -72,7 +72,7 @@ async def browse(bench, stage, count):
 
 
 async def browsing(bench):
-    """`targets.py parked` does the same over 100,000 tasks."""
-    async with bench.stage(printer.with_approval(bench.world, bench.world)) as stage:
-        await fill(stage, count := bench.size(2000))
-        await browse(bench, stage, count)
+    """Browses 2,000 tasks. `targets.py parked` does the same with 100,000."""
+    async with bench.deploy(printer.with_approval(bench.world, bench.world)) as deployment:
+        await fill(deployment, count := bench.size(2000))
+        await browse(bench, deployment, count)

@@ -1,31 +1,34 @@
-"""How a feature is judged: beside the yardstick task, and beside itself on a larger input."""
+"""Compares a feature's cost with the yardstick task's, and with its own on a larger input."""
 
-from harness.table import judged
-from harness.usage import listed
+from harness.table import print_figure
+from harness.usage import format_cpu
 
-ALLOWANCE = 3  # In yardstick tasks.
+ALLOWANCE = 3  # A feature may cost as much as this many yardstick tasks.
 NOISE, LINEAR = 1.25, "at most 10× the smaller, and a quarter for noise"
 
 
 def cpu(shares):
     total = sum(shares.values())
-    return f"{total:.1f} ms ({listed({n: ms for n, ms in shares.items() if ms >= total / 10})})"
+    return f"{total:.1f} ms ({format_cpu({n: ms for n, ms in shares.items() if ms >= total / 10})})"
 
 
-async def yardstick_ms(bench, stage):
-    await stage.yardstick(bench.size(100))
-    return 1000 * (await stage.yardstick(count := bench.size(400))).cpu / count
+async def yardstick_ms(bench, deployment):
+    await deployment.yardstick(bench.size(100))
+    return 1000 * (await deployment.yardstick(count := bench.size(400))).cpu / count
 
 
 class Comparison:
-    """`cost(size, count)` does something `count` times, and returns its Usage."""
+    """Prints the cost of features, and whether each is within its target.
+
+    The methods take `cost(size, count)`, which does something `count` times and returns its Usage.
+    """
 
     def __init__(self, bench, yardstick):
         self._bench, self._budget = bench, ALLOWANCE * yardstick
 
     def judge(self, figure, shares):
         total = sum(shares.values())
-        judged(figure, cpu(shares), f"at most {self._budget:.1f} ms", total <= self._budget)
+        print_figure(figure, cpu(shares), f"at most {self._budget:.1f} ms", total <= self._budget)
         return total
 
     async def once(self, figure, cost, size=None, count=200):
@@ -34,8 +37,8 @@ class Comparison:
         return self.judge(figure, shares)
 
     async def small_and_large(self, figure, cost, size, count=200):
-        """`figure` has a place for the size."""
+        """Measures at `size` and at ten times that. `figure` has a `{}` for the size."""
         small = await self.once(figure.format(size), cost, size, count)
         shares = (await cost(10 * size, count := self._bench.size(count / 2))).per(count)
         met = sum(shares.values()) <= 10 * NOISE * small
-        judged(figure.format(10 * size), cpu(shares), LINEAR, met)
+        print_figure(figure.format(10 * size), cpu(shares), LINEAR, met)

@@ -1,4 +1,4 @@
-"""At ten times the steps, payload, backlog and tenants, nothing may grow faster than the job."""
+"""Checks that costs grow at most linearly with the steps, the payload, the backlog and tenants."""
 
 import asyncio
 from functools import partial
@@ -6,16 +6,16 @@ from functools import partial
 from features import project
 from features.comparing import LINEAR, NOISE
 from harness import printer
-from harness.callers import approval, each, expect
-from harness.table import judged
-from harness.witness import order, release, report
+from harness.callers import approval, expect, run_concurrently
+from harness.recorder import final_answer, release, scripted_task
+from harness.table import print_figure
 
 
 async def compare(figure, cost, size):
-    """`cost(size)` gives figures by name."""
+    """Compares `cost(size)` with `cost(10 * size)`. Each is a dict of figures by name."""
     small, large = await cost(size), await cost(10 * size)
     for name in small:
-        judged(
+        print_figure(
             f"{figure.format(f'{size:,}; {10 * size:,}')}: {name}",
             f"{small[name]:,.1f}; {large[name]:,.1f}",
             LINEAR,
@@ -24,26 +24,31 @@ async def compare(figure, cost, size):
 
 
 async def held_at_the_end(bench, tasks, calls, size):
-    """Each task's cost. Memory is read while all are in their last call, before an approval."""
-    async with bench.stage(project.configuration(bench)) as stage:
-        await stage.succeed(order("look", 3), report(3))
-        memory, stored = stage.megabytes(), await bench.redis_bytes()
-        bench.witness.watch(lambda call: call.body["n"] == calls, holds=True)
-        orders = [order("look", calls, size, then="pay") for _ in range(tasks)]
-        with stage.usage() as working:
-            parking = asyncio.gather(*map(stage.park, orders))
-            held = await bench.witness.take(tasks)
-            memory = stage.megabytes() - memory
+    """Returns the cost per task of making `calls` calls and then waiting for an approval.
+
+    The worker's memory is read while every task is held in its last call before the approval.
+    """
+    async with bench.deploy(project.configuration(bench)) as deployment:
+        await deployment.succeed(scripted_task("look", 3), final_answer(3))
+        memory, stored = deployment.megabytes(), await bench.redis_bytes()
+        bench.recorder.watch(lambda call: call.body["n"] == calls, holds=True)
+        scripted_tasks = [scripted_task("look", calls, size, then="pay") for _ in range(tasks)]
+        with deployment.usage() as working:
+            parking = asyncio.gather(*map(deployment.park, scripted_tasks))
+            held = await bench.recorder.take(tasks)
+            memory = deployment.megabytes() - memory
             release(held)
             views = await parking
         stored = await bench.redis_bytes() - stored
         await bench.redis_at_rest()
 
         async def resume(view):
-            await stage.caller("intervention").intervene(approval(view))
-            expect((await stage.caller().rest(view["task_id"]))["output"], report(calls + 1))
+            await deployment.caller("intervention").intervene(approval(view))
+            expect(
+                (await deployment.caller().rest(view["task_id"]))["output"], final_answer(calls + 1)
+            )
 
-        resuming = await stage.measure(views, resume)
+        resuming = await deployment.measure(views, resume)
     return {
         "CPU ms": 1000 * working.cpu / tasks,
         "CPU ms to approve and resume": 1000 * resuming.cpu / tasks,
@@ -53,26 +58,26 @@ async def held_at_the_end(bench, tasks, calls, size):
 
 
 async def queued(bench, tenants, tasks):
-    """The cost of taking a backlog, and then of working it off."""
+    """Returns the cost of accepting a backlog of tasks, and then of running them all."""
     names = ["default", *(f"tenant{number}" for number in range(1, tenants))]
     settings = {name: {"quotas": printer.QUOTAS, "max_running": 200} for name in names}
     config = printer.configuration(bench.world) | {"tenants": settings}
-    async with bench.stage(config, "intake") as stage:
+    async with bench.deploy(config, "intake") as deployment:
         empty = await bench.redis_bytes()
-        with stage.usage() as taking:
-            await each(
+        with deployment.usage() as taking:
+            await run_concurrently(
                 range(tasks),
-                lambda n: stage.caller(tenant=names[n % tenants]).submit(printer.task(n)),
+                lambda n: deployment.caller(tenant=names[n % tenants]).submit(printer.task(n)),
             )
         stored = await bench.redis_bytes() - empty
-        await stage.launch("worker")
-        with stage.usage() as working:
-            await stage.drain(tasks)
+        await deployment.launch("worker")
+        with deployment.usage() as working:
+            await deployment.drain(tasks)
         for number, name in enumerate(names):
-            await stage.expect_outputs(len(range(number, tasks, tenants)), name)
+            await deployment.expect_outputs(len(range(number, tasks, tenants)), name)
         return {
             "CPU s": taking.cpu + working.cpu,
-            "worker MB": stage.megabytes(),
+            "worker MB": deployment.megabytes(),
             "Redis KB while queued": stored / 1000,
         }
 

@@ -1,4 +1,4 @@
-"""Each intervention through each entrance, and approvals by card."""
+"""Measures each kind of intervention over HTTP and AMQP, and approvals by card."""
 
 import asyncio
 import uuid
@@ -7,10 +7,10 @@ from functools import partial
 
 import orjson
 
-from features.project import SECRET, staged
+from features.project import SECRET, deployed
 from handrail.channels.signed import headers_for
 from harness.callers import approval, expect
-from harness.witness import order, report, result
+from harness.recorder import final_answer, result, scripted_task
 
 REASON = "Not today."
 
@@ -28,58 +28,60 @@ def intervention(kind, view):
     return sender | {"intervention_type": kind} | details[kind]
 
 
-async def intervene(bench, stage, caller, kind, writes, count):
-    """From the message to the end of a task that waited for approval after so many writes."""
+async def intervene(bench, deployment, caller, kind, writes, count):
+    """Measures from an intervention to the end of a task that waits after `writes` writes."""
 
     async def settle(parked):
         expect(await caller.intervene(intervention(kind, parked)), {"applied": True})
-        view = await stage.caller().rest(parked["task_id"])
+        view = await deployment.caller().rest(parked["task_id"])
         if kind == "abort":
             expect(view["status"], "aborted", view)
         elif kind == "reject":
             expect(REASON in view["output"], True, view)
         else:
-            expect(view["output"], report(writes + 1), view)
+            expect(view["output"], final_answer(writes + 1), view)
 
-    tasks = (order("hold", writes, then="pay") for _ in range(count))
-    views = await asyncio.gather(*map(stage.park, tasks))
-    bench.witness.watch(lambda _: True)
-    usage = await stage.measure(views, settle)
+    tasks = (scripted_task("hold", writes, then="pay") for _ in range(count))
+    views = await asyncio.gather(*map(deployment.park, tasks))
+    bench.recorder.watch(lambda _: True)
+    usage = await deployment.measure(views, settle)
     effects = {"approve": 1, "modify": 1, "abort": writes}.get(kind, 0)
-    expect(bench.witness.calls.qsize(), count * effects, "These are payments, or undos.")
+    expect(
+        bench.recorder.calls.qsize(), count * effects, "This is the number of payments or undos."
+    )
     return usage
 
 
 async def interventions(bench):
-    async with staged(bench) as (stage, compare), stage.amqp() as amqp:
-        for entrance, caller in {"HTTP": stage.caller("intervention"), "AMQP": amqp}.items():
+    async with deployed(bench) as (deployment, compare), deployment.amqp() as amqp:
+        for transport, caller in {"HTTP": deployment.caller("intervention"), "AMQP": amqp}.items():
             for kind in ("approve", "reject", "modify", "override", "abort"):
-                figure = f"{kind.title()} over {entrance} after {{}} writes, to the task's end"
-                cost = partial(intervene, bench, stage, caller, kind)
+                figure = f"{kind.title()} over {transport} after {{}} writes, to the task's end"
+                cost = partial(intervene, bench, deployment, caller, kind)
                 await compare.small_and_large(figure, cost, 2, count=200)
 
 
 async def cards(bench):
     async def click(card):
         press = {"tenant": "default", "card_id": card["card_id"], "account": "alice"}
-        body, bot = orjson.dumps(press | {"decision": "approve"}), stage.caller("intervention")
+        body, bot = orjson.dumps(press | {"decision": "approve"}), deployment.caller("intervention")
         headers = headers_for(SECRET, uuid.uuid4().hex, body, datetime.now(UTC))
         async with bot.http.post(f"{bot.url}/v1/channels/bot", data=body, headers=headers) as reply:
             expect((await reply.json())["applied"], True)
 
     async def by_card(reads, count):
-        bench.witness.watch(lambda call: call.name == "bot")
-        tasks = [order("look", reads, then="carded") for _ in range(count)]
-        with stage.usage() as usage:
-            await asyncio.gather(*map(stage.park, tasks))
-            opened = await bench.witness.take(count)
+        bench.recorder.watch(lambda call: call.name == "bot")
+        tasks = [scripted_task("look", reads, then="carded") for _ in range(count)]
+        with deployment.usage() as usage:
+            await asyncio.gather(*map(deployment.park, tasks))
+            opened = await bench.recorder.take(count)
             await asyncio.gather(*(click(call.body["data"]) for call in opened))
-            closed = await bench.witness.take(count)
-            views = await asyncio.gather(*(stage.caller().rest(t["task_id"]) for t in tasks))
+            closed = await bench.recorder.take(count)
+            views = await asyncio.gather(*(deployment.caller().rest(t["task_id"]) for t in tasks))
         expect({call.body["type"] for call in closed}, {"request.closed"})
-        expect({view["output"] for view in views}, {report(reads + 1)})
+        expect({view["output"] for view in views}, {final_answer(reads + 1)})
         return usage
 
-    async with staged(bench) as (stage, compare):
+    async with deployed(bench) as (deployment, compare):
         figure = "A task of {} reads, with a card sent, clicked and closed"
         await compare.small_and_large(figure, by_card, 2)

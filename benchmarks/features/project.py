@@ -1,4 +1,4 @@
-"""One configuration with every feature in it."""
+"""Builds one configuration that has every feature in it."""
 
 import base64
 import sys
@@ -8,7 +8,7 @@ from features.comparing import Comparison, yardstick_ms
 from handrail.dev.servers import RABBIT_USER
 from harness import printer
 from harness.programs import HOME
-from harness.witness import PARAMETERS
+from harness.recorder import PARAMETERS
 
 SECRET = "whsec_" + base64.b64encode(b"benchmark" * 4).decode()
 LIMITS = {
@@ -20,14 +20,14 @@ LIMITS = {
 
 
 def configuration(bench):
-    witness, config = bench.witness, printer.configuration(bench.world)
-    hooks, patient = f"{witness.url}/tools", {"expires_in": "1h", "approvers": ["alice"]}
+    recorder, config = bench.recorder, printer.configuration(bench.world)
+    hooks, approval = f"{recorder.url}/tools", {"expires_in": "1h", "approvers": ["alice"]}
     tools = (
-        witness.tool("look", timeout="5m")
-        | witness.tool("cached", cache={"fresh": "1h"})
-        | witness.tool("hold", "write", undo={"http": {"url": f"{hooks}/release"}})
-        | witness.tool("pay", "critical", approval=patient)
-        | witness.tool("carded", "critical", approval=patient | {"via": "bot"})
+        recorder.tool("look", timeout="5m")
+        | recorder.tool("cached", cache={"fresh": "1h"})
+        | recorder.tool("hold", "write", undo={"http": {"url": f"{hooks}/release"}})
+        | recorder.tool("pay", "critical", approval=approval)
+        | recorder.tool("carded", "critical", approval=approval | {"via": "bot"})
     )
     over_mcp = {
         "mcp_read": {"level": "read", "parameters": PARAMETERS},
@@ -35,11 +35,11 @@ def configuration(bench):
     }
     mcp_server = [sys.executable, str(HOME / "features/mcp_server.py")]
     names = [*tools, *over_mcp, "awaited", "blocking", "isolated"]
-    agent = {"model": "witness", "tools": names, "limits": {"steps": 1000}}
-    config["models"] |= {"witness": witness.model(context_tokens=16_000)}
-    config["tools"] |= tools | witness.tool("masked", sensitive=["receipt"])
-    # Apart, because such a tool changes every task of its agent.
-    config["agents"] |= {"agent": agent, "discreet": agent | {"tools": ["masked"]}}
+    agent = {"model": "recorder", "tools": names, "limits": {"steps": 1000}}
+    config["models"] |= {"recorder": recorder.model(context_tokens=16_000)}
+    config["tools"] |= tools | recorder.tool("masked", sensitive=["receipt"])
+    # A sensitive tool adds masking to every task of its agent, so it gets an agent of its own.
+    config["agents"] |= {"agent": agent, "masking": agent | {"tools": ["masked"]}}
     config["tenants"] |= LIMITS
     config["tenants"]["default"] |= {
         "operators": {"alice": {"accounts": {"bot": "alice"}}},
@@ -55,6 +55,6 @@ def configuration(bench):
 
 
 @asynccontextmanager
-async def staged(bench):
-    async with bench.stage(configuration(bench)) as stage:
-        yield stage, Comparison(bench, await yardstick_ms(bench, stage))
+async def deployed(bench):
+    async with bench.deploy(configuration(bench)) as deployment:
+        yield deployment, Comparison(bench, await yardstick_ms(bench, deployment))

@@ -1,11 +1,11 @@
-"""What tasks do: tools of each kind, limits, workflows and conversations."""
+"""Measures the work of tasks: each kind of tool, limits, workflows and conversations."""
 
 import uuid
 from functools import partial
 
-from features.project import staged
+from features.project import deployed
 from harness.callers import expect
-from harness.witness import order, report
+from harness.recorder import final_answer, scripted_task
 
 TOOLS = {
     "look": "an HTTP read",
@@ -26,18 +26,20 @@ LIMITS = {
 }
 
 
-async def three_calls(stage, tool, tenant, size, count):
+async def three_calls(deployment, tool, tenant, size, count):
     async def run(_):
-        task = order(tool, 3, size or 400) | {"agent": "discreet" if tool == "masked" else "agent"}
-        await stage.succeed(task, report(3), tenant)
+        task = scripted_task(tool, 3, size or 400) | {
+            "agent": "masking" if tool == "masked" else "agent"
+        }
+        await deployment.succeed(task, final_answer(3), tenant)
 
-    return await stage.measure(range(count), run)
+    return await deployment.measure(range(count), run)
 
 
 async def tools(bench):
-    async with staged(bench) as (stage, compare):
+    async with deployed(bench) as (deployment, compare):
         for tool, kind in TOOLS.items():
-            cost, count = partial(three_calls, stage, tool, "default"), 200
+            cost, count = partial(three_calls, deployment, tool, "default"), 200
             if tool == "isolated":
                 count = 40
             await compare.small_and_large(
@@ -46,35 +48,37 @@ async def tools(bench):
 
 
 async def limits(bench):
-    async with staged(bench) as (stage, compare):
+    async with deployed(bench) as (deployment, compare):
         for tenant, limit in LIMITS.items():
             await compare.once(
-                f"3 calls under {limit}", partial(three_calls, stage, "look", tenant)
+                f"3 calls under {limit}", partial(three_calls, deployment, "look", tenant)
             )
 
 
 async def workflows(bench):
     async def counting(steps, count):
         task = {"agent": "counting", "input": {"up_to": steps}}
-        return await stage.measure(range(count), lambda _: stage.succeed(task, {"total": steps}))
+        return await deployment.measure(
+            range(count), lambda _: deployment.succeed(task, {"total": steps})
+        )
 
     async def asking(_, count):
         async def ask_and_answer(n):
-            task_id = (await stage.park({"agent": "asking", "input": {"up_to": n}}))["task_id"]
-            await stage.caller().request("POST", f"/v1/tasks/{task_id}/answers", {"answer": n})
-            expect((await stage.caller().rest(task_id))["output"], {"total": n})
+            task_id = (await deployment.park({"agent": "asking", "input": {"up_to": n}}))["task_id"]
+            await deployment.caller().request("POST", f"/v1/tasks/{task_id}/answers", {"answer": n})
+            expect((await deployment.caller().rest(task_id))["output"], {"total": n})
 
-        return await stage.measure(range(count), ask_and_answer)
+        return await deployment.measure(range(count), ask_and_answer)
 
     async def conversing(turns, count):
         async def converse(_):
             conversation = {"conversation_id": uuid.uuid4().hex}
             for _ in range(turns):
-                await stage.succeed(order("look", 0) | conversation, report(0))
+                await deployment.succeed(scripted_task("look", 0) | conversation, final_answer(0))
 
-        return await stage.measure(range(count), converse)
+        return await deployment.measure(range(count), converse)
 
-    async with staged(bench) as (stage, compare):
+    async with deployed(bench) as (deployment, compare):
         await compare.small_and_large("A workflow of {} writes and as many rules", counting, 5)
         await compare.once("A workflow's question, and its answer", asking)
         await compare.small_and_large("A conversation of {} turns", conversing, 3)

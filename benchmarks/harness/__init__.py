@@ -1,1 +1,1 @@
-"""What the benchmarks share."""
+"""The servers, callers and meters that the benchmarks share."""

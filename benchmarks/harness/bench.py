@@ -1,4 +1,4 @@
-"""What a case is given, and the command that runs cases."""
+"""Defines the context that each benchmark case receives, and the command that runs cases."""
 
 import asyncio
 import json
@@ -18,27 +18,30 @@ import uvloop
 from handrail.dev.fleet import Fleet
 from handrail.dev.servers import Servers, local_servers
 from harness.callers import session
+from harness.deployment import Deployment
 from harness.programs import HOME, world
-from harness.stage import Stage
+from harness.recorder import Recorder
 from harness.table import targets_header
-from harness.witness import Witness
 
 
 @dataclass
 class Bench:
+    """The servers and settings that the cases of one run share."""
+
     directory: Path
     servers: Servers
     store: redis.Redis
-    world: str
-    witness: Witness
+    world: str  # The URL of the fast stand-in for the model and the tools.
+    recorder: Recorder
     scale: float
 
     def size(self, full, least=2):
+        """Scales a full size by --scale, but not below `least`."""
         return max(least, round(full * self.scale))
 
     @asynccontextmanager
-    async def stage(self, config, *commands, env=None):
-        """A fleet on an empty Redis: by default, one of each service."""
+    async def deploy(self, config, *commands, env=None):
+        """Runs a fleet on an empty Redis. By default it has one replica of each service."""
         namespace = f"bench{uuid.uuid4().hex[:4]}"
         file = self.directory / f"{namespace}.yaml"
         file.write_text(json.dumps(config))
@@ -49,15 +52,15 @@ class Bench:
         with Fleet(file, self.directory / namespace, *urls, env) as fleet:
             try:
                 async with session() as http:
-                    stage = Stage(fleet, self.servers, http)
-                    await stage.launch(*commands or ("intake", "worker", "intervention"))
-                    yield stage
+                    deployment = Deployment(fleet, self.servers, http)
+                    await deployment.launch(*commands or ("intake", "worker", "intervention"))
+                    yield deployment
             finally:
                 fleet.kill()
-                self.witness.watch(lambda _: False)
+                self.recorder.watch(lambda _: False)
 
     async def redis_bytes(self):
-        """Key by key, because `used_memory` also moves with buffers and Lua's garbage."""
+        """Sums the size of every key. `used_memory` would count buffers and Lua's garbage too."""
         total, cursor = 0, None
         while cursor != 0:
             cursor, keys = await self.store.scan(cursor or 0, count=2000)
@@ -68,14 +71,14 @@ class Bench:
         return total
 
     async def redis_at_rest(self):
-        """Its file is rewritten as it grows, which belongs to the work that came before."""
+        """Waits for any rewrite of Redis's file, so that its cost is not charged to later work."""
         while (await self.store.info("persistence"))["aof_rewrite_in_progress"]:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
 
 async def run(cases, directory, servers, address, scale):
-    async with Witness() as witness, redis.from_url(servers.redis_url) as store:
-        bench = Bench(directory, servers, store, address, witness, scale)
+    async with Recorder() as recorder, redis.from_url(servers.redis_url) as store:
+        bench = Bench(directory, servers, store, address, recorder, scale)
         targets_header()
         for case in cases:
             began = time.monotonic()
@@ -84,7 +87,7 @@ async def run(cases, directory, servers, address, scale):
 
 
 def command(about, *cases):
-    """Each case is an async function of a Bench, which prints its rows."""
+    """Returns a command that runs cases. A case is an async function that takes a Bench."""
     by_name = {case.__name__.replace("_", "-"): case for case in cases}
 
     @click.command(help=f"{about}\n\nBy default it runs every case.")
@@ -92,7 +95,7 @@ def command(about, *cases):
     @click.option("--scale", default=1.0, help="The share of the full sizes to run.")
     def main(names, scale):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # For thousands of connections.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Cases open thousands of sockets.
         with (
             tempfile.TemporaryDirectory() as scratch,
             world(directory := Path(scratch)) as address,

@@ -1,4 +1,4 @@
-"""Handrail's callers, as plain as an upstream system's would be."""
+"""Calls Handrail over plain HTTP and AMQP, as another system would, without Handrail's client."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ FINAL = ("succeeded", "failed", "aborted")
 
 
 class WrongResult(Exception):
-    """A figure for work that went wrong is worth nothing."""
+    """A task did not do what it should, so the figures that were measured are worthless."""
 
 
 def expect(found, wanted, about=""):
@@ -21,8 +21,8 @@ def expect(found, wanted, about=""):
         raise WrongResult(f"expected {wanted!r:.300}, and found {found!r:.300}. {about!s:.1000}")
 
 
-async def each(items, action, width=100):
-    """Await `action` of every item, `width` at a time, and return the seconds that each took."""
+async def run_concurrently(items, action, concurrency=100):
+    """Awaits `action` for every item, several at a time. Returns the seconds that each took."""
     items, times = iter(items), []
 
     async def client():
@@ -31,7 +31,7 @@ async def each(items, action, width=100):
             await action(item)
             times.append(time.perf_counter() - began)
 
-    await asyncio.gather(*(client() for _ in range(width)))
+    await asyncio.gather(*(client() for _ in range(concurrency)))
     return times
 
 
@@ -64,7 +64,7 @@ class HttpCaller:
         return await self.request("POST", "/v1/tasks", task)
 
     async def run(self, task):
-        """The view, once the task ends or needs a person."""
+        """Submits a task, and returns its view once it ends or needs a person."""
         return await self._at_rest(await self.request("POST", "/v1/tasks?wait=60", task))
 
     async def rest(self, task_id):
@@ -74,8 +74,8 @@ class HttpCaller:
         return await self.request("POST", f"/v1/tasks/{message['task_id']}/interventions", message)
 
     async def _at_rest(self, view):
-        going = view["status"] not in FINAL and not view["requests"]
-        return await self.rest(view["task_id"]) if going else view
+        is_busy = view["status"] not in FINAL and not view["requests"]
+        return await self.rest(view["task_id"]) if is_busy else view
 
 
 class AmqpCaller:
@@ -88,7 +88,7 @@ class AmqpCaller:
             self, channel = cls(), await connection.channel()
             self._user = connection.url.user
             self._waiting, self._replies = {}, await channel.declare_queue(exclusive=True)
-            self._entrances = {
+            self._exchanges = {
                 name: await channel.get_exchange(f"{namespace}.{name}")
                 for name in ("tasks", "interventions")
             }
@@ -101,7 +101,7 @@ class AmqpCaller:
     async def intervene(self, message):
         return await self._ask("interventions", message)
 
-    async def _ask(self, entrance, body):
+    async def _ask(self, exchange, body):
         name = uuid.uuid4().hex
         self._waiting[name] = reply = asyncio.get_running_loop().create_future()
         message = aio_pika.Message(
@@ -112,7 +112,7 @@ class AmqpCaller:
             reply_to=self._replies.name,
             delivery_mode=aio_pika.DeliveryMode.PERSISTENT,
         )
-        await self._entrances[entrance].publish(message, "benchmark")
+        await self._exchanges[exchange].publish(message, "benchmark")
         return await reply
 
     async def _collect(self, message):

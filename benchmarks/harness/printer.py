@@ -1,4 +1,4 @@
-"""The yardstick task in Handrail's terms."""
+"""Expresses the yardstick task as a Handrail configuration and a task message."""
 
 import uuid
 
@@ -27,7 +27,7 @@ def configuration(world, quotas=QUOTAS):
 
 
 def with_approval(world, tools_at):
-    """Also the agent `careful`, whose third call needs an approval and goes to `tools_at`."""
+    """Adds the agent `careful`, whose third call needs an approval and goes to `tools_at`."""
     config = configuration(world)
     config["models"]["careful"] = config["models"]["default"] | {"name": "careful"}
     config["tools"]["replace_printer"] = config["tools"]["restart_printer"] | {

@@ -1,4 +1,4 @@
-"""The benchmarks' own servers, as child processes on loopback."""
+"""Runs the benchmarks' own servers as child processes on loopback."""
 
 import sys
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ def listening(directory, port, *command, env=None, cwd=HOME):
 
 @contextmanager
 def world(directory, model_latency=0):
-    """The URL of a stand-in for the yardstick's model and tools."""
+    """Runs the stand-in for the yardstick's model and tools, and yields its URL."""
     port = free_port()
     with listening(directory, port, sys.executable, "-m", "harness.world", port, model_latency):
         yield url(port)

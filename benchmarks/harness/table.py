@@ -1,4 +1,4 @@
-"""Markdown tables, printed a row at a time."""
+"""Prints Markdown tables, a row at a time."""
 
 
 def row(*cells):
@@ -15,5 +15,6 @@ def targets_header():
     header("Figure", "Measured", "Target", "Met")
 
 
-def judged(figure, measured, target="", met=None):
+def print_figure(figure, measured, target="", met=None):
+    """Prints one figure, with its target and whether that was met."""
     row(figure, measured, target, {True: "yes", False: "**no**", None: ""}[met])

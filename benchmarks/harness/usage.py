@@ -1,4 +1,4 @@
-"""The CPU and memory that processes use."""
+"""Measures the CPU and memory that processes use."""
 
 import time
 from contextlib import suppress
@@ -7,7 +7,7 @@ import psutil
 
 
 def cpu_seconds(pid):
-    """With that of its children, living or not."""
+    """Returns the CPU time of a process and all its children, including those that have ended."""
     root, total = psutil.Process(pid), 0.0
     for process in (root, *root.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
@@ -15,8 +15,8 @@ def cpu_seconds(pid):
     return total
 
 
-def listed(milliseconds):
-    """CPU by process, without the idle."""
+def format_cpu(milliseconds):
+    """Formats CPU milliseconds by process, leaving out idle processes."""
     return ", ".join(f"{name} {ms:.2f}" for name, ms in milliseconds.items() if ms >= 0.005)
 
 
@@ -25,9 +25,9 @@ def megabytes(pid):
 
 
 class Usage:
-    """What a `with` block cost: `seconds` on the clock, and CPU seconds in `by_process`.
+    """Measures a `with` block: `seconds` on the clock, and CPU seconds in `by_process`.
 
-    `pids` are by name. This process is `caller`, and is charged only if asked.
+    `pids` maps names to process ids. With `with_caller`, this process counts too, as `caller`.
     """
 
     def __init__(self, pids, with_caller=False):
@@ -49,7 +49,7 @@ class Usage:
         return sum(self.by_process.values())
 
     def per(self, count):
-        """Milliseconds of CPU for each of so many, by process."""
+        """Returns each process's CPU milliseconds, divided by `count`."""
         return {name: 1000 * used / count for name, used in self.by_process.items()}
 
     def _read(self):

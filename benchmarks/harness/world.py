@@ -12,7 +12,8 @@ import uvloop
 from harness.workload import ANSWER
 
 READS = ("search_knowledge_base", "check_printer_status")
-PLANS = {"m": (*READS, "restart_printer"), "careful": (*READS, "replace_printer")}  # By model.
+# The tools that each model calls, in order.
+PLANS = {"m": (*READS, "restart_printer"), "careful": (*READS, "replace_printer")}
 LATENCY = float(sys.argv[2])
 
 

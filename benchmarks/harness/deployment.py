@@ -1,28 +1,28 @@
-"""A fleet of real processes, and the means to drive and measure it."""
+"""Drives and measures a fleet of real processes."""
 
 import asyncio
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness import printer
-from harness.callers import AmqpCaller, HttpCaller, each, expect
+from harness.callers import AmqpCaller, HttpCaller, expect, run_concurrently
 from harness.usage import Usage, megabytes
 from harness.workload import ANSWER
 
 
 def sample(page, name):
-    """A figure of a `/metrics` page, summed over its labels."""
+    """Returns one metric from a `/metrics` page, summed over its labels."""
     families = text_string_to_metric_families(page)
     return sum(s.value for family in families for s in family.samples if s.name == name)
 
 
-class Stage:
+class Deployment:
     def __init__(self, fleet, servers, http):
         self.fleet, self._http, self.replicas = fleet, http, {}
         self._pids = {"redis": servers.redis.pid, "rabbitmq": servers.rabbit.pid}
 
     async def launch(self, *commands):
-        """Start a replica for each command, such as `worker --concurrency 5`."""
+        """Starts a replica for each command, such as `worker --concurrency 5`."""
         started = []
         for service, *flags in map(str.split, commands):
             name = f"{service}{len(self.replicas)}" if service in self.replicas else service
@@ -48,10 +48,10 @@ class Stage:
     async def metric(self, name, service="worker"):
         return sample((await self.caller(service).get("/metrics")).decode(), name)
 
-    async def measure(self, items, action, width=100, with_caller=False):
-        """The usage of `action` on each of `items`, with the seconds that each took in `times`."""
+    async def measure(self, items, action, concurrency=100, with_caller=False):
+        """Runs `action` on every item, and returns the Usage. Its `times` has each duration."""
         with self.usage(with_caller) as usage:
-            usage.times = await each(items, action, width)
+            usage.times = await run_concurrently(items, action, concurrency)
         return usage
 
     async def succeed(self, task, output=ANSWER, tenant="default"):
@@ -63,19 +63,21 @@ class Stage:
         expect((view["status"], len(view["requests"])), ("waiting", 1), view)
         return view
 
-    async def yardstick(self, count, width=100):
-        return await self.measure(range(count), lambda n: self.succeed(printer.task(n)), width)
+    async def yardstick(self, count, concurrency=100):
+        return await self.measure(
+            range(count), lambda n: self.succeed(printer.task(n)), concurrency
+        )
 
-    async def drain(self, count, glance=None):
-        """Wait until the worker has finished so many tasks. `glance` is awaited meanwhile."""
+    async def drain(self, count, on_poll=None):
+        """Waits until the worker has finished `count` tasks, and awaits `on_poll` meanwhile."""
         async with asyncio.timeout(240):
             while await self.metric("handrail_tasks_finished_total") < count:
-                if glance:
-                    await glance()
+                if on_poll:
+                    await on_poll()
                 await asyncio.sleep(0.2)
 
     async def expect_outputs(self, count, tenant="default"):
-        """The tenant has so many tasks, and each has the answer of the yardstick."""
+        """Checks that the tenant has `count` tasks, each with the yardstick's answer."""
         outputs, cursor = [], ""
         while cursor is not None:
             page = await self.caller(tenant=tenant).get(f"/v1/tasks?limit=500&cursor={cursor}")

@@ -1,4 +1,4 @@
-"""A model, tools and webhooks in the benchmark's own process, which can watch and hold calls."""
+"""Serves a model, tools and webhooks inside the benchmark, so that it can record and hold calls."""
 
 import asyncio
 import re
@@ -17,16 +17,16 @@ PARAMETERS = {
     "properties": {"n": {"type": "integer"}, "size": {"type": "integer"}},
     "required": ["n", "size"],
 }
-_ORDER = re.compile(r"Call (\w+) (\d+) times for (\d+) bytes(?:, then (\w+))?\.")
+_SCRIPT = re.compile(r"Call (\w+) (\d+) times for (\d+) bytes(?:, then (\w+))?\.")
 
 
-def order(tool, times, size=400, then=None):
-    """A task in which the model makes these calls, and then answers as `report` does."""
+def scripted_task(tool, times, size=400, then=None):
+    """Returns a task whose input tells the model which calls to make before its final answer."""
     text = f"Call {tool} {times} times for {size} bytes{f', then {then}' if then else ''}."
     return {"task_id": uuid.uuid4().hex, "agent": "agent", "input": text}
 
 
-def report(calls):
+def final_answer(calls):
     return f"All {calls} calls went well." + " And so on." * 30
 
 
@@ -35,16 +35,19 @@ def result(n, size):
 
 
 def next_turn(messages):
-    """It counts by its last call, because earlier ones may have been condensed away."""
-    orders = (_ORDER.search(m["content"]) for m in messages[::-1] if m["role"] == "user")
-    tool, times, size, then = next(filter(None, orders)).groups()
+    """Returns the model's next message.
+
+    Progress is read from the last call's argument, because earlier calls may have been condensed.
+    """
+    scripts = (_SCRIPT.search(m["content"]) for m in messages[::-1] if m["role"] == "user")
+    tool, times, size, then = next(filter(None, scripts)).groups()
     done = 0
     if messages[-1]["role"] == "tool":
         done = orjson.loads(messages[-2]["tool_calls"][0]["function"]["arguments"])["n"]
         if f"receipt-{done}" not in messages[-1]["content"]:
             return {"content": f"I was told: {messages[-1]['content']}"}
     if not (name := tool if done < int(times) else done == int(times) and then):
-        return {"content": report(done)}
+        return {"content": final_answer(done)}
     function = {"name": name, "arguments": f'{{"n":{done + 1},"size":{size}}}'}
     call = {"index": 0, "id": f"call{done:05}", "type": "function", "function": function}
     return {"tool_calls": [call]}
@@ -65,15 +68,15 @@ def release(calls):
         call.answer.set()
 
 
-class Witness:
+class Recorder:
     def __init__(self):
         self.port = free_port()
         self.url, self.exported = url(self.port), asyncio.Event()
         self.watch(lambda _: False)
 
-    def watch(self, notes, holds=False):
-        """Put in `calls` those for which `notes` is true. If it `holds`, they await `answer`."""
-        self._notes, self._holds, self.calls = notes, holds, asyncio.Queue()
+    def watch(self, predicate, holds=False):
+        """Puts each matching call into `calls`. With `holds`, its reply waits for `release`."""
+        self._predicate, self._holds, self.calls = predicate, holds, asyncio.Queue()
 
     async def take(self, count):
         async with asyncio.timeout(240):
@@ -104,7 +107,7 @@ class Witness:
         call = Call(
             request.match_info["name"], body, header("Handrail-Tenant"), header("Handrail-Task-Id")
         )
-        if self._notes(call):
+        if self._predicate(call):
             self.calls.put_nowait(call)
             if self._holds:
                 await call.answer.wait()
@@ -129,6 +132,6 @@ class Witness:
         await response.prepare(request)
         for chunk in [*chunks, {"choices": [{"delta": {}} | ending], "usage": usage}]:
             await response.write(b"data: %s\n\n" % orjson.dumps(chunk))
-            await asyncio.sleep(0.005)  # A fast model.
+            await asyncio.sleep(0.005)  # This is the pace of a fast model.
         await response.write(b"data: [DONE]\n\n")
         return response
