@@ -61,6 +61,7 @@ def test_on_a_terminal_the_user_decides(launch):
     finally:
         os.close(terminal)
         os.close(inner)
+    screen = b" ".join(screen.split())  # The terminal wraps long lines.
     assert b"PRN-003 is offline, and it was not restarted" in screen
     assert b"restarted nothing" in screen
     assert b"refund" not in screen
