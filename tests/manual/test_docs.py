@@ -1,4 +1,4 @@
-"""The manual's examples, and the generated contracts, against the product."""
+"""Checks the manual's links, its examples and the generated contracts against the product."""
 
 import asyncio
 import base64
@@ -6,7 +6,6 @@ import json
 import re
 import sys
 import uuid
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -14,10 +13,11 @@ from ruamel.yaml import YAML
 
 from handrail.api import messages
 from handrail.config import load
+from support import manual
+from support.manual import ROOT
 from support.rig import KEYS
 from support.world import calls, says
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BASE = {"models": {"default": {"kind": "openai", "url": "http://127.0.0.1:1/v1"}}}
 SHOP_API = """
@@ -29,7 +29,7 @@ paths:
 
 
 def blocks(page, info):
-    return re.findall(rf"^```{info}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [block for found, block in manual.blocks(page.read_text()) if found == info]
 
 
 def each(info):
