@@ -5,6 +5,7 @@ An agent that runs by itself is a workflow of one step with no `to`.
 """
 
 from collections.abc import Iterator
+from typing import assert_never
 
 from msgspec import Struct
 
@@ -81,6 +82,8 @@ def decide(context: DecisionContext) -> list[Command]:
             members = [StepResult(Next(), name)]
         case EndStep():
             members = [step.end]
+        case _:
+            assert_never(step)
     return _join(context, step, members)
 
 
