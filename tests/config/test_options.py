@@ -49,3 +49,29 @@ def test_the_endpoint_and_the_timeout_affect_only_the_safety_of_writes(level, ex
 def test_removing_an_escalation_is_reported_and_does_not_raise():
     before = Tool(HTTP, approval=Approval(on_expiry="escalate", escalate_to=["boss"]))
     assert list(loosened(before, Tool(HTTP, approval=Approval()))) == ["approval"]
+
+
+EMAIL = {"properties": {"email": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(
+    "restriction", [{"pin": {"user": "requester"}}, {"allow": {"user": ["*"]}}]
+)
+@pytest.mark.parametrize(
+    "rest",
+    [
+        {"anyOf": [EMAIL | {"required": ["email"]}, {"required": ["phone"]}]},
+        {"oneOf": [EMAIL]},
+        {"allOf": [EMAIL]},
+        {"if": {"required": ["user"]}, "then": EMAIL},
+        {"dependentSchemas": {"user": EMAIL}},
+        {"$ref": "#/$defs/contact", "$defs": {"contact": EMAIL}},
+    ],
+    ids=lambda rest: next(iter(rest)),
+)
+def test_a_restricted_tool_takes_only_what_some_part_of_its_schema_lists(restriction, rest):
+    parameters = {"type": "object", "properties": {"user": {"type": "string"}}} | rest
+    schema = Tool(name="mail", http=HTTP, parameters=parameters, **restriction).compile().schema
+    assert schema.fault({"user": "u1", "email": "a@b.example"}) is None
+    assert schema.fault({"user": "u1", "email": 7})
+    assert "userId" in schema.fault({"user": "u1", "email": "a@b.example", "userId": "u2"})

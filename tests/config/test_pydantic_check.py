@@ -5,6 +5,7 @@ import pytest
 
 from handrail.sdk import State, Workflow, state_schema
 from handrail.sdk.pydantic_check import require_compatible_pydantic
+from handrail.util.errors import IncompatibleLibrary
 
 
 @pytest.fixture(autouse=True)
@@ -30,5 +31,5 @@ def test_the_installed_pydantic_passes_and_is_checked_only_once():
 )
 def test_a_changed_layout_is_an_error_that_names_the_version(monkeypatch, forgotten, cause):
     monkeypatch.setattr(state_schema, forgotten, set())
-    with pytest.raises(RuntimeError, match=f"pydantic {pydantic.VERSION} does not work.*{cause}"):
+    with pytest.raises(IncompatibleLibrary, match=f"pydantic {pydantic.VERSION}: .*{cause}"):
         Workflow("flow", State)

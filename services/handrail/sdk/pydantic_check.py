@@ -14,20 +14,19 @@ import pydantic
 from pydantic import AfterValidator, BaseModel, Field, HttpUrl, PlainSerializer, SecretStr
 
 from handrail.sdk.state_schema import StateSchema
+from handrail.util.errors import IncompatibleLibrary
 
 
 @cache
 def require_compatible_pydantic() -> None:
-    """Raises RuntimeError if `StateSchema` gives a wrong answer for a small sample state."""
-    problem = f"pydantic {pydantic.VERSION} does not work with this version of Handrail"
-    remedy = "install a version of pydantic that Handrail's requirements allow"
+    """Raises IncompatibleLibrary if `StateSchema` gives a wrong answer for a sample state."""
     try:
         failed = [expectation for expectation, holds in _expectations() if not holds]
     except Exception as error:
-        cause = f"reading a state's schema raised {type(error).__name__}"
-        raise RuntimeError(f"{problem}: {cause}; {remedy}") from error
+        problem = f"reading a state's schema raised {type(error).__name__}"
+        raise IncompatibleLibrary("pydantic", pydantic.VERSION, problem) from error
     if failed:
-        raise RuntimeError(f"{problem}: Handrail cannot {failed[0]}; {remedy}")
+        raise IncompatibleLibrary("pydantic", pydantic.VERSION, f"it cannot {failed[0]}")
 
 
 def _expectations() -> Iterator[tuple[str, bool]]:

@@ -14,7 +14,7 @@ class IncompatibleLibrary(RuntimeError):
     def __init__(self, library: str, version: str, problem: str) -> None:
         super().__init__(
             f"Handrail cannot run with {library} {version}: {problem}. "
-            f"Install the version of {library} that Handrail's constraints.txt names."
+            f"Install the version of {library} that constraints.txt in Handrail's repository names."
         )
 
 

@@ -26,15 +26,6 @@ MATCH_TIMEOUT_SECONDS = 0.5
 
 _ANNOTATIONS = ("$schema", "title", "description")
 _KEYWORDS = {normalize(name): name for name in Draft202012Validator.VALIDATORS if len(name) > 3}
-_MAY_ALLOW_OTHER_PROPERTIES = {
-    "additionalProperties",
-    "patternProperties",
-    "$ref",
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "if",
-}
 _MAX_ERRORS_COMPARED = 20
 _MAX_LISTED_NAMES = 10_000
 # Matches a `$` that is neither escaped nor inside a character class.
@@ -133,9 +124,13 @@ def require_schema(schema: JsonObject) -> JsonObject:
 
 
 def closed(parameters: JsonObject) -> JsonObject:
-    """Returns the schema with unlisted properties forbidden, unless it may have rules for them."""
-    if parameters.keys() & _MAY_ALLOW_OTHER_PROPERTIES:
+    """Returns the schema with unlisted properties forbidden, unless it has a rule for them."""
+    if parameters.keys() & {"additionalProperties", "patternProperties"}:
         return parameters
+    # `additionalProperties` does not see the names that only a branch or a `$ref` lists.
+    properties = parameters.get("properties", {})
+    if elsewhere := {path[0] for path in listed_names(parameters)} - properties.keys():
+        parameters = parameters | {"properties": properties | {n: {} for n in sorted(elsewhere)}}
     return parameters | {"additionalProperties": False}
 
 
@@ -160,8 +155,12 @@ def listed_names(schema: JsonObject) -> set[tuple[str, ...]]:
         for name, inner in part.get("properties", {}).items():
             found.add((*path, name))
             pending.append((inner, (*path, name), references))
-        members = (member for key in ("anyOf", "oneOf", "allOf") for member in part.get(key, ()))
-        pending += ((inner, path, references) for inner in (part.get("items"), *members))
+        inner_parts = (
+            *(part.get(key) for key in ("items", "if", "then", "else")),
+            *(member for key in ("anyOf", "oneOf", "allOf") for member in part.get(key, ())),
+            *part.get("dependentSchemas", {}).values(),
+        )
+        pending += ((inner, path, references) for inner in inner_parts)
     return found
 
 
