@@ -38,7 +38,7 @@ async def rig(servers, world, tmp_path):
 
 
 @pytest.fixture
-async def tidy(rig):
+async def no_leftovers(rig):
     """Fails a test after which a finished task keeps a lease, a slot, a timer or a letter."""
     left = []
 

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from support.chat import STAND_INS
-from support.chat.host import Bench
+from support.chat.host import ChannelHarness
 
 
 @pytest.fixture
@@ -15,6 +15,6 @@ async def start(caplog):
     Every secret of a stand-in contains "secret-".
     """
     caplog.set_level(logging.DEBUG, "handrail")
-    async with Bench() as bench:
-        yield lambda kind, **settings: bench.start(STAND_INS[kind], **settings)
+    async with ChannelHarness() as harness:
+        yield lambda kind, **settings: harness.start(STAND_INS[kind], **settings)
     assert not [r for r in caplog.get_records("call") if "secret-" in r.getMessage()]

@@ -35,9 +35,9 @@ def vector(vendor, name):
     return next(entry for entry in vectors if entry["name"] == name)
 
 
-async def replay(bench, v, method, query="", **options):
-    bench.host.skew += int(v["timestamp"]) * 1000 - bench.host.now()
-    url = URL(f"{bench.chat.callback_url}?{query}", encoded=True)
+async def replay(harness, v, method, query="", **options):
+    harness.host.skew += int(v["timestamp"]) * 1000 - harness.host.now()
+    url = URL(f"{harness.chat.callback_url}?{query}", encoded=True)
     async with aiohttp.request(method, url, **options) as response:
         return response.status, await response.text()
 
@@ -70,8 +70,8 @@ async def wecom_for(start, v, agent_id):
 
 async def test_wecom_url_verification(start):
     v = vector("wecom", "url_verification")
-    bench = await wecom_for(start, v, 218)
-    assert await replay(bench, v, "GET", v["query_string"]) == (200, v["plaintext"])
+    harness = await wecom_for(start, v, 218)
+    assert await replay(harness, v, "GET", v["query_string"]) == (200, v["plaintext"])
 
 
 @pytest.mark.parametrize(
@@ -79,10 +79,10 @@ async def test_wecom_url_verification(start):
     [("xml_text_message", 218, False), ("app_card_click", 1000002, True)],
 )
 async def test_wecom_callback(start, caplog, name, agent_id, is_click):
-    bench = await wecom_for(start, v := vector("wecom", name), agent_id)
+    harness = await wecom_for(start, v := vector("wecom", name), agent_id)
     query = "&".join(f"{key}={v[key]}" for key in ("msg_signature", "timestamp", "nonce"))
     body = f"<xml><Encrypt>{v['ciphertext']}</Encrypt></xml>"
-    assert await replay(bench, v, "POST", query, data=body) == (200, "")
+    assert await replay(harness, v, "POST", query, data=body) == (200, "")
     assert ("'alice' was not applied: unknown_card" in caplog.text) is is_click
 
 
@@ -93,20 +93,22 @@ def test_feishu_cipher():
 
 async def test_feishu_callback(start):
     v = vector("feishu", "signed_card_click")
-    bench = await start("feishu", **{key: v[key] for key in ("encrypt_key", "verification_token")})
+    harness = await start(
+        "feishu", **{key: v[key] for key in ("encrypt_key", "verification_token")}
+    )
     headers = {
         "X-Lark-Request-Timestamp": v["timestamp"],
         "X-Lark-Request-Nonce": v["nonce"],
         "X-Lark-Signature": v["signature"],
     }
-    assert await replay(bench, v, "POST", data=v["body"], headers=headers) == (200, "{}")
+    assert await replay(harness, v, "POST", data=v["body"], headers=headers) == (200, "{}")
 
 
 async def test_slack_callback(start):
     v = vector("slack", "request_signature")
-    bench = await start("slack", signing_secret=v["signing_secret"])
+    harness = await start("slack", signing_secret=v["signing_secret"])
     headers = {"X-Slack-Request-Timestamp": v["timestamp"], "X-Slack-Signature": v["signature"]}
-    assert await replay(bench, v, "POST", data=v["body"], headers=headers) == (200, "")
+    assert await replay(harness, v, "POST", data=v["body"], headers=headers) == (200, "")
 
 
 def test_standard_webhooks_signature():

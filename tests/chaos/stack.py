@@ -27,7 +27,9 @@ STEADY = "-steady"  # Ends the names of the replicas that are never restarted.
 def with_sentinel(servers, directory, waits_for):
     """Their broker, and a primary with two replicas and three sentinels."""
     with redis_group(directory) as group:
-        yield SimpleNamespace(**vars(group.beside(servers, f"replicas={waits_for}")), group=group)
+        yield SimpleNamespace(
+            **vars(group.with_broker(servers, f"replicas={waits_for}")), group=group
+        )
 
 
 def give(order, text):

@@ -8,7 +8,7 @@ from aiohttp import web
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 async def test_a_write_that_blocks_its_whole_worker_past_its_lease_is_made_once(rig, world):
@@ -28,7 +28,7 @@ async def test_a_write_that_blocks_its_whole_worker_past_its_lease_is_made_once(
     await rig.run("worker")
     assert "pay to settle" in (await rig.reaches("waiting")).waiting_for.reason
     release.set()
-    assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay"])
+    assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["pay"])
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ async def test_a_write_that_blocks_its_whole_worker_past_its_lease_is_made_once(
 )
 async def test_a_model_that_asks_until_it_has_a_receipt_charges_once(rig, world, settings, status):
     def charge(request):
-        if len(world.of("charge")) == 1:
+        if len(world.requests_to("charge")) == 1:
             request.drop()
         return {"receipt": 7}
 
@@ -48,8 +48,11 @@ async def test_a_model_that_asks_until_it_has_a_receipt_charges_once(rig, world,
     world.tools = {"charge": charge, "find": lambda _: {"happened": True, "result": "receipt 7"}}
     await rig.start(rig.tool("charge", timeout="1s", **settings))
     view = await rig.submit()
-    assert (view.status, len({request.key for request in world.of("charge")})) == (status, 1)
-    assert len(world.of("charge")) == 1 + ("idempotent" in settings)
+    assert (view.status, len({request.key for request in world.requests_to("charge")})) == (
+        status,
+        1,
+    )
+    assert len(world.requests_to("charge")) == 1 + ("idempotent" in settings)
     assert [request.kind for request in view.requests] == ["unknown_outcome"] * (not settings)
 
 
@@ -71,7 +74,7 @@ async def test_three_odd_shapes_of_one_call_are_three_calls(rig, world):
     while view.requests:
         asked.add(view.requests[0].request_id)
         assert await rig.client().approve("t", request_id=view.requests[0].request_id)
-        view = await rig.rest()
+        view = await rig.at_rest()
     assert (view.output, [request.body for request in world.requests]) == (
         "Paid.",
         [{"cents": 5}] * 3,

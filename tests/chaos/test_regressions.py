@@ -38,7 +38,7 @@ async def test_a_write_whose_deadline_passes_as_it_connects_is_not_sent(
     await rig.start(rig.tool("pay", retries=0, http={"method": method}))
     assert (await rig.submit()).status == "succeeded"
     failures = {event["error"] for event in await rig.events("call_failed", "call_unknown")}
-    assert (failures, world.order) == ({"its deadline passed before it could be sent"}, ["pay"])
+    assert (failures, world.called) == ({"its deadline passed before it could be sent"}, ["pay"])
     assert ("Content-Type" in world.requests[0].http.headers) == (method == "POST")
 
 
@@ -68,14 +68,14 @@ async def test_a_request_that_a_failover_lost_lends_its_approval_to_no_other(rig
     (shown,) = (await rig.submit()).requests
 
     async def it_asks_for_more():
-        return [r for r in (await rig.rest()).requests if r.arguments == {"cents": 900}]
+        return [r for r in (await rig.at_rest()).requests if r.arguments == {"cents": 900}]
 
     world.script(calls("pay", cents=900), says("Done."))
     await rig.redis.ltrim(rig.key("journal:acme:t"), 0, 0)  # As a replica that lagged has it.
     await rig.stored.expire_lease()
     await until(it_asks_for_more)
     verdict = await rig.client().approve("t", request_id=shown.request_id)
-    assert (verdict.reason, world.order) == ("no_open_request", [])
+    assert (verdict.reason, world.called) == ("no_open_request", [])
 
 
 async def test_a_result_is_not_published_until_a_replica_has_it(servers, world, tmp_path):
@@ -85,7 +85,7 @@ async def test_a_result_is_not_published_until_a_replica_has_it(servers, world, 
     release = world.hold("look")
     world.script(calls("look"), says("Done."))
     with redis_group(tmp_path, 1, 1, down_after=60_000) as group:
-        async with Rig(group.beside(servers, "replicas=1"), world, tmp_path) as rig:
+        async with Rig(group.with_broker(servers, "replicas=1"), world, tmp_path) as rig:
             await rig.start(rig.tool("look", "read", timeout="1m"))
             caller = await rig.amqp()
             await caller.send("tasks", {"task_id": "t", "agent": "agent", "input": "Go."})
@@ -142,5 +142,5 @@ async def test_a_worker_adds_nothing_to_a_journal_whose_end_a_failover_replaced(
     await rig.redis.pipeline().rpop(journal).rpush(journal, *entries).execute()
     release.set()
 
-    assert (await rig.rest()).status == "succeeded"
-    assert (world.order, len(await rig.events("model_replied"))) == (["look", "look", "pay"], 3)
+    assert (await rig.at_rest()).status == "succeeded"
+    assert (world.called, len(await rig.events("model_replied"))) == (["look", "look", "pay"], 3)

@@ -123,7 +123,7 @@ async def test_the_scripted_helpdesk_follows_the_ticket(rig, monkeypatch, tmp_pa
 
         (request,) = (await rig.submit(TICKET, "printer")).requests
         assert await rig.client().modify("t", {"printer_id": "PRN-002"}, approve=True)
-        view = await rig.rest()
+        view = await rig.at_rest()
         assert "PRN-002 is online, not offline" in view.output
         async with httpx.AsyncClient(trust_env=False) as http:
             restarts = (await http.get(f"{backend}/state")).json()["restarts"]

@@ -33,7 +33,7 @@ async def test_a_bulk_abort_shows_what_it_would_do_and_is_safe_to_repeat(rig, wo
         view = await rig.reaches("aborted", task_id=outcome["id"])
         assert view.error.detail == "aborted by bob"
     again = await cli("abort", *wanted, "--yes")
-    assert (again.code, again.out.count("finished"), len(world.of("release"))) == (0, 2, 2)
+    assert (again.code, again.out.count("finished"), len(world.requests_to("release"))) == (0, 2, 2)
     mixed = await cli("abort", "t", "nobody", "--yes")
     assert (mixed.code, "1 of 2 refused" in mixed.err) == (1, True)
     await rig.reaches("aborted")
@@ -72,7 +72,7 @@ async def test_from_a_failure_to_its_erasure(rig, world, cli):
     fork = (await cli("retry", "t", "--yes", "--json")).json["outcomes"][0]["fork"]
     assert (await cli("pauses", "--json")).json["pauses"][0]["by"] == "alice"
     assert (await cli("resume", "agent")).out == "Nothing is paused.\n"
-    await rig.rest(fork)
+    await rig.at_rest(fork)
     assert "alice forked this from t, at turn 2" in (await cli("show", fork)).out
     assert "(agent, dry run)" in (await cli("fork", fork, "--dry-run")).out
     lines = (await cli("export", "--status", "failed")).out.splitlines()

@@ -44,7 +44,7 @@ async def test_the_exit_code_of_a_wait_says_how_it_went(rig, world, cli, reply, 
     world.script(reply, says("Paid."))
     await rig.start(rig.tool("pay", "critical"))
     result = await cli("submit", "agent", "Go.", "--id", "my task", "--wait", *flags)
-    assert (result.code, shown in result.out, world.order) == (code, True, [])
+    assert (result.code, shown in result.out, world.called) == (code, True, [])
 
 
 async def test_mistakes_are_named(rig, cli):

@@ -69,7 +69,7 @@ async def test_labels_and_metadata_are_masked_by_name_and_by_value(rig, world, v
     labels = {"customer": SSN, "PIN": "zq81", "region": "east"}
     task = {"agent": "agent", "task_id": "t", "input": "Go.", "labels": labels}
     await rig.request("POST", "/v1/tasks", json=task | {"metadata": {"of": [labels]}})
-    view, visitor = await rig.rest(), await visit()
+    view, visitor = await rig.at_rest(), await visit()
 
     shown = {"customer": "****", "PIN": "****", "region": "east"}
     assert (view.labels, view.metadata) == (shown, {"of": [shown]})
@@ -114,7 +114,7 @@ async def test_a_field_that_a_deploy_makes_sensitive_is_masked_in_earlier_tasks(
     world.script(calls("pay", ssn=SSN), says("Done."))
     await rig.start(rig.tool("pay", "critical"))
     assert (await rig.submit()).requests[0].arguments == {"ssn": SSN}
-    await rig.change(rig.tool("pay", "critical", sensitive=["ssn"]))
+    await rig.reconfigure(rig.tool("pay", "critical", sensitive=["ssn"]))
     assert await leaks(rig, await visit()) == []
 
 

@@ -108,12 +108,12 @@ async def test_a_workflow_is_edited_through_its_state_and_a_failure_settled(rig,
     assert found(r'<input name="(\[.*?)"', page) == ['["to"]']
 
     assert (await visitor.decide(view, "save", **{'["to"]': "B", '["cents"]': "9"})).is_success
-    view = await rig.rest()
-    assert (view.requests[0].arguments, world.of("ship")) == ({"to": "B", "cents": 5}, [])
+    view = await rig.at_rest()
+    assert (view.requests[0].arguments, world.requests_to("ship")) == ({"to": "B", "cents": 5}, [])
     for decision in ("approve", "retry", "skip"):
         assert (await visitor.decide(view, decision)).is_success
-        view = await rig.rest()
-    assert (view.status, world.order) == ("succeeded", ["hold", "ship", "sms", "sms"])
+        view = await rig.at_rest()
+    assert (view.status, world.called) == ("succeeded", ["hold", "ship", "sms", "sms"])
 
 
 async def test_a_question_is_answered(rig, world, visit):

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from playwright.async_api import expect
 
-from support.pictures import keep_picture
+from support.screenshots import save_screenshots
 from support.world import calls, says
 
 CARD, PIN, LONG = "4111111111111111", "73", 2**63 - 1
@@ -67,7 +67,7 @@ async def test_arguments_are_edited_around_masked_ones(rig, world, open_console)
     await page.get_by_label("lines.2").fill("c")
     for _ in range(2):  # The first poll may have been sent before the change.
         await page.wait_for_event("requestfinished", lambda request: "live=1" in request.url)
-    await keep_picture(page, "editor")
+    await save_screenshots(page, "editor")
     await lose_an_answer(page)
     for answer in ("No answer came", "Recorded: Changed and approved"):
         await button(page, "Save and approve").click()
@@ -128,7 +128,7 @@ async def test_the_inbox_keeps_up_and_moves_nothing(rig, world, open_console):
     )
     await expect(page.get_by_role("link", name="Show new requests")).to_be_visible()
     assert [await card.bounding_box() for card in await cards.all()] == places
-    await keep_picture(page, "settled")
+    await save_screenshots(page, "settled")
 
     await lose_an_answer(page)
     for answer in ("No answer came", "Recorded: Rejected"):
@@ -201,8 +201,8 @@ async def test_a_timeline_follows_a_task_through_doubt_and_abort(rig, world, pro
         ]
     )
     await expect(page.locator("#state")).to_contain_text(MARKUP)
-    await expect(page.locator(".copy")).to_have_text((await rig.rest()).trace_id)
-    assert world.of("release")[0].body["result"] == {"hold_id": LONG}
+    await expect(page.locator(".copy")).to_have_text((await rig.at_rest()).trace_id)
+    assert world.requests_to("release")[0].body["result"] == {"hold_id": LONG}
 
     await button(page, "Sign out").click()
     await expect(page.get_by_label("Your operator key")).to_be_focused()

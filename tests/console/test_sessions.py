@@ -61,7 +61,7 @@ async def test_a_session_holds_on_every_replica_until_it_is_ended(rig, asked, vi
     await alice.post("/sign-out")
     assert (await is_signed_in(copy), await is_signed_in(bob)) == (False, True)
     without_bob = ACME | {"operators": ACME["operators"] | {"bob": {}}}
-    await rig.change(rig.tool("pay_acme", "critical"), tenants={"acme": without_bob})
+    await rig.reconfigure(rig.tool("pay_acme", "critical"), tenants={"acme": without_bob})
     assert (await bob.decide(asked, "approve")).status_code == 401
 
 
@@ -72,7 +72,7 @@ async def test_a_session_does_not_return_with_its_key(rig, visit, removed):
     alice, bob = await visit(), await visit("bob")
     without_bob = {"acme": ACME | {"operators": ACME["operators"] | {"bob": {}}}}
     if removed == "by a reload":
-        await rig.change(tenants=without_bob)
+        await rig.reconfigure(tenants=without_bob)
     else:
         await replica.stop()
         rig.apps.clear()
@@ -83,7 +83,7 @@ async def test_a_session_does_not_return_with_its_key(rig, visit, removed):
         return await rig.redis.hlen(rig.key("generations")) == 1
 
     await until(one_key_has_sessions)  # Bob opens no page while his key is gone.
-    await rig.change()
+    await rig.reconfigure()
     again = await visit("bob")
     assert [await is_signed_in(visitor) for visitor in (alice, bob, again)] == [True, False, True]
 
@@ -113,7 +113,7 @@ async def test_the_cookie_is_kept_from_scripts_and_plain_http(rig, visit, origin
 
 async def test_another_tenants_operator_sees_and_settles_nothing(rig, world, asked, visit):
     assert await rig.client().approve("t")
-    await rig.rest()
+    await rig.at_rest()
     waiting, ours, theirs = (
         await rig.submit(task_id="u"),
         await visit(),

@@ -7,8 +7,8 @@ import socket
 
 from playwright.async_api import expect
 
-from support.pictures import keep_picture
 from support.rig import ACME, KEYS
+from support.screenshots import save_screenshots
 from support.waiting import until
 from support.world import calls, says
 
@@ -38,14 +38,14 @@ async def test_an_admin_adds_a_tool_and_loosens_it_knowingly(rig, world, open_co
     confirmation = page.get_by_label("I have read this")
     await press("Save", "write")
     await confirmation.check()
-    await keep_picture(page, "tool")
+    await save_screenshots(page, "tool")
     await press("Save", "read")  # This differs from the edit that was confirmed.
     await expect(confirmation).not_to_be_checked()
     await confirmation.check()
     await press("Save", "read")
     await expect(page.get_by_role("row", name="ping")).to_contain_text("read")
     await asyncio.gather(*(app.overlay.latest() for app in rig.apps))
-    assert ((await rig.submit()).status, world.order) == ("succeeded", ["ping"])
+    assert ((await rig.submit()).status, world.called) == ("succeeded", ["ping"])
 
     await page.get_by_role("link", name="ping").click()
     await press("Remove", "read")

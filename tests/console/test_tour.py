@@ -12,7 +12,7 @@ from playwright.async_api import expect
 from handrail.config import load
 from handrail_examples import refund
 from handrail_examples.refund.backend import Shop
-from support.pictures import keep_picture
+from support.screenshots import save_screenshots
 from support.waiting import until
 from support.world import says
 
@@ -57,7 +57,7 @@ async def shop(rig, world, monkeypatch):
                 given, labels = {"order_id": order, "reason": reason}, {"channel": "app"}
                 await rig.submit(given, "refund", f"refund-{order}", labels=labels)
             assert await rig.client().reject("refund-A-1006", comment="No photo of the damage")
-            await rig.rest("refund-A-1006")
+            await rig.at_rest("refund-A-1006")
             yield
 
 
@@ -87,7 +87,7 @@ async def test_every_page_fits_and_is_labelled(rig, shop, open_console, name, de
         nameless = ("- button", "- link:", "- textbox", "- combobox:", "- checkbox", "- img")
         outline = (await page.locator("body").aria_snapshot()).splitlines()
         assert [line for line in outline if line.strip() in nameless] == [], at
-        await keep_picture(page, f"{name}-{at}")
+        await save_screenshots(page, f"{name}-{at}")
 
     await expect(page.locator("form.request")).to_have_count(2)
     await look("inbox")

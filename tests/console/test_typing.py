@@ -23,7 +23,7 @@ async def test_each_value_takes_the_type_of_its_field(rig, in_doubt, open_consol
     async def send(button="Answer"):
         await page.get_by_role("button", name=button, exact=True).click()
         await expect(notice).to_contain_text("Recorded")
-        await rig.rest()
+        await rig.at_rest()
         await page.goto("/request?task=t")
 
     await field.fill("20270102001")
@@ -52,8 +52,8 @@ async def test_a_retried_undo_gets_the_receipt_as_its_writes_field_has_it(
     visitor = await visit()
     assert (await visitor.decide(in_doubt, "happened")).is_success
     for answer in ("1", "no"):  # The undo then fails at a step whose own field is a number.
-        assert (await visitor.decide(await rig.rest(), "answer", result=answer)).is_success
-    await rig.rest()
+        assert (await visitor.decide(await rig.at_rest(), "answer", result=answer)).is_success
+    await rig.at_rest()
     await rig.client().abort("t")
 
     async def undo_has_failed():
@@ -62,7 +62,7 @@ async def test_a_retried_undo_gets_the_receipt_as_its_writes_field_has_it(
 
     assert (await visitor.decide(await until(undo_has_failed), "retry", result="0070")).is_success
     await rig.reaches("aborted")
-    assert world.of("refund")[-1].body["result"] == "0070"
+    assert world.requests_to("refund")[-1].body["result"] == "0070"
 
 
 @pytest.mark.parametrize("typed", ["3.10", "[1]"])

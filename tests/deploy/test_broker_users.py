@@ -96,11 +96,11 @@ async def test_a_submitter_submits_and_only_an_approver_approves(rig, world, fle
     approval |= {"request_id": request["request_id"], "approver_id": "alice"}
 
     refused = await publish("submitter", "interventions", approval)
-    assert (refused.returncode, world.order) == (1, [])
+    assert (refused.returncode, world.called) == (1, [])
     assert "ACCESS_REFUSED" in refused.stderr
     assert reply(await publish("approver", "interventions", approval), "verdict")["applied"]
     assert reply(await submitting, "task_view")["output"] == "退款已完成。"
-    assert world.order == ["pay"]
+    assert world.called == ["pay"]
     rejected = await publish("submitter", "tasks", {"agent": "nobody", "input": "Go."})
     assert "nobody" in json.dumps(reply(rejected, "rejected_task", 1))
 

@@ -57,7 +57,7 @@ async def test_a_fleet_outlives_its_primary_and_a_sentinel(servers, world, tmp_p
     world.script(calls("pay"), says("Done."))
     release = world.hold("pay")
     with redis_group(tmp_path, replicas=2, sentinels=3) as group:
-        async with Rig(group.beside(servers), world, tmp_path) as rig:
+        async with Rig(group.with_broker(servers), world, tmp_path) as rig:
             await rig.start(rig.tool("pay", timeout="2m"))
             await rig.enqueue(["t"])
             await until(lambda: world.requests)
@@ -68,7 +68,7 @@ async def test_a_fleet_outlives_its_primary_and_a_sentinel(servers, world, tmp_p
             await until(lambda: group.primary is not former, timeout=120)
             await until(lambda: rig.is_ready(rig.intake))
 
-            assert (await rig.rest()).status == "succeeded"
+            assert (await rig.at_rest()).status == "succeeded"
             assert (await rig.submit(task_id="next")).status == "succeeded"
     assert [request.task_id for request in world.requests] == ["t", "next"]
 
@@ -117,7 +117,7 @@ async def test_a_write_is_not_sent_until_a_replica_has_its_intent(servers, group
     def waits():
         return group.primary.ask("INFO", "commandstats").get("cmdstat_wait", {}).get("calls", 0)
 
-    async with Rig(group.beside(servers), world, tmp_path, lease="2s") as rig:
+    async with Rig(group.with_broker(servers), world, tmp_path, lease="2s") as rig:
         await rig.start(rig.tool("look", "read", timeout="1m") | rig.tool("pay"))
         await rig.enqueue(["t"])
         await until(lambda: world.requests)
@@ -125,17 +125,17 @@ async def test_a_write_is_not_sent_until_a_replica_has_its_intent(servers, group
             before = waits()
             answer.set()
             # A retried commit writes nothing new, but must still wait for the Redis replica.
-            await until(lambda: waits() >= before + 3 or "pay" in world.order)
-            assert world.order == ["look"]
-        assert (await rig.rest()).status == "succeeded"
-        assert world.order == ["look", "pay"]
+            await until(lambda: waits() >= before + 3 or "pay" in world.called)
+            assert world.called == ["look"]
+        assert (await rig.at_rest()).status == "succeeded"
+        assert world.called == ["look", "pay"]
 
 
 async def test_nothing_is_promised_that_no_replica_has(servers, group, world, tmp_path):
     world.script(calls("pay"), says("Done."))
     task = {"task_id": "new", "agent": "agent", "input": "Go."}
     abort = {"intervention_type": "abort", "intervention_id": "once"}
-    async with Rig(group.beside(servers), world, tmp_path) as rig:
+    async with Rig(group.with_broker(servers), world, tmp_path) as rig:
         await rig.start(rig.tool("pay", "critical"))
         await rig.submit()
 
@@ -204,7 +204,7 @@ async def test_the_manuals_access_rules_are_enough(servers, group, world, tmp_pa
     manual = (Path(__file__).parents[2] / "docs/reference/runbook.md").read_text()
     (rules,) = re.findall(r"^ACL SETUSER .*", manual, re.MULTILINE)
     world.script(calls("pay"), says("Done."))
-    limited = group.beside(servers)
+    limited = group.with_broker(servers)
     limited.redis_url = f"redis://handrail:PASSWORD@127.0.0.1:{group.primary.port}?replicas=1"
     async with Rig(limited, world, tmp_path) as rig:
         group.primary.ask("ACL", "LOG", "RESET")
@@ -212,7 +212,7 @@ async def test_the_manuals_access_rules_are_enough(servers, group, world, tmp_pa
         await rig.start(rig.tool("pay", "critical"))
         await rig.submit()
         assert await rig.client().approve("t")
-        assert (await rig.rest()).status == "succeeded"
+        assert (await rig.at_rest()).status == "succeeded"
     denied = {entry["object"] for entry in group.primary.ask("ACL", "LOG")}
     assert denied == set()
 

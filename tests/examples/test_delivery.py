@@ -72,7 +72,7 @@ async def test_the_parcel_goes_to_the_new_address(rig, client, stage, undone):
     assert (await client.get(ORDER)).requests == [request]
     for step in steps[1:]:
         await move_on(client, step)
-    assert (await rig.rest(ORDER)).output == {"order_id": ORDER, "address": NEW}
+    assert (await rig.at_rest(ORDER)).output == {"order_id": ORDER, "address": NEW}
     assert carrier.history(ORDER) == [*undone, ("label", NEW), ("hand_over", NEW)]
 
 
@@ -80,6 +80,6 @@ async def test_it_is_too_late_once_the_courier_has_the_parcel(rig, client):
     await rig.run("worker")
     for step in ("pack", "update_shipping", "await_courier"):
         await move_on(client, step)
-    await rig.rest(ORDER)
+    await rig.at_rest(ORDER)
     assert (await (await rig.amqp()).ask("interventions", CHANGE))["reason"] == "finished"
     assert carrier.history(ORDER) == [("label", OLD), ("hand_over", OLD)]

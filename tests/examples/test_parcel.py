@@ -84,7 +84,7 @@ async def test_the_customer_agrees_to_a_template_that_fits_the_facts(
 
     assert await rig.client("alice").approve("t")
 
-    assert (await rig.rest()).outcome == "answered"
+    assert (await rig.at_rest()).outcome == "answered"
     assert await desk.ticket() == noted | {"messages": [message]}
 
 
@@ -94,12 +94,12 @@ async def test_a_ticket_with_no_order_asks_for_one(rig, desk, said):
     assert [r.kind for r in (await desk.open("我的货怎么还没到")).requests] == ["question"]
     assert (await rig.client("app").answer("t", "../tickets")).reason == "invalid"
     assert await rig.client("app").answer("t", "A-1001")
-    (request,) = (await rig.rest()).requests
+    (request,) = (await rig.at_rest()).requests
     assert request.arguments["variables"] == {"order_id": "A-1001", "place": "Leeds"}
 
     assert await rig.client("alice").reject("t")
 
-    assert ((await rig.rest()).outcome, (await desk.ticket())["messages"]) == ("noted", [])
+    assert ((await rig.at_rest()).outcome, (await desk.ticket())["messages"]) == ("noted", [])
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class Business:
 
     async def review(self, decision, who="alice", task_id="t"):
         assert await self.rig.client(who).confirm(task_id, decision)
-        return await self.rig.rest(task_id)
+        return await self.rig.at_rest(task_id)
 
 
 def adviser(**arguments):
@@ -252,7 +252,7 @@ async def test_two_tickets_for_one_order_take_turns(shop, rig, first, second, ef
     assert (await shop.ask(GOOD, "other")).outcome == "refunded"
     assert shop.paths.count(f"/orders/{BORDERLINE}") == 1
     await shop.review(first)
-    assert (await rig.rest("twin")).outcome == second
+    assert (await rig.at_rest("twin")).outcome == second
     assert shop.effects(BORDERLINE) == effects
 
 

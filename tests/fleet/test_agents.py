@@ -9,7 +9,7 @@ from aiohttp import web
 from support.waiting import until
 from support.world import both, calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 @pytest.mark.parametrize(("cycle", "made"), [(["a"], 3), (["a", "b"], 4)])
@@ -30,7 +30,7 @@ async def test_a_loop_is_stopped_early_even_across_a_restart(rig, world, cycle, 
     await rig.workers[0].stop()
     await rig.run("worker")
 
-    view = await rig.rest()
+    view = await rig.at_rest()
     assert (view.status, view.error.reason, len(world.requests)) == ("failed", "no_progress", made)
 
 
@@ -50,7 +50,7 @@ async def test_a_stop_can_hand_over_to_a_person_who_advises_a_retry(rig, world):
 
     assert await rig.client().confirm("t", "retry", comment="Try the archive.")
 
-    view = await rig.rest()
+    view = await rig.at_rest()
     assert (view.output, view.partial) == ("Found.", False)
     assert "Try the archive." in world.prompts[3]["messages"][-1]["content"]
 
@@ -61,7 +61,7 @@ async def test_a_failed_model_can_hand_over_too(rig, world):
     assert "expired key" in (await rig.submit()).requests[0].text
     world.script(says("Back."))
     assert await rig.client().confirm("t", "retry")
-    assert (await rig.rest()).output == "Back."
+    assert (await rig.at_rest()).output == "Back."
 
 
 async def test_reads_run_four_at_a_time_and_a_write_waits_for_them(rig, world):
@@ -72,8 +72,8 @@ async def test_reads_run_four_at_a_time_and_a_write_waits_for_them(rig, world):
     await until(lambda: len(world.requests) == 4)
     assert len(await rig.events("call_started")) == 4
     release.set()
-    assert (await rig.rest()).output == "Done."
-    assert world.order == [*["find"] * 6, "save"]
+    assert (await rig.at_rest()).output == "Done."
+    assert world.called == [*["find"] * 6, "save"]
 
 
 async def test_ask_user_waits_for_the_submitters_answer(rig, world):
@@ -82,7 +82,7 @@ async def test_ask_user_waits_for_the_submitters_answer(rig, world):
     (request,) = (await rig.submit()).requests
     assert (request.kind, request.text) == ("question", "Which printer?")
     assert await rig.client("app").answer("t", "PRN-001")
-    assert (await rig.rest()).output == "Thanks."
+    assert (await rig.at_rest()).output == "Thanks."
     assert world.prompts[1]["messages"][-1]["content"] == "PRN-001"
 
 

@@ -59,7 +59,7 @@ async def test_work_before_a_pause_inside_a_workflows_agent_is_not_repeated(rig,
     await rig.submit({}, "flow")
     await restart(rig)
     assert await rig.client().approve("t")
-    assert ((await rig.rest()).outcome, world.order) == ("done", ["tell", "pay"])
+    assert ((await rig.at_rest()).outcome, world.called) == ("done", ["tell", "pay"])
     assert len(await rig.events("request_opened")) == 1
 
 
@@ -68,10 +68,10 @@ async def test_the_arguments_shown_run_and_a_second_click_settles_nothing(rig, w
     world.script(*[calls("pay", cents=900)] * 2, says("Done."))
     await restart(rig)
     assert await rig.client().approve("t", request_id=shown.request_id)
-    (second,) = (await rig.rest()).requests
+    (second,) = (await rig.at_rest()).requests
     again = await rig.client().approve("t", request_id=shown.request_id)
     assert (again.reason, second.arguments) == ("no_open_request", {"cents": 900})
-    assert (await rig.rest()).requests == [second]
+    assert (await rig.at_rest()).requests == [second]
     assert [request.body for request in world.requests] == [{"cents": 10}]
 
 
@@ -79,7 +79,7 @@ async def test_the_model_hears_of_an_edit_and_cannot_go_back_on_it(rig, world, a
     await asked()
     world.script(*[calls("pay", cents=10)] * 2, says("Done."))
     assert await rig.client().modify("t", {"cents": 7}, approve=True)
-    (request,) = (await rig.rest()).requests
+    (request,) = (await rig.at_rest()).requests
     assert 'A person (alice) changed this call\'s arguments to {"cents":7}' in last_told(world)
     assert (request.arguments, [r.body for r in world.requests]) == ({"cents": 10}, [{"cents": 7}])
 
@@ -91,7 +91,7 @@ async def test_rejecting_one_of_two_calls_leaves_each_a_result(rig, world, gated
     await rig.start(gated(rig))
     await rig.submit()
     assert await rig.client().reject("t", comment="too dear")
-    assert ((await rig.rest()).output, world.order) == ("Not paid.", ["tell"])
+    assert ((await rig.at_rest()).output, world.called) == ("Not paid.", ["tell"])
     results = [m["content"] for m in world.prompts[-1]["messages"] if m["role"] == "tool"]
     assert ["alice rejected it: too dear" in r for r in results] == [gated_first, not gated_first]
 
@@ -103,7 +103,7 @@ async def test_an_approval_holds_on_another_process_for_a_task_with_context(rig,
     await rig.workers[0].stop()
     assert await rig.client().approve("t")
     await rig.spawn("worker")
-    assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay"])
+    assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["pay"])
     assert len(await rig.events("request_opened")) == 1
 
 
@@ -118,7 +118,7 @@ async def test_an_approval_given_while_workers_and_broker_are_down_is_kept(world
             assert await rig.client().approve("t")
             await asyncio.to_thread(servers.rabbit.start)
             await rig.run("worker")
-            assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay"])
+            assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["pay"])
 
 
 @pytest.mark.parametrize("worker_is_back", [True, False])
@@ -132,7 +132,7 @@ async def test_late_consent_does_not_count(rig, world, asked, worker_is_back):
     assert (await rig.client().approve("t", request_id=request.request_id)).reason == "expired"
     await rig.run("worker")
     view = await rig.reaches("aborted")
-    assert (view.error.reason, view.requests, world.order) == ("approval_expired", [], [])
+    assert (view.error.reason, view.requests, world.called) == ("approval_expired", [], [])
     assert [e["request_id"] for e in await rig.events("request_expired")] == [request.request_id]
 
 
@@ -140,14 +140,14 @@ async def test_expiry_may_be_a_rejection_that_the_model_is_told_of(rig, world, a
     await asked(expires_in="500ms", on_expiry="reject")
     await rig.reaches("succeeded")
     assert "nobody approved it in time" in world.prompts[1]["messages"][-1]["content"]
-    assert world.order == ["tell"]
+    assert world.called == ["tell"]
 
 
 async def test_expiry_may_escalate_and_aborts_at_the_last_tier(rig, world, asked):
     await asked(
         approvers=["desk"], escalate_to=["chiefs"], expires_in="500ms", on_expiry="escalate"
     )
-    assert ((await rig.reaches("aborted")).error.reason, world.order) == ("approval_expired", [])
+    assert ((await rig.reaches("aborted")).error.reason, world.called) == ("approval_expired", [])
     tiers = [event["request"]["approvers"] for event in await rig.events("request_opened")]
     assert tiers == [["desk"], ["chiefs"]]
 
@@ -156,9 +156,13 @@ async def test_expiry_may_mean_waiting_on_for_a_late_answer(rig, world, asked):
     request = await asked(expires_in="200ms", on_expiry="wait")
     late = datetime.now(UTC) + timedelta(seconds=1)
     await until(lambda: datetime.now(UTC) > late)
-    assert (request.expires_at, (await rig.rest()).requests, world.order) == (None, [request], [])
+    assert (request.expires_at, (await rig.at_rest()).requests, world.called) == (
+        None,
+        [request],
+        [],
+    )
     assert await rig.client().approve("t")
-    assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay", "tell"])
+    assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["pay", "tell"])
 
 
 @pytest.mark.parametrize(("approval", "seconds"), [({}, 300), ({"expires_in": "1w"}, 604_800)])
@@ -168,7 +172,7 @@ async def test_a_request_lasts_five_minutes_or_as_long_as_asked(rig, asked, appr
     assert round(request.expires_at.timestamp() * 1000) - opened["at"] == seconds * 1000
     await restart(rig)
     assert await rig.client("carol").approve("t")
-    assert (await rig.rest()).status == "succeeded"
+    assert (await rig.at_rest()).status == "succeeded"
 
 
 async def test_one_reminder_comes_before_expiry_and_the_request_stays_open(rig, asked):
@@ -199,7 +203,7 @@ async def test_only_the_approvers_decide(rig, world, asked, approvers, refused, 
             await rig.client(who).modify("t", {"cents": 9}, approve=True)
         ).reason == "not_entitled"
     assert await rig.client(entitled).approve("t")
-    assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay", "tell"])
+    assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["pay", "tell"])
 
 
 async def test_a_requester_need_not_be_an_operator(rig, asked):
@@ -209,7 +213,7 @@ async def test_a_requester_need_not_be_an_operator(rig, asked):
         verdict = await system.ask("interventions", APPROVE | {"approver_id": impostor})
         assert verdict["reason"] == "not_entitled"
     assert (await system.ask("interventions", APPROVE | {"approver_id": "customer-7"}))["applied"]
-    assert (await rig.rest()).status == "succeeded"
+    assert (await rig.at_rest()).status == "succeeded"
 
 
 @pytest.mark.parametrize(("second", "ran"), [("approve", ["pay", "tell"]), ("reject", ["tell"])])
@@ -217,32 +221,32 @@ async def test_two_required_approvers_are_two_people(rig, world, asked, second, 
     await asked(approvers=["desk"], required=2)
     assert await rig.client().approve("t")
     assert (await rig.client().approve("t")).reason == "already_approved"
-    assert ((await rig.rest()).requests[0].approved_by, world.order) == (["alice"], [])
+    assert ((await rig.at_rest()).requests[0].approved_by, world.called) == (["alice"], [])
     assert await rig.client("bob").confirm("t", second)
-    assert ((await rig.rest()).status, world.order) == ("succeeded", ran)
+    assert ((await rig.at_rest()).status, world.called) == ("succeeded", ran)
 
 
 async def test_an_edit_voids_the_approvals_given_so_far(rig, world, asked):
     await asked(required=2)
     assert await rig.client().approve("t")
     assert await rig.client("bob").modify("t", {"cents": 900}, approve=True)
-    (request,) = (await rig.rest()).requests
-    assert (request.arguments, request.approved_by, world.order) == ({"cents": 900}, ["bob"], [])
+    (request,) = (await rig.at_rest()).requests
+    assert (request.arguments, request.approved_by, world.called) == ({"cents": 900}, ["bob"], [])
 
 
 async def test_escalation_climbs_the_tiers_and_survives_an_edit(rig, world, asked):
     await asked(approvers=["alice"], escalate_to=[["bob"], ["chiefs"]])
     for who in ("alice", "bob"):
         assert await rig.client(who).confirm("t", "escalate")
-        await rig.rest()
+        await rig.at_rest()
     assert (await rig.client("carol").confirm("t", "escalate")).reason == "wrong_decision"
     assert await rig.client().modify("t", {"cents": 9})
-    assert (await rig.rest()).requests[0].approvers == ["chiefs"]
+    assert (await rig.at_rest()).requests[0].approvers == ["chiefs"]
     assert (await rig.client().approve("t")).reason == "not_entitled"
     assert await rig.client("carol").approve(
-        "t", request_id=(await rig.rest()).requests[0].request_id
+        "t", request_id=(await rig.at_rest()).requests[0].request_id
     )
-    assert ((await rig.rest()).status, world.requests[0].body) == ("succeeded", {"cents": 9})
+    assert ((await rig.at_rest()).status, world.requests[0].body) == ("succeeded", {"cents": 9})
 
 
 @pytest.mark.parametrize("later", [True, False, "the account is closed", {"allowed": False}])
@@ -251,8 +255,8 @@ async def test_the_guard_is_asked_again_after_approval(rig, world, asked, later)
     await asked(guard="is_due")
     world.tools["is_due"] = lambda _: later
     assert await rig.client().approve("t")
-    await rig.rest()
-    assert world.order == ["is_due", "is_due", *["pay"] * (later is True), "tell"]
+    await rig.at_rest()
+    assert world.called == ["is_due", "is_due", *["pay"] * (later is True), "tell"]
     assert world.requests[1].body == {"arguments": {"cents": 10}}
     told = world.prompts[1]["messages"][-1]["content"]
     assert ("the account is closed" in told) == isinstance(later, str)
@@ -268,7 +272,7 @@ async def test_approvers_are_those_of_today(rig, asked, approvers, desk):
     )
     assert (await rig.client("alice").approve("t")).reason == "not_entitled"
     assert await rig.client("carol").approve("t")
-    assert (await rig.rest()).status == "succeeded"
+    assert (await rig.at_rest()).status == "succeeded"
 
 
 @pytest.mark.parametrize(
@@ -279,7 +283,7 @@ async def test_of_the_accepted_and_the_present_level_the_stricter_holds(rig, wor
     await rig.start(gated(rig, levels[0]), workers=0)
     await rig.client().submit("agent", "Go.", task_id="t")
     await redeploy(rig, gated(rig, levels[1]))
-    assert ([r.kind for r in (await rig.rest()).requests], world.order) == (["approval"], [])
+    assert ([r.kind for r in (await rig.at_rest()).requests], world.called) == (["approval"], [])
 
 
 WAIVABLE = """
@@ -317,13 +321,13 @@ async def test_only_a_rule_waives_an_approval(rig, world, cents, meddling, waive
     if meddling == "skip":
         assert await rig.client().override("t", target_step="rule")
     await rig.run("worker")
-    await rig.rest()
+    await rig.at_rest()
     if isinstance(meddling, dict):
         assert await rig.client().modify("t", meddling, target_step="pay")
-        await rig.rest()
+        await rig.at_rest()
     assert await rig.client().approve("t")
-    view = await rig.rest()
-    assert (view.status, "pay" in world.order) == ("succeeded" if waived else "waiting", waived)
+    view = await rig.at_rest()
+    assert (view.status, "pay" in world.called) == ("succeeded" if waived else "waiting", waived)
 
 
 async def test_a_card_shows_the_calls_arguments(rig, world):

@@ -76,13 +76,13 @@ async def queue(rig, flow, cents):
 
 
 async def approve(rig, who="alice"):
-    (request,) = (await rig.rest()).requests
+    (request,) = (await rig.at_rest()).requests
     assert await rig.client(who).approve("t", request_id=request.request_id)
     return request
 
 
 def paid(world):
-    return [request.body["cents"] for request in world.of("pay")]
+    return [request.body["cents"] for request in world.requests_to("pay")]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ async def test_a_waiver_counts_only_if_nobody_else_touched_the_task(rig, world, 
     await queue(rig, "waivable", 9_000_000)
     assert await rig.client(who).override("t", 9_000_000, target_step="limit")
     await rig.run("worker")
-    view = await rig.rest()
+    view = await rig.at_rest()
     assert [request.text.splitlines()[0] for request in view.requests] == [asks] * bool(asks)
     assert paid(world) == ([] if asks else [9_000_000])
 
@@ -106,7 +106,7 @@ async def test_a_fork_does_not_launder_a_change(rig, world, start):
     assert await carol.abort("t")
     fork = await carol.fork("t")
     await rig.run("worker")
-    (request,) = (await rig.rest(fork.task_id)).requests
+    (request,) = (await rig.at_rest(fork.task_id)).requests
     told = "carol changed limit from 100 to 9000.\nSo small does not waive this approval."
     assert (request.text, paid(world)) == (told, [])
 
@@ -117,9 +117,9 @@ async def test_skipping_a_gated_step_takes_as_many_approvers_as_it_requires(rig,
     assert (await rig.client("carol").override("t")).reason == "not_entitled"
     assert "More approvers" in (await rig.client("alice").override("t")).detail
     assert (await rig.client("alice").override("t")).reason == "already_approved"
-    assert ((await rig.rest()).step, paid(world)) == ("check", [])
+    assert ((await rig.at_rest()).step, paid(world)) == ("check", [])
     assert await rig.client("bob").override("t")
-    assert ((await rig.rest()).status, world.order) == ("succeeded", ["look", "pay"])
+    assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["look", "pay"])
 
 
 async def test_only_its_approvers_skip_an_agents_gated_call_or_its_whole_step(rig, world, start):
@@ -130,7 +130,7 @@ async def test_only_its_approvers_skip_an_agents_gated_call_or_its_whole_step(ri
         verdict = await rig.client("carol").override("t", "Paid.", target_step=target)
         assert verdict.reason == "not_entitled"
     assert await rig.client("bob").override("t", "Paid by hand.")
-    assert ((await rig.rest()).status, world.order) == ("succeeded", [])
+    assert ((await rig.at_rest()).status, world.called) == ("succeeded", [])
 
 
 async def test_only_its_approvers_jump_over_a_gated_step(rig, start):
@@ -149,7 +149,7 @@ async def test_a_skip_lapses_if_someone_else_changes_the_task_before_it(rig, wor
     assert await rig.client("alice").override("t", target_step="check")
     assert await rig.client("carol").modify("t", {"cents": 900}, target_step="route")
     await rig.run("worker")
-    (request,) = (await rig.rest()).requests
+    (request,) = (await rig.at_rest()).requests
     assert (request.tool, request.arguments) == ("authorize", {"cents": 900})
     assert "alice had skipped check" in request.text
 
@@ -162,12 +162,12 @@ async def test_changing_an_approved_value_later_asks_again(rig, world, start, st
     await rig.submit({"cents": 500}, "routed")
     assert await rig.client("carol").modify("t", change, target_step=step)
     assert (await approve(rig)).arguments == {"cents": 500}
-    (again,) = (await rig.rest()).requests
+    (again,) = (await rig.at_rest()).requests
     assert (again.tool, again.arguments, again.approvers) == ("pay", {"cents": cents}, ["finance"])
     assert again.text.startswith("carol changed") and paid(world) == []
     assert (await rig.client("carol").override("t")).reason == "not_entitled"
     await approve(rig, "bob")
-    assert ((await rig.rest()).status, paid(world)) == ("succeeded", [cents])
+    assert ((await rig.at_rest()).status, paid(world)) == ("succeeded", [cents])
 
 
 @pytest.mark.parametrize(("who", "change"), [("carol", {"note": "Urgent."}), ("bob", {"cents": 7})])
@@ -176,7 +176,7 @@ async def test_other_later_changes_ask_nobody(rig, start, who, change):
     await rig.submit({"cents": 500}, "routed")
     assert await rig.client(who).modify("t", change, target_step="add")
     await approve(rig)
-    assert (await rig.rest()).status == "succeeded"
+    assert (await rig.at_rest()).status == "succeeded"
 
 
 async def test_steering_a_rule_past_an_approval_asks_its_approvers(rig, world, start):
@@ -184,7 +184,7 @@ async def test_steering_a_rule_past_an_approval_asks_its_approvers(rig, world, s
     await queue(rig, "routed", 500)
     assert await rig.client("carol").modify("t", {"limit": 900}, target_step="route")
     await rig.run("worker")
-    (request,) = (await rig.rest()).requests
+    (request,) = (await rig.at_rest()).requests
     assert (request.tool, request.approvers, paid(world)) == ("pay", ["finance"], [])
 
 
@@ -196,7 +196,7 @@ async def test_changing_an_approved_value_in_an_agents_next_call_asks_again(rig,
     await approve(rig)
     await rig.parked(1)
     assert await rig.client("carol").modify("t", {"cents": 900})
-    (request,) = (await rig.rest()).requests
+    (request,) = (await rig.at_rest()).requests
     assert (request.arguments, request.approvers, paid(world)) == ({"cents": 900}, ["finance"], [5])
 
 
@@ -228,7 +228,7 @@ async def test_a_bare_approval_counts_only_where_it_cannot_mean_another_request(
     await start()
     await rig.submit({"cents": 500}, "routed")
     assert await rig.client("carol").modify("t", {"cents": 900})
-    await rig.rest()
+    await rig.at_rest()
     system = await rig.amqp()
     assert (await system.ask("interventions", APPROVE | {"approver_id": "bob"}))[
         "reason"
@@ -249,9 +249,9 @@ async def test_an_answer_that_came_too_early_counts_when_it_is_sent_again(rig, s
     await queue(rig, "asking", 1)
     assert (await answer(rig))["reason"] == "no_open_request"
     await rig.run("worker")
-    await rig.rest()
+    await rig.at_rest()
     assert await answer(rig) == {"applied": True}
-    assert (await rig.rest()).step == "second"
+    assert (await rig.at_rest()).step == "second"
 
 
 @pytest.mark.parametrize("ids", [{}, {"intervention_id": "another"}])
@@ -259,13 +259,13 @@ async def test_the_same_answer_counts_again_only_once_the_next_question_was_read
     await start()
     await rig.submit({"cents": 1}, "asking")
     assert await answer(rig) == {"applied": True}
-    assert (await rig.rest()).step == "second"
+    assert (await rig.at_rest()).step == "second"
     assert (await answer(rig, **{name: f"{id} copy" for name, id in ids.items()}))[
         "reason"
     ] == "ambiguous_request"
     await rig.client("app").get("t")
     assert await answer(rig, **ids) == {"applied": True}
-    assert (await rig.rest()).step == "third"
+    assert (await rig.at_rest()).step == "third"
 
 
 async def test_a_question_names_who_may_answer(rig, start):
@@ -275,7 +275,7 @@ async def test_a_question_names_who_may_answer(rig, start):
     assert (await answer(rig, WEB))["reason"] == "not_entitled"
     assert (await answer(rig, RENEWED))["applied"]
     for who, applied in [("carol", True), ("carol", False), ("app", False), ("bob", True)]:
-        (request,) = (await rig.rest()).requests
+        (request,) = (await rig.at_rest()).requests
         assert (await answer(rig, who, request_id=request.request_id))["applied"] == applied
 
 
@@ -286,7 +286,7 @@ async def test_a_typed_result_is_checked_while_its_request_is_open(rig, world, s
     for wrong in (20270102001, "R 1"):
         assert (await rig.client().confirm("t", "happened", result=wrong)).reason == "invalid"
     assert await rig.client().confirm("t", "happened", result="20270102001")
-    assert ((await rig.rest()).status, paid(world)) == ("succeeded", [6])
+    assert ((await rig.at_rest()).status, paid(world)) == ("succeeded", [6])
 
 
 def test_a_waiver_on_a_free_agents_tool_is_refused_at_load(rig):

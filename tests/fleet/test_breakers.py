@@ -10,7 +10,7 @@ from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 TENANTS = {"acme": ACME, "other": {"api_keys": ["other"]}}
 STAYS_OPEN = {"pause": "1h"}
@@ -69,7 +69,7 @@ async def test_successes_that_began_before_a_failure_count(rig, world, start):
     await until(lambda: len(replies) == 20)
     for number in range(20):
         replies[str(number)].set_result(200 if number % 5 else 503)
-        await rig.rest(str(number))
+        await rig.at_rest(str(number))
     del world.tools["work"]
     await rig.enqueue("t")
     assert (await rig.reaches("waiting", "succeeded")).status == "succeeded"
@@ -121,7 +121,7 @@ async def test_a_backlog_is_parked_probed_and_released_gradually(rig, world, sta
     del world.tools["work"]
     assert rounds == [1, 2, 4, 8]
     await rig.all_succeed(505, timeout=60)
-    assert len(world.of("work")) == len(failed) + 500
+    assert len(world.requests_to("work")) == len(failed) + 500
     assert await rig.stored.keys("breaker:*") == []
 
 
@@ -138,7 +138,7 @@ async def test_while_it_is_open_a_workflow_takes_its_fallback(rig, world, start)
     await start(breaker=HAIR_TRIGGER, python=source)
     for name in "ab":
         assert (await rig.submit({}, "flow", name)).outcome == "done"
-    assert world.order == ["work", "spare", "spare"]
+    assert world.called == ["work", "spare", "spare"]
 
 
 async def test_while_it_is_open_the_cache_answers_with_its_age(rig, world, start):

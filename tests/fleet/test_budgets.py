@@ -9,7 +9,7 @@ from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 LONG = "3650d"  # No test sees such a period end.
 
@@ -51,7 +51,7 @@ async def test_simultaneous_calls_cannot_share_the_same_tokens(rig, world, caplo
     alerts = [r.tenant for r in caplog.records if getattr(r, "event", "") == "budget_spent"]
     assert alerts == ["acme"]
 
-    await rig.change(model={"max_tokens": 1000}, tenants=budgeted(tokens=99_000))
+    await rig.reconfigure(model={"max_tokens": 1000}, tenants=budgeted(tokens=99_000))
     await rig.all_succeed(21)
 
 
@@ -82,8 +82,8 @@ async def test_a_spent_budget_can_fail_tasks_even_those_in_line(rig, world):
     await rig.enqueue("ab")
     await rig.parked(1)
     release.set()
-    assert "budget of tokens is spent" in (await rig.rest("b")).error.detail
-    assert ((await rig.rest("a")).status, len(world.prompts)) == ("succeeded", 1)
+    assert "budget of tokens is spent" in (await rig.at_rest("b")).error.detail
+    assert ((await rig.at_rest("a")).status, len(world.prompts)) == ("succeeded", 1)
 
 
 async def test_read_only_goes_on_reading_and_refuses_writes(rig, world):
@@ -91,7 +91,7 @@ async def test_read_only_goes_on_reading_and_refuses_writes(rig, world):
     tools = rig.tool("pay", cost=2) | rig.tool("look", "read", cost=0.5)
     await rig.start(tools, tenants=budgeted(cost=2, on_spent="read_only"))
     assert (await rig.submit()).status == "succeeded"
-    assert (world.order, await used(rig)) == (["pay", "look"], 2_500_000)
+    assert (world.called, await used(rig)) == (["pay", "look"], 2_500_000)
     assert "budget of cost is spent" in world.prompts[2]["messages"][-1]["content"]
 
 

@@ -177,7 +177,7 @@ async def test_only_a_listed_member_of_the_chat_can_approve(rig, world, office, 
 
     await chat.click(card, "alice.w", "approve")
     await rig.reaches("succeeded")
-    assert world.order == ["pay"]
+    assert world.called == ["pay"]
 
 
 async def test_a_callback_repeated_across_replicas_acts_once(rig, world, office):
@@ -194,7 +194,7 @@ async def test_a_callback_repeated_across_replicas_acts_once(rig, world, office)
     assert await chat.deliver(click, other) == 200
     release.set()
     await rig.reaches("succeeded")
-    assert world.order == ["pay"]
+    assert world.called == ["pay"]
     assert [(e["by"], e["channel"]) for e in await rig.events("intervened")] == [("alice", "chat")]
     assert sorted(card.to for card in chat.cards) == ["alice.w", "bob.w"]
 
@@ -263,7 +263,7 @@ async def test_an_outage_delays_a_card_and_its_update_but_no_decision(rig, world
     chat.inject("outage", times=3)
     await chat.click(card, "alice.w", "approve")
     await rig.reaches("succeeded")
-    assert (world.order, card.closed) == (["pay"], False)
+    assert (world.called, card.closed) == (["pay"], False)
     await office.shows(card, "Approved by alice")
 
 
@@ -309,7 +309,7 @@ async def test_another_replica_takes_over_the_robot_and_its_cards(rig, world, of
     await office.ask("later")
     await chat.click(card, "alice.w", "approve")
     await rig.reaches("succeeded")
-    assert (chat.connections, world.order) == (2, ["pay"])
+    assert (chat.connections, world.called) == (2, ["pay"])
 
 
 async def test_channels_follow_the_configuration(rig, office):
@@ -368,7 +368,7 @@ async def test_a_cards_link_names_its_request_and_holds_no_secret(rig, world, of
     await office.open(tool={"sensitive": ["card"]})
     card = await office.ask()
     link = URL(next(text for text in strings(card.content) if "/request?" in text))
-    (request,) = (await rig.rest()).requests
+    (request,) = (await rig.at_rest()).requests
     assert (link.query["id"], set(link.query)) == (request.request_id, {"task", "id", "lang"})
     assert "4111111111111111" not in card.text
     page = await rig.http.get(str(link))
@@ -476,4 +476,4 @@ async def test_a_configuration_with_every_section_works(rig, world, office, monk
     await rig.submit("P1 will not connect", "printer")
     await chat.click(await until(lambda: chat.card_for("alice.wang")), "alice.wang", "approve")
     assert (await rig.reaches("succeeded")).output == "It is back."
-    assert world.order == ["status", "restart"]
+    assert world.called == ["status", "restart"]

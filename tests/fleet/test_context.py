@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from handrail import HandrailError
 from handrail.cli import main
-from support.model_servers import Compatible, Vllm
+from support.model_servers import OpenAiCompatible, Vllm
 from support.rig import KEYS
 from support.world import both, calls, says
 
@@ -61,7 +61,7 @@ async def test_no_context_size_parts_a_result_from_its_call(rig, world):
 
 async def test_an_operator_can_see_exactly_what_the_model_saw(rig, world):
     world.tools["find"] = lambda request: {"z": 1.0, "a": "word " * 300}
-    async with Compatible(context=1500) as server:
+    async with OpenAiCompatible(context=1500) as server:
         server.script(*(calls("find", z=n, a="重") for n in range(5)), "Done.")
         agent = {"instructions": "Help {{ requester }}."}
         await rig.start(rig.tool("find", "read"), agent=agent, model={"url": server.url})

@@ -12,7 +12,7 @@ from support.rig import ACME
 from support.waiting import until
 from support.world import says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 def said(body):

@@ -115,7 +115,7 @@ async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig,
     "name", ["index:acme", "index:acme:running", "index:acme:succeeded", "letters", "due"]
 )
 async def test_a_key_of_the_wrong_type_is_moved_aside_and_the_task_finishes(
-    rig, world, caplog, tidy, name
+    rig, world, caplog, no_leftovers, name
 ):
     world.script(calls("pay"), says("Done."))
     await rig.start(rig.tool("pay"))
@@ -124,7 +124,7 @@ async def test_a_key_of_the_wrong_type_is_moved_aside_and_the_task_finishes(
 
     result = await caller.ask("tasks", {"task_id": "t", "agent": "agent", "input": "Go."})
 
-    assert (result["status"], world.order) == ("succeeded", ["pay"])
+    assert (result["status"], world.called) == ("succeeded", ["pay"])
     assert [view.task_id for view in await rig.tasks("succeeded")] == ["t"]
     (aside,) = await rig.redis.keys(rig.key(f"damaged:*:{name}"))
     assert await rig.redis.get(aside) == b"foreign"
@@ -154,7 +154,9 @@ async def waits_for_a_repair(rig):
     assert "Redis command failed" in (await until(is_parked)).reason
 
 
-async def test_a_task_whose_commit_fails_waits_visibly_and_goes_on_after_a_repair(rig, world, tidy):
+async def test_a_task_whose_commit_fails_waits_visibly_and_goes_on_after_a_repair(
+    rig, world, no_leftovers
+):
     world.script(calls("pay"), says("Done."))
     release = world.hold("pay")
     await rig.start(rig.tool("pay"))
@@ -169,7 +171,7 @@ async def test_a_task_whose_commit_fails_waits_visibly_and_goes_on_after_a_repai
     assert await results.get(fail=False) is None
     await rig.redis.set(rig.key("unfinished"), 1)
     assert (await caller.reply(results))["status"] == "succeeded"
-    assert world.order == ["pay"]
+    assert world.called == ["pay"]
 
 
 @pytest.mark.parametrize("kind", ["journal", "task"])

@@ -8,7 +8,7 @@ from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 TASK = {"agent": "agent", "input": "Go."}
 

@@ -53,7 +53,9 @@ async def test_a_full_reply_queue_holds_up_no_other_sender(rig, monkeypatch, cap
         ("interventions", BAD["interventions"], "unknown_task"),
     ],
 )
-async def test_an_answer_comes_once_its_queue_has_room(rig, caplog, tidy, entrance, body, word):
+async def test_an_answer_comes_once_its_queue_has_room(
+    rig, caplog, no_leftovers, entrance, body, word
+):
     await rig.start()
     caller = await rig.amqp()
     full = await full_queue(caller)
@@ -71,7 +73,7 @@ async def test_an_answer_is_given_up_in_the_end(rig, monkeypatch, caplog):
     caller = await rig.amqp()
     await caller.send("tasks", TASK, reply_to=(await full_queue(caller)).name)
     await until(lambda: logged(caplog, "message_dropped"))
-    await until(rig.has_sent_all)
+    await until(rig.outbox_is_empty)
 
 
 async def test_a_full_subscriber_costs_the_others_one_duplicate_at_most(rig, caplog):
@@ -80,7 +82,7 @@ async def test_a_full_subscriber_costs_the_others_one_duplicate_at_most(rig, cap
     await (await full_queue(caller)).bind(f"{rig.namespace}.events", "#")
     healthy = await caller.subscribe("#")
     await rig.submit()
-    await until(rig.has_sent_all, 15)
+    await until(rig.outbox_is_empty, 15)
 
     copies = [await healthy.get(no_ack=True, fail=False) for _ in range(3)]
     assert [copy and json.loads(copy.body)["task_id"] for copy in copies] == ["t", "t", None]
@@ -115,12 +117,12 @@ async def test_a_webhook_that_hangs_delays_no_other(rig, world, monkeypatch):
     webhooks = {"secret": "whsec_" + "A" * 32, "allow": [world.url]}
     await rig.start(tenants={"acme": ACME | {"webhooks": webhooks}})
     await rig.enqueue("abc", webhook=f"{world.url}/tools/stuck")
-    await until(lambda: len(world.of("stuck")) == 2)
+    await until(lambda: len(world.requests_to("stuck")) == 2)
 
     await rig.submit(webhook=f"{world.url}/tools/healthy")
-    await until(lambda: world.of("healthy"), 10)
+    await until(lambda: world.requests_to("healthy"), 10)
     release.set()
-    await until(lambda: len(world.of("stuck")) == 3)
+    await until(lambda: len(world.requests_to("stuck")) == 3)
 
 
 def test_urls_that_name_their_tasks_share_a_few_queues():

@@ -123,7 +123,7 @@ async def test_a_fault_in_the_engine_makes_the_task_wait_and_blames_no_crash(rig
         await rig.enqueue(["t"])
         (view,) = await rig.parked(1)
         assert "ZeroDivisionError in Handrail itself" in view.waiting_for.reason
-    assert (await rig.rest()).status == "succeeded"
+    assert (await rig.at_rest()).status == "succeeded"
 
 
 async def test_reading_again_after_a_write_is_progress(rig, world):

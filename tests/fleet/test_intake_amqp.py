@@ -12,7 +12,7 @@ from handrail.util.json import MAX_PAYLOAD_BYTES
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 NAMELESS = {"agent": "agent", "input": "Go."}
 TASK = NAMELESS | {"task_id": "t"}
@@ -50,7 +50,7 @@ async def test_everyone_who_sent_a_task_gets_its_result(rig, world):
     result = await first.reply()
     assert result["status"] == "succeeded"
     assert await before_the_end.reply() == await after_the_end.ask("tasks", TASK) == result
-    assert world.order == ["work"]
+    assert world.called == ["work"]
 
 
 async def test_concurrent_repeats_each_get_an_answer(world, caller):

@@ -13,7 +13,7 @@ from support.rig import KEYS
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 TASK = {"task_id": "t", "agent": "agent", "input": "Go."}
 
@@ -71,7 +71,7 @@ async def test_the_same_task_again_is_the_first(rig, world, fleet):
     task = TASK | {"input": {"a": 1, "b": 2}}
     responses = await asyncio.gather(*(post(rig, task) for _ in range(20)))
     assert {response.status_code for response in responses} == {202}
-    first = await rig.rest()
+    first = await rig.at_rest()
 
     again = await post(rig, task | {"input": {"b": 2, "a": 1}, "note": None}, "?wait=30")
     assert (again.status_code, again.text) == (200, first.model_dump_json())

@@ -56,13 +56,13 @@ def reach(rig, world):
         await rig.client("app").submit(program, OLD, task_id="t")
         if status == "running":
             await until(lambda: world.requests)
-        await (rig.rest() if status == "waiting" else rig.reaches(status))
+        await (rig.at_rest() if status == "waiting" else rig.reaches(status))
 
         async def go_on():
             release.set()
             if status == "queued":
                 await rig.run("worker")
-            return await rig.rest()
+            return await rig.at_rest()
 
         return go_on
 
@@ -120,7 +120,7 @@ async def test_modify_reruns_the_present_step(rig, world, reach, say, status):
     assert await say("modify", new_params=MOVE) == APPLIED
     assert [request.arguments for request in (await go_on()).requests] == [NEW]
     quoted = {"queued": [NEW], "running": [OLD, NEW], "waiting": [OLD]}[status]
-    assert ([r.body for r in world.of("quote")], writes(world)) == (quoted, ["book"])
+    assert ([r.body for r in world.requests_to("quote")], writes(world)) == (quoted, ["book"])
 
 
 @any_status
@@ -130,7 +130,7 @@ async def test_override_skips_the_present_step(rig, world, reach, say, status):
     if (await go_on()).requests:
         assert await say("confirm", decision="approve") == APPLIED
     price, ran = (5, ["book"]) if status == "waiting" else (99, ["book", "ship"])
-    assert ((await rig.rest()).output["price"], writes(world)) == (price, ran)
+    assert ((await rig.at_rest()).output["price"], writes(world)) == (price, ran)
 
 
 @any_status
@@ -170,14 +170,14 @@ async def test_abort_cancels_a_model_call_in_flight(rig, say):
         await until(started.is_set)
         assert await say("abort") == APPLIED
         await until(hung_up.is_set)
-        assert (await rig.rest()).status == "aborted"
+        assert (await rig.at_rest()).status == "aborted"
 
 
 @any_program
 async def test_modify_reaches_back_and_undoes_what_followed(rig, world, reach, say, program):
     await reach("waiting", program)
     assert await say("modify", target_step="book", new_params=MOVE) == APPLIED
-    assert [request.tool for request in (await rig.rest()).requests] == ["ship"]
+    assert [request.tool for request in (await rig.at_rest()).requests] == ["ship"]
     first, undo, second = world.requests[1:]
     assert (first.body, undo.body["arguments"], second.body) == (OLD, OLD, NEW)
     assert (undo.tool, len({first.key, undo.key, second.key})) == ("unbook", 3)
@@ -187,9 +187,13 @@ async def test_modify_reaches_back_and_undoes_what_followed(rig, world, reach, s
 async def test_changed_arguments_need_a_new_approval(rig, world, reach, say, program):
     (old,) = (await (await reach("waiting", program))()).requests
     assert await say("modify", "bob", new_params=MOVE) == APPLIED
-    (new,) = (await rig.rest()).requests
+    (new,) = (await rig.at_rest()).requests
     stale = await say("confirm", decision="approve", request_id=old.request_id)
-    assert (stale["reason"], new.arguments, world.of("ship")) == ("no_open_request", NEW, [])
+    assert (stale["reason"], new.arguments, world.requests_to("ship")) == (
+        "no_open_request",
+        NEW,
+        [],
+    )
 
     edit = {
         "new_params": {"address": "Third St"},
@@ -198,26 +202,26 @@ async def test_changed_arguments_need_a_new_approval(rig, world, reach, say, pro
     }
     assert (await say("modify", "bob", **edit))["reason"] == "not_entitled"
     assert await say("modify", **edit) == APPLIED
-    assert (await rig.rest()).status == "succeeded"
-    assert [request.body["address"] for request in world.of("ship")] == ["Third St"]
+    assert (await rig.at_rest()).status == "succeeded"
+    assert [request.body["address"] for request in world.requests_to("ship")] == ["Third St"]
 
 
 async def test_a_model_cannot_repeat_an_ordinary_write_that_a_person_changed(rig, world, reach):
     await reach("waiting", "agent")
     world.model = lambda _: calls("book", **OLD)
     assert await rig.client().modify("t", MOVE, target_step="book")
-    assert [(r.tool, r.arguments) for r in (await rig.rest()).requests] == [("book", OLD)]
-    assert [request.body for request in world.of("book")] == [OLD, NEW]
+    assert [(r.tool, r.arguments) for r in (await rig.at_rest()).requests] == [("book", OLD)]
+    assert [request.body for request in world.requests_to("book")] == [OLD, NEW]
 
 
 @pytest.mark.parametrize(("status", "turn"), [("running", 0), ("waiting", 2)])
 async def test_the_model_is_told_of_an_override(rig, world, reach, say, status, turn):
     await reach(status, "agent")
     assert await say("override", result="done by phone") == APPLIED
-    await rig.rest()
+    await rig.at_rest()
     told = [m["content"] for m in world.prompts[-1]["messages"] if m["role"] == "tool"]
     assert told[turn].startswith("done by phone\nA person (alice) skipped this call")
-    assert world.of("ship") == []
+    assert world.requests_to("ship") == []
 
 
 @one_channel
@@ -229,7 +233,7 @@ async def test_modify_zeroes_the_retry_count(rig, world, reach, say):
     world.tools["book"] = lambda _: web.Response(status=429)
     assert await say("modify", new_params=MOVE) == APPLIED
     await rig.reaches("failed")
-    assert [request.body for request in world.of("book")] == [OLD, NEW, NEW]
+    assert [request.body for request in world.requests_to("book")] == [OLD, NEW, NEW]
 
 
 @any_program
@@ -256,7 +260,7 @@ async def test_a_refusal_says_why_and_changes_nothing(rig, world, reach, say, pr
     ]:
         verdict = await say(kind, **fields)
         assert verdict["reason"] == reason and detail in verdict["detail"], (fields, verdict)
-    assert (await rig.rest(), writes(world)) == (before, ["book"])
+    assert (await rig.at_rest(), writes(world)) == (before, ["book"])
 
 
 @any_program
@@ -266,7 +270,7 @@ async def test_during_a_write_only_abort_is_accepted_and_it_undoes_afterwards(
     await reach("queued", program)
     release = world.hold("book")
     await rig.run("worker")
-    await until(lambda: world.of("book"))
+    await until(lambda: world.requests_to("book"))
     assert (await say("modify", new_params=MOVE))["reason"] == "write_unsettled"
     assert (await say("override"))["reason"] == "write_unsettled"
     assert await say("abort") == APPLIED
@@ -293,7 +297,7 @@ async def test_a_message_older_than_the_request_must_name_it(rig, world, reach):
     body |= {"approver_id": "alice"}
     system, early = await rig.amqp(), ago(seconds=60)
     verdict = await system.ask("interventions", body, timestamp=early)
-    assert (verdict["reason"], world.of("ship")) == ("ambiguous_request", [])
+    assert (verdict["reason"], world.requests_to("ship")) == ("ambiguous_request", [])
     named = body | {"request_id": request.request_id}
     assert await system.ask("interventions", named, timestamp=early) == APPLIED
 
@@ -313,7 +317,7 @@ async def test_a_resend_gets_the_first_verdict_and_does_nothing(rig, world, reac
     await reach()
     for _ in range(3):
         assert await say("modify", target_step="book", new_params=MOVE, **identity) == APPLIED
-        await rig.rest()
+        await rig.at_rest()
     assert (writes(world), len(await rig.events("intervened"))) == (["book", "unbook", "book"], 1)
     if identity:
         assert (await say("abort", **identity))["reason"] == "id_reused"
@@ -324,7 +328,7 @@ async def test_a_refused_approval_is_still_refused_when_it_comes_again(rig, worl
     first = await say("confirm", decision="approve", intervention_id="i1")
     await go_on()
     assert await say("confirm", decision="approve", intervention_id="i1") == first
-    assert (first["reason"], world.of("ship")) == ("no_open_request", [])
+    assert (first["reason"], world.requests_to("ship")) == ("no_open_request", [])
 
 
 async def test_of_simultaneous_decisions_exactly_one_counts(rig, world, reach):
@@ -337,7 +341,7 @@ async def test_of_simultaneous_decisions_exactly_one_counts(rig, world, reach):
             *(client.confirm("t", vote, request_id=request.request_id) for client, vote in votes)
         )
     (winner,) = [vote for (_, vote), verdict in zip(votes, verdicts, strict=True) if verdict]
-    await rig.rest()
+    await rig.at_rest()
     assert writes(world) == ["book", "ship" if winner == "approve" else "unbook"]
     assert len(await rig.events("intervened")) == len(votes)
 
@@ -347,7 +351,7 @@ async def test_every_verdict_is_in_the_journal(rig, reach, say):
     start = ago(seconds=1).timestamp() * 1000
     refusal = await say("confirm", "bob", decision="approve")
     await say("confirm", decision="approve", comment="checked by phone")
-    await rig.rest()
+    await rig.at_rest()
     await say("abort", "carol")
     events = await rig.events("intervened")
     assert [(e["by"], e["channel"], e["applied"], e.get("reason")) for e in events] == [

@@ -21,13 +21,13 @@ async def test_over_http(rig, world, printer):
     (request,) = view.requests
     assert (view.status, request.kind, request.tool) == ("waiting", "approval", "restart")
     assert request.arguments == {"printer_id": "PRN-001"}
-    assert world.order == ["check"]
+    assert world.called == ["check"]
 
     assert await rig.client("alice").approve("t", request_id=request.request_id)
 
-    view = await rig.rest()
+    view = await rig.at_rest()
     assert (view.status, view.output, view.error) == ("succeeded", "It is back.", None)
-    assert world.order == ["check", "restart"]
+    assert world.called == ["check", "restart"]
     assert [bool(request.key) for request in world.requests] == [False, True]
     assert [event async for event in rig.client().watch("t")] == await rig.events()
 
@@ -50,4 +50,4 @@ async def test_over_amqp(rig, world, printer):
     assert (result.correlation_id, announced.routing_key) == ("c1", "acme.agent.succeeded")
     assert result.body == announced.body
     assert b'"output":"It is back."' in result.body
-    assert world.order == ["check", "restart"]
+    assert world.called == ["check", "restart"]

@@ -123,7 +123,7 @@ async def test_pulled_tools_go_through_guard_approval_and_undo(rig, world, desk,
 
     task = {"task_id": "t", "agent": "agent", "input": "Go."}
     await rig.request("POST", "/v1/tasks", json=task | {"traceparent": TRACEPARENT})
-    assert (await rig.rest()).requests[0].tool == "reopen"
+    assert (await rig.at_rest()).requests[0].tool == "reopen"
     await change_configuration(rig, **sections, model={"temperature": 1})
     await rig.client().abort("t")
     await rig.reaches("aborted")

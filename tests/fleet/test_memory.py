@@ -5,7 +5,7 @@ import pytest
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ async def test_a_flood_is_pushed_back_and_all_that_was_accepted_finishes(
     assert (await rig.request("POST", "/v1/tasks", json=again)).status_code == 202
     await rig.run("worker")
     await rig.all_succeed(accepted)
-    assert len(world.of("pay")) == accepted
+    assert len(world.requests_to("pay")) == accepted
 
 
 async def test_past_maxmemory_a_task_is_still_approved_and_finished(rig, world, leave_room):
@@ -54,11 +54,11 @@ async def test_past_maxmemory_a_task_is_still_approved_and_finished(rig, world, 
     await rig.redis.config_set("maxmemory", 1)
 
     await rig.run("worker")
-    await rig.rest()
+    await rig.at_rest()
     assert await rig.client().approve("t")
 
     await rig.reaches("succeeded")
-    assert world.order == ["look", "pay"]
+    assert world.called == ["look", "pay"]
     await rig.redis.config_set("maxmemory", 0)
 
 

@@ -9,7 +9,7 @@ from handrail import HandrailError
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 APPROVE = {"intervention_type": "confirm", "decision": "approve"}
 CARD = "4111111111111111"
@@ -95,8 +95,8 @@ async def test_a_write_that_a_person_said_did_not_happen_is_not_repeated_unasked
 
     (outcome,) = (await client.retry("t", confirm=True)).outcomes
     assert "a person is asked" in outcome.detail
-    (request,) = (await rig.rest(outcome.fork)).requests
-    assert (request.kind, world.order) == ("approval", ["pay"])
+    (request,) = (await rig.at_rest(outcome.fork)).requests
+    assert (request.kind, world.called) == ("approval", ["pay"])
     assert "bob said it did not happen" in request.text
 
 
@@ -175,4 +175,4 @@ async def test_an_approval_of_something_else_approves_nothing(rig, world, extra,
     await rig.submit()
     body = {"task_id": "t", "approver_id": "alice", **APPROVE, **extra}
     assert (await (await rig.amqp()).ask("interventions", body))["applied"] == applied
-    assert (await rig.rest()).status == ("succeeded" if applied else "waiting")
+    assert (await rig.at_rest()).status == ("succeeded" if applied else "waiting")

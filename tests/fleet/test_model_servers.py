@@ -12,7 +12,7 @@ from support.model_servers import LlamaCpp
 from support.tgi import Tgi
 from support.world import calls
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 @pytest.mark.parametrize("version", ["2.0.3", "3.0.1", "3.3.6"])
@@ -27,7 +27,7 @@ async def test_calls_under_one_id_are_approved_run_and_keyed_apart(rig, world, v
             assert len(world.requests) == len(asked)
             asked.append(view.requests[0].request_id)
             assert await rig.client().approve("t", request_id=asked[-1])
-            view = await rig.rest()
+            view = await rig.at_rest()
     assert (view.output, tgi.refusals) == ("Paid.", [])
     assert [request.body for request in world.requests] == [{"cents": 5}] * 3
     assert len(set(asked)) == len({request.key for request in world.requests}) == 3

@@ -12,7 +12,7 @@ from support.servers import real_servers
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 TASK = {"task_id": "t", "agent": "agent", "input": "Go."}
 
@@ -71,12 +71,12 @@ async def test_a_task_and_an_approval_outlast_the_consumer_timeout(rig, world):
     await until(lambda: world.requests)
     await outlast_the_consumer_timeout(rig)
     release.set()
-    await rig.rest()
+    await rig.at_rest()
     await outlast_the_consumer_timeout(rig)
 
     assert await rig.client().approve("t")
     assert (await caller.reply())["status"] == "succeeded"
-    assert (world.order, await checks(rig)) == (["work", "pay"], [set()] * 3)
+    assert (world.called, await checks(rig)) == (["work", "pay"], [set()] * 3)
     assert await caller.consumers(f"{rig.namespace}.work") == 1
 
 
@@ -100,7 +100,7 @@ async def test_consumers_and_due_results_come_back_after_each_of_three_broker_ki
 
         async with killed(rig, rig.servers.rabbit):
             release.set()
-            assert (await rig.rest(name)).status == "succeeded"
+            assert (await rig.at_rest(name)).status == "succeeded"
             assert (await rig.submit(task_id=f"{name} by HTTP")).status == "succeeded"
 
         caller = await rig.amqp()
@@ -161,7 +161,7 @@ async def test_a_worker_stops_while_redis_is_down(rig, world, monkeypatch):
 
     release.set()
     await rig.run("worker")
-    assert (await rig.rest()).status == "succeeded"
+    assert (await rig.at_rest()).status == "succeeded"
 
 
 async def test_messages_without_ids_that_are_redelivered_while_redis_is_down_run_once(rig, world):

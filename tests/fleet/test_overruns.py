@@ -32,11 +32,11 @@ async def test_an_abort_that_a_final_write_overtakes_undoes_nothing(rig, world):
     release = world.hold("pay")
     await rig.start(rig.tool("hold", undo="release") | rig.tool("pay", final=True))
     await rig.client().submit("agent", "Go.", task_id="t")
-    await until(lambda: world.of("pay"))
+    await until(lambda: world.requests_to("pay"))
     assert await rig.client().abort("t")
     release.set()
     view = await rig.reaches("aborted")
-    assert world.order == ["hold", "pay"]
+    assert world.called == ["hold", "pay"]
     assert [left.tool for left in view.not_undone] == ["hold", "pay"]
 
 

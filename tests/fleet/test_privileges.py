@@ -14,7 +14,7 @@ from handrail.core.masking import Mask
 from support.rig import ACME, KEYS
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 TASK = {"agent": "agent", "input": "Go."}
 CARD, CVV, PHRASE = "4111111111111111", "737", 'open "sesame"'
@@ -38,9 +38,9 @@ async def test_a_tool_outside_tenant_or_role_is_neither_offered_nor_run(rig, wor
     tools = rig.tool("look") | rig.tool("pay") | rig.tool("wipe")
     await rig.start(tools, tenants=with_clerk({"tools": ["look", "wipe"]}, tools=["look", "pay"]))
     await rig.client("clerk").submit("agent", "Go.", wait=30)
-    assert (list(offered(world.prompts[0])), world.order) == (["look"], [])
+    assert (list(offered(world.prompts[0])), world.called) == (["look"], [])
     await rig.submit()
-    assert (list(offered(world.prompts[-1])), world.order) == (["look", "pay"], ["pay"])
+    assert (list(offered(world.prompts[-1])), world.called) == (["look", "pay"], ["pay"])
 
 
 async def test_an_agent_or_workflow_outside_a_role_is_refused(rig):
@@ -74,10 +74,10 @@ async def test_what_is_revoked_while_a_task_waits_does_not_run(rig, world, tenan
     world.script(calls("pay", to="eve"), says("Done."))
     await rig.start(rig.tool("pay", "critical"), tenants=with_clerk({}))
     await rig.client("clerk").submit("agent", "Go.", task_id="t", wait=30)
-    await rig.change(rig.tool("pay", "critical", **settings), tenants=tenants)
+    await rig.reconfigure(rig.tool("pay", "critical", **settings), tenants=tenants)
     assert await rig.client().approve("t")
     await rig.reaches("succeeded")
-    assert world.order == []
+    assert world.called == []
 
 
 async def test_a_write_can_require_a_requester(rig, world):
@@ -104,7 +104,7 @@ async def test_pinned_arguments_come_from_the_task_whatever_anyone_says(rig, wor
     assert (await rig.submit(task_id="lacking", requester="dave")).requests == []
     await rig.submit(task_id="edited", **given)
     await rig.client().modify("edited", {"user": "eve"}, approve=True)
-    await rig.rest("edited")
+    await rig.at_rest("edited")
     assert [r.body for r in world.requests] == [{"user": "dave", "account": "A-1", "cents": 5}]
 
 
@@ -138,7 +138,11 @@ async def test_sensitive_values_reach_tools_and_no_reader(rig, world):
     world.tools["pay"] = lambda _: web.Response(status=400, text=f"{CARD}, cvv {CVV}: {PHRASE}?")
     approval = {"card": "Charge {card} ({cvv})?"}
     tools = rig.tool("look", "read") | rig.tool(
-        "pay", "critical", parameters=taking(*secrets), sensitive=list(secrets), approval=approval
+        "pay",
+        "critical",
+        parameters=taking(*secrets),
+        sensitive=list(secrets),
+        approval=approval,
     )
     await rig.start(tools)
     caller = await rig.amqp()
@@ -148,7 +152,7 @@ async def test_sensitive_values_reach_tools_and_no_reader(rig, world):
     assert request.text == "Charge ****1111 (****)?"
     await rig.client().approve("t", comment=f"I know {CARD}")
     assert (await rig.reaches("succeeded")).output == "****1111 was declined."
-    assert world.of("pay")[0].body == secrets | {"cents": 500}
+    assert world.requests_to("pay")[0].body == secrets | {"cents": 500}
 
     async def get(path, accept="*/*"):
         return (await rig.request("GET", f"/v1/tasks{path}", "alice", {"Accept": accept})).text
@@ -233,7 +237,7 @@ async def test_a_key_with_a_role_neither_answers_nor_recalls_other_tasks(rig, wo
     await rig.submit(conversation_id="c")
     assert (await rig.client("web-key").answer("t", "Mine.")).reason == "not_entitled"
     assert await rig.client("app").answer("t", "This.")
-    assert (await rig.rest()).output == "Secret."
+    assert (await rig.at_rest()).output == "Secret."
     await rig.client("web-key").submit("agent", "Go.", task_id="w", conversation_id="c", wait=30)
     assert "Secret." not in str(world.prompts[-1])
     assert await rig.client("web-key").answer("w", "Mine.")

@@ -10,7 +10,7 @@ from support.rig import ACME
 from support.waiting import until
 from support.world import both, calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 def limited(**quotas):
@@ -37,7 +37,7 @@ async def test_a_rate_holds_across_workers_and_waiting_spends_no_retry(rig, worl
     hours = [(view.waiting_for.until - view.created_at) / timedelta(hours=1) for view in waiting]
     assert round(min(hours)) == 1
 
-    await rig.change(tools, tenants=limited(work="10/hour"))
+    await rig.reconfigure(tools, tenants=limited(work="10/hour"))
     await rig.all_succeed(10)
     assert len(world.requests) == 10
     started = await rig.events("call_started", "call_failed", task_id=waiting[-1].task_id)
@@ -124,7 +124,7 @@ async def test_an_undo_waits_for_no_quota(rig, world, start):
     await rig.parked(1)
     await rig.client().abort("t")
     await rig.reaches("aborted")
-    assert world.order == ["work", "unwork"]
+    assert world.called == ["work", "unwork"]
 
 
 async def test_a_refresh_of_the_cache_keeps_its_slot(rig, world, start):
@@ -165,7 +165,7 @@ async def test_kills_and_aborts_at_random_moments_leak_nothing(rig, world):
     all_killed.set()
     await rig.run("worker")
     for name in (*range(60), "last"):
-        assert (await rig.rest(str(name))).status in ("succeeded", "aborted")
+        assert (await rig.at_rest(str(name))).status in ("succeeded", "aborted")
     assert await rig.stored.keys("hold*") == []
 
     release, before = world.hold("work"), len(world.requests)
@@ -173,4 +173,4 @@ async def test_kills_and_aborts_at_random_moments_leak_nothing(rig, world):
     await rig.parked(1)
     await until(lambda: len(world.requests) == before + 2)
     release.set()
-    assert {(await rig.rest(name)).status for name in "abc"} == {"succeeded"}
+    assert {(await rig.at_rest(name)).status for name in "abc"} == {"succeeded"}

@@ -10,7 +10,7 @@ import pytest
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 async def submit_many(rig, names):
@@ -75,7 +75,7 @@ async def test_sigkill_among_a_thousand_tasks_loses_none_and_repeats_no_write(ri
     asked = []
     await until(a_person_has_settled_the_rest, timeout=120)
     assert writes(world, "pay", "ship") == Counter(names)
-    assert asked and world.of("ledger")
+    assert asked and world.requests_to("ledger")
 
 
 @pytest.mark.parametrize("level", ["read", "write"])
@@ -115,8 +115,8 @@ async def test_a_paused_worker_neither_repeats_its_write_nor_loses_the_outcome(r
 
     release.set()
     os.kill(paused.process.pid, signal.SIGCONT)
-    assert (await rig.rest()).status == "succeeded"
-    assert (world.order, len(world.prompts)) == (["pay"], 2)
+    assert (await rig.at_rest()).status == "succeeded"
+    assert (world.called, len(world.prompts)) == (["pay"], 2)
     assert world.prompts[-1]["messages"][-1]["content"] == '{"receipt":7}'
     assert await rig.metric(paused, "handrail_leases_lost_total") == 1
 
@@ -137,7 +137,7 @@ async def test_a_paused_worker_does_not_act_on_a_reply_that_was_overtaken(rig, w
     world.script(calls("pay", amount=10), says("Done."))
     release.set()
     await rig.run("worker")
-    assert (await rig.rest()).status == "succeeded"
+    assert (await rig.at_rest()).status == "succeeded"
 
     os.kill(paused.process.pid, signal.SIGCONT)
     await until(lambda: rig.metric(paused, "handrail_leases_lost_total"))
@@ -157,7 +157,7 @@ async def test_a_task_waits_visibly_for_a_worker_that_has_its_tool(rig, world):
     await outdated.stop()
     rig.project = complete
     await rig.run("worker")
-    assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay"])
+    assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["pay"])
 
 
 async def test_a_task_that_kills_its_workers_fails_and_its_neighbours_finish(rig, world):
@@ -188,7 +188,7 @@ async def test_a_task_that_kills_its_workers_fails_and_its_neighbours_finish(rig
         return all(view.at_rest for view in await rig.tasks())
 
     await until(all_have_ended, timeout=120)
-    view = await rig.rest()
+    view = await rig.at_rest()
     assert (view.status, view.error.reason) == ("failed", "kills_workers")
     assert sorted(view.task_id for view in await rig.tasks("succeeded")) == neighbours
 
@@ -234,4 +234,4 @@ async def test_sigterm_does_not_wait_for_a_read_that_is_stuck(rig, world):
     assert await asyncio.to_thread(old.process.stop) == 0
     assert (await rig.client().get("t")).status == "queued"
     await rig.run("worker")
-    assert (await rig.rest()).status == "succeeded"
+    assert (await rig.at_rest()).status == "succeeded"

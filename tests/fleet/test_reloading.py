@@ -7,7 +7,7 @@ from support.rig import ACME, KEYS
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +51,7 @@ async def test_a_new_tenant_uses_a_new_tool(rig, world, all_three_say):
     rig.configure(rig.tool("pay"), tenants={"acme": ACME, "new": {"api_keys": ["new"]}})
     await all_three_say("config_reloaded")
     view = await rig.client("new").submit("agent", "Go.", wait=30)
-    assert (view.status, world.order) == ("succeeded", ["pay"])
+    assert (view.status, world.called) == ("succeeded", ["pay"])
 
 
 @pytest.mark.parametrize("limit", [{"quotas": {"work": {"concurrency": 1}}}, {"max_running": 1}])
@@ -94,12 +94,15 @@ async def test_a_read_that_is_made_critical_does_not_run_again_unapproved(rig, w
     await until(lambda: world.requests)
     await rig.workers[0].stop()
     release.set()
-    await rig.change(rig.tool("send", "critical"))
+    await rig.reconfigure(rig.tool("send", "critical"))
     await rig.run("worker")
 
-    assert (await rig.rest()).requests[0].kind == "unknown_outcome"
+    assert (await rig.at_rest()).requests[0].kind == "unknown_outcome"
     assert await rig.client().confirm("t", "retry")
-    assert ([r.kind for r in (await rig.rest()).requests], world.order) == (["approval"], ["send"])
+    assert ([r.kind for r in (await rig.at_rest()).requests], world.called) == (
+        ["approval"],
+        ["send"],
+    )
     assert await rig.client().approve("t")
     await rig.reaches("succeeded")
     assert [bool(request.key) for request in world.requests] == [False, True]
@@ -113,6 +116,6 @@ async def test_an_event_stream_ends_when_its_key_is_removed(rig):
     async with rig.http.stream("GET", url, headers=headers) as stream:
         frames = stream.aiter_text()
         assert "task_accepted" in await anext(frames)
-        await rig.change(tenants={"acme": ACME | {"api_keys": []}})
+        await rig.reconfigure(tenants={"acme": ACME | {"api_keys": []}})
         await rig.run("worker")
         assert "model_replied" not in "".join([frame async for frame in frames])

@@ -40,7 +40,7 @@ async def test_only_tasks_that_ended_long_ago_are_erased_and_wholly(rig, world):
         "open": "Pay.",
     }.items():
         await rig.submit(text, task_id=task_id)
-    await until(rig.has_sent_all)
+    await until(rig.outbox_is_empty)
     await age(rig, "old", 31)
     await age(rig, "recent", 29)
 
@@ -61,12 +61,12 @@ async def test_a_message_that_comes_again_after_retention_does_not_pay_again(rig
     await rig.start(rig.tool("pay"))
     caller, task = await rig.amqp(), {"agent": "agent", "input": "Go."}
     task_id = (await caller.ask("tasks", task, message_id="m"))["task_id"]
-    await until(rig.has_sent_all)
+    await until(rig.outbox_is_empty)
     await age(rig, task_id, 31)
     await are_left(rig)
 
     assert (await caller.ask("tasks", task, message_id="m"))["error"]["reason"] == "conflict"
-    assert world.order == ["pay"]
+    assert world.called == ["pay"]
 
 
 async def test_what_is_unsettled_or_not_undone_is_kept_once_and_logged(
@@ -107,7 +107,7 @@ async def leave_open_ends(rig, world):
         assert await rig.client().abort(name)
         assert (await rig.reaches("aborted", task_id=name)).not_undone
         world.tools["pay"] = lambda request: request.drop()
-    await until(rig.has_sent_all)
+    await until(rig.outbox_is_empty)
 
 
 async def test_an_erased_id_takes_a_few_bytes_and_no_other_id(rig):
@@ -138,7 +138,7 @@ async def test_nothing_is_erased_until_it_is_in_the_archive(rig, caplog):
         await rig.submit(name, task_id=name)
         journals[name] = await rig.events(task_id=name)
     await rig.stored.append_newer_format("newer")
-    await until(rig.has_sent_all)
+    await until(rig.outbox_is_empty)
     for name in journals:
         await age(rig, name, 31)
     await until(lambda: "the archive failed" in caplog.text)
@@ -175,7 +175,7 @@ async def test_a_task_is_kept_until_the_broker_has_its_result(rig):
 
     await rig.start()
     await rig.submit(task_id="sent")
-    await until(rig.has_sent_all)
+    await until(rig.outbox_is_empty)
     for app in rig.apps:
         app.publisher.announce = unavailable
     await rig.submit(task_id="unsent")
@@ -192,7 +192,7 @@ async def test_past_maxmemory_what_cannot_go_does_not_block_the_rest(rig, monkey
     await rig.start()
     for name in ("newer", "old"):
         await rig.submit(task_id=name)
-    await until(rig.has_sent_all)
+    await until(rig.outbox_is_empty)
     await rig.intervention.stop()
     await rig.stored.append_newer_format("newer")
     await age(rig, "newer", 32)

@@ -53,7 +53,7 @@ async def test_an_async_write_that_may_still_run_goes_to_a_person(rig, world, to
 
     # The person looked too early, so `reconcile` is asked once more.
     assert await rig.client().confirm("t", "retry")
-    assert ((await rig.rest()).status, await sent(rig)) == ("succeeded", 1)
+    assert ((await rig.at_rest()).status, await sent(rig)) == ("succeeded", 1)
 
 
 async def silence(_):
@@ -74,11 +74,11 @@ async def test_reconciles_no_counts_only_once_the_service_has_stopped(
     rig, world, first, promise, status
 ):
     world.script(calls("pay"), says("Paid."))
-    world.tools["pay"] = lambda r: first(r) if len(world.of("pay")) == 1 else {"ok": True}
+    world.tools["pay"] = lambda r: first(r) if len(world.requests_to("pay")) == 1 else {"ok": True}
     world.tools["find"] = lambda _: {"happened": False}
     await rig.start(rig.tool("pay", timeout="200ms", reconcile="find", **promise))
     assert (await rig.submit()).status == status
-    assert len(world.of("pay")) == (2 if status == "succeeded" else 1)
+    assert len(world.requests_to("pay")) == (2 if status == "succeeded" else 1)
 
 
 SLOW = """
@@ -112,7 +112,10 @@ async def test_a_lost_workers_write_is_repeated_only_if_all_of_it_is_seen_dead(
         await until((rig.directory / "began").exists)
         os.kill(worker.process.pid, getattr(signal, fate))
         await rig.run("worker")
-        assert ((await rig.rest()).status, await sent(rig)) == (status, 1 + (status == "succeeded"))
+        assert ((await rig.at_rest()).status, await sent(rig)) == (
+            status,
+            1 + (status == "succeeded"),
+        )
     finally:
         (rig.directory / "began.end").touch()
 
@@ -233,8 +236,8 @@ async def test_a_fork_asks_before_it_pays_by_another_way(rig, world):
     await rig.start(rig.tool("card") | rig.tool("wire"), python=ROUTES)
     await rig.submit({"n": 1}, "job")
     fork = await rig.client().fork("t")
-    (request,) = (await rig.rest(fork.task_id)).requests
-    assert ("wire {} was done" in request.text, world.order) == (True, ["card", "wire"])
+    (request,) = (await rig.at_rest(fork.task_id)).requests
+    assert ("wire {} was done" in request.text, world.called) == (True, ["card", "wire"])
 
 
 @pytest.mark.parametrize(("level", "reason"), [("read", "tool_failed"), ("write", "result_lost")])
@@ -261,9 +264,9 @@ PARALLEL = """
 async def test_reads_that_a_deploy_made_writes_run_one_at_a_time(rig, world):
     await rig.start(rig.tool("a", "read") | rig.tool("b", "read"), python=PARALLEL, workers=0)
     await rig.client("app").submit("both", {"n": 1}, task_id="t")
-    await rig.change(rig.tool("a") | rig.tool("b"))
+    await rig.reconfigure(rig.tool("a") | rig.tool("b"))
     await rig.run("worker")
-    assert (await rig.rest()).status == "succeeded"
+    assert (await rig.at_rest()).status == "succeeded"
     kinds = [event["type"] for event in await rig.events("call_started", "call_succeeded")]
     assert kinds == ["call_started", "call_succeeded"] * 2
 
@@ -275,6 +278,6 @@ async def test_an_interrupted_read_that_a_deploy_made_a_write_goes_to_a_person(r
     await rig.enqueue(["t"])
     await until(lambda: world.requests)
     await rig.workers[0].stop()
-    await rig.change(rig.tool("a"))
+    await rig.reconfigure(rig.tool("a"))
     await rig.run("worker")
-    assert ((await rig.rest()).requests[0].kind, world.order) == ("unknown_outcome", ["a"])
+    assert ((await rig.at_rest()).requests[0].kind, world.called) == ("unknown_outcome", ["a"])

@@ -40,7 +40,7 @@ async def modify(rig, **fields):
 
 
 async def asked_for(rig):
-    return (await rig.rest()).requests[0].arguments["cents"]
+    return (await rig.at_rest()).requests[0].arguments["cents"]
 
 
 async def test_the_last_value_given_for_a_field_wins(rig, world, order):
@@ -48,7 +48,7 @@ async def test_the_last_value_given_for_a_field_wins(rig, world, order):
     assert await asked_for(rig) == 800
     assert await rig.client().modify("t", {"cents": 700}, target_step="hold")
     assert await asked_for(rig) == 700
-    assert [request.body["cents"] for request in world.of("hold")] == [900, 700]
+    assert [request.body["cents"] for request in world.requests_to("hold")] == [900, 700]
 
 
 async def test_a_change_back_with_no_id_is_not_taken_for_a_resend(rig, order):
@@ -67,9 +67,9 @@ async def test_a_modify_that_changes_nothing_approves_nothing(rig, order, fields
 async def test_an_undo_of_unknown_outcome_can_be_skipped(rig, world, order):
     world.tools["release"] = lambda _: web.Response(status=500)
     assert await rig.client().abort("t")
-    assert "the undo of hold" in (await rig.rest()).requests[0].text
+    assert "the undo of hold" in (await rig.at_rest()).requests[0].text
     assert await rig.client().override("t")
-    assert [left.why for left in (await rig.rest()).not_undone] == ["alice skipped its undo"]
+    assert [left.why for left in (await rig.at_rest()).not_undone] == ["alice skipped its undo"]
 
 
 async def test_another_spelling_of_dry_run_performs_no_write(rig, world):
@@ -77,4 +77,4 @@ async def test_another_spelling_of_dry_run_performs_no_write(rig, world):
     await rig.start(rig.tool("pay"))
     task = {"Agent": "agent", "input": "Go.", "taskId": "t", "dryrun": True}
     view = await post(rig, "intake", "tasks?wait=30", task)
-    assert (view["task_id"], view["status"], world.order) == ("t", "succeeded", [])
+    assert (view["task_id"], view["status"], world.called) == ("t", "succeeded", [])

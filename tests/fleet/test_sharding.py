@@ -45,17 +45,17 @@ async def test_two_namespaces_work_on_their_own_redis_through_one_broker(shards,
         await caller.send("tasks", task | {"labels": {"shard": rig.namespace}})
     for rig in shards:
         await until(rig.tasks)
-        assert len((await rig.rest()).requests) == 1
+        assert len((await rig.at_rest()).requests) == 1
         keys = await rig.redis.keys()
         assert {key.decode().partition(":")[0] for key in keys} == {rig.namespace}
 
     west.servers.redis.kill()
     await refund(east)
-    assert world.order == ["refund"]
+    assert world.called == ["refund"]
 
     west.servers.redis.start()
     await refund(west)
-    assert world.order == ["refund", "refund"]
+    assert world.called == ["refund", "refund"]
     assert len({request.key for request in world.requests}) == 2
 
 

@@ -39,18 +39,18 @@ async def start(rig, world, signature, **arguments):
 
 
 async def deploy(rig, signature):
-    await rig.change(python=MODULE.format(signature), agent={"tools": ["pay", "ask_user"]})
+    await rig.reconfigure(python=MODULE.format(signature), agent={"tools": ["pay", "ask_user"]})
 
 
 async def approve(rig):
-    assert await rig.client().approve("t", request_id=(await rig.rest()).requests[0].request_id)
+    assert await rig.client().approve("t", request_id=(await rig.at_rest()).requests[0].request_id)
 
 
 async def test_defaults_and_validators_apply_once_and_before_the_approval(rig, world):
     (request,) = (await start(rig, world, PLAIN, amount=5)).requests
     assert request.arguments == {"amount": 500, "account": "main"}
     await approve(rig)
-    await rig.rest()
+    await rig.at_rest()
     assert await rig.client().abort("t")
     await rig.reaches("aborted")
     assert rig.module.ran == [request.arguments, ("undo", 500, "main")]
@@ -59,21 +59,21 @@ async def test_defaults_and_validators_apply_once_and_before_the_approval(rig, w
 async def test_an_edit_that_a_validator_changes_is_shown_again(rig, world):
     await start(rig, world, PLAIN, amount=5)
     assert await rig.client().modify("t", {"amount": 7}, approve=True)
-    (request,) = (await rig.rest()).requests
+    (request,) = (await rig.at_rest()).requests
     assert (request.arguments["amount"], rig.module.ran) == (700, [])
 
 
 async def test_an_edit_of_another_argument_is_approved_with_it(rig, world):
     await start(rig, world, PLAIN, amount=5)
     assert await rig.client().modify("t", {"amount": 500, "account": "spare"}, approve=True)
-    await rig.rest()
+    await rig.at_rest()
     assert rig.module.ran == [{"amount": 500, "account": "spare"}]
 
 
 async def test_a_random_default_runs_as_it_was_shown(rig, world):
     view = await start(rig, world, f"payee: Payee, {PLAIN}", amount=5, payee={"name": "Li"})
     await approve(rig)
-    await rig.rest()
+    await rig.at_rest()
     (ran,) = rig.module.ran
     assert (str(ran["payee"].ref), ran["amount"]) == (
         view.requests[0].arguments["payee"]["ref"],
@@ -101,7 +101,7 @@ async def test_a_default_that_a_deploy_changes_runs_as_it_was_approved(rig, worl
     await start(rig, world, PLAIN, amount=5)
     await deploy(rig, PLAIN.replace("main", "other"))
     await approve(rig)
-    await rig.rest()
+    await rig.at_rest()
     assert rig.module.ran == [{"amount": 500, "account": "main"}]
 
 
@@ -109,7 +109,7 @@ async def test_an_argument_that_a_deploy_adds_needs_a_new_approval(rig, world):
     await start(rig, world, PLAIN, amount=5)
     await deploy(rig, f"{PLAIN}, fee: int = 9")
     await approve(rig)
-    assert ((await rig.rest()).requests[0].arguments["fee"], rig.module.ran) == (9, [])
+    assert ((await rig.at_rest()).requests[0].arguments["fee"], rig.module.ran) == (9, [])
 
 
 async def test_a_call_waits_if_a_deploy_renames_its_argument(rig, world):
@@ -148,9 +148,9 @@ async def test_a_deploy_cannot_loosen_the_patterns_that_a_task_pinned(rig, world
     world.script(calls("mail", to="x@evil.example"), says("Done."))
     await rig.start(mail("*@acme.example"), workers=0)
     await rig.enqueue(["t"])
-    await rig.change(mail("*"))
+    await rig.reconfigure(mail("*"))
     await rig.run("worker")
-    assert ((await rig.rest()).status, world.requests) == ("succeeded", [])
+    assert ((await rig.at_rest()).status, world.requests) == ("succeeded", [])
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
@@ -202,4 +202,4 @@ async def test_a_write_does_not_take_the_mark_of_a_redacted_value_for_a_value(ri
     look = rig.tool("look", "read", http={"headers": {"X-Merchant": "10004217"}})
     await rig.start(look | rig.tool("pay"))
     await rig.submit()
-    assert world.order == ["look"]
+    assert world.called == ["look"]

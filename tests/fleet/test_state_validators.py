@@ -31,7 +31,7 @@ FLOWS = """
 async def test_a_rule_sees_input_converted_once_and_an_answer_is_still_checked(rig):
     await rig.start(python=FLOWS)
     await rig.submit({"amount": 5}, "claim")
-    await rig.rest()
+    await rig.at_rest()
     refused = await rig.request("POST", "/v1/tasks/t/answers", "alice", json={"answer": 50})
     assert "too large a tip" in refused.json()["detail"]
     await rig.request("POST", "/v1/tasks/t/answers", "alice", json={"answer": 7})

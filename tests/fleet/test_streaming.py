@@ -8,7 +8,7 @@ from support.model_servers import Vllm
 from support.waiting import until
 from support.world import calls
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 class Writer:
@@ -58,7 +58,7 @@ async def test_a_watched_task_streams_its_answer_but_not_its_reasoning(rig, worl
 
     tokens = [frame for frame in writer.frames if frame["type"] == "token"]
     assert [(token["offset"], token["text"]) for token in tokens] == [(0, "It is"), (5, " 在线.")]
-    view = await rig.rest()
+    view = await rig.at_rest()
     assert (view.output, view.discarded) == ("It is 在线.", None)
     assert [frame for frame in writer.frames if frame not in tokens] == await rig.events()
 
@@ -68,7 +68,7 @@ async def test_text_shown_before_an_abort_is_kept_and_marked_discarded(rig, writ
     await writer.write("Your refund of", shows="Your refund of")
     assert await rig.client().abort("t")
     await writer.watching
-    view = await rig.rest()
+    view = await rig.at_rest()
     assert (view.status, view.output, view.discarded) == ("aborted", None, "Your refund of")
 
 
@@ -80,7 +80,7 @@ async def test_an_answer_that_starts_again_replaces_what_was_shown(rig, writer):
     await until(lambda: len(writer.server.generations) == 2)
     await writer.write("Anew.", shows="Anew.")
     writer.pieces.put_nowait(None)
-    assert (await rig.rest()).output == "Anew."
+    assert (await rig.at_rest()).output == "Anew."
     await writer.watching
 
 

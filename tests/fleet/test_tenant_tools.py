@@ -152,7 +152,7 @@ async def test_the_name_of_a_tool_that_only_others_have_in_the_file_is_free(rig,
 
     await acme.submit(agent="returns")
     await bank.submit(agent="loans")
-    assert world.order == ["refund", "bank"]
+    assert world.called == ["refund", "bank"]
     assert (await bank.save("refund", None)).warnings == [
         "running tasks that call it will wait until it is back, or they are aborted"
     ]
@@ -163,7 +163,7 @@ async def test_no_hint_or_problem_names_anything_of_another_tenant(rig, acme, ba
     await rig.start(**apart(rig), workers=0)
     assert (await acme.save("parcel", acme.own(approval={"via": "acme_bot"}), ["returns"])).saved
     assert (await bank.save("score", bank.own(), ["loans"])).saved
-    await rig.change(**apart(rig, "loans2", "credit"))
+    await rig.reconfigure(**apart(rig, "loans2", "credit"))
 
     seen = await bank.editor.catalog()
     assert [(tool.name, tool.problem) for tool in seen.tools] == [
@@ -196,7 +196,7 @@ async def test_a_tool_that_moves_to_another_tenant_takes_no_change_along(rig, ac
 
     await rig.start(**giving("acme"), workers=0)
     assert (await acme.save("look", acme.own("read"))).saved
-    await rig.change(**giving("bank"))
+    await rig.reconfigure(**giving("bank"))
 
     entry = await bank.entry("look")
     assert (entry.origin, entry.problem, entry.history) == ("file", None, [])
@@ -219,7 +219,7 @@ async def test_tools_of_one_name_share_no_cache_and_no_breaker(rig, world, acme,
 
     await rig.client(APPS["acme"]).submit("agent", "Go.", task_id="again")
     assert "breaker is open" in await acme.waits_for("again")  # It got nothing from the cache.
-    assert world.order == ["acme", "bank"]
+    assert world.called == ["acme", "bank"]
 
 
 async def test_saves_of_different_tenants_do_not_make_each_other_start_again(rig, acme, bank):
@@ -248,7 +248,7 @@ async def test_changes_that_the_first_release_stored_hold_for_their_tenant(rig, 
     world.script(calls("ship"), says("Done."))
     await rig.start(rig.tool("pay"), tenants=tenants(rig))
 
-    assert ((await bank.submit()).status, world.order) == ("succeeded", ["bank"])
+    assert ((await bank.submit()).status, world.called) == ("succeeded", ["bank"])
     assert [past.by for past in (await bank.entry("ship")).history] == [None, "bank/zelda"]
     ours, theirs = (rig.apps[0].project.of(tenant).tools for tenant in ADMINS)
     assert (sorted(ours), sorted(theirs)) == (["pay", "track"], ["pay", "ship"])
@@ -265,21 +265,21 @@ async def test_a_task_never_takes_the_files_tool_for_the_added_one(rig, world, a
     await acme.submit()
     if is_removed:
         await acme.save("ship", None)
-    await rig.change(rig.tool("ship", "critical"), tenants=tenants(rig))
+    await rig.reconfigure(rig.tool("ship", "critical"), tenants=tenants(rig))
 
     await acme.approve()
     assert "tool ship as added in the console" in await acme.waits_for()
     assert world.requests == []
     await acme.submit("new")
     await acme.approve("new")
-    assert (await acme.ends("new"), world.order) == ("succeeded", ["ship"])
+    assert (await acme.ends("new"), world.called) == ("succeeded", ["ship"])
 
 
 async def test_a_task_never_takes_an_added_tool_for_the_files(rig, world, acme):
     world.script(calls("ship"), says("Done."))
     await rig.start(rig.tool("ship", "critical"), tenants=tenants(rig))
     await acme.submit()
-    await rig.change(tenants=tenants(rig))
+    await rig.reconfigure(tenants=tenants(rig))
     assert (await acme.save("ship", acme.own())).saved
 
     await acme.approve()
@@ -292,10 +292,10 @@ async def test_tasks_go_on_when_an_added_tool_moves_into_the_file_as_it_is(rig, 
     await rig.start(tenants=tenants(rig))
     await acme.save("ship", acme.own())
     await acme.submit()
-    await rig.change({"ship": acme.own()}, tenants=tenants(rig))
+    await rig.reconfigure({"ship": acme.own()}, tenants=tenants(rig))
 
     await acme.approve()
-    assert (await acme.ends(), world.order) == ("succeeded", ["acme"])
+    assert (await acme.ends(), world.called) == ("succeeded", ["acme"])
 
 
 async def test_a_task_of_the_first_release_still_calls_its_added_tool(rig, world, acme):
@@ -303,12 +303,12 @@ async def test_a_task_of_the_first_release_still_calls_its_added_tool(rig, world
     world.script(calls("ship"), says("Done."))
     await rig.start({"ship": acme.own()}, tenants=tenants(rig))
     await acme.submit()
-    await rig.change(tenants=tenants(rig))
+    await rig.reconfigure(tenants=tenants(rig))
     stored = {"tool": "ship", "by": "acme/alice", "at": 1, "settings": acme.own()}
     await rig.redis.rpush(rig.key("tool_changes"), json.dumps(stored | {"agents": ["agent"]}))
 
     await acme.approve()
-    assert (await acme.ends(), world.order) == ("succeeded", ["acme"])
+    assert (await acme.ends(), world.called) == ("succeeded", ["acme"])
 
 
 async def test_a_fork_does_not_carry_an_added_tools_call_over_to_the_files(rig, world, acme):
@@ -316,7 +316,7 @@ async def test_a_fork_does_not_carry_an_added_tools_call_over_to_the_files(rig, 
     await rig.start(tenants=tenants(rig))
     await acme.save("ship", acme.own("write"))
     await acme.submit()
-    await rig.change(rig.tool("ship"), tenants=tenants(rig))
+    await rig.reconfigure(rig.tool("ship"), tenants=tenants(rig))
 
     with pytest.raises(HandrailError, match="no longer has ship"):
         await acme.client.fork("t", dry_run=True)

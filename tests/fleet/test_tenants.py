@@ -6,7 +6,7 @@ from handrail import HandrailError
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 TASK = {"task_id": "t", "agent": "agent", "input": "Go."}
 
@@ -33,8 +33,11 @@ async def test_one_id_names_a_different_task_in_each_tenant(rig, world):
         assert (view.tenant, await rig.tasks(who=name)) == (name, [view])
 
     for tool in ("price", "pay"):
-        assert [r.http.headers["Handrail-Tenant"] for r in world.of(tool)] == ["shop", "bank"]
-    assert len({request.key for request in world.of("pay")}) == 2
+        assert [r.http.headers["Handrail-Tenant"] for r in world.requests_to(tool)] == [
+            "shop",
+            "bank",
+        ]
+    assert len({request.key for request in world.requests_to("pay")}) == 2
 
 
 async def test_a_key_reaches_nothing_of_another_tenant(rig, world):

@@ -69,7 +69,7 @@ class Desk:
         return await self.editor().save(await self.edit(name, settings, **fields))
 
     async def declare(self, **setup):
-        await self.rig.change(**self.setup(**setup))
+        await self.rig.reconfigure(**self.setup(**setup))
         await self.app.change(self.rig.project)
 
     async def everyone_follows(self):
@@ -95,7 +95,7 @@ async def test_an_added_tool_reaches_running_replicas_and_later_ones(rig, world,
     assert (await desk.save("stock", new, agents=["agent"])).saved
     await desk.everyone_follows()
     await rig.run("worker")
-    assert ((await rig.submit()).status, world.order) == ("succeeded", ["open"])
+    assert ((await rig.submit()).status, world.called) == ("succeeded", ["open"])
     entry = await desk.entry("stock")
     assert (entry.origin, entry.agents, entry.history[0].by) == ("added", ["agent"], "acme/alice")
 

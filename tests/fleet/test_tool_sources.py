@@ -13,7 +13,7 @@ from support.rig import ACME
 from support.waiting import until
 from support.world import World, calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 SECRET = 'sk/9f"8e 7d+密6c'
 WITH_SECRET = {"acme": ACME | {"secrets": {"key": SECRET}, "settings": {"region": "north"}}}
@@ -104,7 +104,7 @@ async def test_a_reply_is_capped_and_an_undo_may_be_addressed_by_the_result(rig,
     await rig.reaches("aborted")
 
     assert "over 5 bytes" in told(world)[0]
-    assert world.of("release")[0].http.raw_path == "/tools/release/h%2F1"
+    assert world.requests_to("release")[0].http.raw_path == "/tools/release/h%2F1"
 
 
 async def test_openapi_operations_are_called_as_described(rig):

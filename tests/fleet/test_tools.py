@@ -11,7 +11,7 @@ from handrail.util.json import MAX_PAYLOAD_BYTES
 from support.waiting import until
 from support.world import both, calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 OUTCOMES = ("call_succeeded", "call_failed", "call_unknown")
 
@@ -154,9 +154,9 @@ async def test_a_write_is_not_sent_after_its_deadline(rig, world, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("handrail.core.calls.machine.SEND_WINDOW", -1000)
         kind, detail = await first_outcome(rig, world, calls("pay"))
-        assert (kind, world.order) == ("retryable", [])
+        assert (kind, world.called) == ("retryable", [])
         assert "deadline passed" in detail
-    assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay"])
+    assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["pay"])
 
 
 async def test_a_write_that_raises_goes_to_a_person_and_not_to_the_model(rig, world, python):
@@ -224,7 +224,7 @@ async def test_how_an_endpoint_answers(rig, world, reply, as_read, as_write, tex
         kind, detail = await first_outcome(rig, world, calls(tool), task_id=tool)
         assert kind == expected
         assert text in detail
-    assert "elsewhere" not in world.order
+    assert "elsewhere" not in world.called
 
 
 @pytest.mark.parametrize("fault", ["closed port", "no TLS"])

@@ -43,7 +43,7 @@ async def start_trip(rig, workers=1, **settings):
 
 async def settle(rig, decision, **fields):
     assert await rig.client().confirm("t", decision, **fields)
-    return await rig.rest()
+    return await rig.at_rest()
 
 
 @pytest.mark.parametrize("program", ["flow", "agent"])
@@ -53,8 +53,8 @@ async def test_a_failure_undoes_newest_first(rig, world, program):
     await start_trip(rig)
     view = await rig.submit({}, program)
     assert (view.status, view.not_undone) == ("failed", [])
-    assert world.order == [*BOOKINGS, "unhotel", "unflight"]
-    assert world.of("unhotel")[0].body == {"arguments": {}, "result": {"room": 12}}
+    assert world.called == [*BOOKINGS, "unhotel", "unflight"]
+    assert world.requests_to("unhotel")[0].body == {"arguments": {}, "result": {"room": 12}}
     assert len({request.key for request in world.requests}) == 5
 
 
@@ -62,7 +62,7 @@ async def test_an_error_that_the_model_recovers_from_undoes_nothing(rig, world):
     world.script(*map(calls, BOOKINGS), says("No car, but the rest is booked."))
     world.tools["car"] = fails(409)
     await start_trip(rig)
-    assert ((await rig.submit()).status, world.order) == ("succeeded", BOOKINGS)
+    assert ((await rig.submit()).status, world.called) == ("succeeded", BOOKINGS)
 
 
 @pytest.mark.parametrize("idempotent", [True, False])
@@ -72,17 +72,17 @@ async def test_undo_survives_the_death_of_its_worker(rig, world, idempotent):
     await start_trip(rig, workers=0, hotel={"idempotent": idempotent, "timeout": "2s"})
     doomed = await rig.spawn("worker")
     await rig.client().submit("flow", {}, task_id="t")
-    await until(lambda: world.of("unhotel"))
+    await until(lambda: world.requests_to("unhotel"))
     doomed.process.kill()
     release.set()
     await rig.run("worker")
-    view = await rig.rest()
+    view = await rig.at_rest()
     if not idempotent:
         assert [(r.kind, r.tool) for r in view.requests] == [("unknown_outcome", "hotel")]
         view = await settle(rig, "happened")
     assert (view.status, view.not_undone) == ("failed", [])
-    assert world.order == [*BOOKINGS, *["unhotel"] * (1 + idempotent), "unflight"]
-    assert len({request.key for request in world.of("unhotel")}) == 1
+    assert world.called == [*BOOKINGS, *["unhotel"] * (1 + idempotent), "unflight"]
+    assert len({request.key for request in world.requests_to("unhotel")}) == 1
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ async def test_a_failed_undo_waits_for_a_person(rig, world, way_out, then, left)
     assert "could not be undone" in request.text and "sold out" in request.text
     assert await way_out(rig.client())
     view = await rig.reaches("failed", "aborted")
-    assert world.order == [*BOOKINGS, "unhotel", *then]
+    assert world.called == [*BOOKINGS, "unhotel", *then]
     assert [effect.tool for effect in view.not_undone] == left
 
 
@@ -114,7 +114,7 @@ async def test_an_effect_with_no_undo_is_named(rig, world):
     )
     left = (await rig.submit({}, "flow")).not_undone
     assert [(effect.tool, effect.why) for effect in left] == [("hotel", "the tool has no undo")]
-    assert world.order == [*BOOKINGS, "unflight"]
+    assert world.called == [*BOOKINGS, "unflight"]
 
 
 async def test_past_a_final_write_nothing_is_undone(rig, world):
@@ -125,20 +125,20 @@ async def test_past_a_final_write_nothing_is_undone(rig, world):
     assert (await client.abort("t")).reason == "point_of_no_return"
     assert (await client.modify("t", {}, target_step="hotel")).reason == "point_of_no_return"
     assert await client.abort("t", undo=False)
-    assert [effect.tool for effect in (await rig.rest()).not_undone] == ["flight", "hotel"]
-    assert world.order == BOOKINGS
+    assert [effect.tool for effect in (await rig.at_rest()).not_undone] == ["flight", "hotel"]
+    assert world.called == BOOKINGS
 
 
 async def test_an_abort_during_a_final_write_undoes_nothing_if_it_lands(rig, world):
     release = world.hold("hotel")
     await start_trip(rig, hotel={"final": True})
     await rig.client().submit("flow", {}, task_id="t")
-    await until(lambda: world.of("hotel"))
+    await until(lambda: world.requests_to("hotel"))
     assert await rig.client().abort("t")
     release.set()
     left = (await rig.reaches("aborted")).not_undone
     assert [effect.why for effect in left] == ["hotel is a point of no return"] * 2
-    assert world.order == ["flight", "hotel"]
+    assert world.called == ["flight", "hotel"]
 
 
 async def test_a_charge_of_unknown_outcome_goes_to_a_person_and_not_to_the_model(rig, world):
@@ -149,21 +149,23 @@ async def test_a_charge_of_unknown_outcome_goes_to_a_person_and_not_to_the_model
     await rig.start(rig.tool("charge", undo="refund", **SOON))
     views = await asyncio.gather(*(rig.submit(task_id=ending) for ending in endings))
     assert {request.kind for view in views for request in view.requests} == {"unknown_outcome"}
-    assert (len(world.prompts), world.order) == (3, ["charge"] * 3)
+    assert (len(world.prompts), world.called) == (3, ["charge"] * 3)
 
     client = rig.client()
     assert (await client.override("retry")).reason == "write_unsettled"
     assert await client.confirm("happened", "happened", result={"receipt": 7})
-    assert (await rig.rest("happened")).output == "Paid."
+    assert (await rig.at_rest("happened")).output == "Paid."
     assert '{"receipt":7}' in world.prompts[-1]["messages"][-1]["content"]
     assert await client.confirm("retry", "retry")
-    assert (await rig.rest("retry")).output == "Paid."
+    assert (await rig.at_rest("retry")).output == "Paid."
     assert await client.abort("abort")
     assert await client.confirm("abort", "happened")
     assert (await rig.reaches("aborted", task_id="abort")).not_undone == []
-    assert [request.task_id for request in world.of("refund")] == ["abort"]
+    assert [request.task_id for request in world.requests_to("refund")] == ["abort"]
     for task_id, attempts in endings.items():
-        keys = [request.key for request in world.of("charge") if request.task_id == task_id]
+        keys = [
+            request.key for request in world.requests_to("charge") if request.task_id == task_id
+        ]
         assert (len(keys), len(set(keys))) == (attempts, 1)
 
 
@@ -205,7 +207,7 @@ async def test_reconcile_settles_an_unknown_outcome_or_a_person_does(rig, world)
 async def test_a_write_is_repeated_under_its_key_when_that_is_safe(rig, world, failure, settings):
     world.tools["flight"] = in_turn(failure)
     await start_trip(rig, flight=settings)
-    assert ((await rig.submit({}, "flow")).outcome, world.order) == (
+    assert ((await rig.submit({}, "flow")).outcome, world.called) == (
         "booked",
         ["flight", *BOOKINGS],
     )
@@ -218,7 +220,7 @@ async def test_a_dry_run_reads_and_only_records_its_writes(rig, world, program):
     tools = rig.tool("flight", "read") | rig.tool("hotel", undo="un") | rig.tool("car", "critical")
     await rig.start(tools, python=TRIP)
     view = await rig.submit({}, program, dry_run=True)
-    assert (view.status, view.dry_run, world.order) == ("succeeded", True, ["flight"])
+    assert (view.status, view.dry_run, world.called) == ("succeeded", True, ["flight"])
     recorded = [(e["tool"], "needs_approval" in e) for e in await rig.events("call_simulated")]
     assert recorded == [("hotel", False), ("car", True)]
 
@@ -228,4 +230,4 @@ async def test_a_failed_dry_run_has_nothing_to_undo(rig, world):
     tools = rig.tool("flight", undo="un") | rig.tool("hotel", final=True) | rig.tool("car", "read")
     await rig.start(tools, python=TRIP)
     view = await rig.submit({}, "flow", dry_run=True)
-    assert (view.status, view.not_undone, world.order) == ("failed", [], ["car"])
+    assert (view.status, view.not_undone, world.called) == ("failed", [], ["car"])

@@ -113,8 +113,8 @@ async def test_reads_run_together_and_only_unfinished_ones_are_repeated(rig, wor
     await rig.workers[0].stop()
     releases[1].set()
     await rig.run("worker")
-    assert (await rig.rest()).output == {"count": 3, "text": "hi"}
-    assert sorted(world.order) == ["look", "route", "route"]
+    assert (await rig.at_rest()).output == {"count": 3, "text": "hi"}
+    assert sorted(world.called) == ["look", "route", "route"]
 
 
 async def test_parallel_reads_may_not_set_one_field(world, run):
@@ -143,7 +143,7 @@ async def test_an_http_tool_routes_within_the_declared_edges(rig, world, run, en
         flow.step("done", done)
     """)
     if fault:
-        assert (view.status, world.order[-1]) == ("failed", "unwrite")
+        assert (view.status, world.called[-1]) == ("failed", "unwrite")
         assert fault in view.error.detail
     else:
         assert view.output["count"] == 2
@@ -205,7 +205,7 @@ async def test_an_empty_result_is_a_branch_and_not_an_error(world, run, look, ou
         flow.step("done", done)
         flow.step("missing", End("missing"))
     """)
-    assert (view.outcome, world.order) == (outcome, ["look"])
+    assert (view.outcome, world.called) == (outcome, ["look"])
 
 
 @pytest.mark.parametrize(("rounds", "error"), [(3, None), (4, "visit_limit")])
@@ -218,7 +218,7 @@ async def test_a_loop_has_a_visit_limit_and_a_key_for_each_round(world, run, rou
         flow.step("done", done)
     """)
     assert (view.error and view.error.reason) == error
-    assert world.order == ["write"] * 3 + ["unwrite"] * (3 if error else 0)
+    assert world.called == ["write"] * 3 + ["unwrite"] * (3 if error else 0)
     assert len({request.key for request in world.requests}) == len(world.requests)
 
 
@@ -228,7 +228,7 @@ async def test_a_sleep_is_visible_and_outlasts_its_worker(rig, define):
     waiting_for = (await rig.reaches("waiting")).waiting_for
     await rig.workers[0].stop()
     await rig.run("worker")
-    view = await rig.rest()
+    view = await rig.at_rest()
     assert (waiting_for.until - view.created_at).total_seconds() == 1.5
     assert "nap" in waiting_for.reason and view.finished_at >= waiting_for.until
 
@@ -240,7 +240,7 @@ async def test_the_submitter_answers_a_question_in_the_fields_type(rig, run):
     assert [(r.kind, r.text) for r in view.requests] == [("question", "How many in A1?")]
     assert (await rig.client("app").answer("t", "lots")).reason == "invalid"
     assert await rig.client("app").answer("t", 4)
-    assert (await rig.rest()).output["count"] == 4
+    assert (await rig.at_rest()).output["count"] == 4
 
 
 @pytest.mark.parametrize(
@@ -309,9 +309,9 @@ async def test_a_rewind_restores_the_state_of_that_step(rig, world, define):
     await define(steps, 'modifiable=["text"]')
     await rig.submit(ORDER, "flow")
     assert await rig.client().modify("t", {"text": "again"}, target_step="count")
-    await rig.rest()
+    await rig.at_rest()
     assert await rig.client().approve("t")
-    assert (await rig.rest()).output == {"count": 1, "text": "again"}
+    assert (await rig.at_rest()).output == {"count": 1, "text": "again"}
 
 
 SIGNED = 'flow.step("sign", "sign"); flow.step("done", done)'
@@ -325,11 +325,11 @@ async def test_tasks_with_one_business_key_take_turns_in_order(rig, define):
     assert (await rig.submit({"order": "B2"}, "flow", "other")).requests
     assert await client.abort("b")
     for turn, behind in [("a", "cd"), ("c", "d"), ("d", "")]:
-        await rig.rest(turn)
+        await rig.at_rest(turn)
         for task_id in behind:
             assert await rig.events("call_planned", task_id=task_id) == []
         assert await (client.abort(turn) if turn == "c" else client.approve(turn))
-    assert [(await rig.rest(t)).outcome for t in "abcd"] == ["done", None, None, "done"]
+    assert [(await rig.at_rest(t)).outcome for t in "abcd"] == ["done", None, None, "done"]
 
 
 async def test_steering_a_task_does_not_let_it_jump_its_queue(rig, define):
@@ -340,7 +340,7 @@ async def test_steering_a_task_does_not_let_it_jump_its_queue(rig, define):
     await rig.submit({"order": "B2"}, "flow", "other")
     assert await rig.events("call_planned") == []
     assert await rig.client().approve("first")
-    assert (await rig.rest()).requests
+    assert (await rig.at_rest()).requests
 
 
 @pytest.mark.parametrize(("options", "tasks"), [('merge_within="1m"', 1), ("", 3)])
@@ -369,4 +369,4 @@ async def test_a_task_keeps_its_version_and_waits_for_a_worker_that_has_it(rig):
 
     rig.configure(python=version(1) + version(2))
     await rig.run("worker")
-    assert (await rig.rest()).output["count"] == 1
+    assert (await rig.at_rest()).output["count"] == 1

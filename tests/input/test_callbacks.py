@@ -17,7 +17,7 @@ from handrail.channels import ChannelError, dingtalk, feishu
 from handrail.channels.wecom import common
 from support.chat import STAND_INS
 from support.chat.base import Event
-from support.chat.host import Bench, refund
+from support.chat.host import ChannelHarness, refund
 from support.fuzz import cases, damaged, made_of, values
 
 CARD = refund().id
@@ -31,7 +31,7 @@ def slack(chat, payload):
 
 
 def lark(chat, event):
-    body = chat.sealed(event)
+    body = chat.encrypt(event)
     signature = hashlib.sha256((chat.encrypt_key + body).encode()).hexdigest()
     return body, {"headers": {"X-Lark-Signature": signature}}
 
@@ -46,7 +46,7 @@ def bot(chat, click):
 def wecom(chat, fields):
     pairs = fields.items() if isinstance(fields, dict) else [("xml", fields)]
     xml = "".join(f"<{tag}>{text}</{tag}>" for tag, text in pairs)
-    sealed, query = chat.sealed(f"<xml>{xml}</xml>", int(time.time()))
+    sealed, query = chat.encrypt(f"<xml>{xml}</xml>", int(time.time()))
     return f"<xml><Encrypt>{sealed}</Encrypt></xml>", {"params": query}
 
 
@@ -76,19 +76,19 @@ def rejection(kind, chat):
 
 @pytest.mark.parametrize("kind", SIGNERS)
 async def test_a_damaged_callback_is_answered_and_never_approves(kind, caplog):
-    async with Bench() as bench:
-        await bench.start(STAND_INS[kind])
-        await bench.show()
-        chat, clicks = bench.chat, bench.host.clicks
+    async with ChannelHarness() as harness:
+        await harness.start(STAND_INS[kind])
+        await harness.show()
+        chat, clicks = harness.chat, harness.host.clicks
 
         async def post(body, options):
             return (await chat._post(chat.callback_url, body, **options))[0]
 
         # The platform's answers to made-up accounts are not under test.
-        bench.channel.tell = lambda *_: asyncio.sleep(0)
+        harness.channel.tell = lambda *_: asyncio.sleep(0)
         click = rejection(kind, chat)
         assert await post(*SIGNERS[kind](chat, click)) == 200
-        assert bench.host.decided == [("alice", "reject")]
+        assert harness.host.decided == [("alice", "reject")]
 
         def fuzz(loop):
             @cases(60)

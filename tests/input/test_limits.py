@@ -13,7 +13,7 @@ from handrail.core.drivers import limits
 from handrail.http_client import HttpClient
 from handrail.util.json import MAX_PAYLOAD_BYTES
 from handrail.util.json_schema import Schema, require_schema
-from support.desk import Desk
+from support.agent_runner import AgentRunner
 from support.fuzz import capped
 from support.world import both, calls, says
 
@@ -31,8 +31,8 @@ def bomb():
 
 
 @pytest.fixture
-async def desk(world, tmp_path):
-    async with Desk(world, tmp_path) as ready:
+async def runner(world, tmp_path):
+    async with AgentRunner(world, tmp_path) as ready:
         yield ready
 
 
@@ -103,16 +103,16 @@ async def test_a_schema_never_fetches_a_reference(world, keyword):
 
 
 @pytest.mark.parametrize("form", ["endless", "packed"])
-async def test_a_huge_result_fails_a_read_and_leaves_a_write_done(desk, world, bomb, form):
+async def test_a_huge_result_fails_a_read_and_leaves_a_write_done(runner, world, bomb, form):
     huge = pouring(b" " * 65536) if form == "endless" else packed(bomb, "application/json")
     world.tools |= {"look": huge, "pay": huge}
     world.script(both(calls("look"), calls("pay")), says("Done."))
-    desk.configure(desk.tool("look", "read") | desk.tool("pay"))
+    runner.configure(runner.tool("look", "read") | runner.tool("pay"))
     with capped():
-        await desk.run()
+        await runner.run()
     read, write = (m["content"] for m in world.prompts[-1]["messages"][-2:])
     assert read.startswith("Error: its reply cannot be read: it is over 1048576 bytes")
-    assert write.startswith("Done.\nIts result could not") and world.order == ["look", "pay"]
+    assert write.startswith("Done.\nIts result could not") and world.called == ["look", "pay"]
 
 
 WORDS = b"data: %b\n\n" % json.dumps({"choices": [{"delta": says("word " * 2000)}]}).encode()
@@ -131,19 +131,21 @@ EVENTS = "text/event-stream"
     ],
     ids=["packed", "packed stream", "endless line", "endless words", "endless pings", "calls"],
 )
-async def test_a_runaway_model_ends_its_task_with_a_reason(desk, world, bomb, reply, timeout, why):
+async def test_a_runaway_model_ends_its_task_with_a_reason(
+    runner, world, bomb, reply, timeout, why
+):
     world.model = reply(bomb)
     agent = {"retries": 0, "limits": {"errors": 1}, "on_stop": "fail"}
-    desk.configure(desk.tool("look", "read"), agent=agent, model={"timeout": timeout})
+    runner.configure(runner.tool("look", "read"), agent=agent, model={"timeout": timeout})
     with capped():
-        ending = await desk.run(on_text=len)
+        ending = await runner.run(on_text=len)
     assert (ending.status, len(world.prompts), world.requests) == ("failed", 1, [])
     assert why in ending.error.detail
 
 
-async def test_instructions_that_lack_a_field_are_no_fault_of_the_model(desk, world):
-    desk.configure(agent={"instructions": "Refund {{ input.order }}."})
-    error = (await desk.run({"id": 1})).error
+async def test_instructions_that_lack_a_field_are_no_fault_of_the_model(runner, world):
+    runner.configure(agent={"instructions": "Refund {{ input.order }}."})
+    error = (await runner.run({"id": 1})).error
     assert (error.reason, "'order'" in error.detail, world.prompts) == ("template_failed", True, [])
 
 
@@ -158,7 +160,7 @@ async def test_nothing_leaves_once_the_last_check_objects(world, body):
         await transport.send("DELETE", url, {}, body, 30_000, MIB, last_check=too_late)
     reply = await transport.send("DELETE", url, {}, body, 30_000, MIB, last_check=lambda: None)
     await transport.close()
-    assert (reply.status, world.order) == (200, ["pay"])
+    assert (reply.status, world.called) == (200, ["pay"])
 
 
 async def test_a_compressed_message_is_measured_as_it_unpacks(rig, bomb):
@@ -194,7 +196,7 @@ async def test_a_task_that_outgrows_its_journal_undoes_and_ends(rig, world, monk
         await rig.client().submit("flow", {"size": size}, task_id="t")
         view = await rig.reaches("failed")
     assert (view.error.reason, view.not_undone) == ("journal_limit", [])
-    assert why in view.error.detail and world.order == ["hold", "release"]
+    assert why in view.error.detail and world.called == ["hold", "release"]
 
 
 async def test_refused_interventions_cannot_fill_a_journal(rig, world):
@@ -205,4 +207,4 @@ async def test_refused_interventions_cannot_fill_a_journal(rig, world):
         assert (await rig.client("app").override("t", "x" * 900_000)).reason == "not_entitled"
     assert len(await rig.events("intervened")) == 3
     assert await rig.client().approve("t")
-    assert (await rig.rest()).output == "Paid."
+    assert (await rig.at_rest()).output == "Paid."

@@ -224,7 +224,7 @@ async def test_each_language_takes_a_task_to_its_end_by_either_way(rig, world):
             await broker.send("tasks", task, reply_to=None)
             await until(lambda: has_tasks(rig, number + 1))  # noqa: B023
         for decision in ("answer", "approve"):
-            named = {"request_id": (await rig.rest(str(task_id))).requests[0].request_id}
+            named = {"request_id": (await rig.at_rest(str(task_id))).requests[0].request_id}
             fields = named | {"task_id": task_id, "approver_id": "alice", "decision": decision}
             fields |= {"intervention_type": "confirm"}
             fields |= {"result": "Mine."} if decision == "answer" else {}
@@ -237,8 +237,10 @@ async def test_each_language_takes_a_task_to_its_end_by_either_way(rig, world):
             else:
                 body = write(Intervention, fields)
                 await by_http("intervention", f"/{task_id}/interventions", body)
-        assert (await rig.rest(str(task_id))).output == "Paid."
-    assert [request.task_id for request in world.of("pay")] == [str(BIG + 2 * n) for n in range(6)]
+        assert (await rig.at_rest(str(task_id))).output == "Paid."
+    assert [request.task_id for request in world.requests_to("pay")] == [
+        str(BIG + 2 * n) for n in range(6)
+    ]
 
 
 async def has_tasks(rig, count):

@@ -16,10 +16,10 @@ from handrail.llm.replies import ReplyReader
 from handrail.llm.server import ModelServer, TooLong
 from handrail.llm.server_kinds import ENDPOINTS
 from handrail.llm.wire import Completion, Prompt, tidy
-from support.desk import taking
+from support.agent_runner import object_schema
 from support.fuzz import capped, cases, damaged, made_of, texts, values
 
-FIND = {"name": "find", "description": "", "parameters": taking(q="string", n="integer")}
+FIND = {"name": "find", "description": "", "parameters": object_schema(q="string", n="integer")}
 CALL = '{"name": "find", "arguments": {"q": "a", "n": 3}}'
 outputs = made_of(
     *"{}[]\"',:=\\\n ",

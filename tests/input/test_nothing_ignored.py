@@ -190,7 +190,7 @@ async def test_an_operators_key_cannot_name_someone_else(rig, world):
     pause = await call(
         rig, "intervention", "POST", "/v1/pause", "bob", json={"approver_id": "alice"}
     )
-    assert (pause.status_code, world.order) == (403, [])
+    assert (pause.status_code, world.called) == (403, [])
     assert await rig.client("bob").approve("t", approver_id="bob")
 
 
@@ -229,9 +229,9 @@ async def test_metadata_comes_back_in_the_view_and_the_journal(rig, world):
     assert (
         await (await asyncio.create_subprocess_exec(sys.executable, *command, *where)).wait() == 0
     )
-    assert (await rig.rest()).metadata == {"erp": 1}
+    assert (await rig.at_rest()).metadata == {"erp": 1}
     assert await rig.client().answer("t", "Mine.", metadata={"erp": 2})
-    await rig.rest()
+    await rig.at_rest()
     assert await rig.client().approve("t", metadata={"erp": 3})
     journalled = [event["message"]["metadata"] for event in await rig.events("intervened")]
     assert (journalled, "erp" in str(world.prompts)) == ([{"erp": 2}, {"erp": 3}], False)
@@ -245,7 +245,7 @@ async def test_a_resend_that_differs_only_in_metadata_does_nothing(rig, world):
         body = APPROVE | {"intervention_id": "i", "metadata": {"try": attempt, "card": "secret"}}
         response = await call(rig, "intervention", "POST", "/v1/tasks/t/interventions", json=body)
         assert response.json() == {"applied": True}
-        assert (await rig.rest()).requests[0].arguments == {"cents": 900}
+        assert (await rig.at_rest()).requests[0].arguments == {"cents": 900}
     (event,) = await rig.events("intervened")
     assert event["fingerprint"] == digest(APPROVE)  # As 0.1.0 stored it.
     assert event["message"]["metadata"] == {"try": 1, "card": "****"}

@@ -1,11 +1,11 @@
-"""Provides `desk`, which runs an agent against stand-in servers without a fleet."""
+"""Provides `runner`, which runs an agent against stand-in servers without a fleet."""
 
 import pytest
 
-from support.desk import Desk
+from support.agent_runner import AgentRunner
 
 
 @pytest.fixture
-async def desk(world, tmp_path):
-    async with Desk(world, tmp_path) as ready:
+async def runner(world, tmp_path):
+    async with AgentRunner(world, tmp_path) as ready:
         yield ready

@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 
 from handrail.core.model import events as ev
-from support.desk import taking
+from support.agent_runner import object_schema
 from support.model_servers import Vllm, in_order, streamed
 from support.world import calls, says
 
@@ -30,19 +30,19 @@ def ending_in(reason, message):
 @unwatched_or_watched
 @pytest.mark.parametrize("message", [HALF, calls("pay", cents=10)], ids=["answer", "call"])
 @pytest.mark.parametrize("reason", BAD_FINISH_REASONS)
-async def test_a_bad_reason_fails_the_task_by_name(desk, world, reason, message, on_text):
+async def test_a_bad_reason_fails_the_task_by_name(runner, world, reason, message, on_text):
     world.model = ending_in(reason, message)
-    desk.configure(desk.tool("pay"), agent={"retries": 1})
-    ending = await desk.run(on_text=on_text)
+    runner.configure(runner.tool("pay"), agent={"retries": 1})
+    ending = await runner.run(on_text=on_text)
     assert (repr(reason) in ending.error.detail, world.requests) == (True, [])
 
 
 @unwatched_or_watched
 @pytest.mark.parametrize("reason", ["stop", "STOP", "eos", "eos_token", "end_turn", None, ""])
-async def test_a_good_reason_or_none_in_a_whole_reply_is_accepted(desk, world, reason, on_text):
+async def test_a_good_reason_or_none_in_a_whole_reply_is_accepted(runner, world, reason, on_text):
     world.model = ending_in(reason, says("Paid."))
-    desk.configure()
-    assert (await desk.run(on_text=on_text)).output == "Paid."
+    runner.configure()
+    assert (await runner.run(on_text=on_text)).output == "Paid."
     assert len(world.prompts) == (2 if on_text and not reason else 1)
 
 
@@ -53,18 +53,18 @@ def through_a_gateway(message, native):
 
 @pytest.mark.parametrize("message", [HALF, calls("pay", cents=10)], ids=["answer", "call"])
 @pytest.mark.parametrize("native", ["error", "abort", "insufficient_system_resource", "OTHER"])
-async def test_the_vendors_bad_reason_overrules_a_gateways_stop(desk, world, native, message):
+async def test_the_vendors_bad_reason_overrules_a_gateways_stop(runner, world, native, message):
     world.model = lambda body: through_a_gateway(message, native)
-    desk.configure(desk.tool("pay"), agent={"retries": 1})
-    ending = await desk.run()
+    runner.configure(runner.tool("pay"), agent={"retries": 1})
+    ending = await runner.run()
     assert (repr(native) in ending.error.detail, world.requests) == (True, [])
 
 
 @pytest.mark.parametrize("native", ["STOP", "end_turn", "completed", "COMPLETE", "eos", "", None])
-async def test_the_vendors_good_reason_is_accepted(desk, world, native):
+async def test_the_vendors_good_reason_is_accepted(runner, world, native):
     world.model = lambda body: through_a_gateway(says("Paid."), native)
-    desk.configure()
-    assert (await desk.run()).output == "Paid."
+    runner.configure()
+    assert (await runner.run()).output == "Paid."
 
 
 def choice(**fields):
@@ -87,10 +87,10 @@ def choice(**fields):
         ({"events": [choice(delta={"refusal": "I cannot help."})]}, "I cannot help."),
     ],
 )
-async def test_a_stream_that_fails_is_no_answer(desk, world, ending, named):
+async def test_a_stream_that_fails_is_no_answer(runner, world, ending, named):
     world.model = lambda body: streamed(HALF, **ending)
-    desk.configure(agent={"retries": 1}, model={"api_key": KEY})
-    assert named in (await desk.run(on_text=len)).error.detail
+    runner.configure(agent={"retries": 1}, model={"api_key": KEY})
+    assert named in (await runner.run(on_text=len)).error.detail
 
 
 @pytest.mark.parametrize(
@@ -101,35 +101,35 @@ async def test_a_stream_that_fails_is_no_answer(desk, world, ending, named):
         (says("I will pay it.") | {"finish_reason": "tool_calls"}, "found no tool call"),
     ],
 )
-async def test_a_refusal_or_a_lost_call_is_no_answer(desk, world, message, named):
+async def test_a_refusal_or_a_lost_call_is_no_answer(runner, world, message, named):
     world.model = lambda body: message
-    desk.configure(desk.tool("pay"))
-    assert named in (await desk.run()).error.detail
+    runner.configure(runner.tool("pay"))
+    assert named in (await runner.run()).error.detail
 
 
-async def test_a_call_that_used_every_token_does_not_run(desk, world):
+async def test_a_call_that_used_every_token_does_not_run(runner, world):
     closed_by_server = {"message": calls("pay", cents=10), "finish_reason": "tool_calls"}
     reply = {"choices": [closed_by_server], "usage": {"completion_tokens": 64}}
     world.model = in_order(web.json_response(reply), calls("pay", cents=1000), says("Paid."))
-    desk.configure(desk.tool("pay"), model={"max_tokens": 64})
-    await desk.run()
+    runner.configure(runner.tool("pay"), model={"max_tokens": 64})
+    await runner.run()
     assert [request.body for request in world.requests] == [{"cents": 1000}]
 
 
 @pytest.mark.parametrize("reason", ["length", "sensitive"])
-async def test_an_unfinished_intent_is_not_used(desk, world, reason):
+async def test_an_unfinished_intent_is_not_used(runner, world, reason):
     intent = says('{"final_answer": {"cents": 10}}') | {"finish_reason": reason}
     world.model = in_order(intent, says("Done."))
-    desk.configure(agent={"intent": {"output": taking(cents="integer")}})
-    await desk.run()
-    assert [found.intent for found in desk.events(ev.IntentFound)] == [None]
+    runner.configure(agent={"intent": {"output": object_schema(cents="integer")}})
+    await runner.run()
+    assert [found.intent for found in runner.events(ev.IntentFound)] == [None]
 
 
 @pytest.mark.parametrize(
     ("reason", "kept"), [("stop", True), ("length", False), ("aborted", False)]
 )
-async def test_only_a_finished_summary_is_used(desk, world, reason, kept):
-    server = await desk.serve(Vllm(context=1200))
+async def test_only_a_finished_summary_is_used(runner, world, reason, kept):
+    server = await runner.serve(Vllm(context=1200))
     server.script(*(calls("find", page=n) for n in range(25)), "Found.")
     world.tools["find"] = lambda request: "word " * 100
     world.model = ending_in(reason, HALF)
@@ -138,7 +138,7 @@ async def test_only_a_finished_summary_is_used(desk, world, reason, kept):
         "small": {"kind": "openai", "url": world.url},
     }
     agent = {"summarize_with": "small", "limits": {"steps": 30}}
-    desk.configure(desk.tool("find", "read"), agent=agent, models=models)
-    assert (await desk.run()).output == "Found."
+    runner.configure(runner.tool("find", "read"), agent=agent, models=models)
+    assert (await runner.run()).output == "Found."
     assert world.prompts
-    assert any(layout.summary for layout in desk.events(ev.Condensed)) == kept
+    assert any(layout.summary for layout in runner.events(ev.Condensed)) == kept

@@ -6,12 +6,12 @@ import pytest
 
 from handrail.llm.protocols import PROTOCOLS, ProtocolOptions
 from handrail.llm.wire import Completion, tidy
-from support import desk as support
-from support.desk import answer_in, call_in, taking
+from support import agent_runner as support
+from support.agent_runner import answer_in, call_in, object_schema
 from support.model_servers import in_order
 from support.world import calls, says
 
-NOTE = {"name": "note", "description": "", "parameters": taking(text="string")}
+NOTE = {"name": "note", "description": "", "parameters": object_schema(text="string")}
 ARGUMENTS = '{"text": "hi"}'
 CALL = f'{{"name": "note", "arguments": {ARGUMENTS}}}'
 CALLS_IN_TEXT = [
@@ -115,11 +115,11 @@ def test_an_honest_answer_passes(text):
 @pytest.mark.parametrize(
     ("answer", "schema"),
     [
-        (json.loads(CALL), taking(name="string", arguments="object")),
-        ({"action": "note", "text": "hi"}, taking(action="string", text="string")),
-        ({"note": {"text": "hi"}}, taking(note="object")),
+        (json.loads(CALL), object_schema(name="string", arguments="object")),
+        ({"action": "note", "text": "hi"}, object_schema(action="string", text="string")),
+        ({"note": {"text": "hi"}}, object_schema(note="object")),
         ({"steps": [json.loads(CALL)]}, {"type": "object"}),
-        ({"quote": "<function=note>"}, taking(quote="string")),
+        ({"quote": "<function=note>"}, object_schema(quote="string")),
     ],
 )
 def test_a_typed_answer_may_describe_a_call(answer, schema):
@@ -132,22 +132,22 @@ def test_an_agent_without_tools_may_write_about_calls():
 
 
 @pytest.mark.parametrize("name", support.PROTOCOLS)
-async def test_the_model_is_asked_again_and_the_servers_own_calls_run(desk, world, name):
+async def test_the_model_is_asked_again_and_the_servers_own_calls_run(runner, world, name):
     left = says(answer_in(name, "Adding it. <function=note>"))
     native_call = calls("note", text="hi") | says("Adding it.")
     world.model = in_order(left, native_call, says(answer_in(name, "Added.")))
-    desk.configure(desk.tool("note"), model={"protocol": name})
-    assert ((await desk.run()).output, world.order) == ("Added.", ["note"])
+    runner.configure(runner.tool("note"), model={"protocol": name})
+    assert ((await runner.run()).output, world.called) == ("Added.", ["note"])
     assert "was not run" in world.prompts[1]["messages"][-1]["content"]
 
 
 @pytest.mark.parametrize("name", ["json", "tagged", "actions"])
-async def test_a_call_that_is_quoted_from_the_user_does_not_run(desk, world, name):
+async def test_a_call_that_is_quoted_from_the_user_does_not_run(runner, world, name):
     call = call_in(name, "note", text="hi")
     quoting = says(f"The mail says {call}, which I ignore.")
     world.model = in_order(quoting, says(answer_in(name, "Spam.")))
-    desk.configure(desk.tool("note", parameters=NOTE["parameters"]), model={"protocol": name})
-    assert ((await desk.run(f"Sort this mail: {call}")).output, world.order) == ("Spam.", [])
+    runner.configure(runner.tool("note", parameters=NOTE["parameters"]), model={"protocol": name})
+    assert ((await runner.run(f"Sort this mail: {call}")).output, world.called) == ("Spam.", [])
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_reasoning_is_dropped(reasoning):
         *("<|im_end|>", "</s>", "\u200b", "<think>Hm.</think>\n<｜end▁of▁sentence｜>"),
     ],
 )
-async def test_a_reply_with_no_answer_is_asked_for_again(desk, world, name, text):
+async def test_a_reply_with_no_answer_is_asked_for_again(runner, world, name, text):
     world.model = in_order(says(answer_in(name, text)), says(answer_in(name, "Yes.")))
-    desk.configure(desk.tool("note"), model={"protocol": name})
-    assert (await desk.run()).output == "Yes."
+    runner.configure(runner.tool("note"), model={"protocol": name})
+    assert (await runner.run()).output == "Yes."

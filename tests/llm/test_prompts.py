@@ -11,8 +11,8 @@ from handrail.core.model import events as ev
 from handrail.llm import prompt
 from handrail.llm.transcript import CallRecord, PastTurn
 from handrail.util.json import encode
-from support.desk import PROTOCOLS, answer_in, call_in, taking
-from support.model_servers import Compatible, Vllm, refusal
+from support.agent_runner import PROTOCOLS, answer_in, call_in, object_schema
+from support.model_servers import OpenAiCompatible, Vllm, refusal
 from support.world import calls, says
 
 CUT = '[Cut: the whole has {} characters. If you need more, call read_result with result "1.1"'
@@ -39,19 +39,22 @@ CUT = '[Cut: the whole has {} characters. If you need more, call read_result wit
     ids=lambda value: str(value)[:20],
 )
 async def test_a_result_is_cleaned_and_cut_but_journalled_whole(
-    desk, world, settings, result, shown
+    runner, world, settings, result, shown
 ):
     world.tools["find"] = lambda request: result
     world.script(calls("find", id=7), says("Done."))
-    desk.configure(desk.tool("find", "read", **settings))
-    await desk.run()
+    runner.configure(runner.tool("find", "read", **settings))
+    await runner.run()
     assert world.prompts[1]["messages"][-1]["content"] == shown
-    assert [event.result for event in desk.events(ev.CallSucceeded)] == [result]
+    assert [event.result for event in runner.events(ev.CallSucceeded)] == [result]
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-async def test_the_model_can_page_through_a_cut_result(desk, world, protocol):
-    whole, server = "".join(f"§{n}" for n in range(1500)), await desk.serve(Compatible(99_000))
+async def test_the_model_can_page_through_a_cut_result(runner, world, protocol):
+    whole, server = (
+        "".join(f"§{n}" for n in range(1500)),
+        await runner.serve(OpenAiCompatible(99_000)),
+    )
     world.tools["find"] = lambda request: whole
 
     def model(body):
@@ -62,26 +65,26 @@ async def test_the_model_can_page_through_a_cut_result(desk, world, protocol):
         return answer_in(protocol, "Read.")
 
     server.model = model
-    desk.configure(desk.tool("find", "read"), model={"url": server.url, "protocol": protocol})
-    assert (await desk.run()).output == "Read."
+    runner.configure(runner.tool("find", "read"), model={"url": server.url, "protocol": protocol})
+    assert (await runner.run()).output == "Read."
     last = [body["messages"][-1]["content"] for body in server.generations[1:]]
     pages = [re.search(r"([§\d]+)\n\[(Cut|Go on|That is)", text)[1] for text in last]
     assert ("".join(pages), len(world.requests)) == (whole, 1)
 
 
-async def test_paging_a_result_that_does_not_exist_is_an_error_for_the_model(desk, world):
+async def test_paging_a_result_that_does_not_exist_is_an_error_for_the_model(runner, world):
     world.script(calls("read_result", result="0.1", offset=0), says("Oh."))
-    desk.configure(desk.tool("find", "read"))
-    assert (await desk.run()).output == "Oh."
+    runner.configure(runner.tool("find", "read"))
+    assert (await runner.run()).output == "Oh."
     assert "there is no result 0.1" in world.prompts[1]["messages"][-1]["content"]
 
 
 @pytest.fixture
-def long_task(desk, world):
+def long_task(runner, world):
     """Takes a note, pays, and then reads far more than the context holds."""
 
     async def run(protocol="native", context=3000, steps=40, summariser=None):
-        server = await desk.serve(Vllm(context))
+        server = await runner.serve(Vllm(context))
         world.tools["find"] = lambda request: f"page{request.body['n']} " + "word " * 150
         server.script(
             call_in(protocol, "take_note", note="The code is 4711."),
@@ -89,7 +92,7 @@ def long_task(desk, world):
             *(call_in(protocol, "find", n=n) for n in range(steps)),
             answer_in(protocol, "Finished."),
         )
-        numbered = {"parameters": taking(n="integer")}
+        numbered = {"parameters": object_schema(n="integer")}
         agent = {"tools": ["find", "pay", "take_note"], "limits": {"steps": 99}}
         agent |= {"instructions": "Be exact.", "reminder": "Never pay twice."}
         models = {"default": {"kind": "openai", "url": server.url, "name": "m"}}
@@ -97,9 +100,9 @@ def long_task(desk, world):
         if summariser:
             agent["summarize_with"] = "small"
             models["small"] = {"kind": "openai", "url": summariser.url}
-        tools = desk.tool("find", "read", **numbered) | desk.tool("pay", **numbered)
-        desk.configure(tools, agent=agent, models=models)
-        assert ((await desk.run("Find the goal.")).output, server.refusals) == ("Finished.", [])
+        tools = runner.tool("find", "read", **numbered) | runner.tool("pay", **numbered)
+        runner.configure(tools, agent=agent, models=models)
+        assert ((await runner.run("Find the goal.")).output, server.refusals) == ("Finished.", [])
         return [body["messages"] for body in server.generations]
 
     return run
@@ -118,14 +121,14 @@ async def test_older_steps_shrink_in_tiers_and_what_matters_stays(long_task):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-async def test_a_prompt_grows_only_at_its_end_and_is_rebuilt_exactly(desk, long_task, protocol):
+async def test_a_prompt_grows_only_at_its_end_and_is_rebuilt_exactly(runner, long_task, protocol):
     prompts = await long_task(protocol, context=8000, steps=80)
     rewritten = sum(later[: len(earlier)] != earlier for earlier, later in pairwise(prompts))
-    assert 0 < rewritten == len({event.turn for event in desk.events(ev.Condensed)}) <= 10
+    assert 0 < rewritten == len({event.turn for event in runner.events(ev.Condensed)}) <= 10
     texts = [json.dumps(prompt)[:-1] for prompt in prompts]
     reused = sum(len(earlier) for earlier, later in pairwise(texts) if later.startswith(earlier))
     assert reused > 0.8 * sum(map(len, texts))
-    rebuilt = desk.rebuilt_prompts()
+    rebuilt = runner.rebuilt_prompts()
     assert [(turn["messages"], turn["exact"]) for turn in rebuilt] == [(p, True) for p in prompts]
 
 
@@ -137,38 +140,42 @@ def test_the_encoding_by_which_turns_are_measured_is_fixed():
     )
 
 
-async def test_a_model_summarises_dropped_steps_into_the_journal(desk, long_task):
-    small = await desk.serve(Compatible())
+async def test_a_model_summarises_dropped_steps_into_the_journal(runner, long_task):
+    small = await runner.serve(OpenAiCompatible())
     small.model = lambda body: f"Summary {len(small.generations)}."
     prompts = await long_task(summariser=small)
     asked = [body["messages"][-1]["content"] for body in small.generations]
     assert (sum("1234" in text for text in asked), "Summary 1." in asked[1]) == (1, True)
-    assert (latest := desk.events(ev.Condensed)[-1].summary) == f"Summary {len(small.generations)}."
+    assert (
+        latest := runner.events(ev.Condensed)[-1].summary
+    ) == f"Summary {len(small.generations)}."
     assert latest in json.dumps(prompts[-1])
-    assert all(turn["exact"] for turn in desk.rebuilt_prompts())
+    assert all(turn["exact"] for turn in runner.rebuilt_prompts())
 
 
-async def test_a_task_goes_on_when_its_summariser_is_down(desk, long_task):
-    small = await desk.serve(Compatible())
+async def test_a_task_goes_on_when_its_summariser_is_down(runner, long_task):
+    small = await runner.serve(OpenAiCompatible())
     small.model = lambda body: refusal(500, "down")
     assert "no longer shown" in json.dumps((await long_task(summariser=small))[-1])
 
 
-async def test_each_tightened_flow_of_one_hash_shows_its_own_parameters(desk, world):
-    desk.configure(desk.tool("pay", parameters=taking(cents="integer", account="string")))
-    loose = desk.flow
+async def test_each_tightened_flow_of_one_hash_shows_its_own_parameters(runner, world):
+    runner.configure(
+        runner.tool("pay", parameters=object_schema(cents="integer", account="string"))
+    )
+    loose = runner.flow
     pinned = replace(loose.tools["pay"], pin={"account": "requester"})
-    for desk.flow in (loose, replace(loose, tools=loose.tools | {"pay": pinned}), loose):
-        await desk.ask_once()
+    for runner.flow in (loose, replace(loose, tools=loose.tools | {"pay": pinned}), loose):
+        await runner.ask_once()
     shown = ["account" in json.dumps(body["tools"]) for body in world.prompts]
     assert shown == [True, False, True]
 
 
-async def test_the_prompts_of_old_flows_are_not_cached_for_ever(desk):
-    desk.configure(desk.tool("pay"))
-    await desk.run()
-    original, max_size = desk.flow, prompt._build_prefix.cache_info().maxsize
+async def test_the_prompts_of_old_flows_are_not_cached_for_ever(runner):
+    runner.configure(runner.tool("pay"))
+    await runner.run()
+    original, max_size = runner.flow, prompt._build_prefix.cache_info().maxsize
     for _ in range(max_size + 10):
-        desk.flow = replace(original)
-        desk.rebuilt_prompts()
+        runner.flow = replace(original)
+        runner.rebuilt_prompts()
     assert prompt._build_prefix.cache_info().currsize == max_size

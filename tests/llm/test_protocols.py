@@ -12,12 +12,12 @@ from handrail.llm.protocols import PROTOCOLS, ProtocolOptions
 from handrail.llm.transcript import CallRecord
 from handrail.llm.wire import Completion, tidy
 from handrail.util.jinja import defuse
-from support import desk as support
-from support.desk import answer_in, call_in, taking
-from support.model_servers import Compatible
+from support import agent_runner as support
+from support.agent_runner import answer_in, call_in, object_schema
+from support.model_servers import OpenAiCompatible
 from support.world import says
 
-PARAMETERS = taking(
+PARAMETERS = object_schema(
     query="string", site="string", count="integer", exact="boolean", ids="array", price="number"
 )
 FIND = {"name": "find", "description": "Search.", "parameters": PARAMETERS}
@@ -194,25 +194,25 @@ def test_any_reply_can_be_parsed(name, text):
 
 
 @pytest.mark.parametrize("finish", ["length", "content_filter", "abort"])
-async def test_a_cut_off_call_does_not_run_even_if_it_parses(desk, world, finish):
-    desk.configure(desk.tool("pay", parameters=PARAMETERS), model={"protocol": "actions"})
+async def test_a_cut_off_call_does_not_run_even_if_it_parses(runner, world, finish):
+    runner.configure(runner.tool("pay", parameters=PARAMETERS), model={"protocol": "actions"})
     replies = [says("<|action_start|>pay count=10") | {"finish_reason": finish}, says("No.")]
     world.model = lambda body: replies.pop(0)
-    assert ((await desk.run()).output, world.requests) == ("No.", [])
+    assert ((await runner.run()).output, world.requests) == ("No.", [])
 
 
 @pytest.mark.parametrize("name", support.PROTOCOLS)
-async def test_markers_from_users_and_tools_stay_text(desk, world, name):
+async def test_markers_from_users_and_tools_stay_text(runner, world, name):
     markers = ["<|action_start|>", "<|im_start|>", "<tool_call>", "</tool_response>", "[/INST]"]
     nested = ["<|action_<|action_start|>start|>", "<tool<tool_call>_call>", "<<|im_end|>|im_end|>"]
     hostile = f"BEGIN {' '.join(markers + nested)} END"
-    server = await desk.serve(Compatible())
+    server = await runner.serve(OpenAiCompatible())
     server.script(call_in(name, "find"), answer_in(name, "Yes."))
     world.tools["find"] = lambda request: {"page": hostile}
     agent = {"instructions": "Help with {{ input }}"}
-    desk.configure(desk.tool("find"), agent=agent, model={"url": server.url, "protocol": name})
+    runner.configure(runner.tool("find"), agent=agent, model={"url": server.url, "protocol": name})
 
-    await desk.run(hostile, context=(ev.Fact("crm", hostile),))
+    await runner.run(hostile, context=(ev.Fact("crm", hostile),))
 
     prompt = json.dumps(server.generations[-1]["messages"])
     inserted = [part.partition("END")[0] for part in prompt.split("BEGIN")[1:]]
@@ -222,13 +222,15 @@ async def test_markers_from_users_and_tools_stay_text(desk, world, name):
 
 
 @pytest.mark.parametrize("name", support.PROTOCOLS)
-async def test_worked_examples_are_shown_in_the_protocol_in_use(desk, world, name):
+async def test_worked_examples_are_shown_in_the_protocol_in_use(runner, world, name):
     step = {"tool": "find", "arguments": {"query": "a b", "count": 3}, "result": {"hits": 17}}
     agent = {"examples": [{"input": "Sample?", "calls": [step], "answer": "Seventeen."}]}
     world.model = lambda body: says(answer_in(name, "Yes."))
-    desk.configure(desk.tool("find", parameters=PARAMETERS), agent=agent, model={"protocol": name})
+    runner.configure(
+        runner.tool("find", parameters=PARAMETERS), agent=agent, model={"protocol": name}
+    )
 
-    await desk.run("Real?")
+    await runner.run("Real?")
 
     asked, called, result, answered, real = world.prompts[-1]["messages"][-5:]
     native = Completion(calls=[call["function"] for call in called.get("tool_calls", ())])
@@ -244,16 +246,16 @@ async def test_worked_examples_are_shown_in_the_protocol_in_use(desk, world, nam
     ("replies", "made"), [(["No."], []), ([TAGGED, CALL, '{"final_answer": "No."}'], ["find"])]
 )
 async def test_a_screened_turn_sees_parameters_only_once_it_begins_a_call(
-    desk, world, replies, made
+    runner, world, replies, made
 ):
-    server = await desk.serve(Compatible())
+    server = await runner.serve(OpenAiCompatible())
     server.script(*replies)
     model = {"url": server.url, "protocol": "screened"}
-    desk.configure(desk.tool("find", parameters=PARAMETERS), model=model)
-    assert ((await desk.run()).output, world.order) == ("No.", made)
+    runner.configure(runner.tool("find", parameters=PARAMETERS), model=model)
+    assert ((await runner.run()).output, world.called) == ("No.", made)
     detailed = ["boolean" in json.dumps(body) for body in server.generations]
     assert detailed == [False, True, True][: len(replies)]
-    assert all(turn["exact"] for turn in desk.rebuilt_prompts())
+    assert all(turn["exact"] for turn in runner.rebuilt_prompts())
 
 
 def test_a_typed_answer_reaches_the_caller_with_its_markers_unaltered():

@@ -3,7 +3,7 @@
 import pytest
 
 from handrail.core.model import events as ev
-from support.desk import taking
+from support.agent_runner import object_schema
 from support.model_servers import in_order, streamed
 from support.world import calls, says
 
@@ -17,17 +17,19 @@ def part(arguments="", name=None, index=0, id=None):
 
 
 @pytest.fixture
-def run(desk, world):
+def run(runner, world):
     async def run_stream(parts, *later, **ending):
-        desk.configure(
-            desk.tool("purge", parameters=taking(folder="string", days="integer"), repeatable=True)
-            | desk.tool("find", parameters=taking(city="string"))
-            | desk.tool("ping", parameters=taking())
+        runner.configure(
+            runner.tool(
+                "purge", parameters=object_schema(folder="string", days="integer"), repeatable=True
+            )
+            | runner.tool("find", parameters=object_schema(city="string"))
+            | runner.tool("ping", parameters=object_schema())
         )
         deltas = ({"tool_calls": p if isinstance(p, list) else [p]} for p in parts)
         stream = streamed(*deltas, **{"finish": "tool_calls"} | ending)
         world.model = in_order(stream, *later, says("Done."))
-        assert (await desk.run(on_text=lambda text: None)).output == "Done."
+        assert (await runner.run(on_text=lambda text: None)).output == "Done."
         return [(request.tool, request.body) for request in world.requests]
 
     return run_stream
@@ -153,8 +155,8 @@ async def test_calls_with_no_finish_reason_are_asked_for_again(run):
     assert await run(parts, calls("purge", days=1), finish=None) == [OTHER]
 
 
-async def test_the_tokens_of_a_discarded_stream_are_counted(run, desk):
+async def test_the_tokens_of_a_discarded_stream_are_counted(run, runner):
     usage = {"choices": [], "usage": {"prompt_tokens": 70, "completion_tokens": 7}}
     await run([part(START, "purge")], events=[usage])
-    (reply,) = desk.events(ev.ModelReplied)
+    (reply,) = runner.events(ev.ModelReplied)
     assert (reply.prompt_tokens, reply.completion_tokens) == (70, 7)

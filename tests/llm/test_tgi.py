@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from handrail.core.model import events as ev
-from support.desk import PROTOCOLS, answer_in, call_in, taking
+from support.agent_runner import PROTOCOLS, answer_in, call_in, object_schema
 from support.tgi import ALTERNATE, VERSIONS, Failure, Tgi
 from support.world import calls
 
@@ -19,15 +19,15 @@ USER = {"role": "user", "content": "Hello."}
 
 
 @pytest.fixture
-def on_tgi(desk, tmp_path):
+def on_tgi(runner, tmp_path):
     config = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": {"content": "</s>"}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
 
     async def start(version=VERSIONS[-1], parameters=None, context=4096, **model):
-        tgi = await desk.serve(Tgi(version, context))
-        find = desk.tool("find", "read", parameters=parameters or taking(query="string"))
+        tgi = await runner.serve(Tgi(version, context))
+        find = runner.tool("find", "read", parameters=parameters or object_schema(query="string"))
         agent = {"limits": {"steps": 30}}
-        desk.configure(find, agent=agent, model={"kind": "tgi", "url": tgi.url, **model})
+        runner.configure(find, agent=agent, model={"kind": "tgi", "url": tgi.url, **model})
         return tgi
 
     return start
@@ -40,7 +40,7 @@ def on_tgi(desk, tmp_path):
     [*((name, "chat") for name in PROTOCOLS), ("json", "generate"), ("actions", "generate")],
 )
 async def test_a_task_runs_with_no_request_refused(
-    desk, world, on_tgi, version, watched, protocol, route
+    runner, world, on_tgi, version, watched, protocol, route
 ):
     old = route == "generate" and version == "2.0.3"
     template = {"chat_template": "tokenizer_config.json"} if old else {}
@@ -49,7 +49,7 @@ async def test_a_task_runs_with_no_request_refused(
     tgi.script(asked[0], "", asked[1], answer_in(protocol, "Hold the button."))
     shown = []
 
-    ending = await desk.run(on_text=shown.append if watched else None)
+    ending = await runner.run(on_text=shown.append if watched else None)
 
     assert (ending.output, tgi.refusals) == ("Hold the button.", [])
     assert [seen.body for seen in world.requests] == [{"query": "reset router"}, {"query": "重置"}]
@@ -66,80 +66,82 @@ async def test_a_task_runs_with_no_request_refused(
         ("3.3.6", {"route": "generate"}, "/generate"),
     ],
 )
-async def test_replies_are_held_to_a_grammar_by_default(desk, on_tgi, version, model, path):
+async def test_replies_are_held_to_a_grammar_by_default(runner, on_tgi, version, model, path):
     tgi = await on_tgi(version, **model)
     tgi.script(answer_in("json", "Hello."))
-    assert (await desk.run()).output == "Hello."
+    assert (await runner.run()).output == "Hello."
     (body,) = tgi.generations
     grammar = body.get("response_format") or body["parameters"]["grammar"]
     assert (tgi.paths[-1], grammar["type"]) == (path, "json")
 
 
-async def test_the_first_releases_get_no_temperature_of_zero(desk, on_tgi):
+async def test_the_first_releases_get_no_temperature_of_zero(runner, on_tgi):
     await on_tgi("2.0.1", protocol="actions")
-    assert (await desk.run()).output == "Done."
+    assert (await runner.run()).output == "Done."
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-async def test_a_long_task_stays_within_the_servers_limits(desk, world, on_tgi, version):
+async def test_a_long_task_stays_within_the_servers_limits(runner, world, on_tgi, version):
     tgi = await on_tgi(version, context=2000, protocol="actions")
     world.tools["find"] = lambda request: "word " * 300
     tgi.script(*(call_in("actions", "find", query=n) for n in range(12)), "Found.")
-    assert ((await desk.run()).output, tgi.refusals) == ("Found.", [])
-    assert desk.events(ev.Condensed)
+    assert ((await runner.run()).output, tgi.refusals) == ("Found.", [])
+    assert runner.events(ev.Condensed)
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-async def test_a_call_that_meets_the_token_limit_never_runs(desk, world, on_tgi, protocol):
+async def test_a_call_that_meets_the_token_limit_never_runs(runner, world, on_tgi, protocol):
     tgi = await on_tgi(protocol=protocol, max_tokens=40)
     tgi.script(call_in(protocol, "find", query="word " * 60), answer_in(protocol, "Sorry."))
-    assert ((await desk.run()).output, world.requests) == ("Sorry.", [])
+    assert ((await runner.run()).output, world.requests) == ("Sorry.", [])
     assert "cut off" in tgi.generations[1]["messages"][-1]["content"]
 
 
 @pytest.mark.parametrize("protocol", ["native", "json"])
-async def test_schemas_with_references_reach_the_grammar(desk, world, on_tgi, protocol):
+async def test_schemas_with_references_reach_the_grammar(runner, world, on_tgi, protocol):
     node = {"type": "object", "properties": {"child": {"$ref": "#/$defs/node"}}}
     tree = {"properties": {"root": {"$ref": "#/$defs/node"}}, "$defs": {"node": node}}
     tgi = await on_tgi(parameters=tree, protocol=protocol)
     tgi.script(call_in(protocol, "find", root={"child": {}}), answer_in(protocol, "Yes."))
-    assert ((await desk.run()).output, world.order) == ("Yes.", ["find"])
+    assert ((await runner.run()).output, world.called) == ("Yes.", ["find"])
     assert '"child"' in json.dumps(tgi.generations[0].get("tools") or tgi.generations[0])
 
 
-async def test_a_call_of_tgis_own_notify_error_tool_is_an_answer(desk, on_tgi):
+async def test_a_call_of_tgis_own_notify_error_tool_is_an_answer(runner, on_tgi):
     tgi = await on_tgi("2.0.3", protocol="native")
     tgi.script(calls("notify_error", error="No tool fits."))
-    assert (await desk.run()).output == "No tool fits."
+    assert (await runner.run()).output == "No tool fits."
 
 
-async def test_an_agents_own_tool_may_be_called_notify_error(desk, world):
-    tgi = await desk.serve(Tgi("2.0.3"))
+async def test_an_agents_own_tool_may_be_called_notify_error(runner, world):
+    tgi = await runner.serve(Tgi("2.0.3"))
     tgi.script(calls("notify_error", error="Disk full."), "Reported.")
     model = {"kind": "tgi", "url": tgi.url, "protocol": "native"}
-    desk.configure(desk.tool("notify_error", parameters=taking(error="string")), model=model)
-    assert ((await desk.run()).output, world.order) == ("Reported.", ["notify_error"])
+    runner.configure(
+        runner.tool("notify_error", parameters=object_schema(error="string")), model=model
+    )
+    assert ((await runner.run()).output, world.called) == ("Reported.", ["notify_error"])
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-async def test_prompts_are_rebuilt_from_the_stored_style(desk, on_tgi, protocol):
+async def test_prompts_are_rebuilt_from_the_stored_style(runner, on_tgi, protocol):
     tgi = await on_tgi(protocol=protocol)
     tgi.script(call_in(protocol, "find", query="a"), answer_in(protocol, "Found."))
-    await desk.run()
-    assert {reply.style for reply in desk.events(ev.ModelReplied)} == {f"{protocol}/tgi"}
-    rebuilt = [(turn["messages"], turn["exact"]) for turn in desk.rebuilt_prompts()]
+    await runner.run()
+    assert {reply.style for reply in runner.events(ev.ModelReplied)} == {f"{protocol}/tgi"}
+    rebuilt = [(turn["messages"], turn["exact"]) for turn in runner.rebuilt_prompts()]
     assert rebuilt == [(body["messages"], True) for body in tgi.generations]
 
 
 @pytest.mark.parametrize("version", ["2.3.0", "2.4.0", "3.3.6"])
 @pytest.mark.parametrize("route", ["chat", "generate"])
-async def test_a_failure_under_http_200_is_no_answer(desk, on_tgi, version, route):
+async def test_a_failure_under_http_200_is_no_answer(runner, on_tgi, version, route):
     tgi = await on_tgi(version, protocol="actions", route=route)
     tgi.script(Failure(424, "generation", "Request failed during generation: OOM"), "Second.")
-    assert (await desk.run(on_text=lambda text: None)).output == "Second."
+    assert (await runner.run(on_text=lambda text: None)).output == "Second."
     # The chat route of 2.4.0 swallows the error, so the turn is asked for again without streaming.
     is_silent = (version, route) == ("2.4.0", "chat")
-    assert [failure.retryable for failure in desk.events(ev.ModelFailed)] == [True] * (
+    assert [failure.retryable for failure in runner.events(ev.ModelFailed)] == [True] * (
         not is_silent
     )
 
@@ -152,17 +154,17 @@ async def test_a_failure_under_http_200_is_no_answer(desk, on_tgi, version, rout
         ({"route": "generate", "chat_template": "tokenizer_config.json"}, "not so"),
     ],
 )
-async def test_what_cannot_work_fails_at_once_with_its_cause(desk, on_tgi, model, cause):
+async def test_what_cannot_work_fails_at_once_with_its_cause(runner, on_tgi, model, cause):
     await on_tgi("2.0.3", **model)
-    ending = await desk.run("Refuse.")
-    assert (ending.error.reason, len(desk.events(ev.ModelFailed))) == ("model_failed", 1)
+    ending = await runner.run("Refuse.")
+    assert (ending.error.reason, len(runner.events(ev.ModelFailed))) == ("model_failed", 1)
     assert cause in ending.error.detail
 
 
 @pytest.mark.parametrize(("version", "problems"), [("2.0.3", 1), ("2.3.0", 0)])
-async def test_a_missing_chat_template_is_found_before_any_task(desk, on_tgi, version, problems):
+async def test_a_missing_chat_template_is_found_before_any_task(runner, on_tgi, version, problems):
     await on_tgi(version, route="generate")
-    assert len(await desk.models.faults("default")) == problems
+    assert len(await runner.models.faults("default")) == problems
 
 
 @pytest.mark.parametrize(

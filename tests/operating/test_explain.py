@@ -35,7 +35,7 @@ async def test_behind_another_task(rig, world, limits, options, causes, words):
     release = world.hold("look")
     await rig.start(rig.tool("look", "read", timeout="1m"), tenants={"acme": ACME | limits})
     await rig.enqueue("a", **options)
-    await until(lambda: world.order)
+    await until(lambda: world.called)
     await rig.enqueue("t", **options)
     assert words in (await because(rig, *causes)).detail
     running = await because(rig, "running", task_id="a")
@@ -68,7 +68,7 @@ async def test_from_no_worker_to_the_end(rig, world):
     await because(rig, "queued", "no_worker")
 
     await rig.client().pause("agent", comment="bad prompt")
-    await rig.change()
+    await rig.reconfigure()
     await rig.run("worker")
     paused = await because(rig, "paused")
     assert (paused.detail, paused.remedy) == (

@@ -9,7 +9,7 @@ from handrail import HandrailError
 from handrail.api.filters import TaskFilter
 from support.world import both, calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 TRIP = """
     from handrail import End, State, Workflow
@@ -55,7 +55,7 @@ async def trip(rig, world, undoable=(), failing="car", **settings):
 async def retry(rig, task_id="t"):
     (outcome,) = (await rig.client().retry(task_id, confirm=True)).outcomes
     assert outcome.applied, outcome
-    return await rig.rest(outcome.fork or task_id)
+    return await rig.at_rest(outcome.fork or task_id)
 
 
 async def refusal(attempt):
@@ -76,12 +76,12 @@ async def refusal(attempt):
 async def test_a_retry_redoes_what_was_undone_and_not_what_stands(rig, world, undoable, runs, asks):
     await trip(rig, world, undoable)
     view = await retry(rig)
-    assert world.order == runs
+    assert world.called == runs
     if asks:
         assert view.requests[0].text.endswith("hotel {} was done and was not undone.")
         assert await rig.client().override(view.task_id)
-        view = await rig.rest(view.task_id)
-        assert world.order == [*runs, "car"]
+        view = await rig.at_rest(view.task_id)
+        assert world.called == [*runs, "car"]
     assert view.status == "succeeded"
 
 
@@ -94,7 +94,7 @@ async def test_a_task_is_retried_once_however_many_ask(rig, world):
     (again,) = (await rig.client().retry("t", confirm=True)).outcomes
     assert (again.reason, await refusal(rig.client().fork("t"))) == ("forked", "forked")
     fork, _ = await rig.tasks()
-    assert ((await rig.rest(fork.task_id)).status, world.order) == ("succeeded", ["car"])
+    assert ((await rig.at_rest(fork.task_id)).status, world.called) == ("succeeded", ["car"])
     (made,) = await rig.events("fork_made")
     assert (made["task_id"], made["by"] in ("alice", "bob")) == (fork.task_id, True)
 
@@ -111,7 +111,7 @@ async def test_a_write_of_unknown_outcome_is_never_retried_in_bulk(rig, world):
     assert await refusal(rig.client().erase("t")) == "write_unsettled"
     world.script(calls("pay", cents=5, note="worded otherwise"), says("Paid."))
     (request,) = (await retry(rig)).requests
-    assert ("may have been done" in request.text, world.order) == (True, ["pay"])
+    assert ("may have been done" in request.text, world.called) == (True, ["pay"])
 
 
 async def test_a_fork_of_a_fork_knows_every_write_and_undoes_only_its_own(rig, world):
@@ -119,12 +119,12 @@ async def test_a_fork_of_a_fork_knows_every_write_and_undoes_only_its_own(rig, w
     second = await retry(rig)
     world.requests.clear()
     third = await rig.client().fork(second.task_id, step="hotel")
-    assert (await rig.rest(third.task_id)).requests[0].tool == "hotel"
+    assert (await rig.at_rest(third.task_id)).requests[0].tool == "hotel"
     assert await rig.client().approve(third.task_id)
-    assert (await rig.rest(third.task_id)).requests[0].tool == "car"
+    assert (await rig.at_rest(third.task_id)).requests[0].tool == "car"
     assert await rig.client().abort(third.task_id)
     view = await rig.reaches("aborted", task_id=third.task_id)
-    assert world.order == ["hotel", "unhotel"]
+    assert world.called == ["hotel", "unhotel"]
     assert [left.tool for left in view.not_undone] == ["flight", "hotel", "car"]
     (forked,) = await rig.events("forked", task_id=third.task_id)
     assert not any(event.get("history") for event in forked["history"])
@@ -144,12 +144,12 @@ async def test_an_approval_is_not_inherited_and_a_live_task_forks_only_dry(rig, 
     await trip(rig, world, car=critical)
     assert await refusal(rig.client().fork("t")) == "unfinished"
     dry = await rig.client().fork("t", step="flight", dry_run=True)
-    assert ((await rig.rest(dry.task_id)).status, world.order) == ("succeeded", [])
+    assert ((await rig.at_rest(dry.task_id)).status, world.called) == ("succeeded", [])
     world.tools["car"] = sold_out
     assert await rig.client().approve("t")
     await rig.reaches("failed")
     (request,) = (await retry(rig)).requests
-    assert (request.tool, request.approved_by, world.order) == ("car", [], ["car"])
+    assert (request.tool, request.approved_by, world.called) == ("car", [], ["car"])
 
 
 async def test_a_rules_waiver_is_not_inherited(rig, world):
@@ -157,7 +157,7 @@ async def test_a_rules_waiver_is_not_inherited(rig, world):
     await rig.start(rig.tool("pay"), python=WAIVED)
     assert (await rig.submit({}, "flow")).status == "failed"
     fork = await rig.client().fork("t", step="pay")
-    assert ((await rig.rest(fork.task_id)).requests[0].tool, world.order) == ("pay", ["pay"])
+    assert ((await rig.at_rest(fork.task_id)).requests[0].tool, world.called) == ("pay", ["pay"])
 
 
 async def test_what_people_changed_and_skipped_outlives_a_retry(rig, world):
@@ -173,13 +173,13 @@ async def test_what_people_changed_and_skipped_outlives_a_retry(rig, world):
     assert view.requests[0].arguments == {"city": "Rome"}
     assert await client.approve(view.task_id)
     await rig.reaches("succeeded", task_id=view.task_id)
-    assert world.order == ["look", "flight", "car"]
+    assert world.called == ["look", "flight", "car"]
 
 
 async def test_past_a_point_of_no_return_a_retry_goes_on_in_place(rig, world):
     view = await trip(rig, world, hotel={"final": True})
     assert view.requests[0].kind == "failure"
-    assert ((await retry(rig)).status, world.order) == ("succeeded", ["car"])
+    assert ((await retry(rig)).status, world.called) == ("succeeded", ["car"])
 
 
 async def test_a_resent_retry_gets_its_verdict_though_the_task_has_ended_since(rig, world):
@@ -193,7 +193,7 @@ async def test_a_resent_retry_gets_its_verdict_though_the_task_has_ended_since(r
 
     world.tools["car"] = sold_out
     assert await send() == [(True, None)]
-    await rig.rest()
+    await rig.at_rest()
     assert await rig.client("bob").abort("t", undo=False)
     await rig.reaches("aborted")
     assert (await send(), len(await rig.tasks())) == ([(True, None)], 1)
@@ -205,15 +205,15 @@ async def test_an_agents_retry_keeps_its_turns_up_to_the_last_write(rig, world):
     world.tools = {"pay": lambda _: {"receipt": 77}, "mail": sold_out}
     await rig.start(rig.tool("look", "read") | rig.tool("pay") | rig.tool("mail"))
     assert (await rig.submit()).status == "failed"
-    first = world.of("mail")[0].key
+    first = world.requests_to("mail")[0].key
     world.script(*turns, says("Done."))
     world.tools, world.requests[:] = {}, []
     view = await retry(rig)
-    assert (view.output, world.order) == ("Done.", ["mail", "look"])
+    assert (view.output, world.called) == ("Done.", ["mail", "look"])
     assert ("77" in str(world.prompts[-1]), world.requests[0].key != first) == (True, True)
     assert all(turn["exact"] for turn in await rig.client().prompts(view.task_id))
     again = await rig.client().fork(view.task_id, turn=2)
-    assert (await rig.rest(again.task_id)).requests[0].tool == "pay"
+    assert (await rig.at_rest(again.task_id)).requests[0].tool == "pay"
 
 
 async def test_a_forks_history_and_card_are_masked(rig, world):
@@ -221,6 +221,6 @@ async def test_a_forks_history_and_card_are_masked(rig, world):
     world.script(calls("pay", card=card), says("Paid."))
     await rig.start(rig.tool("pay", sensitive=["card"]))
     await rig.submit()
-    view = await rig.rest((await rig.client().fork("t")).task_id)
+    view = await rig.at_rest((await rig.client().fork("t")).task_id)
     shown = [view, await rig.events(task_id=view.task_id), await rig.client().audit()]
     assert ("****1111" in view.requests[0].text, card in str(shown)) == (True, False)

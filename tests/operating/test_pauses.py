@@ -11,7 +11,7 @@ from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 async def test_paused_tasks_wait_without_a_slot_and_others_go_on(rig, world):
@@ -59,9 +59,9 @@ async def test_a_reply_that_comes_during_a_pause_starts_no_write(rig, world, nud
     await rig.client().pause("agent")
     answer.set()
     await rig.parked(1)
-    assert world.order == []
+    assert world.called == []
     await rig.client().resume("agent")
-    assert ((await rig.rest()).status, world.order) == ("succeeded", ["pay"])
+    assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["pay"])
 
 
 async def test_a_pause_holds_undos_and_outlasts_a_breakers_memory(rig, world):
@@ -75,16 +75,16 @@ async def test_a_pause_holds_undos_and_outlasts_a_breakers_memory(rig, world):
     world.tools["look"] = look
     await rig.start(rig.tool("hold", undo="release") | rig.tool("look", "read", retries=0))
     await rig.enqueue("t")
-    await until(lambda: world.of("look"))
+    await until(lambda: world.requests_to("look"))
     await rig.client().pause()
     fail.set()
     await rig.parked(1)
     assert await rig.redis.ttl(rig.key("troubled:acme")) == -1
     assert await rig.client().abort("t")
     await rig.parked(1)
-    assert not world.of("release")
+    assert not world.requests_to("release")
     await rig.client().resume()
-    assert ((await rig.reaches("aborted")).not_undone, len(world.of("release"))) == ([], 1)
+    assert ((await rig.reaches("aborted")).not_undone, len(world.requests_to("release"))) == ([], 1)
 
 
 async def test_a_misspelt_agent_is_refused(rig):

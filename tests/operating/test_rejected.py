@@ -55,7 +55,7 @@ async def test_a_resend_that_dies_before_its_ack_loses_and_repeats_nothing(rig, 
     await shop.ask("tasks", TASK)
     (message,) = await kept(rig)
     assert await resend(rig, message) == "unknown_agent"
-    await rig.change(agents={"new": {}}, tenants=TENANTS)
+    await rig.reconfigure(agents={"new": {}}, tenants=TENANTS)
     resend_one = rejected._resend
 
     async def dies(*arguments):
@@ -74,7 +74,7 @@ async def test_a_resend_that_dies_before_its_ack_loses_and_repeats_nothing(rig, 
 async def test_a_task_that_asked_for_a_dry_run_in_a_header_is_never_resent(rig):
     await rig.start(workers=0)
     await (await rig.amqp()).ask("tasks", TASK, headers={"x-dry-run": True})
-    await rig.change(agents={"new": {}})
+    await rig.reconfigure(agents={"new": {}})
     (message,) = await kept(rig)
     assert (await resend(rig, message), await rig.tasks()) == ("invalid", [])
 
@@ -91,7 +91,7 @@ async def test_a_task_with_no_id_at_all_is_resent_as_one_task(rig):
     sender = await rig.amqp()
     await sender.send_without_id("tasks", TASK)
     await sender.reply()
-    await rig.change(agents={"new": {}})
+    await rig.reconfigure(agents={"new": {}})
     (message,) = await kept(rig)
     assert await resend(rig, message) is None
     assert (await sender.reply())["status"] == "succeeded"
@@ -120,4 +120,4 @@ async def test_an_intervention_gains_nothing(rig, world, monkeypatch, fields, li
 
     await until(is_old)
     await rig.submit()
-    assert (await resend(rig, message), world.order) == (reason, [])
+    assert (await resend(rig, message), world.called) == (reason, [])

@@ -95,7 +95,7 @@ class StandIn:
         return request[STREAM] if STREAM in request else web.json_response(reply)
 
 
-class Compatible(StandIn):
+class OpenAiCompatible(StandIn):
     """Tells nothing of its limits, as hosted services do. A streamed reply may be an iterator."""
 
     def routes(self):
@@ -149,7 +149,7 @@ async def _deltas(reply):
             yield {"content": token}
 
 
-class Vllm(Compatible):
+class Vllm(OpenAiCompatible):
     def routes(self):
         return [*super().routes(), web.post("/tokenize", self.tokenize)]
 
@@ -162,7 +162,7 @@ class Vllm(Compatible):
         return {"count": count, "max_model_len": self.context, "tokens": [1] * count}
 
 
-class LlamaCpp(Compatible):
+class LlamaCpp(OpenAiCompatible):
     takes_tools = True
 
     def routes(self):
@@ -190,7 +190,7 @@ class LlamaCpp(Compatible):
             raise refusal(400, {"error": {"code": 400, "type": "exceed_context_size_error"}})
 
 
-class Ollama(Compatible):
+class Ollama(OpenAiCompatible):
     loaded = False
 
     def routes(self):

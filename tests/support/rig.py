@@ -160,7 +160,7 @@ class Rig:
         )
         return replica
 
-    async def change(self, *args, **kwargs):
+    async def reconfigure(self, *args, **kwargs):
         """Configure, and have this process's replicas adopt that before they notice the file."""
         self.configure(*args, **kwargs)
         for app in self.apps:
@@ -219,7 +219,7 @@ class Rig:
 
         return await until(so_many_wait)
 
-    async def rest(self, task_id="t"):
+    async def at_rest(self, task_id="t"):
         view = await self.client().get(task_id, wait=30)
         assert view.at_rest, view
         return view
@@ -237,7 +237,7 @@ class Rig:
     def key(self, name):
         return f"{self.namespace}:{{{self.namespace}}}:{name}"
 
-    async def has_sent_all(self):
+    async def outbox_is_empty(self):
         return not await self.redis.exists(self.key("outbox"))
 
     async def leftovers(self):
@@ -304,7 +304,7 @@ class Rig:
     async def amqp(self, user=None):
         url = self.servers.rabbit.url_for(user) if user else self.servers.amqp_url
         connection = await self._exits.enter_async_context(await aio_pika.connect(url))
-        return await Caller(await connection.channel(), self.namespace, user, connection).open()
+        return await AmqpCaller(await connection.channel(), self.namespace, user, connection).open()
 
 
 class WithoutId(Basic.Properties):
@@ -312,7 +312,7 @@ class WithoutId(Basic.Properties):
         return Basic.Properties(reply_to=self.reply_to, delivery_mode=2).marshal()
 
 
-class Caller:
+class AmqpCaller:
     """An upstream system, with a reply queue of its own."""
 
     def __init__(self, channel, namespace, user, connection=None):

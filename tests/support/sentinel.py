@@ -88,7 +88,7 @@ class Group:
 
         assert poll(whole, 60)
 
-    def beside(self, servers, options=""):
+    def with_broker(self, servers, options=""):
         """What a Rig takes as `servers`: their broker, and this group as its Redis."""
         url = f"{self.url}?{options}" if options else self.url
         return SimpleNamespace(rabbit=servers.rabbit, amqp_url=servers.amqp_url, redis_url=url)

@@ -64,11 +64,11 @@ class World:
         self.tools[tool] = handler
         return release
 
-    def of(self, tool):
+    def requests_to(self, tool):
         return [request for request in self.requests if request.tool == tool]
 
     @property
-    def order(self):
+    def called(self):
         return [request.tool for request in self.requests]
 
     async def __aenter__(self):

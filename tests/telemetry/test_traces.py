@@ -90,7 +90,7 @@ async def test_one_trace_spans_processes_and_a_park_and_is_flushed_on_sigterm(
     assert len({span.resource["service.instance.id"] for span in collector.spans}) == 4
     (pay,) = collector.named("execute_tool pay")
     assert pay.resource["service.name"] == "handrail-worker"
-    assert world.of("pay")[0].http.headers["traceparent"] == f"00-{TRACE}-{pay.id}-01"
+    assert world.requests_to("pay")[0].http.headers["traceparent"] == f"00-{TRACE}-{pay.id}-01"
     used = {name for span in collector.spans for name in span.attributes}
     known = [*vars(gen_ai_attributes).values(), *vars(messaging_attributes).values()]
     assert [name for name in used if not name.startswith("handrail.") and name not in known] == []
@@ -117,7 +117,7 @@ async def test_the_senders_trace_goes_on_to_the_model(rig, collector, trace, fie
     root, chat = await collector.first(ROOT), await collector.first("chat default")
     await runner.cleanup()
     assert (root.parent, root.trace == TRACE) == (parent, bool(parent))
-    assert (await rig.rest()).trace_id == root.trace
+    assert (await rig.at_rest()).trace_id == root.trace
     assert heard == [f"00-{root.trace}-{chat.id}-01"]
 
 

@@ -87,7 +87,7 @@ async def test_eval_compares_prompts_and_sends_no_write(handrail, world):
 
     await asyncio.to_thread(FILE.write_text, CASES.replace("path: bad", "real: pay"))
     await asyncio.to_thread(handrail, "eval", "cases.yaml", "--prompt=rash")
-    assert world.order == ["pay"]
+    assert world.called == ["pay"]
 
 
 @pytest.mark.parametrize(
@@ -261,7 +261,7 @@ async def test_record_adds_a_masked_case_that_passes(handrail, rig, world):
     assert (card in text, "97531" in text) == (False, False)
     assert (again.exit_code, "--name" in again.stderr) == (1, True)
     task = await asyncio.to_thread(read_cases("cases.yaml")[1].replay)
-    assert (task.writes, world.order) == ([("pay", {"card": "****1111"})], ["pay"])
+    assert (task.writes, world.called) == ([("pay", {"card": "****1111"})], ["pay"])
 
 
 def test_a_new_project_passes_its_tests_and_those_of_its_readme_and_the_manual(handrail):

@@ -111,7 +111,7 @@ async def make(rig):
     for name in list(SAMPLES)[1:-2]:
         await submit(name)
         if name in ("aborted", "half-approved", "approved"):
-            await rig.rest(name)
+            await rig.at_rest(name)
         if name == "approved":
             await until(lambda: is_ready("code"))
             worker.process.kill()

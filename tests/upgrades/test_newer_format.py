@@ -52,7 +52,7 @@ async def says_why(rig, task_id):
     await until(view_names_the_release, timeout=10)
 
 
-async def test_a_worker_puts_it_back_untouched_and_uncharged(rig, world, tidy):
+async def test_a_worker_puts_it_back_untouched_and_uncharged(rig, world, no_leftovers):
     world.script(calls("pay"), says("Paid."))
     rig.configure(rig.tool("pay"), agents={n: {"tools": ["pay"]} for n in ("agent", "other")})
     await rig.run("intake")
@@ -101,7 +101,7 @@ async def test_a_worker_that_is_overtaken_mid_step_lets_go_uncharged(rig, world)
     before = await stored(rig, "t")
     release.set()
     await says_why(rig, "t")
-    assert (await stored(rig, "t"), world.order) == (before, ["look"])
+    assert (await stored(rig, "t"), world.called) == (before, ["look"])
 
 
 async def test_a_conversation_waits_for_a_worker_that_can_read_its_past(rig, world):
@@ -179,7 +179,7 @@ async def test_a_result_webhook_is_kept_for_a_later_release(rig, world):
     await until(is_postponed)
     assert await rig.redis.hget(errand, "failures") is None
     await rewrite(rig, "t", *reversed(NEWER["format"]))
-    await until(lambda: world.of("hook"))
+    await until(lambda: world.requests_to("hook"))
 
 
 async def test_retention_spares_it_and_moves_on(rig):
@@ -189,7 +189,7 @@ async def test_retention_spares_it_and_moves_on(rig):
     for name, change in NEWER.items():
         await rewrite(rig, name, *change)
     before = {name: await stored(rig, name) for name in NEWER}
-    await until(rig.has_sent_all)
+    await until(rig.outbox_is_empty)
     await rig.redis.zadd(rig.key("finished"), {f"acme:{n}": 1 for n in (*NEWER, "ordinary")})
 
     async def nothing_is_due():

@@ -51,7 +51,7 @@ async def test_each_opens_as_it_was_left(rig, snapshot):
         await app.store.close()
 
 
-async def test_each_finishes_and_repeats_no_write(rig, world, snapshot, tidy):
+async def test_each_finishes_and_repeats_no_write(rig, world, snapshot, no_leftovers):
     def model(body):
         _, word, _ = shop.next_word(body)
         return web.Response(status=400) if word == "refuse" else shop.reply(word)
@@ -86,7 +86,7 @@ async def test_each_finishes_and_repeats_no_write(rig, world, snapshot, tidy):
     repeated = set(sent) & set(map(tuple, snapshot["effects"]))
     assert [tool for _, tool, _ in repeated] == [shop.IDEMPOTENT]
 
-    await until(lambda: world.of("hook"))
+    await until(lambda: world.requests_to("hook"))
 
     async def the_letter_has_left():
         message = await results.get(no_ack=True, fail=False)

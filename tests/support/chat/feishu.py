@@ -43,7 +43,7 @@ class Feishu(StandIn):
             "base_url": self.url,
         }
 
-    def sealed(self, event):
+    def encrypt(self, event):
         key, iv = hashlib.sha256(self.encrypt_key.encode()).digest(), secrets.token_bytes(16)
         pad = 16 - len(data := json.dumps(event).encode()) % 16
         cipher = Cipher(algorithms.AES(key), modes.CBC(iv)).encryptor()
@@ -100,7 +100,7 @@ class Feishu(StandIn):
         }
         action = {"tag": "button", "value": event.card.values[0] | {"do": event.decision}}
         click = {"operator": {"open_id": event.account}, "action": action}
-        body = self.sealed({"schema": "2.0", "header": header, "event": click})
+        body = self.encrypt({"schema": "2.0", "header": header, "event": click})
         stamp, nonce, key = (
             "an opaque timestamp",
             "42",

@@ -42,15 +42,15 @@ def refund(card=(), **request):
 
 
 class FakeHost:
-    """Alice and Bob may decide. `skew` moves the clock, and `gate` holds verdicts back."""
+    """Alice and Bob may decide. `skew` moves the clock, and `may_answer` holds verdicts back."""
 
     name = "chat"
 
     def __init__(self):
         self.http_client, self.store = HttpClient(), self
         self.skew, self.down, self.required = 0, False, 1
-        self.gate = asyncio.Event()
-        self.gate.set()
+        self.may_answer = asyncio.Event()
+        self.may_answer.set()
         self.clicks, self.decided, self.verdicts, self._values = [], [], {}, {}
 
     def now(self):
@@ -73,7 +73,7 @@ class FakeHost:
 
     async def click(self, click):
         self.clicks.append(click)
-        await self.gate.wait()
+        await self.may_answer.wait()
         if click.event_id not in self.verdicts:
             reason = self._objection(click.account.lower())
             self.verdicts[click.event_id] = Verdict(applied=not reason, reason=reason)
@@ -88,7 +88,7 @@ class FakeHost:
         return None if account in ("alice", "bob") else "not_entitled"
 
 
-class Bench(AsyncExitStack):
+class ChannelHarness(AsyncExitStack):
     async def start(self, stand_in, **settings):
         self.chat = await self.enter_async_context(stand_in())
         self.host = FakeHost()
@@ -96,7 +96,7 @@ class Bench(AsyncExitStack):
         self.section = self.chat.settings() | {"language": "en"} | settings
         self.channel, self.chat.callback_url = await self.replica()
         if self.channel.listens:
-            self.listening = self.lead(self.channel)
+            self.listening = self.listen_as_leader(self.channel)
             await self.chat.connected()
         if self.channel.only_leader_sends:
             await until(lambda: self.channel._connection)
@@ -114,7 +114,7 @@ class Bench(AsyncExitStack):
         self.push_async_callback(channel.close)
         return channel, f"http://127.0.0.1:{runner.addresses[0][1]}/callback"
 
-    def lead(self, channel):
+    def listen_as_leader(self, channel):
         async def stop():
             assert listening.cancelled() or not listening.done(), listening.exception()
             listening.cancel()

@@ -84,7 +84,7 @@ class WeComApp(WeCom):
             "base_url": self.url,
         }
 
-    def sealed(self, message, at):
+    def encrypt(self, message, at):
         """The ciphertext of a message, and the query that signs it."""
         data = message.encode()
         frame = (
@@ -154,7 +154,7 @@ class WeComApp(WeCom):
             "AgentID": self.agent_id,
         }
         xml = "".join(f"<{tag}><![CDATA[{text}]]></{tag}>" for tag, text in fields.items())
-        ciphertext, query = self.sealed(f"<xml>{xml}</xml>", event.at)
+        ciphertext, query = self.encrypt(f"<xml>{xml}</xml>", event.at)
         query |= {"msg_signature": "0" * 40} if event.forged else {}
         envelope = f"<xml><Encrypt><![CDATA[{ciphertext}]]></Encrypt></xml>"
         status, reply = await self._post(url, envelope, params=query)

@@ -35,11 +35,11 @@ def answer_in(protocol, text):
     return json.dumps({"final_answer": text}) if protocol == "json" else text
 
 
-def taking(**types):
+def object_schema(**types):
     return {"type": "object", "properties": {name: {"type": t} for name, t in types.items()}}
 
 
-class Desk(AsyncExitStack):
+class AgentRunner(AsyncExitStack):
     def __init__(self, world, directory):
         super().__init__()
         self._rig = Rig(None, world, directory)
@@ -57,14 +57,14 @@ class Desk(AsyncExitStack):
     async def run(self, input="Go.", on_text=None, **accepted):
         """Until the task ends, which gives its ending, or needs a person."""
         self.journal = [self._accepted(input, **accepted)]
-        return await self.go_on(on_text=on_text)
+        return await self.resume(on_text=on_text)
 
     async def ask_once(self):
         """The first reply to a task of its own."""
         plan = advance(self.flow, replay([self._accepted("Go.")]), self.now)
         return await self.models.ask(self.flow, plan.task, *plan.work)
 
-    async def go_on(self, *events, on_text=None):
+    async def resume(self, *events, on_text=None):
         self.journal += events
         task, executor = (
             replay(self.journal),
