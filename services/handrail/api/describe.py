@@ -285,9 +285,9 @@ def _call_event(event: _CallEvent, call: Call, task: TaskState) -> Description |
             title = _("{tool} may or may not have happened", tool=tool)
             return Description("problem", title, event.error, statistics=_time_taken(event, call))
         case ev.CallReconciled(happened=True):
-            return Description("call", _("Its records show that {tool} happened", tool=tool))
+            return Description("call", _("Reconcile found that {tool} happened", tool=tool))
         case ev.CallReconciled():
-            return Description("call", _("Its records show that {tool} did not happen", tool=tool))
+            return Description("call", _("Reconcile found that {tool} did not happen", tool=tool))
         case ev.CallAssumed():
             title = _("Going on without knowing whether {tool} happened", tool=tool)
             return Description("problem", title)
@@ -319,6 +319,8 @@ def _call_succeeded(
         kind, title = "problem", _("{tool} was done, but its result is lost", tool=tool)
     elif call.role == "rule" and event.next:
         return None
+    elif call.role == "tool" and result is None:
+        title = _("{tool} succeeded", tool=tool)
     elif call.role == "undo":
         kind, title = "undo", _("{tool} was undone", tool=call.tool)
     elif call.role == "guard":

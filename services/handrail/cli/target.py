@@ -33,9 +33,11 @@ class Target:
         self._view = client.get(task_id)
         # A request id that the user gave is sent even if it is not open, to record the refusal.
         self._request_id = request_id
+        self.other_approvals_needed = 0  # How many more it takes, if this command approves.
         for request in self._view.requests:
             if request_id in (None, request.request_id):
                 self._request_id = request.request_id
+                self.other_approvals_needed = request.required - len(request.approved_by) - 1
                 screen.rows(request_rows(request))
         self.envelope = Envelope(request_id=self._request_id, comment=comment, approver_id=person)
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 author_options = combine(
     click.option("--comment", help="Your reason. It is kept in the audit trail."),
     click.option(
-        "--as", "person", metavar="NAME", help="The person that the key of `handrail dev` acts as."
+        "--as", "person", metavar="NAME", help="The person for whom a system's or `dev`'s key acts."
     ),
     client_options,
 )

@@ -25,6 +25,7 @@ _options = combine(_request_option, author_options)
 _step_option = click.option(
     "--step", help="A workflow's step or an agent's tool. Needed when no request is open."
 )
+_Done = str | Callable[["Target"], str]  # What to print once the intervention is applied.
 
 
 @click.command()
@@ -32,7 +33,12 @@ _step_option = click.option(
 @_options
 def approve(**options: Any) -> None:
     """Approve the call that a task waits on."""
-    _confirm("approve", "Approved.", **options)
+
+    def done(target: "Target") -> str:
+        missing = target.other_approvals_needed
+        return f"Approved. Approvals still needed: {missing}." if missing > 0 else "Approved."
+
+    _confirm("approve", done, **options)
 
 
 @click.command()
@@ -176,7 +182,7 @@ def abort(
         bulk.run("abort", send, ids, task_filter, yes, as_json)
 
 
-def _confirm(decision: "Decision", done: str, result: str | None = None, **options: Any) -> None:
+def _confirm(decision: "Decision", done: _Done, result: str | None = None, **options: Any) -> None:
     def send(target: "Target") -> "Verdict":
         target.require_request()
         confirm = partial(target.client.confirm, target.task_id, decision, **target.envelope)
@@ -216,7 +222,7 @@ def _with_result(
 
 def _intervene(
     send: Callable[["Target"], "Verdict"],
-    done: str,
+    done: _Done,
     task_id: str,
     request: str | None,
     as_json: bool,
@@ -233,14 +239,15 @@ def _intervene(
     screen = Screen(stderr=as_json)
     with connect(**connection) as client:
         try:
-            verdict = send(Target(client, screen, task_id, request, comment, person))
+            target = Target(client, screen, task_id, request, comment, person)
+            verdict = send(target)
         except Refusal as refusal:
             verdict = refusal.verdict()
     if as_json:
         echo_json(verdict.model_dump(mode="json"))
     if not verdict:
         raise CommandError(f"refused ({verdict.reason}): {verdict.detail}")
-    screen.say(verdict.detail or done, GOOD)
+    screen.say(verdict.detail or (done if isinstance(done, str) else done(target)), GOOD)
 
 
 COMMANDS = (approve, reject, escalate, modify, override, abort, settle, answer)
