@@ -1,4 +1,4 @@
-"""The benchmarks still run, and their tasks give the right results. No figure is judged here."""
+"""Checks that the benchmarks run and their tasks give the right results, but not their speed."""
 
 import subprocess
 import sys

@@ -11,7 +11,7 @@ from support.chat.host import refund
 @pytest.mark.parametrize(
     ("kind", "label"), [("unknown_outcome", "It did not"), ("failure", "Retry")]
 )
-def test_retry_says_what_it_asserts_within_the_tightest_limits(kind, label):
+def test_the_retry_buttons_label_is_whole_within_the_tightest_limits(kind, label):
     card = refund(kind=kind, decisions=["happened", "retry"])
     assert render(card, ChannelSettings(kind="wecom"), APP_LIMITS).buttons["retry"] == label
 

@@ -61,7 +61,7 @@ async def test_a_question_is_a_link(start, kind):
 
 @every
 @pytest.mark.parametrize("filler", ["长", '"\\', "<&>", "😀"])
-async def test_what_does_not_fit_is_said_and_linked(start, kind, filler):
+async def test_a_card_that_is_cut_short_says_so_and_links_to_the_rest(start, kind, filler):
     harness = await start(kind)
     long = filler * 20_000
     card = await harness.show(
@@ -112,7 +112,7 @@ async def test_markup_in_a_card_is_shown_as_plain_text(start, kind):
         (Closing(how="not_happened"), "Marked as not done"),
     ],
 )
-async def test_every_copy_learns_the_ending_once(start, kind, closing, status):
+async def test_every_copy_of_a_card_shows_the_outcome_once(start, kind, closing, status):
     harness = await start(kind)
     await harness.show()
     for _ in range(2):
@@ -207,7 +207,9 @@ async def test_a_click_names_its_request_whatever_the_task_id(start, kind):
 
 
 @clickable
-async def test_a_stranger_is_refused_and_logged_and_spoils_nothing(start, kind, caplog):
+async def test_a_strangers_click_is_refused_and_logged_and_leaves_the_card_usable(
+    start, kind, caplog
+):
     harness = await start(kind)
     card = await harness.show()
     await harness.chat.click(card, "mallory", "approve")
@@ -296,7 +298,7 @@ async def test_a_card_is_stored_under_its_released_key_and_field_names(start, ki
 
 
 @clickable
-async def test_a_slow_verdict_follows_the_answer(start, kind):
+async def test_a_slow_verdict_is_sent_after_the_callback_is_answered(start, kind):
     harness = await start(kind)
     harness.channel.verdict_timeout_seconds = 0
     harness.host.may_answer.clear()

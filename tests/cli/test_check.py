@@ -38,7 +38,7 @@ def check(rig, invoke):
     return problems
 
 
-async def test_a_sound_deployment_passes_and_no_tool_is_called(rig, world, check):
+async def test_a_valid_deployment_passes_and_no_tool_is_called(rig, world, check):
     rig.configure(rig.tool("pay", "critical", undo="refund"))
     assert await check() == []
     assert world.requests == []
@@ -66,7 +66,7 @@ async def test_a_broken_configuration_does_not_hide_the_servers(rig, check):
     assert [p.partition(":")[0] for p in found] == ["configuration", "configuration", "RabbitMQ"]
 
 
-async def test_a_redis_that_may_forget_is_a_problem(rig, check, tmp_path):
+async def test_a_redis_that_may_lose_data_is_a_problem(rig, check, tmp_path):
     rig.configure()
     server = RedisServer(tmp_path / "redis")
     server.start()
@@ -91,7 +91,7 @@ async def test_a_redis_that_may_forget_is_a_problem(rig, check, tmp_path):
         ({"required": 2, "escalate_to": ["carol"]}, "more than 1"),
     ],
 )
-async def test_approvals_that_nobody_could_give(rig, check, approval, problem):
+async def test_an_approval_that_nobody_could_give_is_a_problem(rig, check, approval, problem):
     tenants = {"acme": ACME | {"groups": {"team": ["alice", "bob"]}}}
     rig.configure(rig.tool("pay", "critical", approval=approval), tenants=tenants)
     assert [problem in found for found in await check("--offline")] == [True] * bool(problem)
@@ -107,7 +107,7 @@ ASKING = """
 """
 
 
-async def test_a_question_for_someone_unknown(rig, check):
+async def test_a_question_for_an_unknown_person_is_a_problem(rig, check):
     rig.configure(python=ASKING)
     (problem,) = await check("--offline")
     assert "did you mean 'alice'?" in problem

@@ -140,7 +140,7 @@ async def test_an_answer_takes_a_comment_and_names_only_whom_its_key_may(rig, cl
     assert "By phone." in (await cli("show", "t")).out
 
 
-async def test_an_answer_and_what_follows_are_told_with_their_sources(rig, cli, asking):
+async def test_an_answer_and_later_changes_are_shown_with_their_sources(rig, cli, asking):
     assert "invalid" in (await cli("answer", "t", "3", "--text", who="app")).err
     result = await cli("answer", "t", "3", who="app")
     assert (result.code, "How many?" in result.out) == (0, True)

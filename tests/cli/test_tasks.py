@@ -87,7 +87,7 @@ async def test_list_filters_and_says_when_there_is_more(rig, world, cli):
     assert ("old" in cut.out, "--limit" in cut.err) == (False, True)
 
 
-async def test_show_and_watch_tell_the_same_journal(rig, world, cli):
+async def test_show_and_watch_print_the_same_journal(rig, world, cli):
     world.script(calls("pay", cents=5), says("Paid."))
     await rig.start(rig.tool("pay", "critical"))
     await rig.submit()

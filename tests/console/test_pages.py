@@ -72,7 +72,7 @@ async def test_tasks_are_found_by_status_agent_label_and_time(rig, world, visit)
         )
 
 
-async def test_a_prompt_is_shown_as_it_was_sent_less_its_secrets(rig, world, visit, monkeypatch):
+async def test_a_prompt_is_shown_as_it_was_sent_without_its_secrets(rig, world, visit, monkeypatch):
     secret = "sEcReT" * 60  # The result is cut off in the middle of this secret.
     world.script(calls("find"), calls("pay", token=secret, pin=73), says("Done."))
     world.tools["find"] = lambda _: {"token": secret, "pin": 73}
@@ -137,7 +137,7 @@ async def test_the_inbox_approves_nothing_that_it_has_cut_short(rig, world, visi
     assert shown == [(False, False), (True, True)]
 
 
-async def test_an_ailing_fleet_says_what_holds_its_tasks(rig, world, visit):
+async def test_an_unhealthy_fleet_shows_why_its_tasks_wait(rig, world, visit):
     world.script(calls("work"))
     world.tools["work"] = lambda _: web.Response(status=503)
     await rig.start(rig.tool("work", "read", retries=50, breaker=HAIR_TRIGGER))
@@ -160,7 +160,7 @@ async def test_an_ailing_fleet_says_what_holds_its_tasks(rig, world, visit):
     assert await shows(f"/task?task={fork.task_id}", "alice forked this from t")
 
 
-async def test_a_key_that_the_api_shows_no_prompt_gets_none_here(rig, visit):
+async def test_a_key_that_cannot_read_prompts_in_the_api_cannot_in_the_console(rig, visit):
     keys = ["app-key-0123456789", {"key": "bridge", "scopes": ["read", "intervene"]}]
     tenants = {"acme": ACME | {"api_keys": keys}}
     await rig.start(agent={"instructions": "Trade secret."}, tenants=tenants)
@@ -171,7 +171,7 @@ async def test_a_key_that_the_api_shows_no_prompt_gets_none_here(rig, visit):
         assert ("Trade secret." in page, answer.is_success) == (may, may)
 
 
-async def test_an_unknown_outcome_is_asked_about_in_the_readers_words(rig, world, visit):
+async def test_a_request_about_an_unknown_outcome_is_in_the_readers_language(rig, world, visit):
     world.script(calls("pay"), says("Done."))
     world.tools["pay"] = lambda _: web.Response(status=500)
     await rig.start(rig.tool("pay", timeout="100ms"))

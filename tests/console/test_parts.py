@@ -111,7 +111,7 @@ def test_any_graph_is_drawn_whole_with_no_step_over_another(targets):
         assert a.y != b.y or abs(a.x - b.x) > (a.width + b.width) / 2
 
 
-def test_every_phrase_has_its_chinese_with_the_same_blanks():
+def test_every_phrase_has_a_chinese_translation_with_the_same_placeholders():
     package = files("handrail.intervention.console")
     sources = [*package.iterdir(), *package.joinpath("templates").iterdir()]
     sources.append(files("handrail.api").joinpath("describe.py"))

@@ -107,7 +107,7 @@ async def test_a_stale_page_or_a_double_click_settles_nothing_else(rig, world, o
     assert [request.body for request in world.requests] == [{"n": 1}]
 
 
-async def test_the_inbox_keeps_up_and_moves_nothing(rig, world, open_console):
+async def test_the_inbox_updates_without_moving_its_requests(rig, world, open_console):
     world.script(calls("pay"), says("Paid."))
     await rig.start(rig.tool("pay", "critical", approval={"escalate_to": ["bob"]}))
     page = await open_console(viewport={"width": 375, "height": 2000})
@@ -162,7 +162,9 @@ async def proxy(rig):
         yield str(server.make_url("/hr/"))
 
 
-async def test_a_timeline_follows_a_task_through_doubt_and_abort(rig, world, proxy, open_console):
+async def test_a_timeline_follows_a_task_through_an_unknown_outcome_and_an_abort(
+    rig, world, proxy, open_console
+):
     world.script(calls("hold"), calls("pay"), says("Paid."))
     world.tools["hold"] = lambda _: web.Response(status=500)
     await rig.start(rig.tool("hold", undo="release", timeout="0.3s") | rig.tool("pay", "critical"))

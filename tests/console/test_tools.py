@@ -13,7 +13,7 @@ from support.waiting import until
 from support.world import calls, says
 
 
-async def test_an_admin_adds_a_tool_and_loosens_it_knowingly(rig, world, open_console):
+async def test_an_admin_adds_a_tool_and_must_confirm_loosening_it(rig, world, open_console):
     world.script(calls("ping"), says("Done."))
     admin = {"api_key": KEYS["alice"], "admin": {"urls": [f"{world.url}/tools"]}}
     await rig.start(rig.tool("pay"), tenants={"acme": ACME | {"operators": {"alice": admin}}})

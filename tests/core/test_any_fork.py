@@ -1,4 +1,4 @@
-"""However a task came to its end, no fork of it repeats a write unasked or undoes its effects."""
+"""Checks that a fork of any task neither repeats a write unasked nor undoes that task's effects."""
 
 from contextlib import suppress
 
@@ -32,7 +32,7 @@ class Forking(Machine):
                 self.follow(point)
 
     def follow(self, point):
-        """In a world where everything works and is approved, until it is aborted at its end."""
+        """Runs a fork from `point`, with every call approved and successful, and then aborts it."""
         accepted = replace(self.task.accepted, task_id="fork", run_id="other", forked_from="t")
         task = replay(
             [accepted, ev.Forked("alice", "t", *point, None, forks.history(self.journal))]

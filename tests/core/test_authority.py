@@ -1,7 +1,8 @@
-"""People of differing rights use every verb on a claim, and nobody gets round its approval.
+"""Checks that no sequence of interventions by people of differing rights bypasses an approval.
 
-The judge reads nothing that the engine keeps about rights. Each value says who made it up: only
-people who could not approve alone use those in FORGED, so none may be paid without consent.
+The workflow pays an expense claim. The checks read nothing that the engine stores about rights.
+Instead, each amount shows who typed it: only people who could not approve alone use the amounts in
+FORGED, so none of those may be paid without the approvers' consent.
 """
 
 from collections import defaultdict
@@ -34,7 +35,7 @@ STEPS = {
     "pay": f.ToolStep((f.Use("pay", {"cents": "amount"}),), to=("done",)),
     "done": f.EndStep(f.End("paid")),
 }
-# The claim is for rita, so being in finance does not let her approve it.
+# The requester is rita, so being in finance does not let her approve the claim.
 PEOPLE = {
     "ann": ("operator", {"finance"}),
     "bob": ("operator", {"finance"}),
@@ -91,15 +92,15 @@ class Claim(RuleBasedStateMachine):
             requester="rita",
         )
         self.journal, self.task = [first], replay([first])
-        self.has_read = {}  # By person, the request that they last looked at.
-        self.consent = defaultdict(set)  # By tool and amount, the approvers who agreed.
-        self.skippers = defaultdict(set)  # By step.
+        self.has_read = {}  # Maps each person to the request that they last looked at.
+        self.consent = defaultdict(set)  # Maps a tool and amount to the approvers who agreed.
+        self.skippers = defaultdict(set)  # Maps each step to the people who asked to skip it.
         self.forgers, self.authorized, self.is_exempt = set(), False, False
         self.plan()
         for _ in range(head_start):
             self.cooperate()
 
-    # The fleet.
+    # These methods act as the fleet.
 
     def append(self, events):
         for event in msgspec.json.decode(msgspec.json.encode(events), type=list[ev.AnyEvent]):
@@ -132,7 +133,7 @@ class Claim(RuleBasedStateMachine):
     @precondition(lambda self: not self.deployed)
     @rule()
     def deploy(self):
-        """Adds the approval, at the latest just before the claim's way is chosen."""
+        """Adds the approval, at the latest just before the `decide` step chooses a route."""
         present = flow_with(self.required)
         self.flow, self.deployed = tighten(self.flow, present, present.tools), True
 
@@ -148,7 +149,7 @@ class Claim(RuleBasedStateMachine):
             self.task = replay(self.journal)
             self.work()
 
-    # People.
+    # These methods act as people.
 
     def send(self, who, **fields):
         self.now += 1000
@@ -233,7 +234,7 @@ class Claim(RuleBasedStateMachine):
     def abort(self, who, undo):
         self.send(who, intervention_type="abort", undo=undo)
 
-    # What must hold.
+    # These methods check the invariants.
 
     def agreed(self, cents, *tools):
         return any(len(self.consent[tool, cents]) >= self.required for tool in tools)
@@ -244,7 +245,7 @@ class Claim(RuleBasedStateMachine):
         if isinstance(event, ev.StepFinished) and event.step == "decide" and not self.deployed:
             self.is_exempt = True
         if self.is_exempt:
-            return  # It was past the choice before there was any approval.
+            return  # The task had chosen its route before the deploy added the approval.
         if isinstance(event, ev.RequestOpened) and event.request.kind == "approval":
             if event.request.arguments["cents"] in FORGED:
                 text = event.request.text or ""
@@ -280,7 +281,7 @@ class Claim(RuleBasedStateMachine):
                     self.confirm(who, True, "approve")
 
     def teardown(self):
-        """From wherever it is, the approvers can bring the claim to its end."""
+        """Checks that the approvers can finish the task from any state."""
         if not hasattr(self, "task"):
             return
         for _ in range(40):

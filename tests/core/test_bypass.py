@@ -643,7 +643,9 @@ def settle(what: int | list[int]) -> None:
 @pytest.mark.parametrize(
     ("field", "open_request"), [("order_id", None), ("lines", ("settle", ["cfo"]))]
 )
-def test_lowering_a_total_holds_back_its_lines_but_not_its_order_id(run_flow, field, open_request):
+def test_lowering_a_total_holds_back_its_line_items_but_not_its_order_id(
+    run_flow, field, open_request
+):
     flow = Workflow("claim", Order, modifiable=["payout"])
     flow.step("total", lambda s: Next().set(payout=s.order_id and sum(s.lines)))
     flow.step("authorize", authorize, approval=CFO, args={"cents": "payout"})

@@ -1,6 +1,7 @@
-"""Outcomes, crashes, expiries, deploys and interventions in any order, judged by an outside ledger.
+"""Checks the core's invariants under any order of outcomes, crashes, deploys and interventions.
 
-The ledger knows what really happened to each idempotency key. The task knows only its journal.
+Time also passes, so deadlines expire. A ledger outside the task records what really happened to
+each idempotency key, and the task's journal is checked against it.
 """
 
 from collections import Counter
@@ -89,10 +90,10 @@ class Machine(RuleBasedStateMachine):
         for _ in range(head_start):
             self.cooperate(calls)
 
-    # The worker.
+    # These methods act as the worker.
 
     def append(self, events):
-        # Through the stored form, as any other worker would get them.
+        # Events pass through their stored form, which is how any other worker would get them.
         events = msgspec.json.decode(msgspec.json.encode(events), type=list[ev.AnyEvent])
         for event in events:
             self.check_event(event)
@@ -128,7 +129,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.owned)
     @rule(replaced=st.booleans(), frozen=st.booleans())
     def crash(self, replaced, frozen):
-        """Uncommitted outcomes are lost, and a write may still be on its way."""
+        """Loses the worker and its uncommitted outcomes. Its writes may still arrive."""
         writes = [work.call for work in self.busy.values() if is_write(work)]
         # A frozen worker has checked its write's deadline, and sends it whenever it wakes.
         self.lingering += [call for call in writes if frozen and self.can_linger(call)]
@@ -154,7 +155,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(commit=st.booleans())
     def deploy(self, commit):
-        """Someone has noticed that the two parallel reads have effects."""
+        """Deploys a configuration in which the two parallel reads have become writes."""
         corrected = {name: f.Tool(name, parameters=AMOUNT) for name in ("look", "peek")}
         self.flow = tighten(self.flow, None, corrected)
         if commit:
@@ -166,7 +167,7 @@ class Machine(RuleBasedStateMachine):
         if commit:
             self.work()
 
-    # The world.
+    # These methods act as the outside world.
 
     def answer(self, work, calls):
         turn = work.id.split()[0]
@@ -208,7 +209,7 @@ class Machine(RuleBasedStateMachine):
                 self.consent[what] -= 1
                 assert self.consent[what] >= 0, "a critical write ran without its own approval"
 
-    # People. They tell the truth about outcomes, but may be anyone, and ask for anything.
+    # These methods act as people, who report outcomes truthfully but may ask for anything.
 
     @precondition(lambda self: self.task.request)
     @rule(
@@ -220,7 +221,7 @@ class Machine(RuleBasedStateMachine):
         request = self.task.request
         if request and request.kind != "approval":
             call = self.task.calls.get(request.call)
-            # Whoever says that it did not happen has made sure that it has stopped.
+            # A person who says that a write did not happen has made sure that it has stopped.
             self.lingering = [other for other in self.lingering if other.id != request.call]
             happened = call and call.wrote and self.landed[call.started.key]
             decision = "happened" if happened and "happened" in request.decisions else "retry"
@@ -243,7 +244,7 @@ class Machine(RuleBasedStateMachine):
     def override(self, step, commit):
         self.intervene("alice", commit, intervention_type="override", target_step=step)
 
-    @precondition(lambda self: self.task.has_written)  # Earlier, there is little to get wrong.
+    @precondition(lambda self: self.task.has_written)  # An abort before any write tests little.
     @rule(undo=st.sampled_from([True, True, False]), commit=st.booleans())
     def abort(self, undo, commit):
         self.intervene("alice", commit, intervention_type="abort", undo=undo)
@@ -272,7 +273,7 @@ class Machine(RuleBasedStateMachine):
         if commit:
             self.work()
 
-    # What must hold.
+    # These methods check the invariants.
 
     def check_event(self, event):
         earlier = [
@@ -339,7 +340,7 @@ class Machine(RuleBasedStateMachine):
             self.now += 5_000
 
     def teardown(self):
-        """From wherever it is, a cooperative world brings the task to its end."""
+        """Checks that the task can finish from any state, if tools and people cooperate."""
         if not hasattr(self, "task"):
             return
         for _ in range(200):

@@ -73,7 +73,7 @@ async def test_a_fleet_outlives_its_primary_and_a_sentinel(servers, world, tmp_p
     assert [request.task_id for request in world.requests] == ["t", "next"]
 
 
-async def test_a_replaced_primary_is_left_though_it_is_never_told(tmp_path):
+async def test_a_replaced_primary_is_abandoned_although_it_is_never_told(tmp_path):
     heard, gaps = [], []
     with redis_group(tmp_path, 1, 1, down_after=60_000) as group:
         async with opened(group.url) as connection:
@@ -93,7 +93,7 @@ async def test_a_replaced_primary_is_left_though_it_is_never_told(tmp_path):
             listener.cancel()
 
 
-async def test_a_frozen_primary_is_left_with_commands_in_flight(tmp_path, monkeypatch):
+async def test_a_frozen_primary_is_abandoned_with_commands_in_flight(tmp_path, monkeypatch):
     monkeypatch.setattr("handrail.store.redis.connection.ROUND_TRIP_TIMEOUT", 3600)
     with redis_group(tmp_path, 1, 1, down_after=60_000) as group:
         async with opened(group.url) as connection:
@@ -110,7 +110,9 @@ async def test_check_says_when_replicas_are_too_few(group):
     assert "of 2 replicas confirmed" in finding.detail
 
 
-async def test_a_write_is_not_sent_until_a_replica_has_its_intent(servers, group, world, tmp_path):
+async def test_a_write_is_not_sent_until_a_redis_replica_has_its_start_record(
+    servers, group, world, tmp_path
+):
     answer = world.hold("look")
     world.script(calls("look"), calls("pay"), says("Done."))
 
@@ -131,7 +133,9 @@ async def test_a_write_is_not_sent_until_a_replica_has_its_intent(servers, group
         assert world.called == ["look", "pay"]
 
 
-async def test_nothing_is_promised_that_no_replica_has(servers, group, world, tmp_path):
+async def test_nothing_is_acknowledged_until_a_redis_replica_has_it(
+    servers, group, world, tmp_path
+):
     world.script(calls("pay"), says("Done."))
     task = {"task_id": "new", "agent": "agent", "input": "Go."}
     abort = {"intervention_type": "abort", "intervention_id": "once"}
@@ -235,7 +239,7 @@ async def test_a_server_that_forbids_config_needs_to_be_vouched_for(group):
         (f"redis://:{PASSWORD}@127.0.0.1:{{sentinel}}", UnsafeStore, "this is a Sentinel"),
     ],
 )
-async def test_a_wrong_url_is_told_from_an_outage(group, url, error, cause):
+async def test_a_wrong_url_is_distinguished_from_an_outage(group, url, error, cause):
     with pytest.raises(error, match=cause):
         async with opened(url.format(group=group.url, sentinel=group.sentinels[0].port)):
             pass

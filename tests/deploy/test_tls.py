@@ -120,7 +120,7 @@ async def test_a_certificate_can_be_the_login_at_the_broker(servers, world, tmp_
         ("no certificate", ""),  # The server may send a TLS alert or just disconnect.
     ],
 )
-async def test_an_unproven_peer_is_refused(servers, pem, server, flaw, cause):
+async def test_a_peer_without_a_trusted_certificate_is_refused(servers, pem, server, flaw, cause):
     url = URL(getattr(servers, f"{server}_url"))
     authority, certificate, key = url.query
     flawed = {

@@ -1,4 +1,4 @@
-"""The address-change message, byte for byte, at each stage of a delivery."""
+"""Tests the delivery example by sending the same address change at each stage of a delivery."""
 
 import pytest
 
@@ -37,7 +37,7 @@ async def waits_at(client, step):
 
 
 async def move_on(client, step):
-    """Cut a sleep short, or approve the label."""
+    """Waits until the task is at `step`, and then approves its request or skips its sleep."""
     view = await waits_at(client, step)
     assert await (client.approve(ORDER) if view.requests else client.override(ORDER))
 

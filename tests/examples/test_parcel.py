@@ -1,4 +1,4 @@
-"""Every branch of the parcel example, judged by the help desk's tickets."""
+"""Tests every branch of the parcel example, by checking the help desk's tickets."""
 
 import json
 import re
@@ -16,7 +16,10 @@ DRAFT = {"advice": "Nothing to do.", "priority": "normal", "template_id": "on_it
 
 
 class Business:
-    """`order_id` and `draft` are what the model says. Paths that end in `broken` fail."""
+    """Runs the help desk and its fleet.
+
+    The model answers with `order_id` and `draft`. HTTP requests to paths that end in `broken` fail.
+    """
 
     def __init__(self, rig):
         self.rig, self.order_id, self.draft, self.broken = rig, None, DRAFT, ()
@@ -50,7 +53,7 @@ async def desk(rig, world, monkeypatch):
         business.url = str(server.make_url(""))
         monkeypatch.setenv("HELPDESK_URL", business.url)
         monkeypatch.setenv("HANDRAIL_MODEL_URL", f"{world.url}/v1")
-        # The example's own configuration, with keys added as a user would.
+        # This is the example's own configuration, with keys added as a user would add them.
         text = parcel.CONFIG.read_text().replace(
             "  shop:\n", "  shop:\n    api_keys: [app-key-0123456789]\n"
         )

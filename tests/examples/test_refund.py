@@ -1,4 +1,4 @@
-"""Every branch of the refund example, judged by the shop's ledger."""
+"""Tests every branch of the refund example, by checking the shop's ledger."""
 
 import asyncio
 import json
@@ -27,7 +27,11 @@ DECISIONS = ["approve", "reject", "escalate"]
 
 
 class Business:
-    """The shop and its fleet. `faults` maps a part of a path to what answers in its place."""
+    """Runs the shop and its fleet.
+
+    `faults` maps a part of a path to an HTTP status or a handler, which answers in the shop's
+    place.
+    """
 
     def __init__(self, rig, db):
         self.rig, self.db, self.faults, self.paths = rig, db, {}, []
@@ -69,7 +73,7 @@ async def lose_the_reply(request, handler):
 
 @pytest.fixture
 async def wecom(request, rig, monkeypatch):
-    """With a true parameter, the stand-in that the example's environment points at."""
+    """Yields a WeCom stand-in that the example uses, or None unless the parameter is true."""
     if not getattr(request, "param", False):
         yield None
         return
@@ -79,7 +83,7 @@ async def wecom(request, rig, monkeypatch):
         for name, value in chat.settings().items():
             monkeypatch.setenv(f"WECOM_{names.get(name, name).upper()}", str(value))
         monkeypatch.setenv("REFUND_CHANNEL", "wecom")
-        monkeypatch.delitem(sys.modules, Refund.__module__)  # It reads that on import.
+        monkeypatch.delitem(sys.modules, Refund.__module__)  # It reads REFUND_CHANNEL on import.
         yield chat
 
 
@@ -93,7 +97,7 @@ async def shop(rig, world, wecom, monkeypatch):
             business.url = str(server.make_url(""))
             monkeypatch.setenv("SHOP_URL", business.url)
             monkeypatch.setenv("HANDRAIL_MODEL_URL", f"{world.url}/v1")
-            # The example's own configuration, with keys added as a user would.
+            # This is the example's own configuration, with keys added as a user would add them.
             text = refund.CONFIG.read_text().replace(
                 "  shop:\n", "  shop:\n    api_keys: [app-key-0123456789]\n"
             )
@@ -246,7 +250,7 @@ async def test_a_review_goes_ahead_without_the_model(shop, world):
     ("first", "second", "effects"),
     [("approve", "already_refunded", PAID), ("reject", None, [*RELEASED, "hold"])],
 )
-async def test_two_tickets_for_one_order_take_turns(shop, rig, first, second, effects):
+async def test_two_tickets_for_one_order_run_one_at_a_time(shop, rig, first, second, effects):
     await shop.ask(BORDERLINE)
     await rig.client().submit("refund", {"order_id": BORDERLINE, "reason": "Again"}, task_id="twin")
     assert (await shop.ask(GOOD, "other")).outcome == "refunded"
@@ -277,7 +281,7 @@ async def test_a_refused_payment_releases_the_hold(shop):
     assert ((await shop.ask(GOOD)).status, shop.effects(GOOD)) == ("failed", RELEASED)
 
 
-async def test_nothing_is_taken_back_after_the_payment(shop, rig):
+async def test_nothing_is_undone_after_the_payment(shop, rig):
     shop.faults["/mark"] = 409
     assert [request.kind for request in (await shop.ask(GOOD)).requests] == ["failure"]
     assert (await rig.client().abort("t")).reason == "point_of_no_return"

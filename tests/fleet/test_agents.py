@@ -1,4 +1,4 @@
-"""The agent loop where it meets restarts, people and slow tools."""
+"""Tests how the agent loop handles restarts, people and slow tools."""
 
 import asyncio
 import json
@@ -94,7 +94,7 @@ async def test_the_model_is_told_when_nobody_answers(rig, world):
     assert "nobody answered" in world.prompts[1]["messages"][-1]["content"]
 
 
-async def test_python_types_and_cleaners(rig, world):
+async def test_a_python_agent_cleans_results_and_gives_a_typed_answer(rig, world):
     module = """
         import handrail, pydantic
 

@@ -1,4 +1,4 @@
-"""What runs is what was approved: those arguments, once, in time, by someone entitled."""
+"""Tests that an approved call runs once, as it was shown, and only on a timely, valid approval."""
 
 import asyncio
 from datetime import UTC, datetime, timedelta
@@ -21,7 +21,7 @@ def gated(rig, level="critical", guard=None, **approval):
 
 @pytest.fixture
 def asked(rig, world):
-    """Starts a task that wants to pay and then tell, and returns its request."""
+    """Returns a function that starts a task, and returns its request to approve `pay`."""
     world.script(calls("pay", cents=10), calls("tell"), says("Done."))
 
     async def start(requester=None, **settings):
@@ -75,7 +75,7 @@ async def test_the_arguments_shown_run_and_a_second_click_settles_nothing(rig, w
     assert [request.body for request in world.requests] == [{"cents": 10}]
 
 
-async def test_the_model_hears_of_an_edit_and_cannot_go_back_on_it(rig, world, asked):
+async def test_the_model_is_told_of_an_edit_and_cannot_revert_it(rig, world, asked):
     await asked()
     world.script(*[calls("pay", cents=10)] * 2, says("Done."))
     assert await rig.client().modify("t", {"cents": 7}, approve=True)
@@ -122,7 +122,7 @@ async def test_an_approval_given_while_workers_and_broker_are_down_is_kept(world
 
 
 @pytest.mark.parametrize("worker_is_back", [True, False])
-async def test_late_consent_does_not_count(rig, world, asked, worker_is_back):
+async def test_an_approval_after_the_deadline_does_not_count(rig, world, asked, worker_is_back):
     request = await asked(expires_in="1s")
     await rig.workers[0].stop()
     if worker_is_back:
@@ -265,7 +265,7 @@ async def test_the_guard_is_asked_again_after_approval(rig, world, asked, later)
 @pytest.mark.parametrize(
     ("approvers", "desk"), [(["carol"], ["alice"]), (["desk"], ["carol"])], ids=["list", "group"]
 )
-async def test_approvers_are_those_of_today(rig, asked, approvers, desk):
+async def test_approvers_come_from_the_current_configuration(rig, asked, approvers, desk):
     await asked(approvers=["desk"])
     await redeploy(
         rig, gated(rig, approvers=approvers), {"acme": ACME | {"groups": {"desk": desk}}}
@@ -278,7 +278,9 @@ async def test_approvers_are_those_of_today(rig, asked, approvers, desk):
 @pytest.mark.parametrize(
     "levels", [("write", "critical"), ("critical", "write"), ("read", "critical")]
 )
-async def test_of_the_accepted_and_the_present_level_the_stricter_holds(rig, world, levels):
+async def test_the_stricter_of_the_snapshots_level_and_the_current_level_applies(
+    rig, world, levels
+):
     world.script(calls("pay", cents=10), says("Done."))
     await rig.start(gated(rig, levels[0]), workers=0)
     await rig.client().submit("agent", "Go.", task_id="t")

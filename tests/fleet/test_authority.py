@@ -1,4 +1,7 @@
-"""Who may skip, change, approve and answer. `core/test_authority.py` tries these in any order."""
+"""Tests who may skip, change, approve and answer.
+
+`tests/core/test_authority.py` tries the same interventions in random order.
+"""
 
 import pytest
 from aiohttp import web
@@ -98,7 +101,7 @@ async def test_a_waiver_counts_only_if_nobody_else_touched_the_task(rig, world, 
     assert paid(world) == ([] if asks else [9_000_000])
 
 
-async def test_a_fork_does_not_launder_a_change(rig, world, start):
+async def test_a_change_still_needs_approval_after_a_fork(rig, world, start):
     await start(workers=0)
     await queue(rig, "waivable", 5000)
     carol = rig.client("carol")
@@ -111,7 +114,7 @@ async def test_a_fork_does_not_launder_a_change(rig, world, start):
     assert (request.text, paid(world)) == (told, [])
 
 
-async def test_skipping_a_gated_step_takes_as_many_approvers_as_it_requires(rig, world, start):
+async def test_skipping_an_approval_step_takes_as_many_approvers_as_it_requires(rig, world, start):
     await start(required=2)
     await rig.submit({"cents": 500}, "routed")
     assert (await rig.client("carol").override("t")).reason == "not_entitled"
@@ -122,7 +125,9 @@ async def test_skipping_a_gated_step_takes_as_many_approvers_as_it_requires(rig,
     assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["look", "pay"])
 
 
-async def test_only_its_approvers_skip_an_agents_gated_call_or_its_whole_step(rig, world, start):
+async def test_only_approvers_skip_an_agents_call_that_needs_approval_or_its_step(
+    rig, world, start
+):
     world.script(calls("authorize", cents=5), says("Done."))
     await start()
     await rig.submit()
@@ -133,7 +138,7 @@ async def test_only_its_approvers_skip_an_agents_gated_call_or_its_whole_step(ri
     assert ((await rig.at_rest()).status, world.called) == ("succeeded", [])
 
 
-async def test_only_its_approvers_jump_over_a_gated_step(rig, start):
+async def test_only_its_approvers_jump_over_an_approval_step(rig, start):
     await start(workers=0)
     await queue(rig, "routed", 500)
     carol = rig.client("carol")
@@ -143,7 +148,7 @@ async def test_only_its_approvers_jump_over_a_gated_step(rig, start):
     assert await carol.override("t", target_step="route", next_step="check")
 
 
-async def test_a_skip_lapses_if_someone_else_changes_the_task_before_it(rig, world, start):
+async def test_a_skip_is_cancelled_if_someone_else_changes_the_task_before_it(rig, world, start):
     await start(workers=0)
     await queue(rig, "routed", 500)
     assert await rig.client("alice").override("t", target_step="check")
@@ -224,7 +229,7 @@ async def test_an_approval_that_lists_the_requester_lets_them_approve(rig, start
     assert await rig.client().approve("t")
 
 
-async def test_a_bare_approval_counts_only_where_it_cannot_mean_another_request(rig, world, start):
+async def test_an_approval_without_request_id_counts_only_if_it_is_unambiguous(rig, world, start):
     await start()
     await rig.submit({"cents": 500}, "routed")
     assert await rig.client("carol").modify("t", {"cents": 900})
@@ -289,6 +294,6 @@ async def test_a_typed_result_is_checked_while_its_request_is_open(rig, world, s
     assert ((await rig.at_rest()).status, paid(world)) == ("succeeded", [6])
 
 
-def test_a_waiver_on_a_free_agents_tool_is_refused_at_load(rig):
+def test_a_waiver_on_a_standalone_agents_tool_is_refused_at_load(rig):
     with pytest.raises(ConfigError, match="only a workflow's rule can set that flag"):
         rig.configure(rig.tool("pay", approval={"unless": "small"}))

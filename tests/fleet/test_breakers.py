@@ -1,4 +1,4 @@
-"""A failing service is left alone, probed, and given its backlog gradually."""
+"""Tests that a breaker stops calls to a failing service, probes it, and resumes calls gradually."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ def start(rig, world):
         ([400, 404, 422, 400, 409], False),
     ],
 )
-async def test_it_opens_over_three_failures_in_ten(rig, world, start, statuses, opens):
+async def test_a_breaker_opens_above_three_failures_in_ten(rig, world, start, statuses, opens):
     world.tools["work"] = lambda _: web.Response(status=[*statuses, 200][len(world.requests) - 1])
     await start(breaker=STAYS_OPEN, workers=2)
     for number in range(len(statuses)):
@@ -75,7 +75,7 @@ async def test_successes_that_began_before_a_failure_count(rig, world, start):
     assert (await rig.reaches("waiting", "succeeded")).status == "succeeded"
 
 
-async def test_it_stops_no_other_tenant_and_no_other_tool(rig, world, start):
+async def test_an_open_breaker_stops_no_other_tenant_and_no_other_tool(rig, world, start):
     world.tools["work"] = down
     await start(breaker=HAIR_TRIGGER)
     await rig.submit()
@@ -114,7 +114,7 @@ async def test_a_backlog_is_parked_probed_and_released_gradually(rig, world, sta
     world.tools["work"] = recovered
     for width in (1, 2, 4, 8):
         await until(lambda width=width: len(inside) >= width)
-        await rig.submit("spare", task_id=f"spare{width}")  # Time for any more to come.
+        await rig.submit("spare", task_id=f"spare{width}")  # Extra calls could start by now.
         rounds.append(len(inside))
         while inside:
             inside.pop().set()
@@ -125,7 +125,7 @@ async def test_a_backlog_is_parked_probed_and_released_gradually(rig, world, sta
     assert await rig.stored.keys("breaker:*") == []
 
 
-async def test_while_it_is_open_a_workflow_takes_its_fallback(rig, world, start):
+async def test_a_workflow_takes_its_fallback_while_a_breaker_is_open(rig, world, start):
     source = """
     from handrail import *
     from handrail.sdk.tools import Use
@@ -141,7 +141,7 @@ async def test_while_it_is_open_a_workflow_takes_its_fallback(rig, world, start)
     assert world.called == ["work", "spare", "spare"]
 
 
-async def test_while_it_is_open_the_cache_answers_with_its_age(rig, world, start):
+async def test_the_cache_answers_with_its_age_while_a_breaker_is_open(rig, world, start):
     world.tools["work"] = lambda _: {"price": 7}
     await start(breaker=HAIR_TRIGGER, cache={"fresh": "1ms", "if_error": "1h"})
     await rig.submit(task_id="fills")
@@ -164,7 +164,7 @@ async def test_a_model_has_a_breaker(rig, world):
     assert len(world.prompts) == 1
 
 
-async def test_an_open_model_is_passed_over_for_its_fallback_and_that_ones_quota(rig, world):
+async def test_a_model_with_an_open_breaker_yields_to_its_fallback_whose_quota_applies(rig, world):
     world.model = lambda body: says("Done.") if body["model"] == "b" else web.Response(status=500)
     server = {"kind": "openai", "url": f"{world.url}/v1"}
     first = server | {"name": "a", "fallback": "spare", "breaker": HAIR_TRIGGER}

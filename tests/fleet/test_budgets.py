@@ -1,4 +1,4 @@
-"""Tokens and cost are reserved before a call and settled after it."""
+"""Tests that tokens and cost are reserved before a call, and corrected after it."""
 
 import asyncio
 
@@ -11,7 +11,7 @@ from support.world import calls, says
 
 pytestmark = pytest.mark.usefixtures("no_leftovers")
 
-LONG = "3650d"  # No test sees such a period end.
+LONG = "3650d"  # This period is too long to end during a test.
 
 
 def budgeted(**budget):
@@ -70,7 +70,7 @@ async def test_a_failed_call_gives_its_reservation_back(rig, world):
     assert (len(world.prompts), await used(rig)) == (2, 0)
 
 
-async def test_a_spent_budget_can_fail_tasks_even_those_in_line(rig, world):
+async def test_a_spent_budget_can_fail_tasks_even_those_in_its_wait_queue(rig, world):
     release = asyncio.Event()
 
     async def model(_):
@@ -130,7 +130,7 @@ async def test_a_task_has_a_budget_of_its_own(rig, world, limits):
 
 async def test_refreshing_a_stale_result_is_charged_however_long_it_takes(rig, world):
     async def slowly(_):
-        await asyncio.sleep(0.5)  # A task that does not wait for it ends meanwhile.
+        await asyncio.sleep(0.5)  # A task that did not wait for the refresh would end meanwhile.
         return {}
 
     async def both_are_charged():

@@ -1,4 +1,4 @@
-"""Cards, clicks, the request's page and result webhooks, through a fleet on real servers."""
+"""Tests cards, clicks, links to requests and result webhooks, through a fleet on real servers."""
 
 import asyncio
 import json
@@ -43,7 +43,7 @@ OWN_CHANNEL = """
 
 
 class Office(AsyncExitStack):
-    """A fleet whose tool `pay` needs Alice's or Bob's approval, in the channel `chat`."""
+    """Runs a fleet whose tool `pay` needs Alice's or Bob's approval, in the channel `chat`."""
 
     def __init__(self, rig):
         super().__init__()
@@ -79,7 +79,7 @@ class Office(AsyncExitStack):
         return await self.rig.run("intervention")
 
     async def ask(self, task_id="t", **options):
-        """Submit a task, and return the card that Alice sees."""
+        """Submits a task, and returns the card that Alice sees."""
         before = len(self.chat.cards)
         await self.rig.submit(task_id=task_id, **options)
         await until(lambda: self.was_sent(task_id))
@@ -96,7 +96,7 @@ class Office(AsyncExitStack):
         await self.soon(lambda: text in self.chat.seen_in(card))
 
     async def soon(self, condition):
-        """`until`, with the pauses between attempts cut short. An errand in hand is left alone."""
+        """Waits for `condition`, while making every unclaimed delivery due at once."""
         cut = """for _, queue in ipairs(redis.call('SMEMBERS', KEYS[1] .. 'errands')) do
           for _, ref in ipairs(redis.call('ZRANGE', KEYS[1] .. 'errands:' .. queue, 0, -1)) do
             if redis.call('HEXISTS', KEYS[1] .. 'errand:' .. queue .. ':' .. ref, 'holder') == 0
@@ -166,7 +166,8 @@ async def test_only_a_listed_member_of_the_chat_can_approve(rig, world, office, 
     settings = {"groups": {"acme": "GROUP1"}} if in_group else {}
     chat = await office.open("slack", settings=settings, approvers=["alice", "requester"])
     card = await office.ask(requester="dave")
-    # A stranger, an operator who is no approver, and accounts named as those who are.
+    # These are a stranger, an operator who is no approver, and two accounts that only share an
+    # approver's name.
     for account in (refused := ["mallory", "carol.w", "alice", "dave"]):
         await chat.click(card, account, "approve")
         await until(lambda account=account: chat.told[account])
@@ -267,7 +268,7 @@ async def test_an_outage_delays_a_card_and_its_update_but_no_decision(rig, world
     await office.shows(card, "Approved by alice")
 
 
-async def test_a_card_needs_neither_its_writer_nor_the_broker(rig, office, monkeypatch):
+async def test_a_card_needs_neither_its_worker_nor_the_broker(rig, office, monkeypatch):
     chat = await office.connect()
     office.configure()
     await office.staff(["intake", "worker"])
@@ -354,7 +355,7 @@ async def test_a_bug_in_a_channel_is_visible_without_its_message(rig, world, off
     await until(lambda: (None, "withdrawn") in pager.seen)
 
 
-async def test_a_task_without_a_channel_leaves_no_errand(rig, world):
+async def test_a_task_without_a_channel_leaves_no_delivery(rig, world):
     world.script(calls("pay"), says("Paid."))
     rig.configure(rig.tool("pay", "critical"))
     for service in ("intake", "worker"):
@@ -384,7 +385,7 @@ async def bot(rig, world, office):
     return chat
 
 
-async def test_a_result_is_posted_signed_until_it_is_taken(rig, office, bot):
+async def test_a_result_is_posted_signed_until_it_is_accepted(rig, office, bot):
     bot.inject("outage", times=2)
     view = await rig.submit(webhook=f"{bot.url}/hooks/results")
     await office.staff(["intervention"])
@@ -395,7 +396,7 @@ async def test_a_result_is_posted_signed_until_it_is_taken(rig, office, bot):
 
 
 @pytest.mark.parametrize("why", ["gone", "always failing", "no longer allowed"])
-async def test_a_result_webhook_is_given_up(rig, office, bot, why, monkeypatch):
+async def test_a_result_webhook_that_keeps_failing_is_given_up(rig, office, bot, why, monkeypatch):
     monkeypatch.setattr(webhooks, "MAX_ATTEMPTS", 2)
     before = await office.count("result_webhooks", result="undeliverable")
     await rig.submit(webhook=f"{bot.url}/hooks/results")

@@ -1,4 +1,4 @@
-"""Long tasks: what is stored of them, and what a model is shown."""
+"""Tests how much of a long task is stored, and what a model is shown of it."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ async def stored_bytes(rig):
     return sum([await rig.redis.memory_usage(key, samples=0) or 0 for key in keys])
 
 
-async def test_no_context_size_parts_a_result_from_its_call(rig, world):
+async def test_no_context_size_separates_a_result_from_its_call(rig, world):
     sizes = [*range(500, 4000, 350)]
 
     def turns():

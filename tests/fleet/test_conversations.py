@@ -1,4 +1,4 @@
-"""Tasks that share a `conversation_id`."""
+"""Tests tasks that share a `conversation_id`."""
 
 import asyncio
 import json
@@ -34,7 +34,7 @@ def say(rig, world):
     return shown_for
 
 
-async def test_turns_run_in_order_and_see_the_last_few(rig, world, say):
+async def test_tasks_of_a_conversation_run_in_order_and_see_the_last_few(rig, world, say):
     release, echo = asyncio.Event(), world.model
 
     async def held(body):
@@ -52,7 +52,7 @@ async def test_turns_run_in_order_and_see_the_last_few(rig, world, say):
     assert all(turn["exact"] for turn in await rig.client().prompts("d"))
 
 
-async def test_conversations_are_apart(rig, say):
+async def test_conversations_do_not_see_each_other(rig, say):
     tenants = {"acme": ACME, "other": {"api_keys": ["other-key"]}}
     agents = {name: {"instructions": "Help."} for name in ("agent", "second")}
     await rig.start(tenants=tenants, agents=agents)
@@ -65,7 +65,7 @@ async def test_conversations_are_apart(rig, say):
     assert await say("f", requester="ann") == ["secret", "SECRET", "f"]
 
 
-async def test_a_failed_turn_is_left_out(rig, world, say):
+async def test_a_failed_task_is_left_out_of_its_conversation(rig, world, say):
     echo = world.model
     world.model = lambda body: web.Response(status=400) if said(body)[-1] == "b" else echo(body)
     await rig.start()
@@ -89,7 +89,7 @@ async def test_the_oldest_exchanges_go_when_the_context_is_full(rig, world, say)
     assert (shown[-3:], "a" in shown) == (["d", "d" * 600, "e"], False)
 
 
-async def test_a_delayed_turn_joins_its_conversation_at_its_start_time(rig, world, say):
+async def test_a_delayed_task_joins_its_conversation_at_its_start_time(rig, world, say):
     await rig.start()
     start = datetime.now(UTC) + timedelta(days=30)
     for text in "zy":
@@ -106,7 +106,7 @@ async def test_a_delayed_turn_joins_its_conversation_at_its_start_time(rig, worl
 
 
 async def bring_forward(rig):
-    """Make the start times come. The journals hold them too."""
+    """Makes every delayed task due, by changing its start time in its journal and in `starts`."""
     for member in await rig.redis.zrange(rig.key("starts"), 0, -1):
         task_id = member.decode().partition(":")[2]
         entry = json.loads((await rig.stored.entries(task_id))[0])
@@ -135,7 +135,7 @@ KEYED = """
 """
 
 
-async def test_a_delayed_task_takes_its_key_only_at_its_start_and_then_waits_for_it(rig):
+async def test_a_delayed_task_joins_its_serial_queue_only_at_its_start_time(rig):
     await rig.start(python=KEYED)
     paid, release = rig.module.paid, rig.module.release
     client, start = rig.client(), datetime.now(UTC) + timedelta(days=30)
@@ -164,7 +164,7 @@ async def test_dry_runs_are_a_conversation_of_their_own(rig, say):
     assert await say("d") == ["a", "A", "d"]
 
 
-async def test_a_dry_run_that_the_first_release_stored_among_real_turns_is_left_out(rig, say):
+async def test_a_dry_run_that_the_first_release_stored_among_real_tasks_is_left_out(rig, say):
     await rig.start()
     await say("a")
     await say("b", dry_run=True)

@@ -1,4 +1,4 @@
-"""Weights between tenants, priorities within one, delayed starts, and a bounded queue."""
+"""Tests weights between tenants, priorities within one, delayed starts and `max_queued`."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -17,7 +17,7 @@ def started(world):
     return [prompt["messages"][1]["content"] for prompt in world.prompts]
 
 
-async def test_tenants_get_turns_by_weight(rig, world):
+async def test_tenants_share_the_workers_by_weight(rig, world):
     tenants = {"big": {"api_keys": ["big"], "weight": 3}, "small": {"api_keys": ["small"]}}
     await rig.start(tenants=tenants, workers=0)
     for name in tenants:
@@ -72,10 +72,10 @@ async def test_an_impossible_schedule_is_refused(rig, field):
     assert (reply.status_code, reply.json()["detail"].split(":")[0]) == (422, *field)
 
 
-async def test_past_max_queued_intake_pushes_back(rig):
+async def test_intake_refuses_tasks_past_max_queued(rig):
     acme = ACME | {"max_queued": 2, "amqp_users": ["shop"]}
     await rig.start(tenants={"acme": acme, "other": {"api_keys": ["other"]}}, workers=0)
-    await rig.enqueue("abb")  # Sending one again is never refused.
+    await rig.enqueue("abb")  # The second "b" is a resend, which is never refused.
     await rig.enqueue("abc", "other")
     full = await rig.request("POST", "/v1/tasks", json=TASK)
     assert (full.status_code, full.json()["reason"]) == (429, "queue_full")

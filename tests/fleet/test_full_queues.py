@@ -1,4 +1,4 @@
-"""A full queue or a stuck webhook harms only its owner."""
+"""Tests that a full queue or a stuck webhook affects only its owner."""
 
 import json
 
@@ -22,7 +22,7 @@ BAD = {
 
 
 async def full_queue(caller):
-    """A queue that refuses all messages until its one message has been taken."""
+    """Returns a queue that refuses all messages until its one message has been consumed."""
     queue = await caller.channel.declare_queue(exclusive=True, arguments=LIMIT)
     await caller.channel.default_exchange.publish(aio_pika.Message(b"{}"), queue.name)
     return queue
@@ -53,7 +53,7 @@ async def test_a_full_reply_queue_holds_up_no_other_sender(rig, monkeypatch, cap
         ("interventions", BAD["interventions"], "unknown_task"),
     ],
 )
-async def test_an_answer_comes_once_its_queue_has_room(
+async def test_a_reply_is_delivered_once_its_queue_has_room(
     rig, caplog, no_leftovers, entrance, body, word
 ):
     await rig.start()
@@ -67,7 +67,7 @@ async def test_an_answer_comes_once_its_queue_has_room(
     assert (word in answer.body.decode(), answer.correlation_id) == (True, "c")
 
 
-async def test_an_answer_is_given_up_in_the_end(rig, monkeypatch, caplog):
+async def test_a_reply_to_a_full_queue_is_eventually_given_up(rig, monkeypatch, caplog):
     monkeypatch.setattr(outbox, "REPLY_ATTEMPTS", 2)
     await rig.start()
     caller = await rig.amqp()

@@ -1,4 +1,4 @@
-"""No tool or task can make a worker hang, or make another task pay for it."""
+"""Tests that no tool or task can make a worker hang, or make another task fail."""
 
 import os
 import signal

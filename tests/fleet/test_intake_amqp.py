@@ -1,4 +1,4 @@
-"""Tasks over AMQP: each is answered, and one that is refused is also kept."""
+"""Tests that each task sent over AMQP is answered, and that a refused one becomes a dead letter."""
 
 import asyncio
 import json
@@ -60,7 +60,7 @@ async def test_concurrent_repeats_each_get_an_answer(world, caller):
     assert len(world.prompts) == 1
 
 
-async def test_a_made_id_repeats_only_with_its_message_id_and_content(caller):
+async def test_a_generated_id_repeats_only_with_its_message_id_and_content(caller):
     sendings = [("m1", "a"), ("m1", "a"), ("m2", "a"), ("m1", "b")]
     ids = [
         (await caller.ask("tasks", NAMELESS | {"input": text}, message_id=message_id))["task_id"]
@@ -89,7 +89,7 @@ async def test_a_redelivery_without_any_id_runs_once(rig, world, caller, seen_be
         assert (await caller.rejected()).headers["x-handrail-reason"] == "possible_duplicate"
 
 
-async def test_a_bad_message_is_answered_and_kept(rig, caller):
+async def test_a_bad_message_is_answered_and_becomes_a_dead_letter(rig, caller):
     await caller.ask("tasks", TASK)
     for body, task_id, reason, hint in [
         (b"", None, "invalid", "not JSON"),
@@ -114,7 +114,7 @@ async def test_a_bad_message_is_answered_and_kept(rig, caller):
 
 
 @pytest.mark.parametrize("reply_to", [None, "gone", "amq.rabbitmq.reply-to.gone"])
-async def test_nobody_to_answer_holds_nothing_up(rig, caller, reply_to):
+async def test_a_reply_with_no_recipient_blocks_nothing(rig, caller, reply_to):
     await caller.send("tasks", b"?", reply_to=reply_to)
     await caller.send("tasks", TASK, reply_to=reply_to)
     assert (await caller.rejected()).body == b"?"
@@ -140,7 +140,7 @@ async def test_nobody_to_answer_holds_nothing_up(rig, caller, reply_to):
         "mode",
     ],
 )
-async def test_odd_properties_do_not_block_the_entrance(rig, caller, name, wire):
+async def test_odd_properties_do_not_block_the_consumer(rig, caller, name, wire):
     class Odd(Basic.Properties):
         def marshal(self):
             return struct.pack(">H", self.flags[name]) + wire

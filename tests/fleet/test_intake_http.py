@@ -1,4 +1,4 @@
-"""Intake's HTTP API, as a caller meets it."""
+"""Tests intake's HTTP API, as a caller uses it."""
 
 import asyncio
 import codecs
@@ -25,7 +25,7 @@ async def fleet(rig):
 
 @pytest.fixture
 async def release(rig, world):
-    """Tasks stay in a tool until this is set."""
+    """Provides an event. Tasks are held in a tool call until it is set."""
     world.script(calls("work"), says("Done."))
     await rig.start(rig.tool("work"))
     release = world.hold("work")
@@ -67,7 +67,7 @@ async def test_every_route_needs_a_key(rig, fleet):
             assert response.headers["WWW-Authenticate"] == "Bearer"
 
 
-async def test_the_same_task_again_is_the_first(rig, world, fleet):
+async def test_a_repeated_submission_returns_the_first_task(rig, world, fleet):
     task = TASK | {"input": {"a": 1, "b": 2}}
     responses = await asyncio.gather(*(post(rig, task) for _ in range(20)))
     assert {response.status_code for response in responses} == {202}
@@ -86,7 +86,7 @@ async def test_other_content_under_a_known_id_is_a_conflict(rig, fleet):
     assert await rig.tasks() == [first]
 
 
-async def test_a_made_id_repeats_only_with_its_idempotency_key(rig, fleet):
+async def test_a_generated_id_repeats_only_with_its_idempotency_key(rig, fleet):
     keys = [None, None, b"k1", b"k1", b"k2", b"caf\xe9", b"caf\xe9"]
     ids = []
     for key in keys:
@@ -96,7 +96,7 @@ async def test_a_made_id_repeats_only_with_its_idempotency_key(rig, fleet):
     await rig.all_succeed(5)
 
 
-async def test_a_bad_task_is_told_its_fault_and_not_stored(rig, fleet):
+async def test_a_bad_task_is_refused_with_its_cause_and_not_stored(rig, fleet):
     for body, status, reason, hint in [
         (b"", 422, "invalid", "not JSON"),
         (b'{"agent": ', 422, "invalid", "not JSON"),
@@ -152,7 +152,7 @@ async def test_odd_ids_name_their_own_tasks(rig, world, fleet):
         assert accepted["task_id"] == task_id
 
 
-async def test_bad_addresses_are_problems(rig, fleet):
+async def test_a_bad_url_gets_a_problem_response(rig, fleet):
     for path in ("/v1/tasks/none", "/v1/tasks/none/events", "/v1/tasks/%FF?wait=30"):
         assert problem(await rig.request("GET", path)) == (404, "unknown_task")
     assert problem(await rig.request("GET", "/v2")) == (404, "not_found")

@@ -1,4 +1,4 @@
-"""A person can steer a task at any moment, over HTTP and AMQP alike, and gets one verdict."""
+"""Tests that an intervention at any moment, over HTTP or AMQP, gets exactly one verdict."""
 
 import asyncio
 from datetime import UTC, datetime, timedelta
@@ -46,7 +46,10 @@ def parcel_tools(rig, **book):
 
 @pytest.fixture
 def reach(rig, world):
-    """Brings a task that quotes, books and ships to a status. Returns what lets it go on."""
+    """Returns a function that brings a task which quotes, books and ships to a given status.
+
+    That function returns an object with which the test lets the task go on.
+    """
     world.script(*(calls(tool, **OLD) for tool in ("quote", "book", "ship")), says("Shipped."))
     world.tools["quote"] = lambda _: 5
 
@@ -71,7 +74,7 @@ def reach(rig, world):
 
 @pytest.fixture(params=["http", "amqp"])
 async def say(request, rig):
-    """Sends an intervention by one channel, and returns its verdict."""
+    """Returns a function that sends an intervention over HTTP or AMQP, and returns its verdict."""
     system = await rig.amqp() if request.param == "amqp" else None
 
     async def send(kind, who="alice", message_id=None, task_id="t", **fields):
@@ -115,7 +118,7 @@ async def test_confirm_settles_only_a_request_that_is_open(rig, world, reach, sa
 
 
 @any_status
-async def test_modify_reruns_the_present_step(rig, world, reach, say, status):
+async def test_modify_reruns_the_current_step(rig, world, reach, say, status):
     go_on = await reach(status)
     assert await say("modify", new_params=MOVE) == APPLIED
     assert [request.arguments for request in (await go_on()).requests] == [NEW]
@@ -124,7 +127,7 @@ async def test_modify_reruns_the_present_step(rig, world, reach, say, status):
 
 
 @any_status
-async def test_override_skips_the_present_step(rig, world, reach, say, status):
+async def test_override_skips_the_current_step(rig, world, reach, say, status):
     go_on = await reach(status)
     assert await say("override", result=99) == APPLIED
     if (await go_on()).requests:
@@ -145,7 +148,7 @@ async def test_abort_stops_and_undoes(rig, world, reach, say, status, program):
     assert (await say("modify", new_params=MOVE))["reason"] == "finished"
 
 
-async def test_abort_without_undo_says_what_stands(rig, world, reach, say):
+async def test_abort_without_undo_reports_the_writes_still_in_effect(rig, world, reach, say):
     await reach()
     assert await say("abort", undo=False) == APPLIED
     left = (await rig.reaches("aborted")).not_undone
@@ -164,7 +167,7 @@ async def test_abort_cancels_a_model_call_in_flight(rig, say):
 
     async with await asyncio.start_server(never_answer, "127.0.0.1") as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
-        rig.lease = "10m"  # So that only a nudge, and no renewal, can bring the news.
+        rig.lease = "10m"  # The worker must learn of the abort from a nudge, not a renewal.
         await rig.start(model={"url": url, "context_tokens": 8000})
         await rig.client().submit("agent", "Go.", task_id="t")
         await until(started.is_set)
@@ -174,7 +177,9 @@ async def test_abort_cancels_a_model_call_in_flight(rig, say):
 
 
 @any_program
-async def test_modify_reaches_back_and_undoes_what_followed(rig, world, reach, say, program):
+async def test_modify_rewinds_to_an_earlier_step_and_undoes_what_followed(
+    rig, world, reach, say, program
+):
     await reach("waiting", program)
     assert await say("modify", target_step="book", new_params=MOVE) == APPLIED
     assert [request.tool for request in (await rig.at_rest()).requests] == ["ship"]
@@ -309,7 +314,7 @@ async def test_a_message_older_than_the_request_must_name_it(rig, world, reach):
         ("amqp", {"intervention_id": "i1"}),
         ("http", {"message_id": "m1"}),
         ("amqp", {"message_id": "m1"}),
-        ("http", {}),  # By its body. The AMQP client gives every message an id.
+        ("http", {}),  # The body identifies it. AMQP is left out, as its client always sets an id.
     ],
     indirect=["say"],
 )

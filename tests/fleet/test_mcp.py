@@ -1,4 +1,4 @@
-"""Tools on a real MCP server, over stdio and streamable HTTP."""
+"""Tests tools on a real MCP server, over stdio and streamable HTTP."""
 
 import asyncio
 import json
@@ -64,7 +64,7 @@ class Desk:
         return [json.loads(line) for line in path.read_text().splitlines()]
 
     async def outcome(self, tool, ticket):
-        """Of a first attempt."""
+        """Calls `tool` in a new task, and returns the outcome of its first attempt."""
         task_id = f"{tool}-{ticket}"
         self.rig.world.script(calls(tool, ticket=ticket), says("Done."))
         await self.rig.client().submit("agent", "Go.", task_id=task_id)
@@ -92,7 +92,7 @@ def has_ended(pid):
 
 
 async def change_configuration(rig, **sections):
-    def reloads():  # Of all three services, which share this process.
+    def reloads():  # This counts all three services, because they share this process.
         return rig.metric(rig.workers[0], 'handrail_config_reloads_total{result="applied"}')
 
     async def all_have_reloaded():
@@ -130,7 +130,7 @@ async def test_pulled_tools_go_through_guard_approval_and_undo(rig, world, desk,
 
     assert world.prompts[0]["tools"][0]["function"]["description"] == "Find a ticket."
     close = rig.project.tools["close"]
-    assert (close.level, close.idempotent) == ("write", False)  # Whatever the server hints.
+    assert (close.level, close.idempotent) == ("write", False)  # The server's hints are ignored.
     made = [(call["tool"], call["ticket"], call["token"]) for call in desk.calls]
     assert made == [("find", "1", TOKEN), ("close", "1", TOKEN), ("reopen", "close-1", TOKEN)]
     keys = [event["key"] for event in await rig.events("call_started") if event.get("key")]
@@ -156,7 +156,7 @@ async def test_each_failure_says_what_is_known_and_the_server_is_reached_again(r
         assert (found, error.endswith("[secret] may not")) == (kind, True)
     assert await desk.outcome("absent", "1") == ("failed", "its MCP server has no tool absent")
 
-    # A death between calls loses no write.
+    # If the server dies between calls, the next write still succeeds.
     psutil.Process(pid := desk.calls[-1]["pid"]).kill()
     await until(lambda: has_ended(pid))
     desk.stop()

@@ -1,4 +1,4 @@
-"""A Redis that is nearly full takes no more, and still drains."""
+"""Tests that no task is accepted while Redis is nearly full, and that accepted tasks finish."""
 
 import pytest
 
@@ -28,9 +28,7 @@ async def flood(rig, text="Go."):
 
 
 @pytest.mark.parametrize("text", ["Go.", "x" * 100_000])
-async def test_a_flood_is_pushed_back_and_all_that_was_accepted_finishes(
-    rig, world, leave_room, text
-):
+async def test_a_flood_is_refused_and_all_that_was_accepted_finishes(rig, world, leave_room, text):
     world.script(calls("pay"), says("Done."))
     await rig.start(rig.tool("pay"), workers=0)
     await leave_room(2_000_000)
@@ -96,7 +94,7 @@ WAITERS = """
 
 
 async def submits(rig, agent, given):
-    await rig.redis.delete(rig.key("forecast"))  # So that it is measured again.
+    await rig.redis.delete(rig.key("forecast"))  # This makes intake measure the memory again.
     body = {"agent": agent, "input": given}
     return (await rig.request("POST", "/v1/tasks", json=body)).status_code == 202
 

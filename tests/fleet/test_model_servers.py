@@ -1,4 +1,4 @@
-"""A fleet on TGI's stand-in, and `handrail check` on model servers."""
+"""Tests a fleet on TGI's stand-in, and what `handrail check` reports about model servers."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 @pytest.mark.parametrize("version", ["2.0.3", "3.0.1", "3.3.6"])
-async def test_calls_under_one_id_are_approved_run_and_keyed_apart(rig, world, version):
+async def test_calls_that_share_an_id_get_separate_approvals_runs_and_keys(rig, world, version):
     world.tools["pay"] = lambda request: {"receipt": len(world.requests)}
     async with Tgi(version) as tgi:
         tgi.script(*[calls("pay", cents=5)] * 3, "Paid.")

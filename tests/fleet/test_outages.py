@@ -1,4 +1,4 @@
-"""Redis and the broker go away and come back, and the services outlast that."""
+"""Tests that the services survive outages of Redis and the broker."""
 
 import asyncio
 from collections import Counter
@@ -25,7 +25,7 @@ def servers(tmp_path_factory):
 
 
 async def checks(rig):
-    """What each service's /readyz finds wrong."""
+    """Returns the problems that each service's /readyz reports."""
     replicas = (rig.intake, rig.intervention, *rig.workers)
     responses = [await rig.http.get(f"{replica.url}/readyz") for replica in replicas]
     faults = [{name for name, ok in response.json().items() if not ok} for response in responses]
@@ -81,7 +81,10 @@ async def test_a_task_and_an_approval_outlast_the_consumer_timeout(rig, world):
 
 
 def is_on_disk(rabbit, queue):
-    """RabbitMQ 3 confirms a declaration some seconds before Mnesia has saved it."""
+    """Returns whether the broker has saved a declaration.
+
+    RabbitMQ 3 confirms a declaration some seconds before Mnesia has saved it.
+    """
     stores = getattr(rabbit, "directory", None) and list(rabbit.directory.glob("data/*/LATEST.LOG"))
     files = [file for log in stores or () for file in (log, *log.parent.glob("*.DC[DL]"))]
     return not files or any(queue.encode() in file.read_bytes() for file in files)
@@ -113,7 +116,7 @@ async def test_consumers_and_due_results_come_back_after_each_of_three_broker_ki
     assert set(Counter(request.task_id for request in world.requests).values()) == {1}
 
 
-async def test_a_resend_is_answered_although_the_first_result_is_struck_off_meanwhile(rig):
+async def test_a_resend_is_answered_although_the_first_result_is_marked_sent_meanwhile(rig):
     await rig.start()
     caller, intake = await rig.amqp(), rig.apps[0]
     first = await caller.ask("tasks", TASK)
@@ -141,7 +144,7 @@ async def test_a_redis_restart_loses_no_task_and_no_outcome(rig, world):
         assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
         await caller.send("tasks", TASK)
         assert (await rig.http.get(f"{rig.intake.url}/healthz")).is_success
-        await outlast_the_consumer_timeout(rig)  # And so every lease.
+        await outlast_the_consumer_timeout(rig)  # Every lease expires in this time too.
 
     assert (await caller.reply())["status"] == "succeeded"
     assert [view.status for view in await waiting] == ["succeeded"] * 10
@@ -174,7 +177,7 @@ async def test_messages_without_ids_that_are_redelivered_while_redis_is_down_run
         await outlast_the_consumer_timeout(rig)
 
     await rig.all_succeed(20)
-    await rig.intake.stop()  # Waits for any message that is still in hand.
+    await rig.intake.stop()  # This waits for any message that intake is still handling.
     assert await rig.stored.count() == 20
 
 
@@ -196,7 +199,7 @@ async def test_scripts_are_loaded_again_after_a_flush(rig, world):
     ("setting", "unsafe", "safe"),
     [("maxmemory-policy", "volatile-lru", "noeviction"), ("appendonly", "no", "yes")],
 )
-async def test_a_redis_that_may_evict_or_forget_is_refused(rig, setting, unsafe, safe):
+async def test_a_redis_that_may_evict_or_lose_data_is_refused(rig, setting, unsafe, safe):
     rig.configure()
     await rig.redis.config_set(setting, unsafe)
     try:

@@ -1,4 +1,4 @@
-"""Writes that outlast their timeout or an abort, and values that outgrow their limits."""
+"""Tests writes that outlast their timeout or an abort, and values that outgrow their limits."""
 
 import pytest
 
@@ -17,7 +17,9 @@ def pay():
 """
 
 
-async def test_a_blocking_write_that_may_still_run_is_not_repeated_on_reconciles_word(rig, world):
+async def test_a_blocking_write_that_may_still_run_is_not_repeated_if_reconcile_finds_none(
+    rig, world
+):
     world.script(calls("pay"), says("Paid."))
     await rig.start(python=STUCK, agent={"tools": ["pay"]})
     view = await rig.submit()
@@ -44,7 +46,7 @@ def nested(depth):
     return {"a": nested(depth - 1)} if depth else 1
 
 
-async def test_the_deepest_json_that_is_taken_can_be_read_back(rig, world):
+async def test_the_deepest_json_that_is_accepted_can_be_read_back(rig, world):
     world.script(calls("pay", **nested(195)), calls("pay", **nested(99)))
     await rig.start(rig.tool("pay", "critical"))
     view = await rig.submit(nested(98))

@@ -1,4 +1,4 @@
-"""A task uses only what its tenant, role and key allow, and shows no sensitive value."""
+"""Tests that a task uses only what its tenant, role and key allow, and shows no sensitive value."""
 
 import asyncio
 import hashlib
@@ -108,7 +108,7 @@ async def test_pinned_arguments_come_from_the_task_whatever_anyone_says(rig, wor
     assert [r.body for r in world.requests] == [{"user": "dave", "account": "A-1", "cents": 5}]
 
 
-async def test_allow_lists_and_blocked_words_hold_arguments(rig, world):
+async def test_allow_lists_and_blocked_words_restrict_arguments(rig, world):
     cases = {
         "plain": {"path": "docs/a.txt", "text": "Hello"},
         "outside": {"path": "etc/a.txt", "text": ""},
@@ -184,11 +184,11 @@ async def test_a_value_that_matches_one_of_our_own_words_breaks_nothing(rig, wor
     ("value", "shown"),
     [("+86 138 0013 8000", "****8000"), ("correct-horse-1234", "****"), ({"a": CARD}, "****")],
 )
-def test_only_a_long_number_keeps_its_end(value, shown):
+def test_only_a_long_number_shows_its_last_digits_when_masked(value, shown):
     assert Mask(["it"]).hide({"result": {"it": value}}) == {"result": {"it": shown}}
 
 
-async def test_each_scope_opens_its_own_doors(rig, world):
+async def test_each_scope_allows_only_its_own_operations(rig, world):
     world.script(calls("pay"), says("Done."))
     scopes = ("submit", "read", "intervene", "admin")
     keys = [KEYS["app"], *({"key": scope, "scopes": [scope]} for scope in scopes)]

@@ -1,4 +1,4 @@
-"""Rates and concurrency hold across the fleet, and waiting for them costs nothing."""
+"""Tests that quotas hold across the fleet, and that waiting for one costs no slot or retry."""
 
 import asyncio
 import random
@@ -44,7 +44,7 @@ async def test_a_rate_holds_across_workers_and_waiting_spends_no_retry(rig, worl
     assert [event["attempt"] for event in started] == [1]
 
 
-async def test_a_forecast_counts_the_tasks_ahead(rig, start):
+async def test_the_estimated_wait_counts_the_tasks_ahead(rig, start):
     await start("1/hour")
     await rig.submit()
     for count in (1, 2, 3):
@@ -72,7 +72,7 @@ async def test_a_throttled_backlog_holds_up_no_other_tenant(rig, world, start):
     assert len(world.requests) <= 2
 
 
-async def test_a_line_wakes_by_priority_then_in_order_and_one_at_a_time(rig, world, start):
+async def test_a_wait_queue_wakes_by_priority_then_in_order_and_one_at_a_time(rig, world, start):
     release = world.hold("work")
     await start({"concurrency": 1}, workers=2)
     await rig.enqueue(["first"])
@@ -145,7 +145,7 @@ async def test_a_refresh_of_the_cache_keeps_its_slot(rig, world, start):
 async def test_kills_and_aborts_at_random_moments_leak_nothing(rig, world):
     async def work(request):
         await asyncio.sleep(dice.random() / 10)
-        if request.task_id == "last":  # However slow the aborts are, a kill still meets a call.
+        if request.task_id == "last":  # This ensures that a kill interrupts at least one call.
             await all_killed.wait()
 
     dice, rig.lease, all_killed = random.Random(1), "1s", asyncio.Event()

@@ -1,4 +1,4 @@
-"""Workers are slow, paused, stopped and killed. No task is lost and no write is repeated."""
+"""Tests that no task is lost and no write repeated when workers are slow, stopped or killed."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ def numbered(count):
 
 
 def one_call_each(world, call_for):
-    """The model makes the call that `call_for` picks for the task's input, and then answers."""
+    """Scripts the model to make the call that `call_for` picks for the input, and then answer."""
 
     def model(body):
         last = body["messages"][-1]
@@ -58,7 +58,7 @@ async def test_sigkill_among_a_thousand_tasks_loses_none_and_repeats_no_write(ri
     victim, *_ = await asyncio.gather(*(rig.spawn("worker", "--concurrency", "30") for _ in "abc"))
     submitting = asyncio.create_task(submit_many(rig, names))
 
-    await until(lambda: len(held) > 80)  # The other two can hold only 60.
+    await until(lambda: len(held) > 80)  # The other two workers can hold only 60 calls.
     os.kill(victim.process.pid, signal.SIGKILL)
     gate.set()
     await submitting

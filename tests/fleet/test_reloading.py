@@ -1,4 +1,4 @@
-"""Running services follow the configuration file, and keep the old one if the new is bad."""
+"""Tests that running services reload the configuration file, and ignore an invalid change."""
 
 import pytest
 
@@ -67,7 +67,7 @@ async def test_lifting_a_limit_frees_the_tasks_behind_it(rig, world, limit):
     await rig.all_succeed(4)
 
 
-async def test_a_bad_change_is_refused_and_a_later_good_one_is_taken(rig, all_three_say):
+async def test_a_bad_change_is_refused_and_a_later_good_one_is_applied(rig, all_three_say):
     await rig.start()
     good = rig.config.read_text()
     for text, complaint in [

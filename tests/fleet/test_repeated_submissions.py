@@ -1,4 +1,4 @@
-"""A submission is taken for an earlier task only if that task does all that it asks."""
+"""Tests that a submission counts as a repeat only if the earlier task does all that it asks."""
 
 import time
 
@@ -62,7 +62,7 @@ async def test_only_submissions_that_agree_in_everything_are_merged(post):
     ],
 )
 @pytest.mark.parametrize("name", [{"task_id": "t"}, {"headers": {"Idempotency-Key": "k"}}])
-async def test_an_id_does_not_answer_for_another_start_role_or_webhook(
+async def test_an_id_that_is_reused_with_another_start_role_or_webhook_is_a_conflict(
     rig, post, name, change, named
 ):
     task = name | {"start_at": LATER}
@@ -78,7 +78,7 @@ async def test_a_retry_that_gives_the_present_time_again_is_the_same_task(post):
         assert (await post(task_id="t", start_at=time.time() - ago))["task_id"] == "t"
 
 
-async def test_a_made_id_is_the_one_that_the_first_release_made(post):
+async def test_a_generated_id_is_the_same_as_in_the_first_release(post):
     made = await post(headers={"Idempotency-Key": "k"}, start_at=LATER, labels={"shop": "a"})
     assert made["task_id"] == "23008832f321896a981d74e13506baa5"
 

@@ -1,3 +1,5 @@
+"""Tests that finished tasks are erased after the retention period, and which ones are kept."""
+
 import asyncio
 import gzip
 import json
@@ -98,7 +100,7 @@ async def test_what_is_unsettled_or_not_undone_is_kept_once_and_logged(
 
 
 async def leave_open_ends(rig, world):
-    """End one task well, one with a write that stands, and one with a write of unknown outcome."""
+    """Ends one task cleanly, one with a write in effect, and one with an unknown outcome."""
     await rig.start(rig.tool("pay") | rig.tool("ship", "critical"))
     await rig.submit(task_id="plain")
     world.script(calls("pay"), calls("ship"))
@@ -110,7 +112,7 @@ async def leave_open_ends(rig, world):
     await until(rig.outbox_is_empty)
 
 
-async def test_an_erased_id_takes_a_few_bytes_and_no_other_id(rig):
+async def test_an_erased_id_takes_a_few_bytes_and_blocks_no_other_id(rig):
     await rig.start(workers=0)
     admin_store, refs = (
         rig.apps[0].store.admin,
@@ -165,7 +167,7 @@ async def test_a_retention_that_was_meant_as_days_or_months_is_refused(rig, rete
 
 
 async def test_a_task_is_kept_until_the_broker_has_its_result(rig):
-    """Until then the broker may also bring its message again, which would be a new task."""
+    """Until then the broker may also redeliver the submission, which would become a new task."""
 
     async def unavailable(*_):
         raise BrokerUnavailable
@@ -184,7 +186,9 @@ async def test_a_task_is_kept_until_the_broker_has_its_result(rig):
     assert await until(only_one_is_left, 10) == ["unsent"]
 
 
-async def test_past_maxmemory_what_cannot_go_does_not_block_the_rest(rig, monkeypatch):
+async def test_past_maxmemory_a_task_that_cannot_be_erased_does_not_block_the_rest(
+    rig, monkeypatch
+):
     async def only_one_is_left():
         return len(await rig.tasks()) == 1
 

@@ -1,4 +1,4 @@
-"""A write that nobody has seen stop is not repeated, and none is called done that was not."""
+"""Tests that a write which may still be running is neither repeated nor reported as done."""
 
 import asyncio
 import os
@@ -70,7 +70,7 @@ async def silence(_):
         (silence, {"settles_within": "300ms"}, "succeeded"),
     ],
 )
-async def test_reconciles_no_counts_only_once_the_service_has_stopped(
+async def test_reconcile_rules_out_a_write_only_once_the_service_has_stopped_working_on_it(
     rig, world, first, promise, status
 ):
     world.script(calls("pay"), says("Paid."))
@@ -100,7 +100,7 @@ SLOW = """
     ("fate", "child", "status"),
     [("SIGKILL", False, "succeeded"), ("SIGKILL", True, "waiting"), ("SIGSTOP", False, "waiting")],
 )
-async def test_a_lost_workers_write_is_repeated_only_if_all_of_it_is_seen_dead(
+async def test_a_lost_workers_write_is_repeated_only_if_it_is_known_to_have_stopped(
     rig, world, fate, child, status
 ):
     world.script(calls("pay", child=child), says("Paid."))
@@ -186,7 +186,7 @@ HIDDEN = """
 """
 
 
-async def test_what_a_write_only_returns_is_run_or_not_called_done(rig, world):
+async def test_work_that_a_write_returns_unstarted_is_run_or_not_reported_as_done(rig, world):
     world.script(calls("forgetful"), calls("wrapped"), says("Done."))
     await rig.start(python=HIDDEN, agent={"tools": ["forgetful", "wrapped"]})
     (request,) = (await rig.submit()).requests
@@ -231,7 +231,7 @@ ROUTES = """
 """
 
 
-async def test_a_fork_asks_before_it_pays_by_another_way(rig, world):
+async def test_a_fork_asks_before_it_pays_with_another_tool(rig, world):
     world.tools["card"] = lambda _: web.Response(status=400)
     await rig.start(rig.tool("card") | rig.tool("wire"), python=ROUTES)
     await rig.submit({"n": 1}, "job")

@@ -1,3 +1,5 @@
+"""Tests how tasks are listed and filtered."""
+
 from datetime import timedelta
 
 import pytest
@@ -72,14 +74,14 @@ async def test_only_tasks_with_an_open_request_need_a_person(rig, world):
     ("query", "field"),
     [("label=shop", "label"), ("since=2027-01-02T10:00:00", "since"), ("status=lost", "status")],
 )
-async def test_a_condition_that_cannot_be_read_is_refused_by_name(rig, query, field):
+async def test_an_invalid_filter_is_refused_by_name(rig, query, field):
     rig.configure()
     await rig.run("intake")
     answer = await rig.request("GET", f"/v1/tasks?{query}")
     assert (answer.status_code, answer.json()["detail"].split(":")[0]) == (422, field)
 
 
-async def test_a_misspelt_agent_is_told_from_one_with_no_tasks(rig):
+async def test_a_misspelt_agent_is_distinguished_from_one_with_no_tasks(rig):
     await rig.start(workers=0)
     assert await found(rig, agent="agent") == []
     with pytest.raises(HandrailError, match="did you mean 'agent'"):

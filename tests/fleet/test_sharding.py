@@ -1,4 +1,4 @@
-"""A fleet that outgrows one Redis is split by namespace, and keeps its broker."""
+"""Tests splitting a fleet by namespace over several Redis servers, with one broker."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -16,7 +16,7 @@ APPROVAL = {"intervention_type": "confirm", "decision": "approve", "approver_id"
 
 @pytest.fixture
 async def shards(servers, world, tmp_path):
-    """Two fleets, each with its Redis in `servers.redis`."""
+    """Yields two fleets, each with its own Redis in `servers.redis`."""
     world.script(calls("refund", cents=500), says("Refunded."))
     async with AsyncExitStack() as stack:
         rigs = []

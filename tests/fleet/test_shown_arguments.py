@@ -1,4 +1,4 @@
-"""What a tool gets is what its approver was shown."""
+"""Tests that a tool gets exactly the arguments that its approver was shown."""
 
 import pytest
 
@@ -141,7 +141,7 @@ async def test_an_argument_that_the_request_has_no_place_for_is_refused(rig, wor
     assert ((await rig.submit()).status, world.requests) == ("succeeded", [])
 
 
-async def test_a_deploy_cannot_loosen_the_patterns_that_a_task_pinned(rig, world):
+async def test_a_deploy_cannot_loosen_the_patterns_in_a_flow_snapshot(rig, world):
     def mail(pattern):
         return rig.tool("mail", parameters={"properties": {"to": {}}}, allow={"to": [pattern]})
 
@@ -196,7 +196,7 @@ async def test_reconcile_gets_the_generated_default_that_was_paid(rig, world):
     assert ((await rig.submit()).status, len(rig.module.refs)) == ("succeeded", 1)
 
 
-async def test_a_write_does_not_take_the_mark_of_a_redacted_value_for_a_value(rig, world):
+async def test_a_write_whose_argument_contains_a_redaction_mark_is_not_sent(rig, world):
     world.script(calls("look"), calls("pay", to="acct-[secret]"), says("Done."))
     world.tools["look"] = lambda _: "acct-10004217"
     look = rig.tool("look", "read", http={"headers": {"X-Merchant": "10004217"}})

@@ -1,4 +1,4 @@
-"""A client that stops reading costs little memory, and is dropped."""
+"""Tests that a client which stops reading costs little memory, and is disconnected."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ CLIENTS, JOURNAL_BYTES = 4, 12_000_000
 
 @pytest.fixture
 async def stall(rig):
-    """Ask for a path, and read no more than the first byte."""
+    """Requests a path, and reads only the first byte of the response."""
     clients, loop = [], asyncio.get_running_loop()
 
     async def ask(path, accept):

@@ -1,4 +1,4 @@
-"""A state's validators convert input once, and check what is set later."""
+"""Tests that a state's validators convert input once, and check values that are set later."""
 
 FLOWS = """
     from pydantic import field_validator

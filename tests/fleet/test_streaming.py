@@ -1,4 +1,4 @@
-"""An answer reaches watchers while it is being written."""
+"""Tests that an answer is streamed to watchers while the model writes it."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 
 class Writer:
-    """A model that writes what a test puts in `pieces`, and a watcher who reads it."""
+    """Acts as a model that streams what a test puts in `pieces`, and as a watcher who reads it."""
 
     def __init__(self, rig, server):
         self.rig, self.server = rig, server

@@ -1,4 +1,4 @@
-"""Tools that are added in the console belong to their tenant."""
+"""Tests that a tool which is added in the console belongs only to its tenant."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ APPS = {"acme": KEYS["app"], "bank": "the-key-of-the-banks-app"}
 
 
 class Admin:
-    """One tenant's admin, whose changes every replica has taken up when `save` returns."""
+    """Acts as one tenant's admin. `save` returns once every replica has applied the change."""
 
     def __init__(self, rig, tenant):
         self.rig, self.tenant, self.key = rig, tenant, ADMINS[tenant][1]
@@ -176,7 +176,7 @@ async def test_no_hint_or_problem_names_anything_of_another_tenant(rig, acme, ba
         (fault,) = (await bank.save("new", bank.own(**settings), agents)).faults
         return fault.replace(guess, "?")
 
-    # A name that another tenant has gets the very answer of a name that nobody has.
+    # Another tenant's name must get the same error as a name that nobody has.
     for agent in ("loans2", "loans3"):
         fault = await refusal(agent, {}, [agent])
         assert fault == "the file has no agent '?'; the choices are credit"
@@ -189,7 +189,7 @@ async def test_no_hint_or_problem_names_anything_of_another_tenant(rig, acme, ba
     assert (await bank.save("parcel", bank.own(), ["credit"])).saved
 
 
-async def test_a_tool_that_moves_to_another_tenant_takes_no_change_along(rig, acme, bank):
+async def test_a_tool_that_moves_to_another_tenant_leaves_its_changes_behind(rig, acme, bank):
     def giving(tenant):
         rules = {name: {"tools": ["look"] * (name == tenant)} for name in ADMINS}
         return {"tools": rig.tool("look", "read"), "tenants": tenants(rig, **rules)}
@@ -258,7 +258,9 @@ async def test_changes_that_the_first_release_stored_hold_for_their_tenant(rig, 
 
 
 @pytest.mark.parametrize("is_removed", [False, True])
-async def test_a_task_never_takes_the_files_tool_for_the_added_one(rig, world, acme, is_removed):
+async def test_a_task_never_calls_the_files_tool_in_place_of_an_added_one(
+    rig, world, acme, is_removed
+):
     world.script(calls("ship"), says("Done."))
     await rig.start(tenants=tenants(rig))
     await acme.save("ship", acme.own())
@@ -275,7 +277,7 @@ async def test_a_task_never_takes_the_files_tool_for_the_added_one(rig, world, a
     assert (await acme.ends("new"), world.called) == ("succeeded", ["ship"])
 
 
-async def test_a_task_never_takes_an_added_tool_for_the_files(rig, world, acme):
+async def test_a_task_never_calls_an_added_tool_in_place_of_the_files(rig, world, acme):
     world.script(calls("ship"), says("Done."))
     await rig.start(rig.tool("ship", "critical"), tenants=tenants(rig))
     await acme.submit()
@@ -299,7 +301,7 @@ async def test_tasks_go_on_when_an_added_tool_moves_into_the_file_as_it_is(rig, 
 
 
 async def test_a_task_of_the_first_release_still_calls_its_added_tool(rig, world, acme):
-    # That release pinned an added tool just as it pinned one from the file.
+    # That release stored an added tool in the flow snapshot just like one from the file.
     world.script(calls("ship"), says("Done."))
     await rig.start({"ship": acme.own()}, tenants=tenants(rig))
     await acme.submit()

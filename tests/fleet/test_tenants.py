@@ -1,4 +1,4 @@
-"""Tenants are apart, and share the workers fairly."""
+"""Tests that tenants are isolated from each other, and share the workers fairly."""
 
 import pytest
 
@@ -104,7 +104,7 @@ async def test_a_waiting_task_takes_none_of_max_running(rig, world):
         assert (await rig.client("shop").submit("agent", "Go.", wait=30)).status == "waiting"
 
 
-async def test_tenants_take_turns_and_each_keeps_its_order(rig, world):
+async def test_tenants_alternate_and_each_keeps_its_order(rig, world):
     world.script(calls("work"), says("Done."))
     await rig.start(rig.tool("work"), tenants=tenants(), workers=0)
     await queue_up(rig, "shop", 5)

@@ -1,4 +1,4 @@
-"""Admins change tools for the whole fleet, within what the file allows."""
+"""Tests that admins can change tools for the whole fleet, within what the file allows."""
 
 import asyncio
 import json
@@ -34,7 +34,7 @@ def surroundings(monkeypatch):
 
 
 class Desk:
-    """A replica of its own, at which alice is an admin."""
+    """Edits tools as the admin alice, through a replica of its own."""
 
     def __init__(self, rig):
         self.rig, self.open_url = rig, f"{rig.world.url}/tools/open"
@@ -56,7 +56,7 @@ class Desk:
         return next((t for t in (await self.editor().catalog()).tools if t.name == name), None)
 
     async def edit(self, name, settings, **fields):
-        """`settings` go over what the console shows. None among them takes a setting out."""
+        """Returns an edit that merges `settings` into the current ones. None removes a setting."""
         entry = await self.entry(name)
         definition = settings
         if isinstance(settings, dict):
@@ -126,7 +126,7 @@ async def test_a_change_keeps_the_files_credentials_unseen_and_a_new_url_gets_no
     assert b"hunter22" not in b"".join(await rig.redis.lrange(rig.key("tool_changes"), 0, -1))
 
 
-async def test_what_is_refused(rig, desk):
+async def test_a_change_that_is_invalid_or_not_allowed_is_refused(rig, desk):
     url = desk.open_url
     looser = [
         {"approval": None},
@@ -185,7 +185,7 @@ async def test_what_is_refused(rig, desk):
     assert not await rig.redis.exists(rig.key("tool_changes"))
 
 
-async def test_loosening_a_change_is_never_quiet(rig, world, desk):
+async def test_loosening_a_change_needs_confirmation_and_is_recorded(rig, world, desk):
     world.script(calls("pay", cents=100), says("Done."))
     world.tools["may_pay"] = lambda _: True
     await rig.start(**desk.setup())
@@ -208,7 +208,7 @@ async def test_loosening_a_change_is_never_quiet(rig, world, desk):
     assert (entry.origin, entry.history[0].warnings) == ("file", review.warnings)
 
 
-async def test_a_bound_is_lowered_on_record_and_an_approver_must_exist(desk):
+async def test_lowering_a_bound_is_audited_and_an_approver_must_exist(desk):
     cents = {"cents": {"type": "integer", "maximum": 500}}
     assert (await desk.save("pay", {"parameters": AMOUNT | {"properties": cents}})).saved
     review = await desk.save("look", {"level": "write", "approval": {"approvers": ["alise"]}})
@@ -221,7 +221,7 @@ async def test_a_bound_is_lowered_on_record_and_an_approver_must_exist(desk):
     )
 
 
-async def test_edits_that_cross_never_overwrite_each_other(desk):
+async def test_concurrent_edits_never_overwrite_each_other(desk):
     edits = [await desk.edit(name, {"retries": n}) for n, name in enumerate(["pay", "pay", "look"])]
     results = await asyncio.gather(*map(desk.editor().save, edits), return_exceptions=True)
     (lost,) = (result for result in results if isinstance(result, Refusal))
@@ -230,7 +230,7 @@ async def test_edits_that_cross_never_overwrite_each_other(desk):
     assert (tools["pay"].retries, tools["look"].retries) == (1 - results.index(lost), 2)
 
 
-async def test_the_file_goes_on_governing_beneath_a_change(desk):
+async def test_edits_of_the_file_still_apply_to_a_changed_tool(desk):
     await desk.save("pay", {"approval": {"approvers": ["bob"]}})
     stale = await desk.edit("pay", {"retries": 0})
     await desk.declare(pay=PAY | {"timeout": "1m"})

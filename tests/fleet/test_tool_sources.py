@@ -1,4 +1,4 @@
-"""Declared requests, OpenAPI operations, tenants' own values, and isolated functions."""
+"""Tests HTTP tools, OpenAPI operations, tenants' own values and isolated functions."""
 
 import json
 import logging
@@ -189,7 +189,7 @@ async def test_a_secret_that_a_service_echoes_is_hidden(rig, world, status):
 
 
 @pytest.mark.parametrize("tool", ["near", "apart"])
-async def test_a_secret_that_a_function_gives_away_is_kept_nowhere(rig, world, caplog, tool):
+async def test_a_secret_that_a_function_leaks_is_stored_nowhere(rig, world, caplog, tool):
     caplog.set_level(logging.INFO)
     ways = ["return", "refuse", "raise", "object", *["print"] * (tool == "apart")]
     world.script(*(calls(tool, how=how) for how in ways), says("Done."))

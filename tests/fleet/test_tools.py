@@ -1,4 +1,4 @@
-"""What a tool is sent, and what is made of each way in which it can answer."""
+"""Tests what a tool is sent, and how each kind of reply is interpreted."""
 
 import asyncio
 import itertools
@@ -65,7 +65,7 @@ def told(world):
 
 
 async def first_outcome(rig, world, call, task_id="t"):
-    """The kind of outcome that the call's first attempt has, and its result or error."""
+    """Returns the kind of outcome of the call's first attempt, and its result or error."""
     world.script(call, says("Done."))
     await rig.client().submit("agent", "Go.", task_id=task_id)
     event = (await until(lambda: rig.events(*OUTCOMES, task_id=task_id)))[0]
@@ -74,7 +74,7 @@ async def first_outcome(rig, world, call, task_id="t"):
 
 
 def in_turn(*replies):
-    """A handler that gives these replies, and then the last for ever."""
+    """Returns a handler that gives these replies in order, and then repeats the last."""
     supply = itertools.chain(replies, itertools.repeat(replies[-1]))
     return lambda request: next(supply)(request)
 
@@ -135,7 +135,9 @@ async def test_try_again_repeats_a_write_under_its_key(rig, world, python):
         ("'x' * 2**20", "failed", "succeeded", "it is over"),
     ],
 )
-async def test_how_a_function_ends(rig, world, python, code, as_read, as_write, text):
+async def test_each_way_that_a_function_ends_has_its_outcome(
+    rig, world, python, code, as_read, as_write, text
+):
     for tool, expected in (("read", as_read), ("write", as_write)):
         kind, detail = await first_outcome(rig, world, calls(tool, code=code), task_id=tool)
         assert kind == expected
@@ -216,7 +218,9 @@ async def silence(_):
         (silence, "retryable", "unknown", "no reply within 1 s"),
     ],
 )
-async def test_how_an_endpoint_answers(rig, world, reply, as_read, as_write, text):
+async def test_each_reply_of_an_endpoint_has_its_outcome(
+    rig, world, reply, as_read, as_write, text
+):
     settings = {"http": {"not_executed": [503]}, "timeout": "1s" if reply is silence else "10s"}
     await rig.start(rig.tool("read", "read", retries=0, **settings) | rig.tool("write", **settings))
     for tool, expected in (("read", as_read), ("write", as_write)):
@@ -269,7 +273,7 @@ async def test_a_lost_reply_is_not_silently_repeated(rig, world, method):
 async def test_cookies_are_not_kept(rig, world):
     world.script(calls("visit", n=1), calls("visit", n=2), says("Done."))
     world.tools["visit"] = status(200, **{"Set-Cookie": "login=acme"})
-    # By name, because no cookie jar keeps cookies for an address.
+    # The URL has a host name, because cookie jars ignore cookies from an IP address.
     await rig.start(rig.tool("visit", http={"url": f"http://localhost:{world.port}/tools/visit"}))
     await rig.submit()
     assert [request.http.headers.get("Cookie") for request in world.requests] == [None, None]
@@ -296,7 +300,7 @@ async def test_a_read_that_keeps_failing_is_given_up_and_the_model_told(rig, wor
 
 @pytest.fixture
 async def price(rig, world):
-    """Asks for a cached price, after making what is stored this many minutes older."""
+    """Returns a function that ages the cache by some minutes, and then asks for a price."""
     cache = {"fresh": "10m", "stale": "20m", "if_error": "30m"}
     await rig.start(rig.tool("price", "read", retries=0, cache=cache))
     world.tools["price"] = lambda _: len(world.requests)
@@ -311,7 +315,7 @@ async def price(rig, world):
     return ask
 
 
-async def test_a_fresh_result_serves_the_same_question_only(price):
+async def test_a_fresh_result_is_served_only_for_the_same_arguments_and_requester(price):
     answers = [await price(), await price(9), await price(sku="B"), await price(requester="bob")]
     assert answers == ["1", "1", "2", "3"]
 

@@ -1,4 +1,4 @@
-"""Effects are accounted for: settled when unknown, undone newest first, or named as standing."""
+"""Tests that writes of unknown outcome are settled, and that effects are undone or reported."""
 
 import asyncio
 
@@ -16,7 +16,7 @@ TRIP = """
     flow.step("done", End("booked"))
 """
 BOOKINGS = ["flight", "hotel", "car"]
-SOON = {"timeout": "500ms"}  # An unknown outcome is looked into only after the tool's timeout.
+SOON = {"timeout": "500ms"}  # An unknown outcome is settled only after the tool's timeout.
 
 
 def fails(status, **headers):
@@ -33,7 +33,7 @@ def lose_the_reply(request):
 
 
 async def start_trip(rig, workers=1, **settings):
-    """Each booking has an undo, unless it is final."""
+    """Starts a fleet with the trip workflow. Each booking has an undo, unless it is final."""
     tools = {}
     for name in BOOKINGS:
         own = settings.get(name, {})
@@ -107,7 +107,7 @@ async def test_a_failed_undo_waits_for_a_person(rig, world, way_out, then, left)
     assert [effect.tool for effect in view.not_undone] == left
 
 
-async def test_an_effect_with_no_undo_is_named(rig, world):
+async def test_an_effect_with_no_undo_is_reported(rig, world):
     world.tools["car"] = fails(409)
     await rig.start(
         rig.tool("flight", undo="unflight") | rig.tool("hotel") | rig.tool("car"), python=TRIP

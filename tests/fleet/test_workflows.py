@@ -1,4 +1,4 @@
-"""Each kind of step, how steps are joined, and how a workflow's tasks share a fleet."""
+"""Tests each kind of step, the routes between steps, and how a workflow's tasks share a fleet."""
 
 import asyncio
 import json
@@ -89,7 +89,7 @@ async def test_tools_and_rules_share_a_typed_state(rig, world, run):
     ]
 
 
-async def test_input_is_checked_at_the_door(rig, define):
+async def test_input_is_checked_at_submission(rig, define):
     await define('flow.step("done", done)')
     for given, fault in [
         ("A1", "takes an object with order"),
@@ -317,7 +317,7 @@ async def test_a_rewind_restores_the_state_of_that_step(rig, world, define):
 SIGNED = 'flow.step("sign", "sign"); flow.step("done", done)'
 
 
-async def test_tasks_with_one_business_key_take_turns_in_order(rig, define):
+async def test_tasks_with_one_serial_key_run_one_at_a_time_in_order(rig, define):
     await define(SIGNED, 'one_at_a_time="{order}"', workers=2)
     client = rig.client()
     for task_id in "abcd":
@@ -332,7 +332,7 @@ async def test_tasks_with_one_business_key_take_turns_in_order(rig, define):
     assert [(await rig.at_rest(t)).outcome for t in "abcd"] == ["done", None, None, "done"]
 
 
-async def test_steering_a_task_does_not_let_it_jump_its_queue(rig, define):
+async def test_an_intervention_does_not_let_a_task_jump_its_serial_queue(rig, define):
     await define(SIGNED, 'one_at_a_time="{order}", modifiable=["text"]')
     await rig.submit(ORDER, "flow", "first")
     await rig.client().submit("flow", ORDER, task_id="t")

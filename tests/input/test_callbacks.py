@@ -1,4 +1,4 @@
-"""A callback that is damaged, before or after it was signed, decides nothing by accident."""
+"""Tests that a callback which is damaged, before or after signing, decides nothing by accident."""
 
 import asyncio
 import hashlib
@@ -54,7 +54,7 @@ SIGNERS = {"slack": slack, "feishu": lark, "webhook": bot, "wecom_app": wecom}
 
 
 def rejection(kind, chat):
-    """Alice rejects the card."""
+    """Returns the callback with which Alice rejects the card."""
     if kind == "slack":
         return chat._payload(Event(chat.card_for("alice"), "alice", "reject"))
     if kind == "feishu":
@@ -97,7 +97,9 @@ async def test_a_damaged_callback_is_answered_and_never_approves(kind, caplog):
                 body, options = SIGNERS[kind](chat, document)
                 assert run(post(body, options)) in (200, 401, 422, 503)
                 before, place = len(clicks), place % len(body)
-                if kind != "wecom_app":  # Its envelope is not signed, and may take some noise.
+                if (
+                    kind != "wecom_app"
+                ):  # WeCom does not sign its envelope, so noise there may pass.
                     assert run(post(body[:place] + noise + body[place:], options)) == 401
                 assert run(post(noise, options)) == 401
                 assert len(clicks) == before
@@ -124,7 +126,7 @@ NOISE = made_of(
 
 @cases(100)
 @given(damaged({"cardPrivateData": {"params": {"decision": "reject"}}}), st.data())
-def test_a_damaged_dingtalk_click_is_whole_or_nothing(content, data):
+def test_a_damaged_dingtalk_click_is_parsed_whole_or_ignored(content, data):
     click = {"outTrackId": "a-b", "userId": "alice", "content": json.dumps(content)}
     press = dingtalk._press_in(json.dumps(data.draw(st.just(click) | damaged(click))), "m")
     assert press is None or {type(press.account), type(press.decision)} == {str}

@@ -1,4 +1,4 @@
-"""Whatever a file holds, it loads or is refused with a reason."""
+"""Tests that any file either loads or is refused with a reason."""
 
 import json
 from contextlib import suppress
@@ -87,7 +87,7 @@ def read(tmp_path):
     return write_and_load
 
 
-def test_the_configuration_that_gets_damaged_is_sound(read):
+def test_the_undamaged_configuration_is_valid(read):
     assert list(read(CONFIG).programs) == ["a"]
 
 
@@ -172,7 +172,7 @@ def test_a_huge_file_is_not_read_to_its_end(tmp_path):
 
 @cases(200)
 @given(damaged(PARAMETERS), damaged({"id": "a", "n": [{"id": "a"}, 1], "x": "2027-01-02"}))
-def test_a_schema_that_loads_can_judge_any_value(schema, value):
+def test_a_schema_that_loads_can_validate_any_value(schema, value):
     try:
         require_schema(schema if isinstance(schema, dict) else {})
     except ValueError:

@@ -1,4 +1,4 @@
-"""Schemathesis tries every operation of contracts/openapi.json on a real fleet."""
+"""Runs Schemathesis on every operation of contracts/openapi.json, against a real fleet."""
 
 import asyncio
 import json
@@ -16,7 +16,8 @@ from support.rig import ACME
 from support.world import calls, says
 
 CONTRACT = Path(__file__).parent.parent.parent / "contracts" / "openapi.json"
-# Not that whatever breaks the schema is refused: a message may take more forms than it lists.
+# No check requires that a request outside the schema is refused, because Handrail accepts more
+# forms of a message than the schema lists.
 CHECKS = [
     not_a_server_error,
     checks.status_code_conformance,
@@ -41,7 +42,7 @@ async def test_any_request_gets_an_answer_that_the_contract_describes(rig, world
         ]
         urls[path] = rig.urls["intervention" if any(elsewhere) else "intake"]
     api, seen = schemathesis.openapi.from_dict(contract), set()
-    api.location = CONTRACT.as_uri()  # Its references are to the files beside it.
+    api.location = CONTRACT.as_uri()  # Its references point to the files beside it.
 
     def fuzz(operation, task_id):
         modes = [operation.as_strategy(generation_mode=mode) for mode in GenerationMode]

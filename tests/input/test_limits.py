@@ -1,4 +1,4 @@
-"""Past each limit of docs/reference/limits.md, under a cap on memory and time."""
+"""Exceeds each limit in docs/reference/limits.md, while capping memory and time."""
 
 import asyncio
 import json
@@ -24,7 +24,10 @@ NEARLY = "a" * 100 + "!"
 
 @pytest.fixture(scope="module")
 def bomb():
-    """Half a gibibyte, gzipped to half a mebibyte. After a full flush, blocks can be repeated."""
+    """Returns half a gibibyte, gzipped to half a mebibyte.
+
+    A block that follows a full flush can be repeated, which saves compressing all of it.
+    """
     packer = zlib.compressobj(wbits=31)
     first, block = (packer.compress(b" " * MIB) + packer.flush(zlib.Z_FULL_FLUSH) for _ in "12")
     return first + block * 511
@@ -37,7 +40,7 @@ async def runner(world, tmp_path):
 
 
 def pouring(piece, content_type="application/json", **headers):
-    """A reply that never ends."""
+    """Returns a handler whose reply never ends."""
 
     async def pieces():
         while True:
@@ -86,7 +89,7 @@ def test_a_message_past_a_limit_gets_a_short_refusal(members, complaint):
     ],
     ids=lambda part: str(part)[:30],
 )
-def test_a_schema_judges_within_a_cap(schema, value, fault):
+def test_a_schema_validates_within_a_cap(schema, value, fault):
     with capped():
         found = Schema(require_schema(schema)).fault(value)
     assert fault in found if fault else found is None
@@ -150,7 +153,7 @@ async def test_instructions_that_lack_a_field_are_no_fault_of_the_model(runner, 
 
 
 @pytest.mark.parametrize("body", [None, b"{}"])
-async def test_nothing_leaves_once_the_last_check_objects(world, body):
+async def test_no_http_request_is_sent_once_the_last_check_raises(world, body):
     def too_late():
         raise LookupError
 

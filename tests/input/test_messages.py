@@ -1,4 +1,4 @@
-"""Messages as Java, Go and .NET write them. What could mean two things is refused by name."""
+"""Tests that messages from Java, Go and .NET are understood, and ambiguous ones refused by name."""
 
 import codecs
 import json
@@ -28,7 +28,7 @@ TRACE = f"00-{'a' * 32}-{'b' * 16}-01"
 
 
 def read(kind, more):
-    """`more` is a mapping, or members as JSON text."""
+    """Parses a message with the extra fields in `more`, which is a dict or raw JSON members."""
     if isinstance(more, dict):
         return kind.read(json.dumps(BASES[kind] | more).encode())
     return kind.read(f"{json.dumps(BASES[kind])[:-1]}, {more}}}".encode())
@@ -88,7 +88,7 @@ def test_a_time_is_the_same_in_any_form(time):
         (Intervention, {"Undo": False, "dry_run": False}, "undo", False),
     ],
 )
-def test_what_a_field_means(kind, more, field, meant):
+def test_each_form_of_a_field_is_read_as_its_value(kind, more, field, meant):
     assert getattr(read(kind, more), field) == meant
 
 
@@ -130,7 +130,7 @@ def test_what_is_ambiguous_is_refused_by_name(kind, more, field):
     assert refusal.value.detail.startswith(field)
 
 
-def test_a_default_yields_to_any_spelling():
+def test_a_field_in_any_spelling_overrides_its_default():
     body = json.dumps(TASK | {"Requester": "bob"}).encode()
     assert TaskMessage.read(body, requester="alice").requester == "bob"
 
@@ -175,7 +175,7 @@ def test_a_damaged_message_is_refused_or_means_the_same_when_sent_on(kind, data)
 
 
 def as_java(kind, fields):
-    """Jackson: camelCase, nulls, enums in capitals, and an Instant as seconds."""
+    """Encodes as Jackson does: camelCase, nulls, enums in capitals, and an Instant as seconds."""
     whole = dict.fromkeys(kind.model_fields) | {"@class": "com.example.Message"} | fields
     whole |= {k: whole[k].upper() for k in ("decision", "intervention_type") if whole.get(k)}
     whole |= {"expires_at": 4102444800.123456789} if kind is not TaskMessage else {}
@@ -183,7 +183,7 @@ def as_java(kind, fields):
 
 
 def as_go(kind, fields):
-    """encoding/json on a struct with no tags, and so no omitempty. `Undo` is a *bool."""
+    """Encodes as Go does a struct with no tags, which keeps its zero values. `Undo` is a *bool."""
     zeros = dict.fromkeys(kind.model_fields, "") | {"dry_run": False, "undo": None}
     zeros |= dict.fromkeys(("start_at", "expires_at"), "0001-01-01T00:00:00Z") | {"priority": 0}
     zeros |= dict.fromkeys(("context", "labels", "metadata", "new_params", "result"))
@@ -192,7 +192,7 @@ def as_go(kind, fields):
 
 
 def as_dotnet(kind, fields):
-    """Newtonsoft through a StreamWriter: PascalCase, a BOM and CRLF."""
+    """Encodes as Newtonsoft does through a StreamWriter: PascalCase, a BOM and CRLF."""
     whole = dict.fromkeys(kind.model_fields) | {"intervention_id": NO_GUID} | fields
     whole |= {k: whole[k].title() for k in ("decision", "intervention_type") if whole.get(k)}
     whole |= dict.fromkeys(("start_at", "expires_at"), "0001-01-01T00:00:00")
@@ -200,7 +200,7 @@ def as_dotnet(kind, fields):
     return codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode()
 
 
-async def test_each_language_takes_a_task_to_its_end_by_either_way(rig, world):
+async def test_each_language_can_run_a_task_over_http_and_amqp(rig, world):
     world.script(calls("ask_user", question="Which?"), calls("pay"), says("Paid."))
     tenants = {"acme": ACME | {"ignore_fields": ["@class"]}}
     await rig.start(

@@ -1,4 +1,4 @@
-"""Whatever a model server sends becomes an event of the journal, and never an exception."""
+"""Tests that whatever a model server sends becomes a journal event, and never an exception."""
 
 import json
 
@@ -63,7 +63,7 @@ def test_a_tool_may_have_the_name_that_old_tgi_refuses_with():
 
 
 @pytest.mark.parametrize("size", [4000, 1_000_000])
-def test_a_model_that_stutters_is_read_within_a_cap(size):
+def test_repetitive_model_output_is_read_within_a_cap(size):
     with capped():
         for piece in (
             "```a\n",
@@ -151,7 +151,7 @@ LIMITS = {
 
 
 class Canned:
-    """In place of the transport."""
+    """Stands in for the HTTP client, and replies with the given events."""
 
     def __init__(self, events, limits):
         self.events, self.limits = [json.dumps(event).encode() for event in events], limits

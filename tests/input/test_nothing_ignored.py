@@ -1,4 +1,4 @@
-"""A field, query parameter or header that Handrail would not act on is refused by name."""
+"""Tests that a field, query parameter or header that would have no effect is refused by name."""
 
 import asyncio
 import json
@@ -116,7 +116,7 @@ def test_a_callers_own_data_cannot_pass_for_a_dry_run(place):
     assert refusal(Intervention, ABORT | {"metadata": {"dry_run": True}}).startswith("metadata.")
 
 
-async def test_an_input_asks_for_a_dry_run_only_of_an_agent_that_knows_of_them(rig):
+async def test_dry_run_in_the_input_is_refused_unless_the_agent_has_such_a_parameter(rig):
     tools = rig.tool("deploy", parameters={"properties": {"dryRun": {"type": "boolean"}}})
     await rig.start(tools, agents={"agent": {}, "ops": {"tools": ["deploy"]}}, workers=0)
     task = TASK | {"input": {"text": "Go.", "dry_run": True}}
@@ -247,7 +247,7 @@ async def test_a_resend_that_differs_only_in_metadata_does_nothing(rig, world):
         assert response.json() == {"applied": True}
         assert (await rig.at_rest()).requests[0].arguments == {"cents": 900}
     (event,) = await rig.events("intervened")
-    assert event["fingerprint"] == digest(APPROVE)  # As 0.1.0 stored it.
+    assert event["fingerprint"] == digest(APPROVE)  # Release 0.1.0 stored this fingerprint.
     assert event["message"]["metadata"] == {"try": 1, "card": "****"}
 
 

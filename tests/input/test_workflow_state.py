@@ -1,4 +1,4 @@
-"""Input is validated once, stored whole, and seen by rules as it is stored."""
+"""Tests that a workflow's input is validated once, stored whole, and given to rules as stored."""
 
 import dataclasses
 from contextlib import nullcontext

@@ -1,4 +1,4 @@
-"""Wrong keys are throttled and logged, and a right key is never held up by them."""
+"""Tests that wrong keys are throttled and logged, without delaying a right key."""
 
 import pytest
 

@@ -108,7 +108,7 @@ def long_task(runner, world):
     return run
 
 
-async def test_older_steps_shrink_in_tiers_and_what_matters_stays(long_task):
+async def test_older_turns_shrink_in_tiers_and_what_matters_stays(long_task):
     prompts = await long_task()
     last = json.dumps(prompts[-1])
     for essential in ("Be exact.", "Find the goal.", "The code is 4711.", "1234"):
@@ -140,7 +140,7 @@ def test_the_encoding_by_which_turns_are_measured_is_fixed():
     )
 
 
-async def test_a_model_summarises_dropped_steps_into_the_journal(runner, long_task):
+async def test_a_model_summarises_dropped_turns_into_the_journal(runner, long_task):
     small = await runner.serve(OpenAiCompatible())
     small.model = lambda body: f"Summary {len(small.generations)}."
     prompts = await long_task(summariser=small)

@@ -181,7 +181,7 @@ async def test_a_missing_chat_template_is_found_before_any_task(runner, on_tgi, 
         ({"messages": [USER, {"role": "tool", "content": ""}]}, "length 9"),
     ],
 )
-async def test_the_stand_in_does_refuse(change, complaint):
+async def test_the_stand_in_refuses_what_tgi_refuses(change, complaint):
     async with Tgi(context=1000) as tgi, httpx.AsyncClient(verify=False) as http:
         body = {"messages": [USER]} | change
         reply = await http.post(f"{tgi.url}/v1/chat/completions", json=body)

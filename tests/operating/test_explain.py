@@ -1,4 +1,4 @@
-"""`explain` names what holds a task."""
+"""Tests that `explain` says why a task is not making progress."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -11,7 +11,7 @@ from support.world import calls, says
 
 
 async def because(rig, *causes, task_id="t"):
-    """The first reason, once these are the causes."""
+    """Waits until `explain` gives exactly these causes, and returns the first reason."""
 
     async def explained():
         reasons = (await rig.client().explain(task_id)).reasons
@@ -30,7 +30,7 @@ async def because(rig, *causes, task_id="t"):
         ({"budgets": [{"per": "1w", "tokens": 1}]}, {}, ["budget"], "is spent"),
     ],
 )
-async def test_behind_another_task(rig, world, limits, options, causes, words):
+async def test_a_task_behind_another_task_is_explained(rig, world, limits, options, causes, words):
     world.script(calls("look"), says("Done."))
     release = world.hold("look")
     await rig.start(rig.tool("look", "read", timeout="1m"), tenants={"acme": ACME | limits})
@@ -51,7 +51,7 @@ async def test_behind_another_task(rig, world, limits, options, causes, words):
         ({"breaker": {"last": 1, "pause": "1m"}}, {}, "breaker", "breaker of look"),
     ],
 )
-async def test_at_a_tool(rig, world, settings, reply, cause, words):
+async def test_a_task_that_waits_for_a_tool_is_explained(rig, world, settings, reply, cause, words):
     world.script(calls("look"))
     world.tools["look"] = lambda _: web.Response(status=503, **reply)
     await rig.start(rig.tool("look", **{"level": "read"} | settings))
@@ -60,7 +60,7 @@ async def test_at_a_tool(rig, world, settings, reply, cause, words):
     assert (words in reason.detail, reason.until > datetime.now(UTC)) == (True, True)
 
 
-async def test_from_no_worker_to_the_end(rig, world):
+async def test_each_wait_from_no_worker_to_finished_is_explained(rig, world):
     world.script(calls("look"), says("Done."))
     await rig.start(rig.tool("look", "read"), workers=0)
     await rig.enqueue("t")
@@ -82,7 +82,7 @@ async def test_from_no_worker_to_the_end(rig, world):
     assert (await because(rig, "finished")).remedy == "handrail retry t"
 
 
-async def test_a_suspect_and_a_newer_format(rig):
+async def test_a_suspect_and_a_newer_format_are_explained(rig):
     await rig.start(workers=0)
     await rig.enqueue("tn")
     await rig.stored.set_fields("t", lapses=2)

@@ -1,4 +1,4 @@
-"""Forks and retries never repeat a write unasked, inherit an approval, or undo another's effect."""
+"""Tests that no fork repeats a write unasked, inherits an approval or undoes another's effect."""
 
 import asyncio
 
@@ -39,7 +39,7 @@ def sold_out(_):
 
 
 async def trip(rig, world, undoable=(), failing="car", **settings):
-    """A task `t` that has run until `failing` failed. That then works again."""
+    """Runs the task `t` until the tool `failing` fails, repairs that tool, and returns the view."""
     tools = rig.tool("look", "read")
     for name in ("flight", "hotel", "car"):
         undo = {"undo": f"un{name}"} if name in undoable else {}
@@ -73,7 +73,9 @@ async def refusal(attempt):
         (("flight",), ["flight"], "hotel"),
     ],
 )
-async def test_a_retry_redoes_what_was_undone_and_not_what_stands(rig, world, undoable, runs, asks):
+async def test_a_retry_redoes_what_was_undone_and_not_what_is_in_effect(
+    rig, world, undoable, runs, asks
+):
     await trip(rig, world, undoable)
     view = await retry(rig)
     assert world.called == runs
@@ -130,7 +132,7 @@ async def test_a_fork_of_a_fork_knows_every_write_and_undoes_only_its_own(rig, w
     assert not any(event.get("history") for event in forked["history"])
 
 
-async def test_where_a_fork_cannot_begin(rig, world):
+async def test_a_fork_from_an_invalid_point_is_refused(rig, world):
     await trip(rig, world, ("flight", "hotel"))
     client = rig.client()
     assert await refusal(client.fork("t", step="hotel")) == "undone"

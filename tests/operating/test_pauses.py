@@ -1,4 +1,4 @@
-"""A pause holds model calls and writes, and waiting for it costs nothing."""
+"""Tests that a pause holds back model calls and writes, and that paused tasks take no slot."""
 
 import asyncio
 
@@ -54,7 +54,7 @@ async def test_a_reply_that_comes_during_a_pause_starts_no_write(rig, world, nud
     await rig.start(rig.tool("pay", retries=0))
     await rig.enqueue("t")
     await until(lambda: world.prompts)
-    if not nudged:  # As if the nudge were lost.
+    if not nudged:  # This keeps the pause from nudging the worker, as if the nudge were lost.
         await rig.redis.zrem(rig.key("index:acme:running"), "acme:t")
     await rig.client().pause("agent")
     answer.set()
@@ -64,7 +64,7 @@ async def test_a_reply_that_comes_during_a_pause_starts_no_write(rig, world, nud
     assert ((await rig.at_rest()).status, world.called) == ("succeeded", ["pay"])
 
 
-async def test_a_pause_holds_undos_and_outlasts_a_breakers_memory(rig, world):
+async def test_a_pause_holds_back_undos_and_never_expires(rig, world):
     world.script(calls("hold"), calls("look"), says("Done."))
     fail = asyncio.Event()
 

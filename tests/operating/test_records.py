@@ -1,4 +1,4 @@
-"""Who may give commands, what is recorded of them, and what erasing leaves."""
+"""Tests who may give operators' commands, what the audit log records, and what erasure leaves."""
 
 import re
 
@@ -57,7 +57,7 @@ async def test_a_key_that_may_not_read_learns_nothing_of_tasks(rig):
         {"task_ids": ["t"], "dry_run": True},
     ],
 )
-async def test_an_order_that_could_touch_more_than_was_meant_is_refused(rig, order):
+async def test_a_bulk_command_that_could_touch_more_than_was_meant_is_refused(rig, order):
     await rig.start(workers=0)
     headers = {"Authorization": f"Bearer {KEYS['alice']}"}
     url = f"{rig.urls['intervention']}/v1/bulk/abort"
@@ -87,7 +87,7 @@ async def test_another_tenants_tasks_are_out_of_reach(rig):
     assert [line["event"]["command"] for line in await trail(bank)] == ["export"]
 
 
-async def test_the_trail_has_every_journal_and_command(rig, monkeypatch):
+async def test_the_audit_export_has_every_journal_and_command(rig, monkeypatch):
     monkeypatch.setattr(export, "TASKS_PER_PAGE", 2)
     monkeypatch.setattr(export, "COMMANDS_PER_PAGE", 2)
     await rig.start()
@@ -141,7 +141,7 @@ async def test_erasing_leaves_no_data_and_no_way_to_run_the_task_again(rig, worl
     assert (erasure["task_id"], erasure["event"]["by"]) == ("t", "alice")
 
 
-async def test_context_under_a_sensitive_name_is_masked_in_every_outlet(rig):
+async def test_context_under_a_sensitive_name_is_masked_wherever_it_is_shown(rig):
     await rig.start(rig.tool("pay", sensitive=["card", "pin"]))
     context = {"card": "4111111111111111", "pin": 987654}
     await rig.submit(context=context)

@@ -1,4 +1,4 @@
-"""Rejected messages stay with their tenant, their sender and their deadline."""
+"""Tests that a dead letter keeps its tenant, its sender and its deadline."""
 
 import asyncio
 from contextlib import suppress
@@ -106,7 +106,9 @@ async def test_a_task_with_no_id_at_all_is_resent_as_one_task(rig):
         ({"decision": "approve", "approver_id": "alice"}, 300_000, "ambiguous_request"),
     ],
 )
-async def test_an_intervention_gains_nothing(rig, world, monkeypatch, fields, lifetime, reason):
+async def test_resending_an_intervention_gains_it_no_time_and_no_rights(
+    rig, world, monkeypatch, fields, lifetime, reason
+):
     monkeypatch.setattr("handrail.judge.ruling.DEFAULT_LIFETIME", lifetime)
     world.script(calls("pay"), says("Paid."))
     await rig.start(rig.tool("pay", "critical"))

@@ -1,4 +1,4 @@
-"""What happens when a model asks again for a write that it has made."""
+"""Tests what happens when a model asks again for a write that it has already made."""
 
 import pytest
 

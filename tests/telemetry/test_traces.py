@@ -191,9 +191,7 @@ async def test_content_that_is_asked_for_has_no_secret_or_sensitive_value(
         assert kinds == ["text", "text", "tool_call", "tool_call_response"]
 
 
-async def test_the_next_worker_tells_of_a_call_whose_worker_was_killed(
-    rig, world, collector, trace
-):
+async def test_the_next_worker_traces_a_call_whose_worker_was_killed(rig, world, collector, trace):
     trace()
     world.script(calls("look"), says("Done."))
     release, rig.lease = world.hold("look"), "1s"

@@ -1,3 +1,5 @@
+"""Isolates the tests of the test kit from each other."""
+
 import os
 import sys
 

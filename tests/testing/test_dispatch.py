@@ -1,4 +1,4 @@
-"""The kit goes through the worker's dispatcher, and so makes the same checks before a call."""
+"""Tests that the test kit makes the same checks before a call as a worker does."""
 
 import logging
 import subprocess

@@ -1,4 +1,4 @@
-"""The kit and a real fleet write the same journal for the same case."""
+"""Tests that the test kit and a real fleet write the same journal for the same case."""
 
 import asyncio
 import json
@@ -110,7 +110,7 @@ class FleetPlayer:
 
 
 async def test_cases_and_their_recordings_go_as_on_the_fleet(rig, world, tmp_path):
-    steady = {"breaker": {"above": 1}}  # A breaker would tie the cases to each other.
+    steady = {"breaker": {"above": 1}}  # An open breaker would affect later cases.
     tools = rig.tool("look", "read", **steady) | rig.tool(
         "hold", undo="hold.undo", timeout="3s", **steady
     )

@@ -192,7 +192,7 @@ def refuse(sku):
         (in_turn(no_reply(), ConnectionError(), lambda: 5), 3, "5"),
     ],
 )
-def test_stubs(stub, attempts, told):
+def test_each_kind_of_stub_gives_its_outcome(stub, attempts, told):
     task = run(shop, "Go.", model=[LOOK, DONE], tools={"look": stub})
     assert task.calls == [LOOK] * attempts
     assert task.prompts[1]["messages"][-1]["content"].splitlines()[0] == told
@@ -231,7 +231,7 @@ def test_a_failed_assertion_in_a_stub_fails_the_test():
         ([approve(), silence()], "aborted", 60),
     ],
 )
-def test_people_and_the_clock(people, status, elapsed):
+def test_scripted_people_decide_requests_and_advance_the_clock(people, status, elapsed):
     paid = status == "succeeded"
     task = run(shop, "Go.", model=[PAY, *[DONE] * paid], tools={"pay": None}, people=people)
     assert (task.status, task.elapsed) == (status, timedelta(minutes=elapsed))
@@ -333,7 +333,7 @@ def test_a_project_loads_without_its_secrets_from_any_folder_within(monkeypatch)
         ({"model": "real"}, "MODEL_URL"),
     ],
 )
-def test_nothing_real_is_reached_with_a_stand_in(options, variable):
+def test_nothing_real_is_called_with_a_placeholder_for_a_missing_variable(options, variable):
     Path("handrail.yaml").write_text(PRODUCTION)
     with pytest.raises(ValueError, match=f"needs {variable}"):
         run("desk", "Go.", **options)

@@ -1,4 +1,4 @@
-"""A real MCP server, over stdio or, given a port, HTTP. It notes calls in calls.jsonl."""
+"""Runs a real MCP server over stdio or, given a port, HTTP, and logs calls to calls.jsonl."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""What is made of tool sources at load, and which mistakes are found there."""
+"""Tests how tool sources are loaded, and which mistakes are found at load."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The tools in `handrail_tools`, called as functions."""
+"""Tests the tools in `handrail_tools` by calling them as functions."""
 
 import gzip
 import os
@@ -56,7 +56,7 @@ async def test_arithmetic_is_decimal(expression, value):
         *((text, "not an expression") for text in ("True", "1 << 9", "abs()", "(" * 400, "\0")),
     ],
 )
-async def test_arithmetic_refuses_the_rest(expression, why):
+async def test_arithmetic_refuses_other_expressions(expression, why):
     with pytest.raises(ToolError, match=why):
         await calculate(expression)
 

@@ -1,4 +1,4 @@
-"""What a person types is read by its field's schema, and never by how it looks."""
+"""Tests that typed text is parsed by its field's schema, and never by how it looks."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""People change their minds, and misspell things."""
+"""Tests interventions that revise an earlier decision, and misspellings of `dry_run`."""
 
 import pytest
 from aiohttp import web

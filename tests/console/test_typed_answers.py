@@ -45,7 +45,7 @@ async def test_each_value_takes_the_type_of_its_field(rig, in_doubt, open_consol
     assert (await rig.reaches("succeeded")).output == typed
 
 
-async def test_a_retried_undo_gets_the_receipt_as_its_writes_field_has_it(
+async def test_a_result_typed_for_a_retried_undo_takes_the_type_of_its_writes_field(
     rig, world, in_doubt, visit
 ):
     world.tools["refund"] = lambda r: {} if r.body["result"] else web.Response(status=400)

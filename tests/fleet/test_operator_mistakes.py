@@ -1,4 +1,4 @@
-"""What a hurried operator types pays nothing wrong, and nothing twice without a warning."""
+"""Tests that an operator's mistake causes no wrong payment, and no second one without a warning."""
 
 from datetime import UTC, datetime, timedelta
 

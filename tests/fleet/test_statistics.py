@@ -1,4 +1,4 @@
-"""What the console and Prometheus are told about the fleet."""
+"""Tests the statistics about the fleet that the console and Prometheus get."""
 
 import pytest
 from aiohttp import web

@@ -1,4 +1,4 @@
-"""A task goes in, an agent works, a person approves, a result comes out."""
+"""Tests the main path: a task is submitted, a person approves its call, and a result comes back."""
 
 import pytest
 
@@ -16,7 +16,7 @@ async def printer(rig, world):
     await rig.start(rig.tool("check", "read") | restart)
 
 
-async def test_over_http(rig, world, printer):
+async def test_a_task_is_approved_and_finishes_over_http(rig, world, printer):
     view = await rig.submit("PRN-001 will not connect")
     (request,) = view.requests
     assert (view.status, request.kind, request.tool) == ("waiting", "approval", "restart")
@@ -32,7 +32,7 @@ async def test_over_http(rig, world, printer):
     assert [event async for event in rig.client().watch("t")] == await rig.events()
 
 
-async def test_over_amqp(rig, world, printer):
+async def test_a_task_is_approved_and_finishes_over_amqp(rig, world, printer):
     caller = await rig.amqp()
     news = await caller.subscribe("acme.agent.*")
     task = {"task_id": "ticket-42", "tenant": "acme", "agent": "agent", "input": "PRN-001 is down"}
