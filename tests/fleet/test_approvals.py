@@ -14,7 +14,7 @@ TENANTS = {"acme": ACME | {"groups": {"desk": ["alice", "bob"], "chiefs": ["caro
 APPROVE = {"task_id": "t", "intervention_type": "confirm", "decision": "approve"}
 
 
-def gated(rig, level="critical", guard=None, **approval):
+def pay_and_tell(rig, level="critical", guard=None, **approval):
     settings = ({"approval": approval} if approval else {}) | ({"guard": guard} if guard else {})
     return rig.tool("pay", level, **settings) | rig.tool("tell")
 
@@ -25,7 +25,7 @@ def asked(rig, world):
     world.script(calls("pay", cents=10), calls("tell"), says("Done."))
 
     async def start(requester=None, **settings):
-        await rig.start(gated(rig, **settings), tenants=TENANTS)
+        await rig.start(pay_and_tell(rig, **settings), tenants=TENANTS)
         (request,) = (await rig.submit(requester=requester)).requests
         return request
 
@@ -55,7 +55,7 @@ async def test_work_before_a_pause_inside_a_workflows_agent_is_not_repeated(rig,
         flow.step("work", Agent("clerk", tools=["tell", "pay"], input="Go."))
         flow.step("done", End("done"))
     """
-    await rig.start(gated(rig), python=flow)
+    await rig.start(pay_and_tell(rig), python=flow)
     await rig.submit({}, "flow")
     await restart(rig)
     assert await rig.client().approve("t")
@@ -84,21 +84,21 @@ async def test_the_model_is_told_of_an_edit_and_cannot_revert_it(rig, world, ask
     assert (request.arguments, [r.body for r in world.requests]) == ({"cents": 10}, [{"cents": 7}])
 
 
-@pytest.mark.parametrize("gated_first", [True, False])
-async def test_rejecting_one_of_two_calls_leaves_each_a_result(rig, world, gated_first):
+@pytest.mark.parametrize("pay_first", [True, False])
+async def test_rejecting_one_of_two_calls_leaves_each_a_result(rig, world, pay_first):
     pair = [calls("pay", cents=10), calls("tell")]
-    world.script(both(*(pair if gated_first else pair[::-1])), says("Not paid."))
-    await rig.start(gated(rig))
+    world.script(both(*(pair if pay_first else pair[::-1])), says("Not paid."))
+    await rig.start(pay_and_tell(rig))
     await rig.submit()
     assert await rig.client().reject("t", comment="too dear")
     assert ((await rig.at_rest()).output, world.called) == ("Not paid.", ["tell"])
     results = [m["content"] for m in world.prompts[-1]["messages"] if m["role"] == "tool"]
-    assert ["alice rejected it: too dear" in r for r in results] == [gated_first, not gated_first]
+    assert ["alice rejected it: too dear" in r for r in results] == [pay_first, not pay_first]
 
 
 async def test_an_approval_holds_on_another_process_for_a_task_with_context(rig, world):
     world.script(calls("pay", cents=10), says("Done."))
-    await rig.start(gated(rig))
+    await rig.start(pay_and_tell(rig))
     await rig.submit(context={"crm": {"tier": "gold"}})
     await rig.workers[0].stop()
     assert await rig.client().approve("t")
@@ -111,7 +111,7 @@ async def test_an_approval_given_while_workers_and_broker_are_down_is_kept(world
     world.script(calls("pay", cents=10), says("Done."))
     with real_servers(tmp_path / "servers") as servers:
         async with Rig(servers, world, tmp_path) as rig:
-            await rig.start(gated(rig))
+            await rig.start(pay_and_tell(rig))
             await rig.submit()
             await rig.workers[0].stop()
             await asyncio.to_thread(servers.rabbit.kill)
@@ -268,7 +268,7 @@ async def test_the_guard_is_asked_again_after_approval(rig, world, asked, later)
 async def test_approvers_come_from_the_current_configuration(rig, asked, approvers, desk):
     await asked(approvers=["desk"])
     await redeploy(
-        rig, gated(rig, approvers=approvers), {"acme": ACME | {"groups": {"desk": desk}}}
+        rig, pay_and_tell(rig, approvers=approvers), {"acme": ACME | {"groups": {"desk": desk}}}
     )
     assert (await rig.client("alice").approve("t")).reason == "not_entitled"
     assert await rig.client("carol").approve("t")
@@ -282,9 +282,9 @@ async def test_the_stricter_of_the_snapshots_level_and_the_current_level_applies
     rig, world, levels
 ):
     world.script(calls("pay", cents=10), says("Done."))
-    await rig.start(gated(rig, levels[0]), workers=0)
+    await rig.start(pay_and_tell(rig, levels[0]), workers=0)
     await rig.client().submit("agent", "Go.", task_id="t")
-    await redeploy(rig, gated(rig, levels[1]))
+    await redeploy(rig, pay_and_tell(rig, levels[1]))
     assert ([r.kind for r in (await rig.at_rest()).requests], world.called) == (["approval"], [])
 
 
@@ -317,7 +317,7 @@ WAIVABLE = """
 )
 async def test_only_a_rule_waives_an_approval(rig, world, cents, meddling, waived):
     world.tools["look"] = lambda _: {"state_updates": {"small": meddling == "tool"}}
-    tools = gated(rig) | rig.tool("look", "read", http={"envelope": True})
+    tools = pay_and_tell(rig) | rig.tool("look", "read", http={"envelope": True})
     await rig.start(tools, python=WAIVABLE, workers=0)
     await rig.client("app").submit("flow", {"cents": cents}, task_id="t")
     if meddling == "skip":

@@ -32,21 +32,21 @@ def logged(caplog, event):
     return [r.getMessage() for r in caplog.records if getattr(r, "event", None) == event]
 
 
-@pytest.mark.parametrize("entrance", BAD)
-async def test_a_full_reply_queue_holds_up_no_other_sender(rig, monkeypatch, caplog, entrance):
+@pytest.mark.parametrize("exchange", BAD)
+async def test_a_full_reply_queue_holds_up_no_other_sender(rig, monkeypatch, caplog, exchange):
     monkeypatch.setattr(inbox, "PREFETCH", 4)
     await rig.start()
     caller = await rig.amqp()
     full = await full_queue(caller)
     for _ in range(8):
-        await caller.send(entrance, BAD[entrance], reply_to=full.name)
+        await caller.send(exchange, BAD[exchange], reply_to=full.name)
 
-    assert await caller.ask(entrance, BAD[entrance])
+    assert await caller.ask(exchange, BAD[exchange])
     assert full.name in (await until(lambda: logged(caplog, "queue_refused")))[0]
 
 
 @pytest.mark.parametrize(
-    ("entrance", "body", "word"),
+    ("exchange", "body", "word"),
     [
         ("tasks", TASK, "succeeded"),
         ("tasks", BAD["tasks"], "unknown_agent"),
@@ -54,12 +54,12 @@ async def test_a_full_reply_queue_holds_up_no_other_sender(rig, monkeypatch, cap
     ],
 )
 async def test_a_reply_is_delivered_once_its_queue_has_room(
-    rig, caplog, no_leftovers, entrance, body, word
+    rig, caplog, no_leftovers, exchange, body, word
 ):
     await rig.start()
     caller = await rig.amqp()
     full = await full_queue(caller)
-    await caller.send(entrance, body, reply_to=full.name, correlation_id="c")
+    await caller.send(exchange, body, reply_to=full.name, correlation_id="c")
     await until(lambda: logged(caplog, "queue_refused"))
 
     await caller.take(full)

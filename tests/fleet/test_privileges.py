@@ -193,7 +193,7 @@ async def test_each_scope_allows_only_its_own_operations(rig, world):
     scopes = ("submit", "read", "intervene", "admin")
     keys = [KEYS["app"], *({"key": scope, "scopes": [scope]} for scope in scopes)]
     await rig.start(rig.tool("pay", "critical"), tenants={"acme": ACME | {"api_keys": keys}})
-    doors = {}
+    allowed = {}
     for scope in scopes:
         await rig.submit(task_id=scope)
         path = f"/v1/tasks/{scope}"
@@ -205,9 +205,9 @@ async def test_each_scope_allows_only_its_own_operations(rig, world):
             "prompts": await rig.request("GET", f"{path}/prompts", scope),
         }
         assert {reply.status_code for reply in tried.values()} <= {200, 202, 403}
-        doors[scope] = [door for door, reply in tried.items() if reply.is_success]
-        doors[scope] += ["abort"] * bool(await rig.client(scope).abort(scope))
-    assert doors == {
+        allowed[scope] = [name for name, reply in tried.items() if reply.is_success]
+        allowed[scope] += ["abort"] * bool(await rig.client(scope).abort(scope))
+    assert allowed == {
         "submit": ["submit"],
         "read": ["list", "show", "events"],
         "intervene": ["abort"],

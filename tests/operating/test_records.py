@@ -15,7 +15,7 @@ from support.world import calls, says
 BANK = {"operators": {"bob": {"api_key": "bank-key-0123456789"}}}
 
 
-async def trail(client, **search):
+async def audit_log(client, **search):
     pages = [await client.audit(**search)]
     while pages[-1].next:
         pages.append(await client.audit(**search, cursor=pages[-1].next))
@@ -84,7 +84,7 @@ async def test_another_tenants_tasks_are_out_of_reach(rig):
         assert (await command(TaskFilter(agent="agent"), confirm=True)).outcomes == []
     await rig.client().pause()
     assert (await bank.pauses()).pauses == []
-    assert [line["event"]["command"] for line in await trail(bank)] == ["export"]
+    assert [line["event"]["command"] for line in await audit_log(bank)] == ["export"]
 
 
 async def test_the_audit_export_has_every_journal_and_command(rig, monkeypatch):
@@ -95,13 +95,13 @@ async def test_the_audit_export_has_every_journal_and_command(rig, monkeypatch):
         await rig.submit(task_id=name, labels={"shop": name})
     await rig.client("bob").pause(comment="drill")
     await rig.client("carol").resume()
-    lines = await trail(rig.client())
+    lines = await audit_log(rig.client())
     for name in "abc":
         own = [{"seq": n["seq"]} | n["event"] for n in lines if n["task_id"] == name]
         assert own == await rig.events(task_id=name)
     commands = [(n["event"]["by"], n["event"]["command"]) for n in lines if not n["task_id"]]
     assert commands == [("bob", "pause"), ("carol", "resume"), ("alice", "export")]
-    assert {n["task_id"] for n in await trail(rig.client(), labels={"shop": "b"})} == {"b"}
+    assert {n["task_id"] for n in await audit_log(rig.client(), labels={"shop": "b"})} == {"b"}
 
 
 async def test_erasing_leaves_no_data_and_no_way_to_run_the_task_again(rig, world):
@@ -137,7 +137,7 @@ async def test_erasing_leaves_no_data_and_no_way_to_run_the_task_again(rig, worl
     for name in ("t", "twin"):
         with pytest.raises(HandrailError, match="was erased"):
             await rig.submit("Pay Zebedee.", task_id=name)
-    erasure = (await trail(rig.client()))[0]
+    erasure = (await audit_log(rig.client()))[0]
     assert (erasure["task_id"], erasure["event"]["by"]) == ("t", "alice")
 
 
@@ -151,7 +151,7 @@ async def test_context_under_a_sensitive_name_is_masked_wherever_it_is_shown(rig
     outlets = {
         "events": await rig.events(),
         "prompts": await client.prompts("t"),
-        "audit": await trail(client),
+        "audit": await audit_log(client),
         "rejected": (await client.rejected()).messages,
     }
     secrets = re.compile(r"\b(4111111111111111|987654)\b")

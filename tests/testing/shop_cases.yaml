@@ -1,4 +1,4 @@
-# Each runs in the kit and on a real fleet, with the project of test_parity.py.
+# Each case runs in the test kit and on a real fleet, with the project of test_parity.py.
 agent: agent
 tools:
   look: {returns: {stock: 3}}
