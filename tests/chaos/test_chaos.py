@@ -1,4 +1,4 @@
-"""The short run, and proof that its judge can fail. `tests/chaos/run` is the long one."""
+"""Runs the short chaos test, and shows that its judge can fail. The long one is `chaos/run`."""
 
 import asyncio
 import os
@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 
 from chaos.faults import FAULTS, freeze, kill
+from chaos.launcher import MUTATIONS
 from chaos.report import report
 from chaos.run import Run
 from chaos.stack import with_sentinel
 from chaos.stories import TENANTS
 from handrail.dev.servers import local_servers
 
-SMALL = ["intake-1", "intervention-1", "worker-1", "worker-2"]
-PLAIN = {"abort_at": None, "fails": False, "conversation": None}
+SMALL_FLEET = ["intake-1", "intervention-1", "worker-1", "worker-2"]
+PLAIN_TASKS = {"abort_at": None, "fails": False, "conversation": None}
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -28,10 +29,11 @@ def servers(tmp_path_factory):
         yield running
 
 
-async def weather(run, kinds, excused=(), **changes):
+async def assert_survives(run, kinds, excused=(), **changes):
+    """Injects each kind of fault under load, and asserts that no rule but `excused` is broken."""
     async with run.started(), asyncio.TaskGroup() as group:
-        striking = group.create_task(run.strike_in_turn(kinds, 5))
-        await run.load(25, lambda _: striking.done(), most_open=300, **changes)
+        injecting = group.create_task(run.strike_in_turn(kinds, 5))
+        await run.load(25, lambda _: injecting.done(), most_open=300, **changes)
         await run.conclude()
     print(report(run))
     assert ([found for found in run.violations if found[0] not in excused], run.leaks) == ([], [])
@@ -39,20 +41,22 @@ async def weather(run, kinds, excused=(), **changes):
 
 
 async def test_the_guarantees_hold_through_every_kind_of_fault(servers, tmp_path):
-    replicas = [*SMALL, "intake-2", "intervention-2", "worker-3", "worker-4"]
-    await weather(Run(servers, tmp_path, replicas, seed=1, lease=2, patience=600), list(FAULTS))
+    replicas = [*SMALL_FLEET, "intake-2", "intervention-2", "worker-3", "worker-4"]
+    await assert_survives(
+        Run(servers, tmp_path, replicas, seed=1, lease=2, patience=600), list(FAULTS)
+    )
 
 
 async def test_a_failover_that_loses_commits_repeats_no_write_if_replicas_are_waited_for(
     servers, tmp_path
 ):
     with with_sentinel(servers, tmp_path / "group", waits_for=1) as group:
-        run, kinds = Run(group, tmp_path, SMALL, seed=1), ["failover after a second cut off"]
-        # An ending that was read over HTTP can be lost, and is then reached a second time.
-        await weather(run, kinds, excused=["one_result"], abort_at=None)
+        run, kinds = Run(group, tmp_path, SMALL_FLEET, seed=1), ["failover after a second cut off"]
+        # A failover can lose an ending that a caller has read over HTTP. The task then ends again.
+        await assert_survives(run, kinds, excused=["one_result"], abort_at=None)
 
 
-async def pause_past_the_lease(run, dice):
+async def freeze_past_the_lease(run, dice):
     for worker in run.stack.of("worker"):
         await freeze(run, dice, worker, run.lease + 1)
 
@@ -65,7 +69,7 @@ async def kill_amid_a_write(run, dice):
     await asyncio.sleep(run.lease + 2)
 
 
-async def leave_alone(run, dice):
+async def inject_nothing(run, dice):
     await asyncio.sleep(0.1)
 
 
@@ -74,19 +78,19 @@ async def leave_alone(run, dice):
     [
         (
             "no_fence",
-            pause_past_the_lease,
+            freeze_past_the_lease,
             {"steps": ("hold", "book", "ship"), "latency": 0.7},
             {"no_repeated_write"},
         ),
         (
-            "no_intent_record",
+            "no_start_record",
             kill_amid_a_write,
             {"steps": ("book", "ship"), "latency": 0.7},
             {"no_repeated_write", "intent_before_write"},
         ),
         (
             "no_deduplication",
-            leave_alone,
+            inject_nothing,
             {"steps": ("ship", "pay"), "resends": True, "reaction": "approve"},
             {"no_repeated_write", "one_result", "one_verdict"},
         ),
@@ -97,9 +101,9 @@ async def test_the_judge_catches_a_mutation(servers, tmp_path, mutation, provoke
     def caught():
         return rules <= {rule for rule, _ in run.violations}
 
-    run = Run(servers, tmp_path, SMALL, seed=1, lease=1, env={"CHAOS_MUTATION": mutation})
+    run = Run(servers, tmp_path, SMALL_FLEET, seed=1, lease=1, env={"CHAOS_MUTATION": mutation})
     async with run.started(), asyncio.TaskGroup() as group, asyncio.timeout(240):
-        load = group.create_task(run.load(20, lambda _: False, 100, **PLAIN | tasks))
+        load = group.create_task(run.load(20, lambda _: False, 100, **PLAIN_TASKS | tasks))
         await asyncio.sleep(1)
         while not caught():
             await provoke(run, random.Random(1))
@@ -107,29 +111,43 @@ async def test_the_judge_catches_a_mutation(servers, tmp_path, mutation, provoke
     assert caught()
 
 
-@pytest.mark.parametrize(
-    ("sabotage", "mutation", "error"),
-    [
-        ("del handrail.executor.ToolExecutor.invoke", "", "has no attribute 'invoke'"),
-        (
-            "handrail.store.redis.connection._SCRIPTS['commit'] = b''",
-            "no_fence",
-            "no longer checks",
-        ),
-    ],
-)
-def test_a_patch_whose_target_has_gone_stops_the_launcher(tmp_path, sabotage, mutation, error):
+def launch(tmp_path, replica, mutation="", sabotage="pass"):
+    """Runs `handrail --help` through the launcher, which first applies a replica's patches."""
     code = f"import handrail.store, handrail.executor, chaos.launcher as l; {sabotage}; l.main()"
     env = {
-        "CHAOS_ORDERS": str(tmp_path / "o"),
-        "CHAOS_REPLICA": "worker",
+        "CHAOS_ORDERS": str(tmp_path / "orders"),
+        "CHAOS_REPLICA": replica,
         "CHAOS_MUTATION": mutation,
     }
-    ended = subprocess.run(
+    return subprocess.run(
         [sys.executable, "-c", code, "--help"],
         env=os.environ | env,
         cwd=Path(__file__).parent.parent,
         capture_output=True,
         text=True,
     )
+
+
+@pytest.mark.parametrize(
+    ("replica", "mutation"),
+    [("intake", ""), ("intervention", ""), *(("worker", mutation) for mutation in MUTATIONS)],
+)
+def test_every_patch_of_the_launcher_finds_its_target(tmp_path, replica, mutation):
+    ended = launch(tmp_path, replica, mutation)
+    assert ended.returncode == 0, ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "mutation", "error"),
+    [
+        ("del handrail.executor.ToolExecutor.invoke", "", "has no attribute 'invoke'"),
+        (
+            "s = handrail.store.redis.scripts; s.SCRIPTS['commit'] = s.Script('')",
+            "no_fence",
+            "no longer checks",
+        ),
+    ],
+)
+def test_a_patch_whose_target_has_gone_stops_the_launcher(tmp_path, sabotage, mutation, error):
+    ended = launch(tmp_path, "worker", mutation, sabotage)
     assert (ended.returncode, error in ended.stderr) == (1, True)

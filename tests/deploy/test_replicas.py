@@ -68,7 +68,7 @@ async def test_a_pause_or_a_changed_tool_is_not_confirmed_and_the_outbox_is_not_
     outcomes = await asyncio.gather(
         store.gates.pause("acme", Pause(agent=None, by="alice", since=since, comment=None)),
         unconfirmed.overlay.changes.add(ToolChange("pay", "alice", 0, None), after=0),
-        store.outbox.overdue(1, 1),
+        store.outbox.claim_overdue(1, 1),
         return_exceptions=True,
     )
     assert list(map(type, outcomes)) == [StoreUnavailable] * 3

@@ -1,6 +1,4 @@
-"""A script that fails in Redis changes nothing, is no outage, and holds up no other task."""
-
-import hashlib
+"""Tests that a script that fails changes nothing, is not an outage, and delays no other task."""
 
 import pytest
 from msgspec import Raw
@@ -12,18 +10,19 @@ from handrail.engine.submit.store import submit_task
 from handrail.store import CommandFailed, OutboxMessage
 from handrail.store.gates import Gate, Reservation
 from handrail.store.journal import Commit
-from handrail.store.redis import connection
+from handrail.store.redis.scripts import SCRIPTS, Script
 from support.waiting import until
 from support.world import calls, says
 
 HOUR = 3_600_000
 
 
-def logged(caplog):
+def logged_events(caplog):
     return {getattr(record, "event", None) for record in caplog.records}
 
 
 async def contents(rig):
+    """Returns every key of the namespace with its value, except the short-lived forecast."""
     read = {
         b"string": rig.redis.get,
         b"hash": rig.redis.hgetall,
@@ -47,16 +46,20 @@ async def app(rig):
     await app.store.close()
 
 
+def failing_at_the_end(script):
+    """Returns a script that does all of its work and then raises an error."""
+    libraries, opening, body = script.source.rpartition("return atomically(function()")
+    body = body.removesuffix("end)")
+    return Script(
+        f"{libraries}{opening} (function(){body} end)() on_failure = nil error('broken') end)"
+    )
+
+
 async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig, app):
     async def fails_and_then_works(name, attempt):
-        body = connection._SCRIPTS[name].removesuffix(b"end)")
-        head, _, body = body.rpartition(b"return atomically(function()")
-        script = b"%sreturn atomically(function() (function()%s\nend)() " % (head, body)
-        script += b"on_failure = nil error('broken') end)"
         stored = await contents(rig)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(connection._SCRIPTS, name, script)
-            patch.setitem(connection._SHAS, name, hashlib.sha1(script).hexdigest())
+            patch.setitem(SCRIPTS, name, failing_at_the_end(SCRIPTS[name]))
             with pytest.raises(CommandFailed, match="broken"):
                 await attempt()
         assert await contents(rig) == stored
@@ -64,22 +67,19 @@ async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig,
         assert await contents(rig) != stored
         return reply
 
-    store, note = app.store, [ev.ModelReplied(turn="turn", text="text")]
+    store, events = app.store, [ev.ModelReplied(turn="turn", text="text")]
     await submit_task(app, "acme", "t", TaskMessage(agent="agent", input="t", conversation_id="c"))
-    for name, text in {"next": "next", "twin": "t"}.items():
+    for name, text in {"next": "next", "duplicate": "t"}.items():
         task = TaskMessage(agent="agent", input=text, conversation_id="c")
         await fails_and_then_works("accept", lambda n=name, t=task: submit_task(app, "acme", n, t))
     (claim,) = await fails_and_then_works("claim", lambda: store.schedule.claim(9, HOUR, True))
-    reservations, letters = (
-        [Reservation("work", Gate("acme:tool:x", slots=1))],
-        [OutboxMessage("id", Raw(b"{}"))],
-    )
+    reservations = [Reservation("work", Gate("acme:tool:x", slots=1))]
     for commit in (
         Commit(
             ref="acme:t",
             version=1,
             lease=claim.lease,
-            events=note,
+            events=events,
             move="stay",
             reservations=reservations,
             asking=True,
@@ -88,7 +88,7 @@ async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig,
             ref="acme:t",
             version=2,
             lease=claim.lease,
-            events=note,
+            events=events,
             move="park",
             status="waiting",
             due=1,
@@ -97,16 +97,18 @@ async def test_a_script_that_fails_after_all_its_writes_has_changed_nothing(rig,
     ):
         await fails_and_then_works("commit", lambda c=commit: store.journal.commit(c))
     await fails_and_then_works("sweep", lambda: store.schedule.sweep(9))
-    (errand,) = await fails_and_then_works("take", lambda: store.deliveries.claim(9, {}, HOUR))
-    await store.deliveries.update(errand, "finish")
+    (delivery,) = await fails_and_then_works(
+        "delivery_claim", lambda: store.deliveries.claim(9, {}, HOUR)
+    )
+    await store.deliveries.update(delivery, "finish")
     ending = Commit(
         ref="acme:t",
         version=3,
         lease=None,
-        events=note,
+        events=events,
         move="finish",
         status="succeeded",
-        letters=letters,
+        messages=[OutboxMessage("id", Raw(b"{}"))],
     )
     await fails_and_then_works("commit", lambda: store.journal.commit(ending))
 
@@ -128,8 +130,8 @@ async def test_a_key_of_the_wrong_type_is_moved_aside_and_the_task_finishes(
     assert [view.task_id for view in await rig.tasks("succeeded")] == ["t"]
     (aside,) = await rig.redis.keys(rig.key(f"damaged:*:{name}"))
     assert await rig.redis.get(aside) == b"foreign"
-    assert "redis_command_failed" in logged(caplog)
-    assert "redis_unavailable" not in logged(caplog)
+    assert "redis_command_failed" in logged_events(caplog)
+    assert "redis_unavailable" not in logged_events(caplog)
 
 
 async def test_a_submission_that_cannot_be_stored_is_refused_and_leaves_its_id_free(rig, caplog):
@@ -141,13 +143,13 @@ async def test_a_submission_that_cannot_be_stored_is_refused_and_leaves_its_id_f
         assert (await rig.request("POST", "/v1/tasks", json=task)).status_code >= 500
     assert (await caller.ask("tasks", task))["status"] == "rejected"
     assert await rig.tasks() == []
-    assert "redis_unavailable" not in logged(caplog)
+    assert "redis_unavailable" not in logged_events(caplog)
 
     await rig.redis.delete(rig.key("journal:acme:t"))
     assert (await caller.ask("tasks", task))["status"] == "succeeded"
 
 
-async def waits_for_a_repair(rig):
+async def assert_waits_for_a_repair(rig):
     async def is_parked():
         return (await rig.client().get("t")).waiting_for
 
@@ -166,7 +168,7 @@ async def test_a_task_whose_commit_fails_waits_visibly_and_goes_on_after_a_repai
     await rig.redis.set(rig.key("unfinished"), "no number")
     release.set()
 
-    await waits_for_a_repair(rig)
+    await assert_waits_for_a_repair(rig)
     assert await rig.events("task_finished") == []
     assert await results.get(fail=False) is None
     await rig.redis.set(rig.key("unfinished"), 1)
@@ -185,11 +187,11 @@ async def test_a_task_with_a_damaged_key_holds_up_none_that_are_claimed_with_it(
         await rig.reaches("succeeded", task_id=name)
     assert {view.task_id for view in await rig.tasks()} >= {"a", "z"}
     if kind == "journal":
-        await waits_for_a_repair(rig)
+        await assert_waits_for_a_repair(rig)
         assert "WRONGTYPE" in (await rig.client().explain("t")).reasons[0].detail
 
 
-async def test_a_damaged_line_stops_no_timer(rig, app):
+async def test_a_damaged_wait_queue_stops_no_timer(rig, app):
     await submit_task(app, "acme", "t", TaskMessage(agent="agent", input="Go."))
     await app.store.journal.commit(
         Commit(ref="acme:t", version=1, lease=None, events=[], move="park", status="waiting", due=1)

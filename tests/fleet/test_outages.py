@@ -123,7 +123,7 @@ async def test_a_resend_is_answered_although_the_first_result_is_marked_sent_mea
 
     async def fail_once(queue, body, message_id, correlation_id):
         del intake.publisher.reply
-        await intake.store.outbox.sent([message_id])
+        await intake.store.outbox.mark_sent([message_id])
         raise BrokerUnavailable("the connection was lost")
 
     intake.publisher.reply = fail_once

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("no_leftovers")
 
 @pytest.fixture(autouse=True)
 def look_often(monkeypatch):
-    monkeypatch.setattr(config_reload, "LOOK_EVERY", 0.05)
+    monkeypatch.setattr(config_reload, "POLL_INTERVAL_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The scripts that everything else stands on, on a real Redis."""
+"""Tests the scripts for commits, leases and pauses against a real Redis."""
 
 import asyncio
 
@@ -13,6 +13,7 @@ from handrail.engine.context import AppContext, ServiceSettings
 from handrail.engine.submit.store import submit_task
 from handrail.store import NewerFormat, OutboxMessage
 from handrail.store.journal import Commit, Committed, Fenced, JournalSlice
+from handrail.store.schedule import TenantLimits
 from handrail.util.time import to_datetime
 from support.waiting import until
 
@@ -20,11 +21,11 @@ REF, HOUR = "acme:t", 3_600_000
 TASK = TaskMessage(agent="agent", input="Go.")
 
 
-class Relay:
-    """Stands between Handrail and Redis, and can lose a reply with its connection."""
+class LossyProxy:
+    """Forwards connections to Redis, and drops one in place of each of `replies_to_lose`."""
 
     def __init__(self, url):
-        self.redis_url, self.losses_due = URL(url), 0
+        self.redis_url, self.replies_to_lose = URL(url), 0
 
     async def serve(self, reader, writer):
         replies, requests = await asyncio.open_connection(self.redis_url.host, self.redis_url.port)
@@ -32,27 +33,27 @@ class Relay:
 
     async def _copy(self, reader, writer, lossy=False):
         while data := await reader.read(1 << 16):
-            if lossy and self.losses_due and not data.startswith(b"-NOSCRIPT"):
-                self.losses_due -= 1
+            if lossy and self.replies_to_lose and not data.startswith(b"-NOSCRIPT"):
+                self.replies_to_lose -= 1
                 break
             writer.write(data)
         writer.close()
 
 
 @pytest.fixture
-async def relay(servers):
-    relay = Relay(servers.redis_url)
-    server = await asyncio.start_server(relay.serve, "127.0.0.1")
-    relay.url = str(relay.redis_url.with_port(server.sockets[0].getsockname()[1]))
-    yield relay
+async def proxy(servers):
+    proxy = LossyProxy(servers.redis_url)
+    server = await asyncio.start_server(proxy.serve, "127.0.0.1")
+    proxy.url = str(proxy.redis_url.with_port(server.sockets[0].getsockname()[1]))
+    yield proxy
     server.close()
 
 
 @pytest.fixture
-async def app(rig, relay):
+async def app(rig, proxy):
     rig.configure()
     app = AppContext(
-        rig.project, ServiceSettings(rig.servers.amqp_url, relay.url, rig.namespace, HOUR)
+        rig.project, ServiceSettings(rig.servers.amqp_url, proxy.url, rig.namespace, HOUR)
     )
     await app.open()
     yield app
@@ -61,95 +62,105 @@ async def app(rig, relay):
 
 @pytest.fixture
 async def store(app):
-    """Holds one queued task, and nothing sweeps it."""
+    """Returns a store that holds one queued task. No background sweep runs."""
     await submit_task(app, "acme", "t", TASK)
     return app.store
 
 
-def note(text):
+def model_reply(text):
     return [ev.ModelReplied(turn="turn", text=text)]
 
 
-async def claim(store, length=HOUR, take_suspect=True):
-    (claimed,) = await store.schedule.claim(10, length, take_suspect)
+async def claim(store, duration=HOUR, take_suspect=True):
+    (claimed,) = await store.schedule.claim(10, duration, take_suspect)
     return claimed
 
 
-async def lapsed_claim(store):
-    claimed = await claim(store, length=1)
+async def claim_and_let_expire(store):
+    claimed = await claim(store, duration=1)
 
-    async def woken():
+    async def has_expired():
         return (await store.schedule.sweep(10))[0]
 
-    await until(woken)
+    await until(has_expired)
     return claimed
 
 
-async def notes(store):
+async def stored_replies(store):
     return [event.text for event in (await store.journal.read(REF, 1)).events]
 
 
 @pytest.mark.parametrize(
     ("move", "status"), [("stay", "running"), ("park", "waiting"), ("finish", "succeeded")]
 )
-async def test_a_commit_whose_reply_is_lost_counts_once(rig, store, relay, move, status):
+async def test_a_commit_whose_reply_is_lost_counts_once(rig, store, proxy, move, status):
     commit = Commit(
         ref=REF,
         version=1,
         lease=(await claim(store)).lease,
-        events=note("once"),
+        events=model_reply("once"),
         move=move,
         status=status,
     )
-    relay.losses_due = 1
+    proxy.replies_to_lose = 1
     assert await store.journal.commit(commit) == Committed(0, 0, [])
-    assert relay.losses_due == 0
-    assert (await notes(store), (await store.views.get(REF)).status) == (["once"], status)
+    assert proxy.replies_to_lose == 0
+    assert (await stored_replies(store), (await store.views.get(REF)).status) == (["once"], status)
     assert await rig.leftovers() == []
 
 
 async def test_a_lapsed_lease_can_neither_commit_nor_be_renewed(rig, store):
-    old = await lapsed_claim(store)
-    letters = [OutboxMessage("id", Raw(b"{}"), topic="news")]
+    old = await claim_and_let_expire(store)
+    messages = [OutboxMessage("id", Raw(b"{}"), topic="news")]
     late = Commit(
         ref=REF,
         version=1,
         lease=old.lease,
-        events=note("late"),
+        events=model_reply("late"),
         move="finish",
         status="succeeded",
-        letters=letters,
+        messages=messages,
     )
     assert await store.journal.commit(late) == Fenced()
     new = await claim(store)
     assert await store.journal.commit(late) == Fenced()
 
     assert await store.schedule.renew([(REF, old.lease), (REF, new.lease)], HOUR) == [-1, 1]
-    assert (await notes(store), await rig.leftovers()) == ([], [])
+    assert (await stored_replies(store), await rig.leftovers()) == ([], [])
 
 
 async def test_a_conflict_changes_nothing_and_returns_what_was_missed(store):
     lease = (await claim(store)).lease
     await store.journal.commit(
         Commit(
-            ref=REF, version=1, lease=None, events=note("outsider"), move="wake", status="queued"
+            ref=REF,
+            version=1,
+            lease=None,
+            events=model_reply("outsider"),
+            move="wake",
+            status="queued",
         )
     )
     assert await store.schedule.claim(10, HOUR, True) == []
 
     stale = Commit(
-        ref=REF, version=1, lease=lease, events=note("stale"), move="finish", status="succeeded"
+        ref=REF,
+        version=1,
+        lease=lease,
+        events=model_reply("stale"),
+        move="finish",
+        status="succeeded",
     )
     assert await store.journal.commit(stale) == await store.journal.read(REF, 1)
-    assert (await store.journal.read(REF, 1)).events == note("outsider")
+    assert (await store.journal.read(REF, 1)).events == model_reply("outsider")
     assert await store.journal.commit(
-        Commit(ref=REF, version=2, lease=lease, events=note("owner"), move="stay")
+        Commit(ref=REF, version=2, lease=lease, events=model_reply("owner"), move="stay")
     ) == Committed(0, 0, [])
-    assert await notes(store) == ["outsider", "owner"]
+    assert await stored_replies(store) == ["outsider", "owner"]
 
 
 async def test_of_equal_commits_on_one_version_one_wins(store):
-    commit = Commit(ref=REF, version=1, lease=None, events=note("same"), move="stay")
+    commit = Commit(ref=REF, version=1, lease=None, events=model_reply("same"), move="stay")
     replies = await asyncio.gather(*(store.journal.commit(commit) for _ in range(3)))
     assert [type(reply) for reply in replies] == [Committed, JournalSlice, JournalSlice]
 
@@ -157,11 +168,18 @@ async def test_of_equal_commits_on_one_version_one_wins(store):
 async def test_an_outsider_who_finishes_a_task_ends_its_lease(rig, store):
     lease = (await claim(store)).lease
     await store.journal.commit(
-        Commit(ref=REF, version=1, lease=None, events=note("end"), move="finish", status="aborted")
+        Commit(
+            ref=REF,
+            version=1,
+            lease=None,
+            events=model_reply("end"),
+            move="finish",
+            status="aborted",
+        )
     )
     assert (
         await store.journal.commit(
-            Commit(ref=REF, version=2, lease=lease, events=note("more"), move="stay")
+            Commit(ref=REF, version=2, lease=lease, events=model_reply("more"), move="stay")
         )
         == Fenced()
     )
@@ -169,30 +187,35 @@ async def test_an_outsider_who_finishes_a_task_ends_its_lease(rig, store):
 
 
 async def test_two_lapses_make_a_suspect_and_progress_clears_it(store):
-    assert [(await lapsed_claim(store)).lapses for _ in range(2)] == [0, 1]
+    assert [(await claim_and_let_expire(store)).expired_leases for _ in range(2)] == [0, 1]
     assert await store.schedule.claim(10, HOUR, take_suspect=False) == []
     suspect = await claim(store)
     assert suspect.suspect
 
     await store.journal.commit(
         Commit(
-            ref=REF, version=1, lease=suspect.lease, events=note("on"), move="wake", progress=True
+            ref=REF,
+            version=1,
+            lease=suspect.lease,
+            events=model_reply("on"),
+            move="wake",
+            progress=True,
         )
     )
-    assert (await claim(store, take_suspect=False)).lapses == 0
+    assert (await claim(store, take_suspect=False)).expired_leases == 0
 
 
-async def test_every_slot_freed_under_max_running_is_a_turn(app, store):
+async def test_every_slot_freed_under_max_running_wakes_a_worker(app, store):
     for name in "abc":
         await submit_task(app, "acme", name, TASK)
-    await store.schedule.limit([("acme", 2, 1)])
+    await store.schedule.set_tenant_limits([TenantLimits("acme", max_running=2, weight=1)])
     claims = await store.schedule.claim(10, HOUR, True)
     endings = [
         Commit(
             ref=c.ref,
             version=1,
             lease=c.lease,
-            events=note("end"),
+            events=model_reply("end"),
             move="finish",
             status="succeeded",
         )
@@ -222,16 +245,16 @@ async def test_a_task_deleted_by_hand_holds_up_no_other(rig, store):
     assert (await claim(store)).ref == REF
 
 
-async def test_a_pause_nudges_each_task_that_it_holds_once_and_no_other(rig, store):
+async def test_a_pause_nudges_each_task_that_it_applies_to_once_and_no_other(rig, store):
     await claim(store)
-    async with rig.redis.pubsub() as news:
-        await news.subscribe(rig.key("nudges"))
+    async with rig.redis.pubsub() as pubsub:
+        await pubsub.subscribe(rig.key("nudges"))
         for agent in ("other", "agent", "agent", None):
             pause = Pause(agent=agent, by="alice", since=to_datetime(0), comment=None)
             await store.gates.pause("acme", pause)
-            await rig.redis.publish(rig.key("nudges"), "-")
+            await rig.redis.publish(rig.key("nudges"), "-")  # This marks the end of one pause.
         heard = []
         while heard.count(b"-") < 4:
-            message = await until(lambda: news.get_message(ignore_subscribe_messages=True))
+            message = await until(lambda: pubsub.get_message(ignore_subscribe_messages=True))
             heard.append(message["data"])
     assert b" ".join(heard) == b"- acme:t - - acme:t -"

@@ -29,7 +29,7 @@ PAY = {
 
 @pytest.fixture(autouse=True)
 def surroundings(monkeypatch):
-    monkeypatch.setattr(config_overlay, "LOOK_EVERY", 0.05)
+    monkeypatch.setattr(config_overlay, "POLL_INTERVAL_SECONDS", 0.05)
     monkeypatch.setenv("PAY_KEY", "hunter22")
 
 
@@ -70,7 +70,7 @@ class Desk:
 
     async def declare(self, **setup):
         await self.rig.reconfigure(**self.setup(**setup))
-        await self.app.change(self.rig.project)
+        await self.app.reload(self.rig.project)
 
     async def everyone_follows(self):
         wanted, apps = self.app.project.of("acme").tool_data, self.rig.apps

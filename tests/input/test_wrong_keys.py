@@ -55,8 +55,8 @@ def test_each_address_has_its_own_allowance_for_a_minute():
 
 
 def test_many_addresses_fill_neither_the_memory_nor_the_log(caplog, monkeypatch):
-    monkeypatch.setattr(wrong_keys, "MOST_ADDRESSES", 100)
+    monkeypatch.setattr(wrong_keys, "MAX_ADDRESSES", 100)
     keys = WrongKeys(lambda: 0)
     waits = [retry_after(keys, f"192.0.2.{n}") for n in range(250)]
     assert waits == [None] * 120 + [60] * 130
-    assert (len(keys._counts), len(caplog.records)) == (101, wrong_keys.MOST_LINES)
+    assert (len(keys._counts), len(caplog.records)) == (101, wrong_keys.MAX_LOG_LINES)

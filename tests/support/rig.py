@@ -164,7 +164,7 @@ class Rig:
         """Configure, and have this process's replicas adopt that before they notice the file."""
         self.configure(*args, **kwargs)
         for app in self.apps:
-            await app.change(self.project)
+            await app.reload(self.project)
 
     async def spawn(self, service, *flags):
         """One replica as a process of its own: `.process` has `.pid`, `.kill()` and `.stop()`."""

@@ -2,10 +2,13 @@
 
 import json
 
+# A journal entry as a later release might write it.
 NEWER_ENTRY = '{"format":9,"commit":"c","events":[]}'
 
 
 class Stored:
+    """Reaches the keys of one rig's namespace. Tasks belong to the tenant `acme`."""
+
     def __init__(self, redis, key):
         self._redis, self._key = redis, key
 
@@ -29,6 +32,7 @@ class Stored:
         await self._redis.zadd(self._key("due"), {f"acme:{task_id}": 0})
 
     async def count(self, status=None, tenant="acme"):
+        """Returns how many tasks a tenant has, in all or with one status."""
         index = f"index:{tenant}:{status}" if status else f"index:{tenant}"
         return await self._redis.zcard(self._key(index))
 
@@ -36,12 +40,13 @@ class Stored:
         return await self._redis.keys(self._key(pattern))
 
     async def age_cached_result(self, millis):
+        """Makes the only cached result older by `millis`."""
         (key,) = await self.keys("cache:*")
         entry = json.loads(await self._redis.get(key))
         await self._redis.set(key, json.dumps(entry | {"at": entry["at"] - millis}))
 
     async def begin_next_budget_period(self):
-        """Dates what was spent back by one period, and makes the waiting tasks look again."""
+        """Moves all spending back by one period, and makes the next sweep check every gate."""
         for key in await self.keys("budget:*"):
             await self._redis.hincrby(key, "period", -1)
         gates = await self._redis.zrange(self._key("gates"), 0, -1)

@@ -121,7 +121,9 @@ async def make(rig):
     await submit("queued")
     await submit("letter")
     for app in rig.apps:
-        app.outbox.post = lambda letters: None  # As if the replica had died before sending.
+        app.outbox.send_in_background = lambda messages: (
+            None
+        )  # As if the replica had died before sending.
     assert await client.abort("letter")
     return {
         "world": rig.world.url,

@@ -126,9 +126,9 @@ class Publisher(ReconnectingConnection):
         """Sends the scheduled wakeups. Those scheduled during a publish share the next message."""
         while True:
             await self._has_unannounced.wait()
-            await self.flush_turns()
+            await self.flush_wakeups()
 
-    async def flush_turns(self) -> None:
+    async def flush_wakeups(self) -> None:
         """Sends one wakeup for all the tasks that have not been announced yet."""
         self._has_unannounced.clear()
         count, self._unannounced = self._unannounced, 0

@@ -145,7 +145,7 @@ class Program:
             raise Refusal("invalid", "conversation_id: only agents have conversations")
         return step.agent.conversation.idle
 
-    def lane(self, state: JsonObject) -> str | None:
+    def serial_key(self, state: JsonObject) -> str | None:
         """Returns the key of a task's serial queue, or None if there is no `one_at_a_time`."""
         key = self.workflow.one_at_a_time if self.workflow else None
         if key is None:

@@ -1,4 +1,4 @@
-"""Who is calling: by key over HTTP, and by the broker's word over AMQP."""
+"""Identifies callers: by API key over HTTP, and by the broker's login over AMQP."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -21,11 +21,13 @@ from handrail.util.time import Instant
 
 MessageT = TypeVar("MessageT", bound=Incoming)
 
-_OPERATING: Collection[Scope] = ("submit", "read", "intervene")
+_OPERATOR_SCOPES: Collection[Scope] = ("submit", "read", "intervene")
 
 
 @dataclass(frozen=True)
 class Caller:
+    """Says who sent an HTTP request or an AMQP message, and what they may do."""
+
     tenant: str
     name: str
     standing: Standing
@@ -35,6 +37,7 @@ class Caller:
     key: str | None = None  # The name of the API key, or of the operator who holds it.
 
     def require(self, *scopes: Scope) -> "Caller":
+        """Returns this caller if it has all the scopes. Raises Refusal otherwise."""
         for scope in scopes:
             if scope not in self.scopes and "admin" not in self.scopes:
                 raise Refusal("not_entitled", f"this key lacks the scope {scope}")
@@ -42,10 +45,11 @@ class Caller:
 
     @property
     def sees_prompts(self) -> bool:
-        """They hold the agent's instructions, which are not every system's to see."""
+        """Whether the caller may read prompts, which reveal the agent's instructions."""
         return self.standing == "operator" or "admin" in self.scopes
 
     def require_tenant(self, claimed: str | None) -> None:
+        """Raises Refusal if a message names a tenant other than the caller's."""
         if claimed not in (None, self.tenant):
             raise Refusal("wrong_tenant", f"this key is not for tenant {claimed!r}")
 
@@ -57,13 +61,16 @@ def bearer_key(authorization: str) -> str:
 
 
 def tenant_dev_key(dev_key: str, tenant: str) -> str:
+    """Returns the key that `handrail dev` uses for one tenant."""
     return f"{dev_key}.{tenant}"
 
 
 class Access:
+    """Finds the callers that one version of the configuration allows."""
+
     def __init__(self, tenants: Mapping[str, Tenant], dev_key: str | None) -> None:
         self._tenants = tenants
-        # Only hashes are kept, so that timing tells nothing about a key either.
+        # Keys are looked up by their hashes, so the time that a lookup takes reveals no key.
         self._callers = {
             hashed(key): caller
             for name, tenant in tenants.items()
@@ -71,8 +78,9 @@ class Access:
         }
 
     def by_key(self, authorization: str) -> Caller:
+        """Returns the holder of the key in an `Authorization` header. Raises Refusal."""
         key = bearer_key(authorization)
-        # A key that is configured as its hash can be measured only now.
+        # The length is checked here too, because it is unknown for a key configured as a hash.
         if len(key) >= SHORTEST_KEY and (caller := self.by_hash(hash_of(key))):
             return caller
         if not self._callers:
@@ -87,6 +95,7 @@ class Access:
         return self._callers.keys()
 
     def ignored_fields(self, caller: Caller) -> Collection[str]:
+        """Returns the unknown fields that the caller's messages may have."""
         tenant = self._tenants.get(caller.tenant)  # It may have been removed during the request.
         return tenant.ignore_fields if tenant else ()
 
@@ -94,26 +103,33 @@ class Access:
         self, kind: type[MessageT], amqp_message: AmqpMessage
     ) -> tuple[Caller, MessageT]:
         """Identifies the sender of an AMQP message, and validates the message. Raises Refusal."""
-        # The headers come first, so that a resend can tell from the refusal that they were wrong.
+        # The headers are checked first. A dead letter is kept without them, so only the reason for
+        # its refusal can show, when it is resent, that it had a dry-run header.
         require_no_dry_run_header(amqp_message.headers)
         data = read_object(amqp_message.body)
         caller = self.by_broker(tenant_in(data), amqp_message.user_id)
         return caller, kind.from_object(data, self.ignored_fields(caller))
 
     def by_broker(self, claimed: str | None, user: str | None) -> Caller:
-        """`user` is the message's `user_id`, which the broker has checked against the login."""
-        several = len(self._tenants) > 1
-        if claimed is None and several:
+        """Returns the sender of an AMQP message that claims a tenant. Raises Refusal.
+
+        `user` is the message's `user_id`, which the broker has checked against the login.
+        """
+        has_several = len(self._tenants) > 1
+        if claimed is None and has_several:
             raise Refusal("invalid", "tenant: is needed, because there are several")
         name = claimed or next(iter(self._tenants))
         tenant = self._tenants.get(name)
-        if tenant is None or ((several or tenant.amqp_users) and user not in tenant.amqp_users):
+        if tenant is None or ((has_several or tenant.amqp_users) and user not in tenant.amqp_users):
             detail = f"there is no tenant {name!r} with the user_id {user!r} among its amqp_users"
             raise Refusal("wrong_tenant", detail)
         return Caller(name, f"amqp:{user or 'anonymous'}", "system")
 
     def speaking_for(self, caller: Caller, person: str | None) -> Caller:
-        """Returns whom the caller acts as. Only a system may name another. Raises Refusal."""
+        """Returns the caller as the person whom it names in `approver_id`, if any.
+
+        Only a system or the developer may name someone else. Raises Refusal.
+        """
         if caller.standing not in ("system", "developer"):
             if person not in (None, caller.name):
                 detail = f"approver_id: this key acts as {caller.name}, and not as {person!r}"
@@ -121,10 +137,10 @@ class Access:
             return caller
         operators = self._tenants[caller.tenant].operators
         standing: Standing = caller.standing
-        # With no operators listed, being let in is all that it takes.
+        # If the tenant lists no operators, everyone whom a system speaks for counts as one.
         if standing == "system" and (person or not operators):
             standing = "operator" if person in operators or not operators else "outsider"
-        # What a system's key has submitted or read says nothing of the person that it names.
+        # The person is not credited with the tasks that the system's key has submitted or read.
         key = None if person and caller.standing == "system" else caller.key
         return replace(caller, name=person or caller.name, standing=standing, key=key)
 
@@ -136,17 +152,18 @@ class Access:
         sent_by: Instant,
         sent_after: Instant | None = None,
     ) -> Sender:
+        """Returns what the judge needs to know about an intervention's sender. Raises Refusal."""
         if caller.standing == "submitter":
-            caller.require("submit")  # A key that only reads leaves no mark on a journal.
+            caller.require("submit")  # A read-only key may not add even a refusal to a journal.
         groups = self._tenants[caller.tenant].groups
-        own = frozenset(group for group, members in groups.items() if caller.name in members)
+        member_of = frozenset(name for name, members in groups.items() if caller.name in members)
         return Sender(
             name=caller.name,
             standing=caller.standing,
             channel=channel,
             sent_by=sent_by,
             sent_after=sent_after,
-            groups=own,
+            groups=member_of,
             message_id=message_id,
             role=caller.role,
             key=caller.key,
@@ -155,9 +172,10 @@ class Access:
 
 
 def _key_holders(name: str, tenant: Tenant, dev_key: str | None) -> Iterator[tuple[str, Caller]]:
+    """Yields each key of a tenant with the caller that it identifies."""
     for entry in tenant.api_keys:
-        steers = bool({"intervene", "admin"} & set(entry.scopes))
-        standing: Standing = "system" if steers else "submitter"
+        may_intervene = bool({"intervene", "admin"} & set(entry.scopes))
+        standing: Standing = "system" if may_intervene else "submitter"
         label = f"key:{entry.name or digest(hashed(entry.key))[:8]}"
         yield entry.key, Caller(name, standing, standing, entry.scopes, entry.role, key=label)
     for person, operator in tenant.operators.items():
@@ -169,7 +187,7 @@ def _key_holders(name: str, tenant: Tenant, dev_key: str | None) -> Iterator[tup
                     tenant=name,
                     name=person,
                     standing="operator",
-                    scopes=_OPERATING,
+                    scopes=_OPERATOR_SCOPES,
                     role=role,
                     admin=admin,
                     key=f"person:{person}",

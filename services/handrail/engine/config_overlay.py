@@ -1,4 +1,4 @@
-"""Keeps a replica's project up to date with the file, and with what admins have changed."""
+"""Applies the tool changes that admins have stored in Redis on top of the configuration file."""
 
 import asyncio
 import logging
@@ -14,41 +14,48 @@ from handrail.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY = 1.0
+POLL_INTERVAL_SECONDS = 1.0
 
 
 class ConfigOverlay:
-    def __init__(self, store: Store, declared: Project, adopt: Callable[[Project], None]) -> None:
-        self.changes, self._adopt = store.tool_changes, adopt
-        self._layers = lay_over(declared, [])
-        self._laying = asyncio.Lock()
+    """Calls `on_change` with the combined project when the file or the stored changes change."""
 
-    async def declare(self, declared: Project) -> None:
-        async with self._laying:
-            await self._lay(declared, self._layers.history)
+    def __init__(
+        self, store: Store, file_project: Project, on_change: Callable[[Project], None]
+    ) -> None:
+        self.changes = store.tool_changes
+        self._on_change = on_change
+        self._layers = lay_over(file_project, [])
+        self._rebuilding = asyncio.Lock()
+
+    async def set_file_project(self, file_project: Project) -> None:
+        """Applies the known changes to a new version of the configuration file."""
+        async with self._rebuilding:
+            await self._rebuild(file_project, self._layers.history)
 
     async def latest(self) -> Layers:
-        """Raises StoreUnavailable."""
+        """Applies any newly stored changes, and returns the layers. Raises StoreUnavailable."""
         if await self.changes.count() != len(self._layers.history):
-            async with self._laying:
+            async with self._rebuilding:
                 history = await self.changes.read(self._layers.history)
                 if history != self._layers.history:
-                    await self._lay(self._layers.declared.project, history)
+                    await self._rebuild(self._layers.declared.project, history)
         return self._layers
 
-    async def follow(self) -> NoReturn:
+    async def poll_forever(self) -> NoReturn:
         while True:
-            await asyncio.sleep(LOOK_EVERY)
+            await asyncio.sleep(POLL_INTERVAL_SECONDS)
             with suppress(StoreUnavailable):
                 await self.latest()
 
-    async def _lay(self, declared: Project, history: Sequence[ToolChange]) -> None:
-        last = self._layers
-        self._layers = await asyncio.to_thread(lay_over, declared, history, last)
-        self._adopt(self._layers.project)
-        reported = set(map(id, last))
-        for layer in (layer for layer in self._layers if id(layer) not in reported):
+    async def _rebuild(self, file_project: Project, history: Sequence[ToolChange]) -> None:
+        old_layers = self._layers
+        self._layers = await asyncio.to_thread(lay_over, file_project, history, old_layers)
+        self._on_change(self._layers.project)
+        # `lay_over` reuses the layers that have not changed, and their problems are logged already.
+        reused = set(map(id, old_layers))
+        for layer in (layer for layer in self._layers if id(layer) not in reused):
             extra = {"event": "tool_change_set_aside", "tenant": layer.tenant}
-            for tool, why in layer.problems.items():
+            for tool, problem in layer.problems.items():
                 metrics.RELOADS.labels("refused").inc()
-                log.error("the stored change of %s is not in force: %s", tool, why, extra=extra)
+                log.error("the stored change of %s is not in force: %s", tool, problem, extra=extra)

@@ -1,43 +1,47 @@
-"""Takes up changes of `handrail.yaml` without a restart. A bad one leaves the old in force."""
+"""Reloads `handrail.yaml` when it changes. If the new file is invalid, the old one stays in use."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 from handrail.config import Project, load
 from handrail.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY = 1.0
+POLL_INTERVAL_SECONDS = 1.0
+
+# A file's inode, modification time and size, or None if the file cannot be found.
+FileVersion: TypeAlias = tuple[int, int, int] | None
 
 
-async def follow(
-    path: Path, loaded: object, adopt: Callable[[Project], Awaitable[None]]
+async def reload_on_change(
+    path: Path, loaded_version: FileVersion, on_reload: Callable[[Project], Awaitable[None]]
 ) -> NoReturn:
-    """`loaded` is the version in force, from before a start that may have waited long for Redis."""
-    tried = seen = loaded
+    """Calls `on_reload` for each valid version of the file that follows `loaded_version`."""
+    last_tried = current = loaded_version
     while True:
-        await asyncio.sleep(LOOK_EVERY)
-        before, seen = seen, version_of(path)
-        # Half of a file may be valid, and lack an approval. So it must first have come to rest.
-        if seen == tried or seen != before:
+        await asyncio.sleep(POLL_INTERVAL_SECONDS)
+        previous, current = current, file_version(path)
+        # A half-written file can be valid and yet lack an approval. So a version is loaded only
+        # when two polls in a row have seen it.
+        if current == last_tried or current != previous:
             continue
-        tried = seen
+        last_tried = current
         try:
             project = await asyncio.to_thread(load, path)
-        except Exception as error:  # Whatever is wrong with it, it must not stop the service.
+        except Exception as error:  # No mistake in the project may stop the service.
             metrics.RELOADS.labels("refused").inc()
             log.error("the old configuration stays:\n%s", error, extra={"event": "config_refused"})
         else:
-            await adopt(project)
+            await on_reload(project)
             metrics.RELOADS.labels("applied").inc()
             log.info("the configuration has changed", extra={"event": "config_reloaded"})
 
 
-def version_of(path: Path) -> object:
+def file_version(path: Path) -> FileVersion:
     try:
         stat = path.stat()
     except OSError:

@@ -1,4 +1,4 @@
-"""Gives an intervention its verdict, whichever way it came."""
+"""Judges an intervention and commits its events, whether it came over HTTP, AMQP or a channel."""
 
 import asyncio
 from weakref import WeakValueDictionary
@@ -16,17 +16,18 @@ from handrail.judge import Sender, judge
 from handrail.store import ref_of
 from handrail.telemetry import metrics
 
-# A replica judges the messages for one task in the order in which they came.
-_queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+# One lock for each ref makes a replica judge a task's interventions in their order of arrival.
+_task_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 
 async def intervene(app: AppContext, tenant: str, msg: Intervention, sender: Sender) -> Verdict:
-    """Raises Refusal if the message names no task of this tenant."""
+    """Returns an intervention's verdict. Raises Refusal if it names no task of this tenant."""
     if msg.task_id is None:
         raise Refusal("invalid", "task_id: Field required")
     ref = ref_of(tenant, msg.task_id)
-    async with _queues.setdefault(ref, asyncio.Lock()):
-        # A resend finds its verdict in the journal, and must not be told before the replicas are.
+    async with _task_locks.setdefault(ref, asyncio.Lock()):
+        # A resent intervention finds its verdict in the journal. That verdict must not be returned
+        # until the Redis replicas have it, or a failover could lose a confirmed decision.
         task = await TaskHandle.of(app, await app.store.journal.read(ref, replicated=True))
         if (request := task.state.request) and sender.key and not msg.request_id:
             is_shown = await app.store.shown_requests.has(tenant, sender.key, request.id)
@@ -39,7 +40,7 @@ async def intervene(app: AppContext, tenant: str, msg: Intervention, sender: Sen
             if not events:
                 return verdict
             if msg.intervention_type == "abort" and verdict.applied:
-                # With nothing to undo or wait for, the task ends here and needs no worker.
+                # If there is nothing to undo or wait for, the task ends without a worker.
                 plan = advance(task.flow, apply_all(task.state, events), now)
                 events = events + plan.events if plan.task.finished else events
             if await task.commit(events, "wake" if verdict.applied else "stay"):

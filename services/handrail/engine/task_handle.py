@@ -1,11 +1,11 @@
-"""The one way that events reach a journal, for a task's owner and for anyone else."""
+"""Commits events to an existing task. Its owner and every other caller go through this module."""
 
 from collections.abc import Collection, Sequence
 
 import msgspec
 
 from handrail.api.messages import Refusal
-from handrail.api.responses import Status
+from handrail.api.responses import Status, TaskView
 from handrail.api.views import view
 from handrail.core.fold import apply_all, replay
 from handrail.core.masking import Mask
@@ -21,12 +21,11 @@ from handrail.store.journal import Commit, Fenced, JournalSlice, Move, new_commi
 from handrail.telemetry import metrics, milestones
 from handrail.util.time import Millis
 
-# A view is stored again only by a commit that can have changed it.
-_UNSEEN = (ev.ModelReplied, ev.CallPlanned, ev.CallStarted, ev.CallSucceeded)
+_EVENTS_THAT_CHANGE_NO_VIEW = (ev.ModelReplied, ev.CallPlanned, ev.CallStarted, ev.CallSucceeded)
 
 
 class LeaseLost(Exception):
-    pass
+    """The worker no longer owns the task, so its commit was rejected."""
 
 
 def unknown_task(task_id: str) -> Refusal:
@@ -34,36 +33,50 @@ def unknown_task(task_id: str) -> Refusal:
 
 
 class TaskHandle:
-    """A task as of some version of its journal."""
+    """Holds a task's state as of one version of its journal, and commits events on top of that.
 
-    def __init__(self, app: AppContext, flow: Flow, tail: JournalSlice, lease: str | None) -> None:
-        self._app, self.lease = app, lease
-        self._project = app.project
-        self.ref, self.version, self._last = tail.ref, tail.version, tail.last
-        self.flow, self.state = flow, replay(tail.events)
+    `lease` is None unless the caller is the worker that owns the task.
+    """
+
+    def __init__(
+        self, app: AppContext, flow: Flow, journal: JournalSlice, lease: str | None
+    ) -> None:
+        self._app = app
+        self._project = app.project  # `flow` was tightened under this project.
+        self._last_commit_id = journal.last_commit_id
+        self._mask: Mask | None = None
+        self.ref = journal.ref
+        self.lease = lease
+        self.version = journal.version
+        self.flow = flow
+        self.state = replay(journal.events)
+        # Redis reports these two with each claim and commit.
         self.watch: int = Watch.NONE
         self.degraded_gates: Collection[bytes] = ()
-        self.reservations: list[Reservation] = []  # What the next commit must reserve,
-        self.ended: dict[str, Millis] = {}  # and give back.
+        # The worker's limiter sets what the next commit reserves and releases, and reads which
+        # reservations were refused.
+        self.reservations: list[Reservation] = []
+        self.ended_calls: dict[str, Millis] = {}
         self.refusals: list[RefusedReservation] = []
-        self._mask: Mask | None = None
 
     @classmethod
     async def of(
-        cls, app: AppContext, tail: JournalSlice, lease: str | None = None
+        cls, app: AppContext, journal: JournalSlice, lease: str | None = None
     ) -> "TaskHandle":
-        if not tail.events:
-            raise unknown_task(tail.ref.partition(":")[2])
-        accepted = tail.events[0]
+        """Returns a handle for a whole journal. Raises Refusal if the journal is empty."""
+        if not journal.events:
+            raise unknown_task(journal.ref.partition(":")[2])
+        accepted = journal.events[0]
         assert isinstance(accepted, ev.TaskAccepted)
-        return cls(app, await app.flow(accepted), tail, lease)
+        return cls(app, await app.flow(accepted), journal, lease)
 
     @classmethod
     async def read(cls, app: AppContext, ref: str) -> "TaskHandle":
-        """Raises Refusal if there is no such task."""
+        """Reads a task, without a lease. Raises Refusal if there is no such task."""
         return await cls.of(app, await app.store.journal.read(ref))
 
     async def follow_configuration(self) -> None:
+        """Tightens `flow` again if the configuration has changed."""
         if self._project is not self._app.project:
             self._project = self._app.project
             self.flow = await retry_while_unavailable(lambda: self._app.flow(self.state.accepted))
@@ -77,87 +90,108 @@ class TaskHandle:
         wait: Wait | None = None,
         progress: bool = False,
     ) -> bool:
-        """False if others' events came first, or a pass was refused. Then decide again.
+        """Appends events to the journal, moves the task, and returns whether that succeeded.
 
-        Raises LeaseLost for an owner, and StoreUnavailable for anyone else.
+        After False, the caller must decide again. Either another commit came first, and `state` now
+        includes it, or a reservation was refused and is in `refusals`.
+
+        `after` is the state with `events` applied, if the caller has it already. `wait` says what a
+        task that parks waits for. Raises LeaseLost for an owner, and StoreUnavailable for others.
         """
         after = after or apply_all(self.state, events)
-        move = "finish" if after.finished else move
-        status = self._status(after, move)
-        unseen = move == "stay" and (not self.lease or all(isinstance(e, _UNSEEN) for e in events))
-        self._learn(events)
-        shown = None
-        if status and not unseen:
-            shown = view(after, status, wait, self.flow, self._mask_of)
-        is_news = any(isinstance(event, PUBLISHED_EVENTS) for event in events)
-        letters = messages_for(after, shown, self.version) if shown and is_news else []
-        if unseen and after.asking and any(isinstance(event, ev.CardSent) for event in events):
-            shown = view(after, "waiting", flow=self.flow, mask_of=self._mask_of)
-        due, line = (wait.until, wait.line) if wait else (None, None)
-        asking, reservations, self.reservations = bool(after.asking), self.reservations, []
-        ended, self.ended = self.ended, {}
-        commit_id = new_commit_id() if events else self._last
-        reply = await self._app.store.journal.commit(
-            Commit(
-                ref=self.ref,
-                version=self.version,
-                lease=self.lease,
-                events=events,
-                move=move,
-                status=status,
-                view=shown,
-                due=due,
-                line=line,
-                progress=progress,
-                letters=letters,
-                deliveries=deliveries_for(self.state, after, events),
-                asking=asking if asking != bool(self.state.asking) else None,
-                reservations=reservations,
-                ended=ended,
-                id=commit_id,
-                follows=self._last if self.lease else "",
-            )
-        )
+        commit = self._build_commit(events, move, after, wait, progress)
+        self.reservations, self.ended_calls = [], {}
+        reply = await self._app.store.journal.commit(commit)
         if isinstance(reply, RefusedReservation):
             self.refusals.append(reply)
             return False
         if self.lease:
-            self._app.usage_stats.decided(
-                after.accepted.tenant, drifted=isinstance(reply, Fenced | JournalSlice)
-            )
+            was_stale = isinstance(reply, Fenced | JournalSlice)
+            self._app.usage_stats.count_decision(after.accepted.tenant, was_stale=was_stale)
         if isinstance(reply, Fenced):
             if self.lease:
                 raise LeaseLost(self.ref)
             raise StoreUnavailable("the task was erased or rewound meanwhile; read it again")
         if isinstance(reply, JournalSlice):
-            self.state, self.version = apply_all(self.state, reply.events), reply.version
-            self._last = reply.last
-            self._learn(reply.events)
+            self._catch_up(reply)
             return False
         if after.finished and not self.state.finished:
-            metrics.FINISHED.labels(status).inc()
-        self._app.usage_stats.committed(self.state, events)
+            metrics.FINISHED.labels(commit.status).inc()
+        self._app.usage_stats.count_events(self.state, events)
         milestones.committed(self.flow, self.state, after, events)
-        self.state, self.version, self._last = after, self.version + bool(events), commit_id
+        self.state, self._last_commit_id = after, commit.id
+        self.version += bool(events)
         self.watch, self.degraded_gates = reply.watch, reply.degraded_gates
         self._app.publisher.announce_runnable(reply.runnable)
-        self._app.outbox.post(letters)
+        self._app.outbox.send_in_background(commit.messages)
         return True
 
+    def _build_commit(
+        self,
+        events: Sequence[ev.AnyEvent],
+        move: Move,
+        after: TaskState,
+        wait: Wait | None,
+        progress: bool,
+    ) -> Commit:
+        move = "finish" if after.finished else move
+        status = self._new_status(after, move)
+        self._update_mask(events)
+        # A view is costly to build, so only a commit that can have changed it stores a new one.
+        keeps_view = move == "stay" and (
+            not self.lease or all(isinstance(e, _EVENTS_THAT_CHANGE_NO_VIEW) for e in events)
+        )
+        new_view: TaskView | None = None
+        if status and not keeps_view:
+            new_view = view(after, status, wait, self.flow, self._mask_of)
+        is_published = any(isinstance(event, PUBLISHED_EVENTS) for event in events)
+        messages = messages_for(after, new_view, self.version) if new_view and is_published else []
+        # The view says whom a card did not reach. That is stored, but it is not published.
+        if keeps_view and after.asking and any(isinstance(e, ev.CardSent) for e in events):
+            new_view = view(after, "waiting", flow=self.flow, mask_of=self._mask_of)
+        is_asking = bool(after.asking)
+        return Commit(
+            ref=self.ref,
+            version=self.version,
+            lease=self.lease,
+            events=events,
+            move=move,
+            status=status,
+            view=new_view,
+            due=wait.until if wait else None,
+            wait_at=wait.gate if wait else None,
+            progress=progress,
+            messages=messages,
+            deliveries=deliveries_for(self.state, after, events),
+            asking=is_asking if is_asking != bool(self.state.asking) else None,
+            reservations=self.reservations,
+            ended_calls=self.ended_calls,
+            id=new_commit_id() if events else self._last_commit_id,
+            follows=self._last_commit_id if self.lease else "",
+        )
+
+    def _catch_up(self, missed: JournalSlice) -> None:
+        self.state = apply_all(self.state, missed.events)
+        self.version, self._last_commit_id = missed.version, missed.last_commit_id
+        self._update_mask(missed.events)
+
     def _mask_of(self, task: TaskState) -> Mask:
-        """Read the whole task only for its first mask, which then learns from each new event."""
+        """Returns the task's mask. It is built from the whole task once, and then kept updated."""
         self._mask = self._mask or Mask.of(task)
         return self._mask
 
-    def _learn(self, events: Sequence[ev.AnyEvent]) -> None:
+    def _update_mask(self, events: Sequence[ev.AnyEvent]) -> None:
         if self._mask:
             self._mask.learn(msgspec.to_builtins(events))
 
-    def _status(self, task: TaskState, move: Move) -> Status | None:
-        if task.finished:
-            return task.finished.ending.status
+    def _new_status(self, after: TaskState, move: Move) -> Status | None:
+        """Returns the status that a commit gives the task, or None if that does not change."""
+        if after.finished:
+            return after.finished.ending.status
         if move == "park":
             return "waiting"
         if move == "stay" and not self.lease:
             return None
-        return "undoing" if task.undoing else "queued" if move == "wake" else "running"
+        if after.undoing:
+            return "undoing"
+        return "queued" if move == "wake" else "running"

@@ -13,37 +13,40 @@ from handrail.store.fleet_stats import HEALTH, SPEND
 from handrail.telemetry import metrics
 from handrail.util.time import Millis
 
-SAVE_EVERY = 1.0
+SAVE_INTERVAL_SECONDS = 1.0
 
 
 class UsageStats:
     def __init__(self, store: Store) -> None:
         self._store = store
+        # These hold the counts that are not saved yet, by tenant and field.
         self._health: Counter[tuple[str, str]] = Counter()
         self._spend: Counter[tuple[str, str]] = Counter()
 
-    def accepted(self, tenant: str) -> None:
+    def count_task(self, tenant: str) -> None:
         self._health[tenant, "tasks"] += 1
 
-    def decided(self, tenant: str, *, drifted: bool) -> None:
+    def count_decision(self, tenant: str, *, was_stale: bool) -> None:
+        """Counts a worker's commit. It was stale if it met a conflict or had lost its lease."""
         metrics.DECISIONS.inc()
         self._health[tenant, "decisions"] += 1
-        if drifted:
+        if was_stale:
             metrics.CONFLICTS.inc()
             self._health[tenant, "conflicts"] += 1
 
-    def committed(self, task: TaskState, events: Sequence[ev.AnyEvent]) -> None:
-        """Count the steps among some events. `task` is the state before them.
+    def count_events(self, task: TaskState, events: Sequence[ev.AnyEvent]) -> None:
+        """Counts the steps and interventions among committed events. `task` is the state before.
 
-        A step is an attempt at a model or tool call. Rules and built-in tools are not steps,
-        and overload and lost workers fail none.
+        In these figures a step is one attempt at a model request or a tool call. Rules and built-in
+        tools are not counted, and neither are attempts that failed through overload or the loss of
+        a worker.
         """
         tenant = task.accepted.tenant
         for event in events:
             match event:
                 case ev.ModelReplied():
                     usable = not (event.problem or any(call.problem for call in event.calls))
-                    self._step(tenant, "model", usable, event.took)
+                    self._count_step(tenant, "model", usable, event.took)
                     metrics.tokens(event.model, "input").inc(event.prompt_tokens)
                     metrics.tokens(event.model, "output").inc(event.completion_tokens)
                 case (
@@ -52,14 +55,14 @@ class UsageStats:
                     call = task.calls.get(event.call)
                     if call and call.started and call.role != "rule":
                         succeeded = isinstance(event, ev.CallSucceeded)
-                        self._step(tenant, "tool", succeeded, event.at - call.started.at)
+                        self._count_step(tenant, "tool", succeeded, event.at - call.started.at)
                 case ev.ModelFailed(charged=True):
-                    self._step(tenant, "model", False, None)
+                    self._count_step(tenant, "model", False, None)
                 case ev.Intervened(applied=True):
                     self._health[tenant, "interventions"] += 1
 
-    def spent(self, tenant: str, kind: str, name: str, tokens: int, millionths: int) -> None:
-        """One call that was really made."""
+    def count_spend(self, tenant: str, kind: str, name: str, tokens: int, millionths: int) -> None:
+        """Counts a call that was sent to a model or a tool, with its tokens and its cost."""
         self._spend[tenant, f"calls:{kind}:{name}"] += 1
         if tokens:
             self._spend[tenant, f"tokens:{kind}:{name}"] += tokens
@@ -67,19 +70,19 @@ class UsageStats:
             self._spend[tenant, f"cost:{kind}:{name}"] += millionths
             metrics.COST.labels(kind, name).inc(millionths / 1e6)
 
-    async def save_regularly(self) -> NoReturn:
+    async def save_forever(self) -> NoReturn:
         while True:
-            await asyncio.sleep(SAVE_EVERY)
+            await asyncio.sleep(SAVE_INTERVAL_SECONDS)
             await self.save()
 
     async def save(self) -> None:
-        """What may not have reached Redis is dropped, rather than counted twice."""
+        """Adds the counts to Redis. If that fails they are dropped, so that none counts twice."""
         health, spend, self._health, self._spend = self._health, self._spend, Counter(), Counter()
         with suppress(StoreUnavailable):
-            await self._store.fleet.add(HEALTH, self._store.now(), health)
-            await self._store.fleet.add(SPEND, self._store.now(), spend)
+            await self._store.fleet.add_counts(HEALTH, self._store.now(), health)
+            await self._store.fleet.add_counts(SPEND, self._store.now(), spend)
 
-    def _step(self, tenant: str, kind: str, succeeded: bool, took: Millis | None) -> None:
+    def _count_step(self, tenant: str, kind: str, succeeded: bool, took: Millis | None) -> None:
         result = "succeeded" if succeeded else "failed"
         self._health[tenant, result] += 1
         metrics.STEPS[kind, result].inc()

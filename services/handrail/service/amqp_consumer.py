@@ -1,4 +1,4 @@
-"""An AMQP entrance. Every message is dealt with, or answered and kept with the reason."""
+"""Consumes one of the fleet's AMQP queues, and turns each refused message into a dead letter."""
 
 import logging
 import secrets
@@ -19,32 +19,35 @@ from handrail.util.json import encode
 
 log = logging.getLogger(__name__)
 
-_until_confirmed = retry(
+_retry_until_confirmed = retry(
     retry=retry_if_exception_type(BrokerUnavailable), wait=wait_random_exponential(0.1, max=2)
 )
 
 
 class AmqpConsumer(ABC):
+    """Handles the messages of the queue `name`. Subclasses say what a message means."""
+
     def __init__(self, app: AppContext, name: str) -> None:
         self.app, self.name = app, name
         self.inbox = Inbox(
-            app.broker, name, self._handle, partial(dead_letter_signing.store_fingerprint, app)
+            app.broker, name, self._on_message, partial(dead_letter_signing.store_fingerprint, app)
         )
 
     @abstractmethod
     async def handle(self, amqp_message: AmqpMessage) -> BaseModel | None:
-        """Returns the reply, if one is due now. Raises Refusal."""
+        """Acts on a message, and returns the reply if one is due now. Raises Refusal."""
 
     @abstractmethod
     def refusal_reply(self, amqp_message: AmqpMessage, refusal: Refusal) -> BaseModel:
-        """The reply to a message that was refused."""
+        """Returns the reply to a message that was refused."""
 
-    async def keep(self, amqp_message: AmqpMessage, refusal: Refusal) -> None:
-        seal = await dead_letter_signing.sign(self.app, self.name, amqp_message)
-        copy = RejectedCopy.of(amqp_message, refusal.reason, refusal.detail, seal)
-        await self.deliver(OutboxMessage(secrets.token_hex(16), Raw(encode(copy)), rejected=True))
+    async def keep_dead_letter(self, amqp_message: AmqpMessage, refusal: Refusal) -> None:
+        """Publishes a signed copy of a message, with the reason, to the queue `rejected`."""
+        signature = await dead_letter_signing.sign(self.app, self.name, amqp_message)
+        copy = RejectedCopy.of(amqp_message, refusal.reason, refusal.detail, signature)
+        await self.publish(OutboxMessage(secrets.token_hex(16), Raw(encode(copy)), rejected=True))
 
-    async def _handle(self, amqp_message: AmqpMessage) -> None:
+    async def _on_message(self, amqp_message: AmqpMessage) -> None:
         try:
             reply = await self.handle(amqp_message)
         except Exception as error:
@@ -53,7 +56,7 @@ class AmqpConsumer(ABC):
             else:
                 log.exception("a message could not be handled", extra={"event": "internal_error"})
                 refusal = Refusal("internal_error", "see the service's log")
-            await self.keep(amqp_message, refusal)
+            await self.keep_dead_letter(amqp_message, refusal)
             reply = self.refusal_reply(amqp_message, refusal)
         if reply is not None:
             await self.send_reply(amqp_message, reply)
@@ -61,12 +64,16 @@ class AmqpConsumer(ABC):
     async def send_reply(self, amqp_message: AmqpMessage, reply: BaseModel) -> None:
         if queue := amqp_message.reply_to:
             body, correlation_id = Raw(reply.model_dump_json()), amqp_message.correlation_id
-            await self.deliver(
-                OutboxMessage(secrets.token_hex(16), body, None, queue, correlation_id)
+            await self.publish(
+                OutboxMessage(
+                    secrets.token_hex(16), body, queue=queue, correlation_id=correlation_id
+                )
             )
 
-    @_until_confirmed
-    async def deliver(self, letter: OutboxMessage) -> None:
-        # A message that stayed unacknowledged would take up the room of other senders' messages.
+    @_retry_until_confirmed
+    async def publish(self, message: OutboxMessage) -> None:
+        """Publishes a message that is not in the outbox, retrying while the broker is down."""
+        # If Redis cannot store a refused message for later, it is dropped. Otherwise the incoming
+        # message would stay unacknowledged, and use up a prefetch slot that other senders need.
         with suppress(CommandFailed):
-            await self.app.outbox.deliver(letter)
+            await self.app.outbox.publish(message)

@@ -1,7 +1,7 @@
-"""Vouches for a rejected message: which entrance it came to, when, and from whom.
+"""Signs dead letters, to prove which queue each came to, when, and from whom.
 
-The broker's word on the sender does not survive the copy into `rejected`, and others may be able
-to publish to that queue.
+The broker checks a message's `user_id`, but the copy in `rejected` is published by Handrail and
+loses it. Others may be able to publish to that queue, so an unsigned copy could name any sender.
 """
 
 import hmac
@@ -18,24 +18,30 @@ from handrail.util.time import Instant
 _secrets: WeakKeyDictionary[AppContext, bytes] = WeakKeyDictionary()
 
 
-async def sign(app: AppContext, entrance: str, amqp_message: AmqpMessage) -> str:
-    claim = f"{entrance}.{app.now()}"
-    return f"{claim}.{await _signature(app, claim, amqp_message)}"
+async def sign(app: AppContext, queue: str, amqp_message: AmqpMessage) -> str:
+    """Returns "<queue>.<time>.<HMAC>", for the copy's `x-handrail-seal` header."""
+    origin = f"{queue}.{app.now()}"
+    return f"{origin}.{await _hmac(app, origin, amqp_message)}"
 
 
-async def verify(app: AppContext, kept: IncomingMessage) -> tuple[str, Instant] | None:
-    """Gives a kept copy its sender and id again. Says its entrance and time, if it is genuine."""
-    kept.user_id = str(kept.headers.get("x-handrail-user", "")) or None
-    kept.message_id = str(kept.headers.get("x-handrail-message-id", "")) or None
-    claim, _, signature = str(kept.headers.get("x-handrail-seal")).rpartition(".")
-    if not hmac.compare_digest(signature.encode(), (await _signature(app, claim, kept)).encode()):
+async def verify(app: AppContext, dead_letter: IncomingMessage) -> tuple[str, Instant] | None:
+    """Returns the queue and the time of a dead letter's arrival, or None if it is not genuine.
+
+    Also restores the original `user_id` and `message_id` on `dead_letter`.
+    """
+    dead_letter.user_id = str(dead_letter.headers.get("x-handrail-user", "")) or None
+    dead_letter.message_id = str(dead_letter.headers.get("x-handrail-message-id", "")) or None
+    origin, _, signature = str(dead_letter.headers.get("x-handrail-seal")).rpartition(".")
+    if not hmac.compare_digest(
+        signature.encode(), (await _hmac(app, origin, dead_letter)).encode()
+    ):
         return None
-    entrance, received = claim.split(".")
-    return entrance, int(received)
+    queue, received = origin.split(".")
+    return queue, int(received)
 
 
 async def store_fingerprint(app: AppContext) -> int:
-    """The same for the replicas that share a Redis, and so a secret, and for no others."""
+    """Returns a number that is the same for the replicas that share a Redis, and so a secret."""
     return int.from_bytes(hmac.digest(await _secret(app), b"store", "sha256")[:3])
 
 
@@ -45,8 +51,8 @@ async def _secret(app: AppContext) -> bytes:
     return _secrets[app]
 
 
-async def _signature(app: AppContext, claim: str, message: AmqpMessage) -> str:
-    stamped = message.timestamp and int(message.timestamp.timestamp())
-    envelope = (message.user_id, message.message_id, message.reply_to, stamped)
-    signed = encode([claim, *(part or None for part in envelope)]) + message.body
+async def _hmac(app: AppContext, origin: str, message: AmqpMessage) -> str:
+    timestamp = message.timestamp and int(message.timestamp.timestamp())
+    envelope = (message.user_id, message.message_id, message.reply_to, timestamp)
+    signed = encode([origin, *(part or None for part in envelope)]) + message.body
     return hmac.digest(await _secret(app), signed, "sha256").hex()

@@ -1,4 +1,4 @@
-"""The routes that every service has for probes and for Prometheus."""
+"""Serves `/healthz`, `/readyz` and `/metrics`, which every service has."""
 
 import math
 from collections.abc import Callable
@@ -17,14 +17,14 @@ def routes(store: Store, readiness: Callable[[], dict[str, bool]]) -> list[web.R
 
     async def readyz(request: web.Request) -> web.Response:
         checks = readiness()
-        # HTTP goes on without the broker, so a load balancer asks `?only=redis`.
+        # The HTTP API works without the broker, so a load balancer can ask with `?only=redis`.
         ready = checks.get(only) if (only := request.query.get("only")) else all(checks.values())
         return web.json_response(body=encode(checks), status=200 if ready else 503)
 
     async def metrics(_: web.Request) -> web.Response:
         figures = await _fleet_figures(store)
         for name, gauge in FLEET_GAUGES.items():
-            # A zero for what is unknown would have an autoscaler remove the workers.
+            # An unknown figure is NaN, because a zero would make an autoscaler remove the workers.
             gauge.set(figures.get(name, math.nan))
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
@@ -33,13 +33,13 @@ def routes(store: Store, readiness: Callable[[], dict[str, bool]]) -> list[web.R
 
 async def _fleet_figures(store: Store) -> dict[str, float]:
     try:
-        pressure, workers = await store.fleet.pressure(), await store.fleet.workers()
+        load, workers = await store.fleet.load(), await store.fleet.workers()
     except StoreUnavailable:
         return {}
     return {
-        "demand": pressure.demand,
+        "demand": load.demand,
         "capacity": sum(worker.concurrency for worker in workers),
-        "open_requests": pressure.open_requests,
-        "outbox_letters": pressure.letters,
-        "redis_memory_ratio": pressure.memory_used / pressure.memory_allowed,
+        "open_requests": load.open_requests,
+        "outbox_letters": load.outbox_messages,
+        "redis_memory_ratio": load.memory_used / load.memory_allowed,
     }

@@ -1,4 +1,4 @@
-"""The life of a service's process: start, run, and drain on SIGTERM."""
+"""Starts a service, runs it, and drains it on SIGTERM."""
 
 import asyncio
 import gc
@@ -19,16 +19,18 @@ from handrail.service.web import application
 log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_MOST_THREADS = 10_000
+_MAX_THREADS = 10_000
 
 BackgroundTask: TypeAlias = Coroutine[Any, Any, NoReturn]
 
 
 class CannotListen(Exception):
-    pass
+    """The service's HTTP port could not be opened."""
 
 
 class Service(ABC):
+    """Defines what intake, the worker and the intervention service each add to a replica."""
+
     app: AppContext
 
     def routes(self) -> list[web.RouteDef]:
@@ -36,21 +38,22 @@ class Service(ABC):
 
     @abstractmethod
     def background_tasks(self) -> list[BackgroundTask]:
-        """Loops that run for as long as the service does."""
+        """Returns the loops that run for as long as the service does."""
 
     @abstractmethod
-    def is_consuming(self) -> bool: ...
+    def is_consuming(self) -> bool:
+        """Returns whether the service is connected to its AMQP queue."""
 
     @abstractmethod
     async def drain(self) -> None:
-        """Take nothing new, and finish or hand over the rest."""
+        """Stops taking new work, and finishes or hands over the work that it has."""
 
     async def close(self) -> None:
         await self.app.store.close()
 
 
 async def serve_until_signalled(service: Service, host: str, port: int | None) -> None:
-    """The first SIGTERM or SIGINT drains the service, and a second ends it at once."""
+    """Runs a service. The first SIGTERM or SIGINT drains it, and a second ends it at once."""
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
 
     def restore_signals() -> None:
@@ -61,20 +64,21 @@ async def serve_until_signalled(service: Service, host: str, port: int | None) -
         restore_signals()
         loop.call_soon_threadsafe(stopping.set)
 
-    # The loop's own handlers would not run while a tool blocks it, and would also take a signal
-    # that was sent to a process which a tool has forked.
+    # `loop.add_signal_handler` is not used. Its handlers would not run while a tool blocks the
+    # loop, and they would also run for a signal that was sent to a process which a tool has forked.
     for number in _SIGNALS:
         signal.signal(number, on_signal)
     os.register_at_fork(after_in_child=restore_signals)
-    # Tools share this pool, and a few that are stuck in it must not hold up the others.
-    loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
-    # What was loaded at the start lives for good, so the collector need not walk it.
+    # Tools share this pool. It is large, so that a few stuck tools cannot hold up the others.
+    loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
+    # The objects that exist by now are never freed, so the garbage collector can skip them.
     gc.freeze()
     gc.set_threshold(20_000)
     await serve(service, host, port, stopping)
 
 
 async def serve(service: Service, host: str, port: int | None, stopping: asyncio.Event) -> None:
+    """Runs a service until `stopping` is set, and then drains it. Raises CannotListen."""
     app = service.app
 
     def readiness() -> dict[str, bool]:
@@ -95,27 +99,31 @@ async def serve(service: Service, host: str, port: int | None, stopping: asyncio
             await web.TCPSite(runner, host, port, backlog=2048).start()
         except OSError as error:
             raise CannotListen(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    working, stopped = asyncio.create_task(_work(service)), asyncio.create_task(stopping.wait())
+    running, stopped = (
+        asyncio.create_task(_run_background_tasks(service)),
+        asyncio.create_task(stopping.wait()),
+    )
     try:
-        await asyncio.wait([working, stopped], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()  # A chore has failed, and a fresh process is the best repair.
+        await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            # A background task has failed. Its error ends the process, so that it is restarted.
+            running.result()
         log.info("draining", extra={"event": "draining"})
         await service.drain()
     finally:
         await runner.cleanup()
         await asyncio.gather(
-            app.outbox.drain(), app.publisher.flush_turns(), app.usage_stats.save()
+            app.outbox.drain(), app.publisher.flush_wakeups(), app.usage_stats.save()
         )
-        for task in (working, stopped):
+        for task in (running, stopped):
             task.cancel()
-        await asyncio.wait([working], timeout=3)
+        await asyncio.wait([running], timeout=3)
         await service.close()
 
 
-async def _work(service: Service) -> None:
+async def _run_background_tasks(service: Service) -> None:
     await service.app.open()
     log.info("%s started", type(service).__name__, extra={"event": "started"})
-    async with asyncio.TaskGroup() as background_tasks:
-        for chore in (*service.app.background_tasks(), *service.background_tasks()):
-            background_tasks.create_task(chore)
+    async with asyncio.TaskGroup() as group:
+        for coroutine in (*service.app.background_tasks(), *service.background_tasks()):
+            group.create_task(coroutine)

@@ -1,4 +1,4 @@
-"""What every service's HTTP side shares: keys, query parameters and errors."""
+"""Authenticates HTTP requests, checks their queries and reports errors, for every service."""
 
 import logging
 from collections.abc import Collection, Iterable
@@ -14,7 +14,7 @@ from handrail.api.messages import Refusal, require_no_dry_run_header
 from handrail.api.responses import HttpProblem, Verdict
 from handrail.engine.auth import Caller, bearer_key
 from handrail.engine.context import AppContext
-from handrail.service.streaming import dropping_the_stalled
+from handrail.service.streaming import stream_large_bodies
 from handrail.service.wrong_keys import Throttled, WrongKeys
 from handrail.store import CommandFailed, StoreFull, StoreUnavailable
 from handrail.util.json import MAX_PAYLOAD_BYTES
@@ -26,7 +26,8 @@ TASK = "/v1/tasks/{task_id:[^/]+}"
 
 _WRONG_KEYS = web.AppKey("wrong_keys", WrongKeys)
 
-# Every other reason is a conflict with the state that the task is in.
+# The HTTP status for each reason of a refusal. Any other reason is a conflict with the task's
+# state, and gets 409.
 _STATUSES = {
     "unauthorized": 401,
     "not_entitled": 403,
@@ -44,8 +45,8 @@ _STATUSES = {
     "not_modifiable": 422,
     "wrong_decision": 422,
 }
-_OTHER_SERVICE = " (intake takes tasks; the intervention service takes interventions)"
-_HEADERS = {
+_OTHER_SERVICE_HINT = " (intake takes tasks; the intervention service takes interventions)"
+_HEADERS_BY_STATUS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
@@ -53,9 +54,9 @@ _HEADERS = {
 
 
 def application(routes: Iterable[web.RouteDef]) -> web.Application:
-    logging.getLogger("aiohttp.server").addFilter(_without_the_request)
+    logging.getLogger("aiohttp.server").addFilter(_redact_malformed_request)
     server = web.Application(
-        middlewares=[dropping_the_stalled, _problems], client_max_size=MAX_PAYLOAD_BYTES
+        middlewares=[stream_large_bodies, _errors_as_problems], client_max_size=MAX_PAYLOAD_BYTES
     )
     server[_WRONG_KEYS] = WrongKeys()
     server.add_routes(routes)
@@ -75,7 +76,7 @@ def authenticate(app: AppContext, request: web.Request) -> Caller:
 
 def count_wrong_key(request: web.Request) -> None:
     """Records a failed attempt. Raises Throttled if its address has made too many."""
-    route = request.match_info.route.resource  # Unlike the path, this cannot hold a key.
+    route = request.match_info.route.resource  # Unlike the path, the route cannot hold a key.
     request.app[_WRONG_KEYS].count(request.remote or "", route.canonical if route else "")
 
 
@@ -97,7 +98,7 @@ def query_of(request: web.Request) -> dict[str, str]:
 
 
 def idempotency_key(request: web.Request) -> str | None:
-    """A header may hold bytes that are not text."""
+    """Returns the `Idempotency-Key` header, with any bytes that are not UTF-8 escaped."""
     return (
         request.headers.get("Idempotency-Key", "").encode(errors="backslashreplace").decode()
         or None
@@ -113,7 +114,8 @@ def respond_verdict(verdict: Verdict) -> web.Response:
 
 
 @web.middleware
-async def _problems(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors_as_problems(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turns an exception into an `application/problem+json` response."""
     try:
         if not is_id(request.match_info.get("task_id", "none")):
             raise Refusal("unknown_task", "no task can have this id")
@@ -132,25 +134,28 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
         detail = "Redis is unavailable. The request may have taken effect; resend it under its id."
         return _problem(503, "unavailable", detail)
     except web.HTTPRequestEntityTooLarge as error:
-        return _problem(413, "too_large", error.text or "")  # It names this route's limit.
+        return _problem(413, "too_large", error.text or "")  # The text names the route's limit.
     except web.RequestPayloadError:
         return _problem(422, "invalid", "the body is not encoded as its headers say")
     except web.HTTPError as error:
         reason = error.reason.lower().replace(" ", "_")
-        detail = f"this service has no {request.method} {request.path!r}{_OTHER_SERVICE}"
+        detail = f"this service has no {request.method} {request.path!r}{_OTHER_SERVICE_HINT}"
         response = _problem(error.status, reason, detail)
         if "Allow" in error.headers:
             response.headers["Allow"] = error.headers["Allow"]
         return response
     except ConnectionError:
-        raise  # The caller has gone.
+        raise  # The client has disconnected, so nobody would get a response.
     except Exception:
         log.exception("a request could not be handled", extra={"event": "internal_error"})
         return _problem(500, "internal_error", "see the service's log")
 
 
-def _without_the_request(record: logging.LogRecord) -> bool:
-    """aiohttp would log a malformed header as it came, and so a key that has a stray CR."""
+def _redact_malformed_request(record: logging.LogRecord) -> bool:
+    """Removes the request's text from aiohttp's log of a malformed request.
+
+    That text may hold a secret, such as an API key that was sent with a stray carriage return.
+    """
     if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
         record.msg, record.args = "a request was not HTTP (%s)", (type(error).__name__,)
         record.exc_info, record.levelno, record.levelname = None, logging.WARNING, "WARNING"
@@ -158,7 +163,7 @@ def _without_the_request(record: logging.LogRecord) -> bool:
 
 
 def _check_query(request: web.Request, parameters: Collection[str]) -> None:
-    # A name with no "=" is a flag, as in `?simulate`. One with an empty value is unset.
+    # A name without "=" is a flag, as in `?simulate`. A name with an empty value counts as unset.
     flags = [
         part for part in request.rel_url.raw_query_string.split("&") if part and "=" not in part
     ]
@@ -183,5 +188,5 @@ def _problem(status: int, reason: str, detail: str) -> web.Response:
     )
     response = respond(problem, status)
     response.content_type = "application/problem+json"
-    response.headers.update(_HEADERS.get(status, {}))
+    response.headers.update(_HEADERS_BY_STATUS.get(status, {}))
     return response

@@ -1,6 +1,6 @@
 """Counts, logs and throttles the wrong keys that one replica is sent.
 
-A right key never comes here, so nobody can lock out others who share an address.
+A valid key is never throttled, so nobody can lock out the others who share an address.
 """
 
 import logging
@@ -15,13 +15,15 @@ from handrail.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
-WINDOW = 60.0  # Seconds. The limits below are for one window.
-ALLOWED = 20  # Wrong keys from one address.
-MOST_ADDRESSES = 10_000  # Any further addresses count as one.
-MOST_LINES = 20
+WINDOW_SECONDS = 60.0  # Each limit below applies to one window.
+MAX_WRONG_KEYS = 20  # An address is throttled after this many wrong keys.
+MAX_ADDRESSES = 10_000  # Any further addresses count as one.
+MAX_LOG_LINES = 20
 
 
 class Throttled(Refusal):
+    """Refuses a wrong key from an address that has sent too many."""
+
     def __init__(self, seconds: int) -> None:
         detail = "this key is wrong, and too many wrong keys have come from this address"
         super().__init__("too_many_wrong_keys", detail)
@@ -32,29 +34,29 @@ class WrongKeys:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._counts: Counter[str] = Counter()
-        self._window_ends, self._lines = -math.inf, 0
+        self._window_ends, self._logged_lines = -math.inf, 0
 
     def count(self, address: str, route: str) -> None:
         """Records a wrong key. Raises Throttled if its address has sent too many."""
         if (now := self._clock()) >= self._window_ends:
             self._counts.clear()
-            self._window_ends, self._lines = now + WINDOW, 0
+            self._window_ends, self._logged_lines = now + WINDOW_SECONDS, 0
         source = _network_of(address)
-        if source not in self._counts and len(self._counts) >= MOST_ADDRESSES:
+        if source not in self._counts and len(self._counts) >= MAX_ADDRESSES:
             source = "other addresses"
         self._counts[source] += 1
         count = self._counts[source]
-        metrics.WRONG_KEYS.labels("throttled" if count > ALLOWED else "refused").inc()
+        metrics.WRONG_KEYS.labels("throttled" if count > MAX_WRONG_KEYS else "refused").inc()
         if count == 1:
             self._log("unauthorized", "a wrong key came from %s", address, route)
-        elif count == ALLOWED + 1:
+        elif count == MAX_WRONG_KEYS + 1:
             self._log("wrong_keys_throttled", "too many wrong keys came from %s", source, route)
-        if count > ALLOWED:
+        if count > MAX_WRONG_KEYS:
             raise Throttled(math.ceil(self._window_ends - now))
 
     def _log(self, event: str, message: str, address: str, route: str) -> None:
-        self._lines += 1
-        if self._lines <= MOST_LINES:
+        self._logged_lines += 1
+        if self._logged_lines <= MAX_LOG_LINES:
             log.warning(
                 message, address, extra={"event": event, "address": address, "route": route}
             )

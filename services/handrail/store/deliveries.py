@@ -1,6 +1,7 @@
-"""The part of the outbox that the intervention service sends: cards and result webhooks.
+"""Queues the cards and result webhooks that the intervention service has yet to send.
 
-An errand only names a task. What to send follows from its journal, so asking twice does no harm.
+A delivery only names a task. What to send is worked out from the task's journal, so it does no
+harm to queue a delivery twice.
 """
 
 import secrets
@@ -14,30 +15,42 @@ from handrail.util.time import Millis
 
 
 class Delivery(Struct, frozen=True):
+    """Holds a delivery that a replica has claimed."""
+
     queue: str
     ref: str
     failures: int
-    holder: str
+    holder: str  # A random token that proves the claim.
 
 
 class DeliveryQueues:
     def __init__(self, redis: Connection) -> None:
         self._redis = redis
 
-    async def claim(self, count: int, room: Mapping[str, int], hold: Millis) -> list[Delivery]:
-        """Up to `count` from each queue, unless `room` names another number for it."""
+    async def claim(
+        self, default_max: int, max_by_queue: Mapping[str, int], duration: Millis
+    ) -> list[Delivery]:
+        """Claims due deliveries for `duration`, up to a maximum number from each queue."""
         holder = secrets.token_urlsafe(12)
-        pairs = (part for pair in room.items() for part in pair)
-        rows = await self._redis.script("take", holder, hold, count, *pairs)
-        return [Delivery(queue.decode(), ref.decode(), tries, holder) for queue, ref, tries in rows]
+        maximums = (value for pair in max_by_queue.items() for value in pair)
+        rows = await self._redis.script("delivery_claim", holder, duration, default_max, *maximums)
+        return [
+            Delivery(queue.decode(), ref.decode(), failures, holder)
+            for queue, ref, failures in rows
+        ]
 
     async def update(
         self,
-        errand: Delivery,
-        move: Literal["keep", "postpone", "leave", "finish"],
-        span: Millis = 0,
+        delivery: Delivery,
+        action: Literal["keep", "postpone", "leave", "finish"],
+        duration: Millis = 0,
     ) -> bool:
-        """False if it has another holder by now."""
+        """Extends or ends a claim, as delivery_update.lua describes.
+
+        Returns False if the claim has been lost.
+        """
         return bool(
-            await self._redis.script("errand", errand.queue, errand.ref, errand.holder, move, span)
+            await self._redis.script(
+                "delivery_update", delivery.queue, delivery.ref, delivery.holder, action, duration
+            )
         )

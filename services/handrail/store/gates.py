@@ -1,5 +1,10 @@
-"""Rates, concurrency, budgets and breakers, reserved for the whole fleet before a call is made."""
+"""Describes gates, ends calls at them, and pauses or resumes tenants and agents.
 
+A reservation is taken as part of a commit (see `journal.py`). `lua/lib/gates.lua` enforces the
+limits for the whole fleet.
+"""
+
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -10,59 +15,71 @@ from handrail.util.time import Instant, Millis
 
 
 class BudgetCharge(Struct, frozen=True, omit_defaults=True):
-    """What a call needs of one budget. Amounts are whole: tokens, or millionths of a cost."""
+    """Says how much a call reserves of one budget, in tokens or in millionths of a cost."""
 
     name: str
     unit: Literal["tokens", "cost"]
     limit: int
-    window: Millis
+    window: Millis  # The length of the budget's period.
     amount: int
-    on_spent: Literal["wait", "refuse"] | None = None  # None: only count it.
+    # What the call does if the budget is spent. With None it goes ahead, and is only counted.
+    on_spent: Literal["wait", "refuse"] | None = None
 
 
 class Gate(Struct, frozen=True, omit_defaults=True):
-    gate: str
-    rate: int | None = None
+    """Holds the limits on one tenant's calls to one tool or model. Redis stores it as JSON."""
+
+    gate: str  # The gate's name: "<tenant>:<tool or model>:<name>".
+    rate: int | None = None  # How many calls may start in each `window`.
     window: Millis | None = None
     transit: Millis | None = None  # How long a call may take to reach the service.
-    slots: int | None = None
+    slots: int | None = None  # How many calls may be in flight at once.
     budgets: tuple[BudgetCharge, ...] = ()
 
 
 class Reservation(Struct, frozen=True, omit_defaults=True):
-    """Asked for in the commit that records the intent, which is made only if it is granted."""
+    """Asks a gate for capacity for one call. The commit that carries it fails if it is refused."""
 
-    work: str
+    work: str  # The id of the work that makes the call.
     gate: Gate
-    deadline: Instant | None = None  # A task that parks in the line is woken then at the latest.
+    deadline: Instant | None = None  # If the task waits at the gate, it is woken by this time.
 
 
 class RefusedReservation(Struct, frozen=True):
-    asked: Reservation
-    why: str
-    until: Instant | None
+    """Says that a commit was rejected because a gate had no capacity."""
+
+    reservation: Reservation
+    reason: str  # The limit's name, as `reserve` in gates.lua returns it.
+    retry_at: Instant | None
 
 
 class Usage(Struct, frozen=True):
-    took: Millis
+    """Says what one call used."""
+
+    duration: Millis
     tokens: int
-    cost: int
+    cost: int  # In millionths.
 
 
 class BreakerPolicy(Struct, frozen=True):
-    tolerated: int
-    last: int
-    pause: Millis
+    """Opens a breaker when more than `max_failures` of the last `window_calls` calls failed."""
+
+    max_failures: int
+    window_calls: int
+    first_pause: Millis
 
 
-class Settlement(Struct, frozen=True):
-    runnable: int
-    opened: bool
-    degraded_gates: bool
-    spent: list[bytes]
+class GateUpdate(Struct, frozen=True):
+    """Says what the end of a call changed at its gate."""
+
+    runnable: int = 0  # How many waiting tasks were woken.
+    breaker_opened: bool = False
+    is_degraded: bool = False  # Whether the breaker is open or remembers a failure.
+    spent_units: tuple[str, ...] = ()  # The units of the budgets that this call used up.
 
 
 def pause_gate(tenant: str, agent: str | None) -> str:
+    """Returns the name of the gate that pauses one agent, or else the whole tenant."""
     return f"{tenant}:paused:{agent or '*'}"
 
 
@@ -70,38 +87,57 @@ class Gates:
     def __init__(self, redis: Connection) -> None:
         self._redis = redis
 
-    async def settle(
+    async def finish_call(
         self,
         ref: str,
         lease: str,
         work: str,
         gate: str,
-        used: Usage,
+        usage: Usage,
         failed: bool | None,
-        breaker_policy: BreakerPolicy,
-    ) -> Settlement:
-        breaker = (
+        policy: BreakerPolicy,
+    ) -> GateUpdate:
+        """Releases a call's reservation, charges the budgets and updates the breaker.
+
+        `failed` is None if the outcome says nothing about the service's health. Retries for as long
+        as Redis is unavailable.
+        """
+        attempt = partial(
+            self._redis.script,
+            "finish_call",
+            ref,
+            lease,
+            work,
+            gate,
+            usage.duration,
+            usage.tokens,
+            usage.cost,
             "" if failed is None else int(failed),
-            breaker_policy.tolerated,
-            breaker_policy.last,
-            breaker_policy.pause,
+            policy.max_failures,
+            policy.window_calls,
+            policy.first_pause,
         )
-        arguments = (ref, lease, work, gate, used.took, used.tokens, used.cost, *breaker)
         try:
-            return Settlement(
-                *await retry_while_unavailable(lambda: self._redis.script("settle", *arguments))
-            )
+            runnable, opened, degraded, spent_units = await retry_while_unavailable(attempt)
         except CommandFailed:
-            # The call's outcome matters more. Its place is freed when the task parks or ends.
-            return Settlement(0, False, False, [])
+            # The error must not keep the call's outcome from being committed. The reservation is
+            # released anyway when the task parks or ends.
+            return GateUpdate()
+        units = tuple(unit.decode() for unit in spent_units)
+        return GateUpdate(runnable, bool(opened), bool(degraded), units)
 
     async def pause(self, tenant: str, pause: Pause) -> None:
-        gate, record = pause_gate(tenant, pause.agent), pause.model_dump_json()
-        await self._redis.script("pause", gate, record, replicated=True)
+        await self._set_pause(pause_gate(tenant, pause.agent), pause)
 
     async def resume(self, tenant: str, agent: str | None) -> None:
-        await self._redis.script("pause", pause_gate(tenant, agent), "")
+        await self._set_pause(pause_gate(tenant, agent), None)
 
     async def pauses(self, tenant: str) -> list[Pause]:
+        """Returns the pauses that are in force, oldest first."""
         stored = await self._redis.command("HVALS", f"{self._redis.prefix}pauses:{tenant}")
         return sorted(map(Pause.model_validate_json, stored), key=lambda pause: pause.since)
+
+    async def _set_pause(self, gate: str, pause: Pause | None) -> None:
+        record = pause.model_dump_json() if pause else ""
+        # A pause that a failover lost would let writes through, so a pause waits for the replicas.
+        await self._redis.script("pause", gate, record, replicated=pause is not None)

@@ -1,4 +1,4 @@
-"""Journals: how they begin, grow and are read."""
+"""Appends to tasks' journals and reads them, along with the flow snapshots that they name."""
 
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -9,7 +9,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from handrail.api.filters import tags
 from handrail.api.responses import Status, TaskView
 from handrail.core.fold import replay
 from handrail.core.masking import Mask
@@ -25,273 +24,239 @@ from handrail.core.model.flow import Flow
 from handrail.store.formats import FORMAT, NewerFormat, read_view
 from handrail.store.gates import RefusedReservation, Reservation
 from handrail.store.outbox import OutboxMessage
-from handrail.store.redis.connection import Connection, StoreUnavailable, retry_while_unavailable
-from handrail.store.views import Sensitive, Watch
+from handrail.store.primitives import set_key
+from handrail.store.redis.connection import Connection, retry_while_unavailable
+from handrail.store.redis.scripts import SCRIPTS, Argument
+from handrail.store.views import SensitiveFields
 from handrail.util.json import encode
 from handrail.util.time import Instant, Millis
 
-Move: TypeAlias = Literal["stay", "park", "wake", "finish"]
-Admission: TypeAlias = Literal[
-    "accepted",
-    "blocked",
-    "conflict",
-    "key_taken",
-    "erased",
-    "full",
-    "no_memory",
-    "repeated",
-    "merged",
+Move: TypeAlias = Literal[
+    "stay",  # The task keeps its lease, or its place in whichever queue it is in.
+    "park",  # The task gives up its lease, and waits.
+    "wake",  # The task becomes runnable, unless another caller owns it or it is blocked.
+    "finish",  # The task has ended.
 ]
-
-IDEMPOTENCY_WINDOW: Millis = 24 * 3_600_000
-
-
-class StoreFull(StoreUnavailable):
-    """Redis needs the memory that it has left for the tasks that it already holds."""
 
 
 class JournalEntry(Struct, forbid_unknown_fields=True):
-    """One commit, as it is stored."""
+    """Holds the events of one commit, as they are stored."""
 
     format: int
-    commit: str
+    commit: str  # A random id, which makes every entry unique.
     events: Sequence[AnyEvent]
 
 
 class JournalSlice(Struct, frozen=True):
-    """The events after some version, and the version that they lead to."""
+    """Holds the events of consecutive entries of one journal."""
 
     ref: str
-    version: int
+    version: int  # The journal's length up to and including these entries.
     events: list[AnyEvent]
-    draft: str = ""  # What has been shown of an answer that is still being written.
-    last: str = ""  # The id of the last commit among them.
-
-
-class DedupWindow(Struct, frozen=True):
-    """Submissions of one name within the window are remembered, and merged if that is asked."""
-
-    name: str
-    window: Millis
-    merge: bool
-
-
-class SubmissionTerms(Struct, frozen=True):
-    """What a repeat must share with a task besides its content. A later release may store more."""
-
-    at: Instant
-    role: str | None = None
-    webhook: str | None = None
-    start_at: Instant | None = None
-
-
-class EarlierTask(Struct, frozen=True):
-    """The task that a submission repeats, or was merged into."""
-
-    ref: str
-    terms: SubmissionTerms
+    draft: str = ""  # The text so far of an answer that the model is still writing.
+    last_commit_id: str = ""
 
 
 class Commit(Struct, frozen=True, kw_only=True):
+    """Describes one append to a journal, and all that is changed atomically with it."""
+
     ref: str
-    version: int
-    lease: str | None
+    version: int  # The journal's length as the caller knows it.
+    lease: str | None  # None if the caller does not own the task.
     events: Sequence[AnyEvent]
     move: Move
     status: Status | None = None
     view: TaskView | None = None
-    due: Instant | None = None
-    line: str | None = None
-    progress: bool = False
-    letters: Sequence[OutboxMessage] = ()
-    deliveries: Collection[str] = ()  # Their queues.
-    asking: bool | None = None  # Whether a request is open now, if that has changed.
+    due: Instant | None = None  # When to wake a task that parks.
+    wait_at: str | None = None  # The gate in whose wait queue it parks instead.
+    progress: bool = False  # Resets the task's count of expired leases.
+    messages: Sequence[OutboxMessage] = ()
+    deliveries: Collection[str] = ()  # The delivery queues to add the task to.
+    asking: bool | None = None  # Whether the task has an open request, if that has changed.
     reservations: Sequence[Reservation] = ()
-    ended: Mapping[str, Millis] = {}  # Work that held a pass, and how long it took.
-    id: str = ""  # By default a new one.
-    follows: str = ""  # The id of the commit that made `version`, if that is to be checked.
+    ended_calls: Mapping[str, Millis] = {}  # The reservations to release: durations by work id.
+    id: str = ""  # By default, a new id is made.
+    follows: str = ""  # If given, the journal's last entry must have this commit id.
 
 
 class Committed(Struct, frozen=True):
-    runnable: int
+    """Says that a commit is stored."""
+
+    runnable: int  # How many tasks it made runnable.
     watch: int
     degraded_gates: Collection[bytes]
 
 
 class Fenced(Struct, frozen=True):
-    pass
+    """Says that a commit was rejected because its lease, its task or its version is gone."""
 
 
-_entry = msgspec.json.Decoder(JournalEntry)
-_flow = msgspec.json.Decoder(Flow)
-
-
-def decode(ref: str, version: int, stored: Sequence[bytes], draft: str = "") -> JournalSlice:
-    try:
-        entries = [_entry.decode(entry) for entry in stored]
-    except msgspec.ValidationError as error:
-        raise NewerFormat(error) from error
-    if any(entry.format > FORMAT for entry in entries):
-        raise NewerFormat(f"this one reads up to format {FORMAT}")
-    events = [event for entry in entries for event in entry.events]
-    return JournalSlice(
-        ref, version + len(stored), events, draft, entries[-1].commit if entries else ""
-    )
-
-
-def _earlier(ref: bytes, first_entry: bytes) -> EarlierTask:
-    events = msgspec.json.decode(first_entry)["events"]
-    accepted = next(event for event in events if event["type"] == "task_accepted")
-    return EarlierTask(ref.decode(), msgspec.convert(accepted, SubmissionTerms))
+_entry_decoder = msgspec.json.Decoder(JournalEntry)
+_flow_decoder = msgspec.json.Decoder(Flow)
 
 
 def new_commit_id() -> str:
     return secrets.token_hex(6)
 
 
-def _new_entry(events: Sequence[AnyEvent], commit_id: str = "") -> bytes:
-    return encode(JournalEntry(FORMAT, commit_id or new_commit_id(), events)) if events else b""
+def encode_entry(events: Sequence[AnyEvent], commit_id: str = "") -> bytes:
+    return encode(JournalEntry(FORMAT, commit_id or new_commit_id(), events))
+
+
+def decode_entries(
+    ref: str, version: int, stored: Sequence[bytes], draft: str = ""
+) -> JournalSlice:
+    """Decodes the entries that follow `version`. Raises NewerFormat."""
+    try:
+        entries = [_entry_decoder.decode(entry) for entry in stored]
+    except msgspec.ValidationError as error:
+        raise NewerFormat(error) from error
+    if any(entry.format > FORMAT for entry in entries):
+        raise NewerFormat(f"this one reads up to format {FORMAT}")
+    events = [event for entry in entries for event in entry.events]
+    last_commit_id = entries[-1].commit if entries else ""
+    return JournalSlice(ref, version + len(stored), events, draft, last_commit_id)
 
 
 class Journal:
-    def __init__(self, redis: Connection, sensitive: Sensitive) -> None:
-        self._redis, self._sensitive = redis, sensitive
-
-    async def accept(
-        self,
-        ref: str,
-        event: TaskAccepted,
-        *,
-        digest: str,
-        flow: Flow,
-        view: TaskView,
-        watch: Watch,
-        lane: str | None,
-        twins: Sequence[DedupWindow],
-        following: Sequence[AnyEvent] = (),
-        idle: Millis = 0,
-        priority: int = 0,
-        max_queued: int | None = None,
-        claim: str | None = None,
-    ) -> tuple[Admission, EarlierTask | None]:
-        """What became of the submission, and the earlier task that stands for it.
-
-        With `idle`, the lane is a conversation, which starts afresh after so long a silence.
-        `claim` names an idempotency key, under which no other ref is accepted for a time.
-        """
-        ordering = (idle, event.start_at or 0, priority, max_queued or 0)
-        findable = (event.at, encode(tags(event.agent, event.labels)))
-        stored = (_new_entry([event, *following]), view.model_dump_json(), int(watch), lane or "")
-        while True:
-            word, *other = await self._redis.script(
-                "accept",
-                ref,
-                digest,
-                event.flow,
-                *stored,
-                encode(twins),
-                *ordering,
-                *findable,
-                claim or "",
-                IDEMPOTENCY_WINDOW,
-                replicated=True,
-            )
-            if word != b"no_flow":
-                return word.decode(), _earlier(*other) if other else None
-            await self._redis.script("put", self._flow_key(event.flow), encode(flow))
+    def __init__(self, redis: Connection, sensitive_fields: SensitiveFields) -> None:
+        self._redis = redis
+        self._sensitive_fields = sensitive_fields
 
     async def commit(
         self, commit: Commit
     ) -> Committed | Fenced | RefusedReservation | JournalSlice:
-        """A Tail is a conflict: the events that were missed. A lease's holder outwaits outages."""
-        arguments = (
-            commit.ref,
-            commit.version,
-            commit.lease or "",
-            _new_entry(commit.events, commit.id),
-            commit.move,
-            commit.status or "",
-            commit.view.model_dump_json() if commit.view else "",
-            commit.due or "",
-            commit.line or "",
-            int(commit.progress),
-            int(any(isinstance(event, ModelReplied | ModelFailed) for event in commit.events)),
-            "" if commit.asking is None else int(commit.asking),
-            encode(commit.reservations) if commit.reservations else "",
-            commit.follows,
-            encode(commit.ended) if commit.ended else "",
-            *(part for letter in commit.letters for part in (letter.id, encode(letter))),
-            *(part for queue in commit.deliveries for part in (queue, "")),
+        """Stores a commit. If another commit came first, returns the missed events instead.
+
+        A commit with a lease is retried for as long as Redis is unavailable.
+        """
+        attempt = partial(
+            self._redis.script,
+            "commit",
+            *_commit_arguments(commit),
+            replicated=_must_survive_failover(commit),
         )
-        # What others will act on must survive a failover: an intent, a verdict, a letter.
-        intends = any(isinstance(event, CallStarted) and event.key for event in commit.events)
-        replicated = intends or bool(commit.letters) or not commit.lease
-        attempt = partial(self._redis.script, "commit", *arguments, replicated=replicated)
-        reply = await (retry_while_unavailable(attempt) if commit.lease else attempt())
-        if reply[0] == b"committed":
-            return Committed(*reply[1:])
-        if reply[0] == b"refused":
-            return RefusedReservation(
-                commit.reservations[reply[1]], reply[2].decode(), reply[3] or None
-            )
-        return Fenced() if reply[0] == b"fenced" else decode(commit.ref, commit.version, reply[1])
+        result, *details = await (retry_while_unavailable(attempt) if commit.lease else attempt())
+        if result == b"committed":
+            return Committed(*details)
+        if result == b"refused":
+            index, reason, retry_at = details
+            return RefusedReservation(commit.reservations[index], reason.decode(), retry_at or None)
+        if result == b"fenced":
+            return Fenced()
+        (missed_entries,) = details
+        return decode_entries(commit.ref, commit.version, missed_entries)
 
     async def read(self, ref: str, version: int = 0, replicated: bool = False) -> JournalSlice:
-        """No events and version 0 if there is no such task."""
-        found, entries, draft = await self._redis.script(
+        """Returns the events after `version`. A task that does not exist has none.
+
+        With `replicated`, returns only once the Redis replicas have those events too.
+        """
+        found_ref, entries, draft = await self._redis.script(
             "read", ref, version, replicated=replicated
         )
-        return self._tail(found, version, entries, draft)
-
-    def _tail(self, ref: bytes, version: int, entries: list[bytes], draft: bytes) -> JournalSlice:
-        tail = decode(ref.decode(), version, entries, draft.decode())
-        if tail.events and isinstance(first := tail.events[0], TaskAccepted):
-            tail.events[0] = self._with_todays_fields(first)
-        return tail
-
-    def _with_todays_fields(self, accepted: TaskAccepted) -> TaskAccepted:
-        """A field that a deploy has made sensitive is masked in earlier tasks too."""
-        fields = {*accepted.sensitive, *self._sensitive(accepted.tenant, accepted.agent)}
-        return replace(accepted, sensitive=tuple(sorted(fields))) if fields else accepted
+        return self._slice(found_ref, version, entries, draft)
 
     async def read_part(self, ref: str, version: int, size: int) -> tuple[JournalSlice, int]:
-        """Read about `size` bytes from a version on. Also says the journal's latest version."""
-        found, entries, draft, latest = await self._redis.script("read_part", ref, version, size)
-        return self._tail(found, version, entries, draft), latest
+        """Returns about `size` bytes of events after `version`, and the latest version."""
+        found_ref, entries, draft, latest = await self._redis.script(
+            "read_part", ref, version, size
+        )
+        return self._slice(found_ref, version, entries, draft), latest
 
-    async def draft(self, ref: str, lease: str, text: str) -> None:
-        await self._redis.script("draft", ref, lease, text)
+    async def save_draft(self, ref: str, lease: str, text: str) -> None:
+        """Shows a task's watchers the text so far of the answer that its model is writing."""
+        await self._redis.script("save_draft", ref, lease, text)
 
-    async def recall(self, ref: str, keep: int) -> tuple[Exchange, ...]:
-        """Return the earlier turns of a task's conversation. A real turn recalls no dry run."""
-        exchanges, is_dry = [], None
-        for entry, view in reversed(await self._redis.script("recall", ref, keep)):
-            accepted = decode(ref, 0, [entry]).events[0]
+    async def read_conversation(self, ref: str, max_count: int) -> tuple[Exchange, ...]:
+        """Returns the latest exchanges before a task in its conversation, oldest first.
+
+        The exchanges of dry runs are returned only to another dry run.
+        """
+        exchanges = []
+        is_dry_run = None  # This is looked up only if it is needed.
+        for entry, view in reversed(await self._redis.script("read_conversation", ref, max_count)):
+            accepted = decode_entries(ref, 0, [entry]).events[0]
             assert isinstance(accepted, TaskAccepted)
-            if accepted.dry_run:  # Version 0.1.0 stored dry runs among the real turns.
-                is_dry = await self._is_dry_run(ref) if is_dry is None else is_dry
-                if not is_dry:
+            if accepted.dry_run:  # Version 0.1.0 stored dry runs in the real conversation.
+                if is_dry_run is None:
+                    is_dry_run = await self._is_dry_run(ref)
+                if not is_dry_run:
                     continue
             exchange = Exchange(accepted.state["input"], read_view(view).output)
-            if self._with_todays_fields(accepted).sensitive:
+            if self._with_current_sensitive_fields(accepted).sensitive:
                 # The view is masked, and only the journal says which values are sensitive.
                 events = (await self.read(f"{accepted.tenant}:{accepted.task_id}")).events
                 if not (events and (task := replay(events)).finished):
-                    continue  # It has just been erased.
-                said = [exchange.input, task.finished.ending.output]
-                exchange = Exchange(said[0], said[1], Mask.of(task).secrets_in(said))
+                    continue  # The earlier task has just been erased.
+                output = task.finished.ending.output
+                sensitive_values = Mask.of(task).secrets_in([exchange.input, output])
+                exchange = Exchange(exchange.input, output, sensitive_values)
             exchanges.append(exchange)
         return tuple(exchanges)
 
-    async def _is_dry_run(self, ref: str) -> bool:
-        tail, _ = await self.read_part(ref, 0, 1)
-        return any(isinstance(event, TaskAccepted) and event.dry_run for event in tail.events)
-
     async def flow(self, flow_hash: str) -> Flow:
+        """Returns a flow snapshot. Raises NewerFormat."""
+        stored = await self._redis.command("GET", self._flow_key(flow_hash))
         try:
-            return _flow.decode(await self._redis.command("GET", self._flow_key(flow_hash)))
+            return _flow_decoder.decode(stored)
         except msgspec.ValidationError as error:
             raise NewerFormat(error) from error
 
+    async def save_flow(self, flow_hash: str, flow: Flow) -> None:
+        await set_key(self._redis, self._flow_key(flow_hash), encode(flow))
+
+    def _slice(self, ref: bytes, version: int, entries: list[bytes], draft: bytes) -> JournalSlice:
+        journal = decode_entries(ref.decode(), version, entries, draft.decode())
+        if journal.events and isinstance(first := journal.events[0], TaskAccepted):
+            journal.events[0] = self._with_current_sensitive_fields(first)
+        return journal
+
+    def _with_current_sensitive_fields(self, accepted: TaskAccepted) -> TaskAccepted:
+        """Adds the fields that have become sensitive since the task was accepted."""
+        fields = {*accepted.sensitive, *self._sensitive_fields(accepted.tenant, accepted.agent)}
+        return replace(accepted, sensitive=tuple(sorted(fields))) if fields else accepted
+
+    async def _is_dry_run(self, ref: str) -> bool:
+        start, _ = await self.read_part(ref, version=0, size=1)
+        return any(isinstance(event, TaskAccepted) and event.dry_run for event in start.events)
+
     def _flow_key(self, flow_hash: str) -> str:
         return f"{self._redis.prefix}flow:{flow_hash}"
+
+
+def _commit_arguments(commit: Commit) -> list[Argument]:
+    ends_model_call = any(isinstance(event, ModelReplied | ModelFailed) for event in commit.events)
+    arguments = SCRIPTS["commit"].bind(
+        ref=commit.ref,
+        version=commit.version,
+        move=commit.move,
+        lease=commit.lease,
+        follows=commit.follows,
+        entry=encode_entry(commit.events, commit.id) if commit.events else None,
+        status=commit.status,
+        view=commit.view.model_dump_json() if commit.view else None,
+        due=commit.due or None,
+        wait_at=commit.wait_at,
+        progress=1 if commit.progress else None,
+        clear_draft=1 if ends_model_call else None,
+        asking=None if commit.asking is None else int(commit.asking),
+        reservations=encode(commit.reservations) if commit.reservations else None,
+        ended_calls=encode(commit.ended_calls) if commit.ended_calls else None,
+        deliveries=encode(list(commit.deliveries)) if commit.deliveries else None,
+        message_count=len(commit.messages) or None,
+    )
+    # Each message is an argument of its own, so that Lua never has to parse or copy its body.
+    for message in commit.messages:
+        arguments += message.id, encode(message)
+    return arguments
+
+
+def _must_survive_failover(commit: Commit) -> bool:
+    """Returns whether someone outside the fleet will act on the commit.
+
+    That is so for a write's start record, an outbox message, and any commit by a non-owner, such as
+    a verdict. These commits wait until the Redis replicas have them.
+    """
+    starts_write = any(isinstance(event, CallStarted) and event.key for event in commit.events)
+    return starts_write or bool(commit.messages) or not commit.lease

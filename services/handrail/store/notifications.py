@@ -1,12 +1,13 @@
 """Listens to the notifications that the scripts publish.
 
 Notifications are hints, and Redis loses those that are published while a listener is disconnected.
-So each method takes `on_gap`, which is called whenever some may have been missed.
+So a listener is also called back, through `on_gap`, whenever it may have missed some.
 """
 
 from collections.abc import Callable
 from typing import NoReturn
 
+from handrail.store.constants import CHANGES_CHANNEL, DELIVERIES_CHANNEL, NUDGES_CHANNEL
 from handrail.store.redis.connection import Connection
 
 
@@ -26,14 +27,14 @@ class Notifications:
             ref, _, view = message.partition(b"\n")
             on_change(ref.decode(), view)
 
-        await self._redis.listen("changes", on_message, on_gap)
+        await self._redis.listen(CHANGES_CHANNEL, on_message, on_gap)
 
     async def listen_for_nudges(
         self, on_nudge: Callable[[str], None], on_gap: Callable[[], None]
     ) -> NoReturn:
         """Calls `on_nudge(ref)` when a leased task is paused, or gets a commit from a non-owner."""
-        await self._redis.listen("nudges", lambda ref: on_nudge(ref.decode()), on_gap)
+        await self._redis.listen(NUDGES_CHANNEL, lambda ref: on_nudge(ref.decode()), on_gap)
 
     async def listen_for_deliveries(self, on_due: Callable[[], None]) -> NoReturn:
         """Calls `on_due` when a commit adds a delivery, and also after a gap."""
-        await self._redis.listen("errands", lambda _: on_due(), on_due)
+        await self._redis.listen(DELIVERIES_CHANNEL, lambda _: on_due(), on_due)

@@ -1,4 +1,4 @@
-"""The outbox: messages that are committed with the events they tell of, and kept until sent."""
+"""Keeps AMQP messages in Redis until they are sent. A commit stores them with its events."""
 
 from collections.abc import Sequence
 
@@ -11,30 +11,38 @@ from handrail.util.time import Millis
 
 
 class OutboxMessage(Struct, frozen=True, omit_defaults=True):
+    """Holds an AMQP message. One of `topic`, `queue` and `rejected` says where it goes."""
+
     id: str
     body: msgspec.Raw
-    topic: str | None = None  # For the events exchange,
-    queue: str | None = None  # or for a caller's own queue.
+    topic: str | None = None  # The routing key on the events exchange.
+    queue: str | None = None  # A caller's reply queue.
     correlation_id: str | None = None
-    rejected: bool = False  # The body is a message for the queue `rejected`, with its properties.
-    refusals: int = 0  # How often the broker has refused it.
+    rejected: bool = False  # The body is a dead letter, encoded as a `RejectedCopy`.
+    refusals: int = 0  # How many times a queue has refused the message.
 
 
-_letter = msgspec.json.Decoder(OutboxMessage)
+_message_decoder = msgspec.json.Decoder(OutboxMessage)
 
 
 class OutboxStore:
     def __init__(self, redis: Connection) -> None:
         self._redis = redis
 
-    async def overdue(self, count: int, hold: Millis) -> list[OutboxMessage]:
-        """Their writer may still be waiting for replicas to confirm them."""
-        rows = await self._redis.script("overdue", count, hold, replicated=True)
-        return list(map(_letter.decode, rows))
+    async def claim_overdue(self, max_count: int, duration: Millis) -> list[OutboxMessage]:
+        """Returns messages that should have been sent, and hides them from others for a time."""
+        # A message may be overdue because its commit has not reached the Redis replicas. It must
+        # not be sent before it has, or a failover could undo a result that was already published.
+        rows = await self._redis.script("outbox_claim", max_count, duration, replicated=True)
+        return list(map(_message_decoder.decode, rows))
 
-    async def postpone(self, letter: OutboxMessage, pause: Millis) -> bool:
-        """Keep a letter to be sent after a pause. False if it is new and there is no room."""
-        return bool(await self._redis.script("postpone", letter.id, encode(letter), pause))
+    async def postpone(self, message: OutboxMessage, delay: Millis) -> bool:
+        """Stores a message to be sent after `delay`.
 
-    async def sent(self, letter_ids: Sequence[str]) -> None:
-        await self._redis.script("sent", *letter_ids)
+        Returns False if the message is not in the outbox yet, and there is no room for it.
+        """
+        return bool(await self._redis.script("outbox_postpone", message.id, encode(message), delay))
+
+    async def mark_sent(self, message_ids: Sequence[str]) -> None:
+        """Deletes messages from the outbox."""
+        await self._redis.script("outbox_mark_sent", *message_ids)

@@ -1,13 +1,16 @@
-"""Cached results of reads."""
+"""Caches the results of reads for the whole fleet."""
+
+from collections.abc import Sequence
 
 import msgspec
 
 from handrail.core.model.events import CallSucceeded
+from handrail.store.primitives import set_key
 from handrail.store.redis.connection import Connection
 from handrail.util.json import encode
 from handrail.util.time import Millis
 
-_result = msgspec.json.Decoder(CallSucceeded)
+_result_decoder = msgspec.json.Decoder(CallSucceeded)
 
 
 class ResultCache:
@@ -17,16 +20,16 @@ class ResultCache:
 
     async def get(self, name: str) -> CallSucceeded | None:
         stored = await self._redis.command("GET", self._prefix + name)
-        return _result.decode(stored) if stored else None
+        return _result_decoder.decode(stored) if stored else None
 
-    async def put(self, name: str, result: CallSucceeded, keep: Millis) -> None:
-        await self._redis.script("put", self._prefix + name, encode(result), "PX", keep)
+    async def put(self, name: str, result: CallSucceeded, lifetime: Millis) -> None:
+        await set_key(self._redis, self._prefix + name, encode(result), lifetime=lifetime)
 
-    async def may_refresh(self, name: str, hold: Millis) -> bool:
-        """True for one caller in the fleet, until `hold` has passed."""
+    async def may_refresh(self, name: str, duration: Millis) -> bool:
+        """Returns True to one caller in the fleet, and then False to all for `duration`."""
         key = f"{self._prefix}{name}:refresh"
-        return bool(await self._redis.script("put", key, 1, "NX", "PX", hold))
+        return await set_key(self._redis, key, 1, lifetime=duration, only_if_absent=True)
 
-    async def delete(self, names: list[str]) -> None:
+    async def delete(self, names: Sequence[str]) -> None:
         if names:
             await self._redis.command("DEL", *(self._prefix + name for name in names))

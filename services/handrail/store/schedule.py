@@ -1,4 +1,4 @@
-"""Who runs what, and when: leases, timers, and the clock that they are measured on."""
+"""Manages leases and timers, and the clock on which they are measured."""
 
 import asyncio
 import secrets
@@ -11,69 +11,95 @@ from msgspec import Struct
 from handrail.store.redis.connection import Connection, retry_while_unavailable
 from handrail.util.time import Instant, Millis
 
-SUSPECT = 2  # As in prelude.lua.
 _RENEWALS_PER_SCRIPT = 500
-_TRUSTED_ROUND_TRIP = 0.25
+# A slower round trip says too little about when Redis read its clock.
+_MAX_CLOCK_ROUND_TRIP_SECONDS = 0.25
 
 
-class Claim(Struct, frozen=True):
+class Claim(Struct, frozen=True, kw_only=True):
+    """Holds a task that a worker has just leased."""
+
     ref: str
     lease: str
-    lapses: int  # How many of its leases have lapsed since it last made progress.
+    expired_leases: int  # How many of its leases have expired since it last made progress.
+    suspect: bool
     watch: int
-    degraded_gates: list[bytes]  # The tenant's gates whose breakers have seen failures.
-    entries: list[bytes]
+    degraded_gates: list[bytes]  # The tenant's gates that are paused or have had failures.
+    entries: list[bytes]  # The whole journal, not yet decoded.
 
-    @property
-    def suspect(self) -> bool:
-        return self.lapses >= SUSPECT
+
+class TenantLimits(Struct, frozen=True):
+    tenant: str
+    max_running: int | None
+    weight: float  # The tenant's share of the claims, relative to the other tenants.
 
 
 class Schedule:
     def __init__(self, redis: Connection) -> None:
         self._redis = redis
-        self._offset: float | None = None
+        self._clock_offset: float | None = None  # Redis's time minus the monotonic clock, in ms.
 
     def now(self) -> Instant:
-        """Redis's time, so that this machine's own may be wrong or jump."""
-        if self._offset is None:
+        """Returns Redis's time, so that it does not matter if this machine's is wrong or jumps.
+
+        Until the first sweep, returns this machine's time.
+        """
+        if self._clock_offset is None:
             return int(time.time() * 1000)
-        return int(time.monotonic() * 1000 + self._offset)
+        return int(time.monotonic() * 1000 + self._clock_offset)
 
-    async def sweep(self, count: int) -> tuple[int, Millis]:
-        """Make due tasks runnable and set the clock. Says how many, and how soon the next is."""
+    async def sweep(self, max_count: int) -> tuple[int, Millis]:
+        """Makes the tasks that are due runnable, and sets the clock that `now` reads.
+
+        Returns how many tasks became runnable, and how long it is until the next is due.
+        """
         sent = time.monotonic()
-        instant, woken, following = await self._redis.script("sweep", count)
+        redis_time, runnable, next_due = await self._redis.script("sweep", max_count)
         received = time.monotonic()
-        if self._offset is None or received - sent < _TRUSTED_ROUND_TRIP:
-            self._offset = instant + 0.5 - (sent + received) * 500
-        return woken, following - instant
+        if self._clock_offset is None or received - sent < _MAX_CLOCK_ROUND_TRIP_SECONDS:
+            # Redis is taken to have read its clock halfway through the round trip. It rounds down
+            # to the millisecond, which loses half of one on average.
+            self._clock_offset = redis_time + 0.5 - (sent + received) / 2 * 1000
+        return runnable, next_due - redis_time
 
-    async def claim(self, count: int, length: Millis, take_suspect: bool) -> list[Claim]:
+    async def claim(self, max_count: int, duration: Millis, take_suspect: bool) -> list[Claim]:
+        """Leases runnable tasks for `duration`. With `take_suspect`, one may be a suspect."""
         lease = secrets.token_urlsafe(12)
-        rows = await self._redis.script("claim", count, lease, length, int(take_suspect))
-        return [Claim(ref.decode(), lease, *rest) for ref, *rest in rows]
+        rows = await self._redis.script("claim", max_count, lease, duration, int(take_suspect))
+        return [
+            Claim(
+                ref=ref.decode(),
+                lease=lease,
+                expired_leases=expired_leases,
+                suspect=bool(suspect),
+                watch=watch,
+                degraded_gates=degraded_gates,
+                entries=entries,
+            )
+            for ref, expired_leases, suspect, watch, degraded_gates, entries in rows
+        ]
 
-    async def put_back(self, claim: Claim, pause: Millis) -> None:
-        """Leave a task to a later release, at no cost to it."""
+    async def put_back(self, claim: Claim, delay: Millis) -> None:
+        """Parks a task that this worker cannot run, without counting an expired lease."""
         await retry_while_unavailable(
-            lambda: self._redis.script("put_back", claim.ref, claim.lease, pause)
+            lambda: self._redis.script("put_back", claim.ref, claim.lease, delay)
         )
 
-    async def renew(self, leases: Sequence[tuple[str, str]], length: Millis) -> list[int]:
-        """For each ref and lease, the task's version, or -1 if the lease is lost."""
-        # All in one round trip, since on a saturated worker each can take a second.
+    async def renew(self, leases: Sequence[tuple[str, str]], duration: Millis) -> list[int]:
+        """Renews each `(ref, lease)`. Returns each task's version, or -1 if its lease is lost."""
         starts = range(0, len(leases), _RENEWALS_PER_SCRIPT)
-        parts = (chain(*leases[start : start + _RENEWALS_PER_SCRIPT]) for start in starts)
-        replies = await asyncio.gather(*(self._redis.script("renew", length, *p) for p in parts))
+        batches = (chain(*leases[start : start + _RENEWALS_PER_SCRIPT]) for start in starts)
+        # The batches share one round trip, because on a saturated worker each can take a second.
+        replies = await asyncio.gather(
+            *(self._redis.script("renew_leases", duration, *batch) for batch in batches)
+        )
         return list(chain(*replies))
 
     async def tenants(self) -> list[str]:
-        """Every tenant that any configuration has had."""
+        """Returns every tenant that has ever been configured, including removed ones."""
         names = await self._redis.command("HKEYS", f"{self._redis.prefix}weights")
         return [name.decode() for name in names]
 
-    async def limit(self, shares: Iterable[tuple[str, int | None, float]]) -> None:
-        """Each is a tenant, its `max_running` and its weight."""
-        parts = (part for name, cap, weight in shares for part in (name, cap or "", str(weight)))
-        await self._redis.script("limit", *parts)
+    async def set_tenant_limits(self, limits: Iterable[TenantLimits]) -> None:
+        rows = ((each.tenant, each.max_running or "", str(each.weight)) for each in limits)
+        await self._redis.script("set_tenant_limits", *(value for row in rows for value in row))

@@ -1,4 +1,4 @@
-"""Who is signed in to the console. Only hashes are stored, of tokens and of keys alike."""
+"""Stores the console's sessions and sign-in tickets. Tokens and keys are stored only as hashes."""
 
 import secrets
 from collections.abc import Iterable
@@ -10,41 +10,43 @@ from handrail.util.time import Millis
 
 
 class Sessions:
-    """Random tokens that each stand for a key. A ticket is exchanged, once, for a session.
+    """Maps random tokens to API keys. A ticket is a token that is exchanged, once, for a session.
 
-    A token also holds its key's generation, a random text that is forgotten when the key is
-    removed. A key that is put back gets a new one, which its old tokens do not match.
+    Each token is stored with its key's generation, a random string that is deleted when the key is
+    removed. A key that is added again gets a new generation, so its old tokens stay invalid.
     """
 
     def __init__(self, redis: Connection, kind: Literal["session", "ticket"]) -> None:
-        self._redis, self._kind = redis, kind
+        self._redis = redis
+        self._kind = kind
 
     async def open(self, key_hash: str, lifetime: Millis) -> str:
-        token = secrets.token_urlsafe(24)
-        generation = secrets.token_hex(8)
-        await self._redis.script("open_session", self._name(token), key_hash, generation, lifetime)
+        """Returns a new token for an API key."""
+        token, generation = secrets.token_urlsafe(24), secrets.token_hex(8)
+        await self._redis.script("open_session", self._key(token), key_hash, generation, lifetime)
         return token
 
     async def find(self, token: str) -> str:
-        """The hash of the token's key, or nothing."""
-        return await self._ask("GET", token)
+        """Returns the hash of the token's API key, or "" if the token is not valid."""
+        return await self._look_up("GET", token)
 
     async def close(self, token: str) -> str:
-        """As `find`, for the last time."""
-        return await self._ask("GETDEL", token)
+        """Deletes a token, and returns what `find` would have returned."""
+        return await self._look_up("GETDEL", token)
 
-    async def _ask(self, verb: str, token: str) -> str:
+    async def end_all_except(self, key_hashes: Iterable[str]) -> None:
+        """Permanently ends both the sessions and the tickets of every other API key."""
+        await self._redis.script("end_sessions", *key_hashes, replicated=True)
+
+    async def _look_up(self, command: Literal["GET", "GETDEL"], token: str) -> str:
         if not (token and token.isascii()):
             return ""
-        stored = bytes(await self._redis.command(verb, self._name(token)) or b"")
+        stored = bytes(await self._redis.command(command, self._key(token)) or b"")
         key_hash, _, generation = stored.partition(b" ")
         if not generation:
             return ""
-        present = await self._redis.command("HGET", f"{self._redis.prefix}generations", key_hash)
-        return key_hash.decode() if generation == present else ""
+        current = await self._redis.command("HGET", f"{self._redis.prefix}generations", key_hash)
+        return key_hash.decode() if generation == current else ""
 
-    def _name(self, token: str) -> str:
+    def _key(self, token: str) -> str:
         return f"{self._redis.prefix}{self._kind}:{digest(token)}"
-
-    async def end_all_except(self, key_hashes: Iterable[str]) -> None:
-        await self._redis.script("end_sessions", *key_hashes, replicated=True)

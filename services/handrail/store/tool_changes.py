@@ -1,4 +1,4 @@
-"""The changes that admins have made to tools, oldest first."""
+"""Stores the changes that admins have made to tools, oldest first."""
 
 from collections.abc import Sequence
 
@@ -8,27 +8,31 @@ from handrail.config.changes import ToolChange
 from handrail.store.redis.connection import Connection
 from handrail.util.json import encode
 
-_change = msgspec.json.Decoder(ToolChange)
+_change_decoder = msgspec.json.Decoder(ToolChange)
 
 
 class ToolChanges:
     def __init__(self, redis: Connection) -> None:
-        self._redis, self._key = redis, f"{redis.prefix}tool_changes"
+        self._redis = redis
+        self._key = f"{redis.prefix}tool_changes"
 
     async def count(self) -> int:
         return int(await self._redis.command("LLEN", self._key))
 
     async def read(self, known: Sequence[ToolChange] = ()) -> list[ToolChange]:
-        """Returns all changes, and fetches only those that came after `known`."""
+        """Returns all changes. Of those in `known`, only the last is fetched again, as a check."""
         start = max(len(known) - 1, 0)
-        rest = list(map(_change.decode, await self._redis.command("LRANGE", self._key, start, -1)))
-        if known and rest[:1] != [known[-1]]:  # Redis was emptied, or restored from a backup.
+        stored = await self._redis.command("LRANGE", self._key, start, -1)
+        fetched = list(map(_change_decoder.decode, stored))
+        if known and fetched[:1] != [known[-1]]:  # Redis was emptied, or restored from a backup.
             return await self.read()
-        return [*known[:start], *rest]
+        return [*known[:start], *fetched]
 
     async def add(self, change: ToolChange, after: int) -> bool:
-        """Stores a change that was checked against the first `after` changes.
+        """Stores a change that was validated against the first `after` changes.
 
-        Returns False if one of its tenant, or one for all tenants, has been stored since.
+        Returns False if a change for the same tenant, or for all tenants, has been stored since.
         """
-        return bool(await self._redis.script("change", after, encode(change), replicated=True))
+        return bool(
+            await self._redis.script("add_tool_change", after, encode(change), replicated=True)
+        )

@@ -1,104 +1,127 @@
-"""Views are stored beside journals, so that reading one costs the same at step 5 and step 500."""
+"""Reads and lists the views of tasks.
+
+A view is stored beside its journal, so that reading it costs the same at step 5 and at step 500.
+"""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from enum import IntEnum
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from handrail.api.filters import TaskFilter, tags
 from handrail.api.responses import TaskPage, TaskView, WaitingFor
 from handrail.api.views import masked_view
 from handrail.core.masking import Mask
+from handrail.store.constants import OPEN_REQUESTS_INDEX, Watch
 from handrail.store.formats import NewerFormat, read_view
 from handrail.store.redis.connection import Connection
 from handrail.util.time import Instant, to_datetime, to_instant
 
-# Gives the fields that are sensitive today, by tenant and agent.
-Sensitive: TypeAlias = Callable[[str, str], Collection[str]]
+# Takes a tenant and an agent, and returns the fields that are now configured as sensitive.
+SensitiveFields: TypeAlias = Callable[[str, str], Collection[str]]
 
-OPEN_REQUESTS_INDEX = "asking"
-_NO_CURSOR = 2**53
-PAGE_BYTES = 4 << 20  # A page of large views has fewer than were asked for.
+PAGE_BYTES = 4 << 20  # A page ends early once its views are larger than this.
+_ABOVE_ALL_SEQS = 2**53
 
-BEHIND_LANE = WaitingFor(
+_WAITING_FOR_SERIAL_QUEUE = WaitingFor(
     reason="an earlier task of its conversation or one_at_a_time key", until=None
 )
-# A worker that cannot read a task parks it and leaves its view alone.
-NEWER_WORKER = WaitingFor(reason="a worker of a later release", until=None)
+_WAITING_FOR_NEWER_WORKER = WaitingFor(reason="a worker of a later release", until=None)
 
 
 def waiting_for_start(start: Instant) -> WaitingFor:
     return WaitingFor(reason="its start time", until=to_datetime(start))
 
 
-def waiting_for_repair(fault: str) -> WaitingFor:
-    return WaitingFor(reason=f"a retry, after a Redis command failed: {fault}", until=None)
+def waiting_for_repair(error: str) -> WaitingFor:
+    return WaitingFor(reason=f"a retry, after a Redis command failed: {error}", until=None)
 
 
-class Watch(IntEnum):
-    """Which of a task's commits are announced."""
+class _Row(NamedTuple):
+    """Holds the fields of a task that `view_row` in prelude.lua returns."""
 
-    NONE = 0
-    PARK_OR_FINISH = 1
-    ALL = 2
+    seq: bytes
+    status: bytes
+    view: bytes
+    draft: bytes | None
+    was_put_back: bytes | None
+    script_error: bytes | None
+    start: bytes | None
 
 
 class Views:
-    def __init__(self, redis: Connection, sensitive: Sensitive) -> None:
-        self._redis, self._sensitive = redis, sensitive
+    def __init__(self, redis: Connection, sensitive_fields: SensitiveFields) -> None:
+        self._redis = redis
+        self._sensitive_fields = sensitive_fields
 
     def masked(self, view: TaskView) -> TaskView:
-        """Hide the fields that became sensitive after the view was stored."""
-        fields = self._sensitive(view.tenant, view.agent)
+        """Masks the fields that have become sensitive since the view was stored."""
+        fields = self._sensitive_fields(view.tenant, view.agent)
         return masked_view(view, Mask(fields)) if fields else view
 
     async def get(self, ref: str, watch: Watch = Watch.NONE) -> TaskView | None:
-        row = await self._redis.script("view", ref, int(watch))
-        return self.masked(_view(row)) if row else None
+        """Returns a task's current view, and raises its watch level to `watch`."""
+        row = await self._redis.script("read_view", ref, int(watch))
+        return self.masked(_current_view(_Row(*row))) if row else None
 
     async def page(
-        self, tenant: str, wanted: TaskFilter, cursor: int | None, limit: int
+        self, tenant: str, task_filter: TaskFilter, cursor: int | None, limit: int
     ) -> TaskPage:
-        times = [to_instant(moment) if moment else "" for moment in (wanted.since, wanted.until)]
-        indexes = (
-            wanted.status,
-            wanted.needs_person and OPEN_REQUESTS_INDEX,
-            *tags(wanted.agent, wanted.labels),
-        )
-        conditions = (*times, *(index for index in indexes if index))
-        rows: list[list[bytes]] = []
-        below = _NO_CURSOR if cursor is None else cursor
-        room = PAGE_BYTES
-        while below and len(rows) <= limit and room >= 0:
-            count = limit + 1 - len(rows)
-            asked = (tenant, below, count, room, *conditions)
-            reached, found = await self._redis.script("page", *asked)
-            below, room = int(reached or 0), room - sum(len(row[2]) for row in found)
-            rows += found
-        more = len(rows) > limit or room < 0
-        following = rows[:limit][-1][0].decode() if more else None
+        """Returns up to `limit` matching tasks, newest first, from an earlier page's cursor on."""
+        conditions = _conditions(task_filter)
+        rows: list[_Row] = []
+        below_seq = _ABOVE_ALL_SEQS if cursor is None else cursor
+        bytes_left = PAGE_BYTES
+        while below_seq and len(rows) <= limit and bytes_left >= 0:
+            max_count = limit + 1 - len(rows)  # The extra row shows that there is another page.
+            next_seq, found = await self._redis.script(
+                "list_tasks", tenant, below_seq, max_count, bytes_left, *conditions
+            )
+            new_rows = [_Row(*row) for row in found]
+            rows += new_rows
+            below_seq = int(next_seq or 0)
+            bytes_left -= sum(len(row.view) for row in new_rows)
+        has_more = len(rows) > limit or bytes_left < 0
+        rows = rows[:limit]
         tasks = []
-        for row in rows[:limit]:
-            with suppress(NewerFormat):  # It must not hide the others.
-                tasks.append(self.masked(_view(row)))
-        return TaskPage(tasks=tasks, next=following)
+        for row in rows:
+            with suppress(NewerFormat):  # One unreadable task must not hide the others.
+                tasks.append(self.masked(_current_view(row)))
+        return TaskPage(tasks=tasks, next=rows[-1].seq.decode() if has_more else None)
 
 
-def _view(row: list[bytes]) -> TaskView:
-    """Claims, timers and lanes change a status without a commit, so it is stored apart."""
-    status, view = row[1].decode(), read_view(row[2])
-    if view.final and row[3]:
-        return view.model_copy(update={"discarded": row[3].decode()})
-    if status == "waiting" and row[4]:
-        return view.model_copy(update={"status": status, "waiting_for": NEWER_WORKER})
-    if status == "waiting" and (row[5] or row[6]):
-        held = (
-            waiting_for_repair(row[5].decode(errors="replace"))
-            if row[5]
-            else waiting_for_start(int(row[6]))
-        )
-        return view.model_copy(update={"status": status, "waiting_for": held})
-    if status == view.status:
-        return view
-    waiting_for = BEHIND_LANE if status == "waiting" else None
+def _conditions(task_filter: TaskFilter) -> list[int | str]:
+    """Returns the last arguments of list_tasks.lua: the two times, and then the indexes."""
+    since = to_instant(task_filter.since) if task_filter.since else ""
+    before = to_instant(task_filter.until) if task_filter.until else ""
+    indexes = (
+        task_filter.status,
+        OPEN_REQUESTS_INDEX if task_filter.needs_person else None,
+        *tags(task_filter.agent, task_filter.labels),
+    )
+    return [since, before, *(index for index in indexes if index)]
+
+
+def _current_view(row: _Row) -> TaskView:
+    """Returns the stored view, updated with what has happened since it was committed.
+
+    Claims, timers and serial queues change a task's status without a commit. So does a worker that
+    cannot read the task, and a script that fails.
+    """
+    status, view = row.status.decode(), read_view(row.view)
+    if view.final and row.draft:
+        return view.model_copy(update={"discarded": row.draft.decode()})
+    waiting_for = _uncommitted_wait(row) if status == "waiting" else None
+    if waiting_for is None:
+        if status == view.status:
+            return view
+        waiting_for = _WAITING_FOR_SERIAL_QUEUE if status == "waiting" else None
     return view.model_copy(update={"status": status, "waiting_for": waiting_for})
+
+
+def _uncommitted_wait(row: _Row) -> WaitingFor | None:
+    """Returns what a waiting task waits for, if its row has a field that says so."""
+    if row.was_put_back:
+        return _WAITING_FOR_NEWER_WORKER
+    if row.script_error:
+        return waiting_for_repair(row.script_error.decode(errors="replace"))
+    return waiting_for_start(int(row.start)) if row.start else None

@@ -25,7 +25,7 @@ from handrail.core.model import events as ev
 from handrail.core.model.commands import Wait
 from handrail.core.model.flow import SUBMITTER, AgentStep
 from handrail.engine.auth import Access, Caller
-from handrail.engine.submit.validate import accept
+from handrail.engine.submit.validate import validate_task
 from handrail.judge import Sender, judge
 from handrail.llm import Models
 from handrail.sdk.fields import millis
@@ -156,7 +156,7 @@ class ScenarioRunner:
         }
         try:
             message = TaskMessage.read(encode(as_json(body)))
-            program, accepted = accept(
+            program, accepted = validate_task(
                 project, self._tenant, scenario.task_id or "test", message, self._now, role=role
             )
             if scenario.history:

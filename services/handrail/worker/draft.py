@@ -50,4 +50,4 @@ class RedisDrafts:
         return handle.watch == Watch.ALL
 
     def open(self, handle: TaskHandle) -> Draft:
-        return Draft(partial(self._journal.draft, handle.ref, handle.lease or ""))
+        return Draft(partial(self._journal.save_draft, handle.ref, handle.lease or ""))

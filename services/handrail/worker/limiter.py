@@ -67,9 +67,9 @@ class Limiter:
         reserves = bool(was_degraded or tenant.budgets or request.name in tenant.quotas)
         if reserves:
             for refusal in handle.refusals:
-                if (refusal.asked.work, refusal.asked.gate.gate) == (work_id, gate):
-                    metrics.THROTTLED.labels(refusal.why.replace(" ", "_")).inc()
-                    return _wait_or_deny(refusal.why, refusal.until, gate, request)
+                if (refusal.reservation.work, refusal.reservation.gate.gate) == (work_id, gate):
+                    metrics.THROTTLED.labels(refusal.reason.replace(" ", "_")).inc()
+                    return _wait_or_deny(refusal.reason, refusal.retry_at, gate, request)
             handle.reservations.append(
                 Reservation(work_id, _gate_limits(gate, tenant, request), request.deadline)
             )
@@ -85,7 +85,7 @@ class Limiter:
                     settling.add_done_callback(self._settling.discard)
                 raise
             served_by = outcome.model if isinstance(outcome, ev.ModelReplied) else request.name
-            self._app.usage_stats.spent(
+            self._app.usage_stats.count_spend(
                 handle.state.accepted.tenant, request.kind, served_by, *_usage(request, outcome)
             )
             if _service_failed(request, outcome):
@@ -94,7 +94,7 @@ class Limiter:
                 await self._settle(handle, work_id, gate, request, sent_at, outcome)
             elif reserves:
                 # There is nothing to charge or count, so the next commit releases the reservation.
-                handle.ended[work_id] = self._app.now() - sent_at
+                handle.ended_calls[work_id] = self._app.now() - sent_at
             return outcome
 
         return run_and_settle
@@ -134,21 +134,21 @@ class Limiter:
         policy = BreakerPolicy(tolerated_failures, breaker.last, millis(breaker.pause))
         usage = Usage(self._app.now() - sent_at, *_usage(request, outcome))
         failed = _service_failed(request, outcome)
-        settlement = await self._gates.settle(
+        update = await self._gates.finish_call(
             handle.ref, handle.lease or "", work_id, gate, usage, failed, policy
         )
-        if settlement.degraded_gates:
+        if update.is_degraded:
             self._degraded_gates.add(gate)
         else:
             self._degraded_gates.discard(gate)
-        self._app.publisher.announce_runnable(settlement.runnable)
+        self._app.publisher.announce_runnable(update.runnable)
         extra = {"tenant": handle.state.accepted.tenant}
-        if settlement.opened:
+        if update.breaker_opened:
             metrics.BREAKERS_OPENED.inc()
             log.warning(
                 "the breaker of %s is open", request.name, extra=extra | {"event": "breaker_opened"}
             )
-        for unit in (unit.decode() for unit in settlement.spent):
+        for unit in update.spent_units:
             metrics.BUDGETS_SPENT.labels(unit).inc()
             log.warning("a budget of %s is spent", unit, extra=extra | {"event": "budget_spent"})
 

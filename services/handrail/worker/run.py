@@ -11,7 +11,7 @@ from handrail.core.model.commands import Invoke, Wait, Work
 from handrail.engine.context import AppContext
 from handrail.engine.task_handle import LeaseLost, TaskHandle
 from handrail.store import Claim, NewerFormat, retry_while_unavailable
-from handrail.store.journal import Move, decode
+from handrail.store.journal import Move, decode_entries
 from handrail.telemetry import metrics, milestones, spans
 from handrail.util.time import Millis
 from handrail.worker.dispatcher import OTHER_WORKER_DELAY, Dispatcher
@@ -67,12 +67,12 @@ class TaskRun:
         claim = self.claim
         handle = None
         try:
-            journal = decode(claim.ref, 0, claim.entries)
+            journal = decode_entries(claim.ref, 0, claim.entries)
             handle = await retry_while_unavailable(
                 lambda: TaskHandle.of(self._app, journal, claim.lease)
             )
             spans.work_for(handle.state.accepted)
-            milestones.claimed(handle.state, journal.events[-1].at, claim.lapses)
+            milestones.claimed(handle.state, journal.events[-1].at, claim.expired_leases)
             handle.watch = claim.watch
             handle.degraded_gates = claim.degraded_gates
             await self._drive(handle)
@@ -96,7 +96,7 @@ class TaskRun:
         tenant = handle.state.accepted.tenant
         environment = WorkerEnvironment(self._app.project.of(tenant))
         self._outcomes += recover(handle.flow, handle.state, self._app.now(), environment)
-        if self.claim.lapses >= MAX_EXPIRED_LEASES:
+        if self.claim.expired_leases >= MAX_EXPIRED_LEASES:
             self._outcomes += give_up(handle.flow, handle.state, self._app.now())
             self._progressed = True
         while True:
@@ -163,7 +163,7 @@ class TaskRun:
     async def _wait_for_change(self, wait: Wait | None) -> None:
         """Waits until a job ends, the run is nudged or told to leave, or the wait's time comes."""
         # A wait at a gate gets no timer, because its time is only a forecast.
-        if wait is None or wait.until is None or wait.line:
+        if wait is None or wait.until is None or wait.gate:
             await self._changed.wait()
             return
         delay = (wait.until - self._app.now()) / 1000

@@ -197,12 +197,14 @@ class Worker(Service):
             started_at=self._started_at,
         )
         with suppress(StoreUnavailable):
-            await self.app.store.fleet.beat(self._id, view, lifetime)
+            await self.app.store.fleet.heartbeat(self._id, view, lifetime)
 
 
 def _make_dispatcher(app: AppContext) -> Dispatcher[TaskHandle]:
     async def recall(handle: TaskHandle, count: int) -> tuple[Exchange, ...]:
-        return await retry_while_unavailable(lambda: app.store.journal.recall(handle.ref, count))
+        return await retry_while_unavailable(
+            lambda: app.store.journal.read_conversation(handle.ref, count)
+        )
 
     return Dispatcher(
         current_project=lambda: app.project,

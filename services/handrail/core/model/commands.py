@@ -48,7 +48,7 @@ class Wait(Struct, frozen=True):
     reason: str | None = None  # None means that the task waits for a person to decide its request.
     # The gate in whose wait queue the task is parked. The gate wakes the task when it has room,
     # so `until` is then only an estimate.
-    line: str | None = None
+    gate: str | None = None
 
 
 Work: TypeAlias = AskModel | Recall | Invoke

@@ -1,4 +1,4 @@
-"""Validates, deduplicates and stores a task, whichever way it came."""
+"""Validates, deduplicates and stores a task, whether it came over HTTP or AMQP or is a fork."""
 
 import logging
 import secrets
@@ -15,9 +15,9 @@ from handrail.config.program import Program
 from handrail.core.fold import replay
 from handrail.core.model import events as ev
 from handrail.engine.context import AppContext
-from handrail.engine.submit.validate import accept
+from handrail.engine.submit.validate import validate_task
 from handrail.store import StoreFull, Watch, ref_of
-from handrail.store.journal import Admission, DedupWindow, SubmissionTerms
+from handrail.store.submissions import AcceptResult, DedupWindow, SubmissionTerms
 from handrail.telemetry import metrics, milestones
 from handrail.telemetry.rate_limited_log import log_once_a_minute
 from handrail.util.hashing import digest
@@ -27,35 +27,42 @@ log = logging.getLogger(__name__)
 
 _SHORT_OF_MEMORY = "Redis is short of memory, and takes no new task for now"
 
-# Submissions that differ in any other field of TaskAccepted are never merged.
-_IN_CONTENT = {"agent", "state", "context", "requester", "dry_run", "conversation"}
-_INCIDENTAL = {
+# Two submissions are merged only if their TaskAccepted events agree in every field outside these
+# two sets. So a field that is added to the event prevents merging unless it is listed here.
+_FIELDS_IN_CONTENT_DIGEST = {"agent", "state", "context", "requester", "dry_run", "conversation"}
+_FIELDS_THAT_MAY_DIFFER = {
     *("type", "at", "tenant", "task_id", "run_id", "reply_to", "traceparent"),
     *("flow", "step", "inputs", "sensitive", "submitted_with"),
 }
 
 
 @dataclass(frozen=True, slots=True)
-class Admitted:
-    result: Admission
-    ref: str  # Of the task that stands for the submission, which may be an earlier one.
-    view: TaskView | None  # If the task is new and queued.
+class Submitted:
+    """Says what became of a submission that was not refused."""
+
+    result: AcceptResult
+    ref: str  # This names an earlier task if the submission was repeated or merged.
+    view: TaskView | None  # This is set only if the task is new and runnable.
 
 
-def content(msg: TaskMessage) -> str:
-    """Name what a task is asked to do. Stored tasks and made ids hold this, so it must not change.
+def content_digest(msg: TaskMessage) -> str:
+    """Returns a hash of what a task is asked to do.
 
-    It leaves out `start_at`, so a retry that computes that again cannot make a second task.
+    The hash is stored with tasks, and task ids are derived from it, so it must never change. It
+    leaves out `start_at`, so that a retry with a newly computed start cannot make a second task.
     """
     facts = [(fact.source, fact.data) for fact in msg.context]
     return digest(msg.agent, msg.input, facts, msg.requester, msg.dry_run, msg.conversation_id)
 
 
 def task_id_for(msg: TaskMessage, message_id: str | None) -> str:
-    """A made id is the same when the same message comes again, if anything identifies that."""
-    return msg.task_id or (
-        digest(message_id, content(msg)) if message_id else secrets.token_hex(16)
-    )
+    """Returns the id that the sender gave the task, or else makes one.
+
+    With a `message_id`, a message that is sent again gets the same id. Otherwise the id is random.
+    """
+    if msg.task_id:
+        return msg.task_id
+    return digest(message_id, content_digest(msg)) if message_id else secrets.token_hex(16)
 
 
 async def submit_task(
@@ -69,13 +76,17 @@ async def submit_task(
     submitted_with: str | None = None,
     reply_to: ev.ReplyAddress | None = None,
     watch: Watch = Watch.NONE,
-    twins: DedupWindow | None = None,
+    dedup_window: DedupWindow | None = None,
     traceparent: object = None,
     exchange: str | None = None,
     idempotency_key: str | None = None,
-) -> Admitted:
-    """`traceparent` is the header, if any. Raises Refusal, or StoreFull."""
-    program, event = accept(
+) -> Submitted:
+    """Validates a task message, and stores the task. Raises Refusal or StoreFull.
+
+    `traceparent` is the unchecked value of that header. `exchange` names the AMQP exchange that the
+    message came through, for tracing.
+    """
+    program, accepted = validate_task(
         app.project,
         tenant,
         task_id,
@@ -87,108 +98,127 @@ async def submit_task(
         reply_to=reply_to,
         traceparent=valid_traceparent(traceparent),
     )
-    fingerprint, lane, idle = content(msg), program.lane(event.state), 0
+    content, serial_key = content_digest(msg), program.serial_key(accepted.state)
     if msg.conversation_id:
-        # Requester and role are part of it, so a guessed id shows nobody another's turns.
-        lane = digest(msg.agent, msg.conversation_id, msg.requester, role)
-        if msg.dry_run:  # What a dry run says it did never happened, so real turns must not see it.
-            lane = digest(lane, "dry_run")
-        idle = program.conversation_idle()
-    windows = [twins] if twins else []
+        serial_key = _conversation_key(msg, role)
+    windows = [dedup_window] if dedup_window else []
     if program.merge_within:
-        windows.append(DedupWindow(fingerprint, program.merge_within, True))
+        windows.append(DedupWindow(content, program.merge_within, merge=True))
     return await store_task(
         app,
         program,
-        [event],
-        fingerprint,
-        lane,
+        [accepted],
+        content,
+        serial_key,
         watch=watch,
-        twins=[_narrowed(window, event, msg.priority) for window in windows],
-        idle=idle,
+        dedup_windows=[_with_all_terms(window, accepted, msg.priority) for window in windows],
+        conversation_idle=program.conversation_idle() if msg.conversation_id else 0,
         priority=msg.priority,
         exchange=exchange,
-        claim=digest(idempotency_key) if idempotency_key and not msg.task_id else None,
+        idempotency_key=digest(idempotency_key) if idempotency_key and not msg.task_id else None,
     )
 
 
 async def store_task(
     app: AppContext,
     program: Program,
-    journal: Sequence[ev.AnyEvent],
-    fingerprint: str,
-    lane: str | None,
+    first_events: Sequence[ev.AnyEvent],
+    content: str,
+    serial_key: str | None,
     *,
     watch: Watch = Watch.NONE,
-    twins: Sequence[DedupWindow] = (),
-    idle: Millis = 0,
+    dedup_windows: Sequence[DedupWindow] = (),
+    conversation_idle: Millis = 0,
     priority: int = 0,
     exchange: str | None = None,
-    claim: str | None = None,
-) -> Admitted:
-    """Store a task under the first events of its journal. Raises Refusal, or StoreFull."""
-    task = replay(journal)
+    idempotency_key: str | None = None,
+) -> Submitted:
+    """Stores a valid task, and wakes a worker for it. Raises Refusal or StoreFull.
+
+    `content` is the hash that tells a repeat of this task from another task with the same id.
+    """
+    task = replay(first_events)
     tenant, task_id = task.accepted.tenant, task.accepted.task_id
-    queued, max_queued = view(task, "queued"), app.project.tenants[tenant].max_queued
+    queued_view, max_queued = view(task, "queued"), app.project.tenants[tenant].max_queued
     ref = ref_of(tenant, task_id)
-    result, earlier = await app.store.journal.accept(
+    result, earlier = await app.store.submissions.accept(
         ref,
         task.accepted,
-        following=journal[1:],
-        digest=fingerprint,
+        later_events=first_events[1:],
+        digest=content,
         flow=program.flow,
-        view=queued,
+        view=queued_view,
         watch=watch,
-        lane=lane,
-        idle=idle,
         priority=priority,
         max_queued=max_queued,
-        twins=twins,
-        claim=claim,
+        dedup_windows=dedup_windows,
+        idempotency_key=idempotency_key,
+        serial_key=serial_key,
+        conversation_idle=conversation_idle,
     )
     difference = _difference(earlier.terms, task.accepted) if earlier else None
-    is_conflict = difference or result in ("erased", "key_taken")
-    metrics.SUBMISSIONS.labels("conflict" if is_conflict else result).inc()
-    if result == "key_taken":
-        detail = "this Idempotency-Key was used with other content; that task stands"
-        raise Refusal("conflict", f"{detail}, and no other is made")
-    if difference:
-        detail = f"task {task_id!r} exists with {difference}; it stands, and no other is made"
-        raise Refusal("conflict", detail)
-    if result == "erased":
-        raise Refusal("conflict", f"task {task_id!r} has ended and was erased; its id stays taken")
+    conflict = _describe_conflict(result, task_id, difference)
+    metrics.SUBMISSIONS.labels("conflict" if conflict else result).inc()
+    if conflict:
+        raise Refusal("conflict", conflict)
     if result == "no_memory":
         log_once_a_minute(log, logging.WARNING, "store_full", _SHORT_OF_MEMORY)
         raise StoreFull(_SHORT_OF_MEMORY)
-    if result == "conflict":
-        raise Refusal("conflict", f"task {task_id!r} exists with other content, or was erased")
     if result == "full":
         raise Refusal("queue_full", f"{tenant} has {max_queued} tasks queued; send it again later")
     if result in ("accepted", "blocked"):
-        app.usage_stats.accepted(tenant)
+        app.usage_stats.count_task(tenant)
         milestones.accepted(task.accepted, exchange)
     if result != "accepted":
-        return Admitted(result, earlier.ref if earlier else ref, None)
+        return Submitted(result, earlier.ref if earlier else ref, None)
     app.publisher.announce_runnable(1)
-    return Admitted(result, ref, queued)
+    return Submitted(result, ref, queued_view)
 
 
-def _narrowed(twins: DedupWindow, event: ev.TaskAccepted, priority: int) -> DedupWindow:
-    """Limit a merge to submissions that agree in everything, and not only in their content."""
-    stored = msgspec.to_builtins(event)  # It leaves out the fields that are at their default.
-    terms = {name: stored[name] for name in stored.keys() - _IN_CONTENT - _INCIDENTAL}
-    return replace(twins, name=digest(twins.name, terms, priority)) if terms or priority else twins
+def _conversation_key(msg: TaskMessage, role: str | None) -> str:
+    """Returns the key of a conversation's serial queue."""
+    # The requester and the role are included, so that guessing an id shows nobody another person's
+    # conversation.
+    key = digest(msg.agent, msg.conversation_id, msg.requester, role)
+    # A dry run's answer describes writes that never happened, so real tasks must not see it.
+    return digest(key, "dry_run") if msg.dry_run else key
 
 
-def _difference(first: SubmissionTerms, again: ev.TaskAccepted) -> str | None:
-    """Say why a task of the same content cannot stand for a submission, if it cannot."""
-    if first.role != again.role:
+def _with_all_terms(window: DedupWindow, accepted: ev.TaskAccepted, priority: int) -> DedupWindow:
+    """Narrows a window to the submissions that also have the same role, webhook and so on."""
+    fields = msgspec.to_builtins(accepted)  # This leaves out the fields that are at their default.
+    names = fields.keys() - _FIELDS_IN_CONTENT_DIGEST - _FIELDS_THAT_MAY_DIFFER
+    terms = {name: fields[name] for name in names}
+    if not (terms or priority):
+        return window
+    return replace(window, name=digest(window.name, terms, priority))
+
+
+def _difference(first: SubmissionTerms, repeat: ev.TaskAccepted) -> str | None:
+    """Returns how a submission differs from an earlier task of the same content, if it does."""
+    if first.role != repeat.role:
         return "another role"
-    if first.webhook != again.webhook:
+    if first.webhook != repeat.webhook:
         return "another webhook"
     # A sender may give the present time on each attempt, which means the same as giving none.
-    both_at_once = (first.start_at or 0) <= first.at and (again.start_at or 0) <= again.at
-    if first.start_at != again.start_at and not both_at_once:
+    both_immediate = (first.start_at or 0) <= first.at and (repeat.start_at or 0) <= repeat.at
+    if first.start_at != repeat.start_at and not both_immediate:
         start = to_datetime(first.start_at).isoformat() if first.start_at else "none"
         return f"another start_at ({start})"
+    return None
+
+
+def _describe_conflict(result: AcceptResult, task_id: str, difference: str | None) -> str | None:
+    """Returns the text for the sender if the submission conflicts with an earlier one."""
+    if result == "key_taken":
+        return (
+            "this Idempotency-Key was used with other content; "
+            "that task stands, and no other is made"
+        )
+    if difference:
+        return f"task {task_id!r} exists with {difference}; it stands, and no other is made"
+    if result == "erased":
+        return f"task {task_id!r} has ended and was erased; its id stays taken"
+    if result == "conflict":
+        return f"task {task_id!r} exists with other content, or was erased"
     return None

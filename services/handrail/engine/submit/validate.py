@@ -1,4 +1,4 @@
-"""Whether a task may be accepted, and the event that then begins its journal."""
+"""Checks a task message against the configuration, and builds the first event of its journal."""
 
 import secrets
 
@@ -8,12 +8,12 @@ from handrail.config import Project
 from handrail.config.program import Program
 from handrail.core.model import events as ev
 from handrail.util.errors import suggest
-from handrail.util.time import Instant, to_instant
+from handrail.util.time import Instant, Millis, to_instant
 
-LONGEST_DELAY = 3650 * 86_400_000
+MAX_START_DELAY: Millis = 3650 * 86_400_000
 
 
-def accept(
+def validate_task(
     project: Project,
     tenant: str,
     task_id: str,
@@ -26,12 +26,13 @@ def accept(
     reply_to: ev.ReplyAddress | None = None,
     traceparent: str | None = None,
 ) -> tuple[Program, ev.TaskAccepted]:
-    """Raises Refusal."""
-    program, rules = program_for(project, tenant, role, msg.agent), project.tenants[tenant]
-    if msg.webhook and not (rules.webhooks and allows(rules.webhooks, msg.webhook)):
+    """Returns the program that a task will run, and its first event. Raises Refusal."""
+    program = program_for(project, tenant, role, msg.agent)
+    webhooks = project.tenants[tenant].webhooks
+    if msg.webhook and not (webhooks and allows(webhooks, msg.webhook)):
         raise Refusal("forbidden", "webhook: this URL is not in the tenant's webhooks.allow")
     start_at = to_instant(msg.start_at) if msg.start_at else None
-    if start_at and start_at > now + LONGEST_DELAY:
+    if start_at and start_at > now + MAX_START_DELAY:
         raise Refusal("invalid", "start_at: must be within ten years")
     return program, ev.TaskAccepted(
         tenant=tenant,
@@ -63,8 +64,11 @@ def accept(
 def program_for(
     project: Project, tenant: str, role: str | None, name: str, version: int | None = None
 ) -> Program:
-    """As far as the role may use it; by default its highest version. Raises Refusal."""
-    if (rules := project.tenants.get(tenant)) is None:
+    """Returns an agent or a workflow, without the tools that the role may not use.
+
+    By default this is its highest version. Raises Refusal.
+    """
+    if (settings := project.tenants.get(tenant)) is None:
         raise Refusal("wrong_tenant", f"there is no tenant {tenant!r}")
     require_agent(project, tenant, role, name)
     project = project.of(tenant)
@@ -72,13 +76,14 @@ def program_for(
     if program is None:
         raise Refusal("unknown_agent", f"version {version} of {name} is no longer configured")
     return program.without(
-        frozenset(t for t in program.own_tools if not rules.allows(role, "tools", t))
+        frozenset(t for t in program.own_tools if not settings.allows(role, "tools", t))
     )
 
 
 def require_agent(project: Project, tenant: str, role: str | None, name: str) -> None:
-    rules = project.tenants[tenant]
-    if name not in project.programs or not rules.allows(role, "agents", name):
-        known = (other for other in project.programs if rules.allows(role, "agents", other))
+    """Raises Refusal unless the agent or workflow exists, and the role may use it."""
+    settings = project.tenants[tenant]
+    if name not in project.programs or not settings.allows(role, "agents", name):
+        known = (other for other in project.programs if settings.allows(role, "agents", other))
         detail = f"there is no agent or workflow {name!r}; {suggest(name, known)}"
         raise Refusal("unknown_agent", detail)

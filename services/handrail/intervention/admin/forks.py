@@ -100,7 +100,7 @@ class ForkSource:
             accepted = replace(accepted, dry_run=True, reply_to=None, webhook=None, start_at=None)
         history = forks.history(self.journal.events)
         forked = ev.Forked(by, parent.task_id, *point, comment, history, at=now)
-        lane = None if dry_run else program.lane(parent.state)
+        lane = None if dry_run else program.serial_key(parent.state)
         await store_task(self.app, program, [accepted, forked], digest(parent.run_id, point), lane)
         made = ev.ForkMade(by, task_id, order_id, at=now)
         # A conflicting commit refreshes the state, so this repeats until the fork is recorded.

@@ -1,91 +1,129 @@
--- commit: appends one entry, and moves the task: stay | park | wake | finish.
--- An empty lease is an outsider's, who may append but never takes work from its owner, short of
--- finishing the task. After the fixed arguments come pairs of letter id and letter, or of
--- an errand's queue and ''.
--- Replies: committed <tasks made runnable> <watch> <troubled gates> | fenced | conflict <entries missed>
---          | refused <which pass> <why> <until>
-local ref, version, lease, entry, move, status, view, due, line, progress, answered, asking, passes, follows, ended = unpack(ARGV, 1, 15)
-local journal, task = P .. 'journal:' .. ref, open(ref)
-local RESEND_AFTER = 5000
--- An owner whose commit fails loses the task. It is told `fenced` when the script runs again.
-if task and task.lease == lease then blame(ref) end
+-- Appends one entry to a task's journal, and makes the scheduling changes that go with it.
+--
+-- Named arguments. All but the first three are optional.
+--   ref             the task
+--   version         the length of the journal as the caller knows it
+--   move            stay | park | wake | finish
+--   lease           the owner's lease. A caller without one may append too, but takes the task away
+--                   from its owner only by finishing it
+--   follows         the id of the commit that must be the last in the journal
+--   entry           the journal entry
+--   status, view    the task's new status and view
+--   due             for `park`: when to wake the task
+--   wait_at         for `park`: the gate in whose wait queue the task waits
+--   progress        present if the task has made progress, which resets its count of expired leases
+--   clear_draft     present if a model call has ended, so that its draft is out of date
+--   asking          1 if the task now has an open request, 0 if it no longer has one
+--   reservations    JSON list of { work, gate, deadline }; the entry is appended only if all are granted
+--   ended_calls     JSON object of work -> duration, for the calls whose reservations to release
+--   deliveries      JSON list of the queues in which a delivery for this task is now due
+--   message_count   how many outbox messages follow the named arguments, each as its id and itself
+-- Replies
+--   { committed, tasks made runnable, watch level, degraded gates }
+--   { fenced }                     the task is gone, the lease is lost, or a failover lost entries
+--   { conflict, missed entries }   another caller has appended since `version`
+--   { refused, index of the reservation from 0, name of the limit, when to retry or 0 }
+local RESEND_AFTER_MS = 5000 -- The caller has this long to send an outbox message before others do.
 
--- Calls that have ended give their places back, whatever becomes of the commit.
+local ref, version, move, lease, follows, entry, status, view, due, wait_at, progress, clear_draft,
+  asking, reservations, ended_calls, deliveries, message_count = named_arguments()
+local journal, task = PREFIX .. 'journal:' .. ref, load_task(ref)
+-- If this script fails for the owner, the task is parked, and the owner's retry is answered `fenced`.
+if lease and task and task.lease == lease then park_on_failure(ref) end
+
+-- Calls that have ended release their reservations, even if the commit is turned down.
 local runnable = 0
-for work, took in pairs(ended ~= '' and cjson.decode(ended) or {}) do
-  local hold = end_call(ref, work, lease, took)
-  if hold then runnable = runnable + call_next(hold.gate) end
-end
-
-local ahead = redis.call('LLEN', journal) - version
-local behind = ahead > 0
--- An entry holds a random commit id, so only a repeat after a lost reply finds itself in place.
-if behind and entry ~= '' and redis.call('LINDEX', journal, version) == entry then
-  return { 'committed', 0, task.watch, troubled(ref) }
-end
--- A journal is shorter than its writer knows only if a failover lost its end.
-if not task or ahead < 0 or (lease ~= '' and lease ~= task.lease) then return { 'fenced' } end
--- Others may have made it as long again.
-if follows ~= '' and not string.find(redis.call('LINDEX', journal, version - 1), follows, 1, true) then
-  return { 'fenced' }
-end
-if behind then return { 'conflict', redis.call('LRANGE', journal, version, -1) } end
-for number, pass in ipairs(passes ~= '' and cjson.decode(passes) or {}) do
-  local why, gives = reserve(task, pass.work, pass.gate, pass.deadline)
-  if why then return { 'refused', number - 1, why, gives } end
-end
-
-if entry ~= '' then redis.call('RPUSH', journal, entry) end
-if view ~= '' then redis.call('HSET', task.key, 'view', view) end
-if progress == '1' and task.lapses > 0 then
-  redis.call('HDEL', task.key, 'lapses')
-  task.lapses = 0
-end
-if task.faults and entry ~= '' then redis.call('HDEL', task.key, 'faults', 'fault') end
-if answered == '1' and task.watch > 1 then redis.call('HDEL', task.key, 'draft') end
-if asking == '1' then
-  redis.call('ZADD', P .. 'index:' .. tenant_of(ref) .. ':asking', task.seq, ref)
-elseif asking == '0' then
-  redis.call('ZREM', P .. 'index:' .. tenant_of(ref) .. ':asking', ref)
-end
-for i = 16, #ARGV, 2 do
-  local name = ARGV[i]
-  if ARGV[i + 1] ~= '' then
-    redis.call('HSET', P .. 'letters', name, ARGV[i + 1])
-    redis.call('ZADD', P .. 'outbox', now() + RESEND_AFTER, name)
-  elseif redis.call('HEXISTS', P .. 'errand:' .. name .. ':' .. ref, 'holder') == 1 then
-    redis.call('HSET', P .. 'errand:' .. name .. ':' .. ref, 'again', 1)
-  else
-    redis.call('ZADD', P .. 'errands:' .. name, now(), ref)
-    redis.call('SADD', P .. 'errands', name)
-    redis.call('PUBLISH', P .. 'errands', '')
+if lease and ended_calls then
+  for work, duration in pairs(cjson.decode(ended_calls)) do
+    local reservation = release_ended_call(ref, work, lease, duration)
+    if reservation then runnable = runnable + wake_waiters(reservation.gate) end
   end
 end
 
-local owned_by_another = lease == '' and task.lease
-if owned_by_another then redis.call('PUBLISH', P .. 'nudges', ref) end
+-- Check that the caller may append.
+local missed = redis.call('LLEN', journal) - version
+-- Every entry holds a random commit id, so an equal entry means a retry after a lost reply.
+if missed > 0 and entry and redis.call('LINDEX', journal, version) == entry then
+  return { 'committed', 0, task.watch, degraded_gates(ref) }
+end
+-- A journal is shorter than the caller's version only if a failover lost its last entries.
+if not task or missed < 0 or (lease and lease ~= task.lease) then return { 'fenced' } end
+-- After a failover the journal can have the same length but different entries.
+if follows and not string.find(redis.call('LINDEX', journal, version - 1), follows, 1, true) then
+  return { 'fenced' }
+end
+if missed > 0 then return { 'conflict', redis.call('LRANGE', journal, version, -1) } end
+if reservations then
+  for i, wanted in ipairs(cjson.decode(reservations)) do
+    local reason, retry_at = reserve(task, wanted.work, wanted.gate, wanted.deadline)
+    if reason then return { 'refused', i - 1, reason, retry_at } end
+  end
+end
+
+-- Store the entry and what is derived from it.
+if entry then redis.call('RPUSH', journal, entry) end
+if view then redis.call('HSET', task.key, 'view', view) end
+if progress and task.expired_leases > 0 then
+  redis.call('HDEL', task.key, 'lapses')
+  task.expired_leases = 0
+end
+if entry and task.error_count then redis.call('HDEL', task.key, 'faults', 'fault') end
+if clear_draft and task.watch >= WATCH_ALL then redis.call('HDEL', task.key, 'draft') end
+if asking == '1' then
+  redis.call('ZADD', PREFIX .. 'index:' .. tenant_of(ref) .. ':' .. OPEN_REQUESTS_INDEX, task.seq, ref)
+elseif asking == '0' then
+  redis.call('ZREM', PREFIX .. 'index:' .. tenant_of(ref) .. ':' .. OPEN_REQUESTS_INDEX, ref)
+end
+
+-- Store what is to be sent.
+if message_count then
+  for i = #ARGV - 2 * message_count + 1, #ARGV, 2 do
+    local id, message = ARGV[i], ARGV[i + 1]
+    redis.call('HSET', PREFIX .. 'letters', id, message)
+    redis.call('ZADD', PREFIX .. 'outbox', now() + RESEND_AFTER_MS, id)
+  end
+end
+if deliveries then
+  for _, queue in ipairs(cjson.decode(deliveries)) do
+    local delivery = PREFIX .. 'errand:' .. queue .. ':' .. ref
+    if redis.call('HEXISTS', delivery, 'holder') == 1 then
+      -- The holder may have read the journal before this entry, so the delivery must run again.
+      redis.call('HSET', delivery, 'again', 1)
+    else
+      redis.call('ZADD', PREFIX .. 'errands:' .. queue, now(), ref)
+      redis.call('SADD', PREFIX .. 'errands', queue)
+      redis.call('PUBLISH', PREFIX .. DELIVERIES_CHANNEL, '')
+    end
+  end
+end
+
+-- Move the task.
+local owned_by_another = not lease and task.lease
+if owned_by_another then redis.call('PUBLISH', PREFIX .. NUDGES_CHANNEL, ref) end
 if move == 'finish' then
   runnable = runnable + unschedule(task)
   set_status(task, status)
-  if redis.call('ZADD', P .. 'finished', 'NX', now(), ref) == 1 then redis.call('DECR', P .. 'unfinished') end
-  if task.lane then
+  if redis.call('ZADD', PREFIX .. 'finished', 'NX', now(), ref) == 1 then
+    redis.call('DECR', PREFIX .. 'unfinished')
+  end
+  if task.serial_queue then
     redis.call('HDEL', task.key, 'lane', 'blocked')
-    redis.call('LREM', P .. task.lane, 1, ref)
-    local first = redis.call('LINDEX', P .. task.lane, 0)
-    local successor = first and open(first)
-    if successor and successor.blocked then
-      redis.call('HDEL', successor.key, 'blocked')
-      enqueue(successor)
+    redis.call('LREM', PREFIX .. task.serial_queue, 1, ref)
+    local next_ref = redis.call('LINDEX', PREFIX .. task.serial_queue, 0)
+    local next_task = next_ref and load_task(next_ref)
+    if next_task and next_task.blocked then
+      redis.call('HDEL', next_task.key, 'blocked')
+      enqueue(next_task)
       runnable = runnable + 1
     end
   end
 elseif move == 'park' then
   runnable = runnable + unschedule(task)
   set_status(task, status)
-  if line ~= '' then
-    runnable = runnable + join_line(task, line)
-  elseif due ~= '' then
-    redis.call('ZADD', P .. 'due', due, ref)
+  if wait_at then
+    runnable = runnable + join_wait_queue(task, wait_at)
+  elseif due then
+    redis.call('ZADD', PREFIX .. 'due', due, ref)
   end
 elseif move == 'wake' and not owned_by_another and not task.blocked then
   runnable = runnable + unschedule(task) + 1
@@ -94,8 +132,12 @@ elseif status == 'undoing' or (status == 'running' and task.lease) then
   set_status(task, status)
 end
 
-local at_rest = move == 'park' or move == 'finish'
-if task.watch > (at_rest and 0 or 1) then
-  redis.call('PUBLISH', P .. 'changes', at_rest and ref .. '\n' .. view or ref)
+-- Notify the task's watchers.
+if move == 'park' or move == 'finish' then
+  if task.watch >= WATCH_PARK_OR_FINISH then
+    redis.call('PUBLISH', PREFIX .. CHANGES_CHANNEL, ref .. '\n' .. (view or ''))
+  end
+elseif task.watch >= WATCH_ALL then
+  redis.call('PUBLISH', PREFIX .. CHANGES_CHANNEL, ref)
 end
-return { 'committed', runnable, task.watch, troubled(ref) }
+return { 'committed', runnable, task.watch, degraded_gates(ref) }

@@ -1,7 +1,9 @@
--- end_sessions: forgets the generation of every key whose hash is not in ARGV.
-local generations, kept = P .. 'generations', {}
-for _, key_hash in ipairs(ARGV) do kept[key_hash] = true end
+-- Ends the console sessions and tickets of all keys but the given ones, by deleting their generations.
+-- Arguments: the hashes of the keys whose sessions stay valid
+-- Replies: 1
+local generations, stays_valid = PREFIX .. 'generations', {}
+for _, key_hash in ipairs(ARGV) do stays_valid[key_hash] = true end
 for _, key_hash in ipairs(redis.call('HKEYS', generations)) do
-  if not kept[key_hash] then redis.call('HDEL', generations, key_hash) end
+  if not stays_valid[key_hash] then redis.call('HDEL', generations, key_hash) end
 end
 return 1

@@ -1,25 +1,27 @@
--- erase: finished -> nothing but its ids, if the journal is still as long as the caller saw it.
--- After the fixed arguments come the ids of its letters.
--- Replies: erased | changed | delivering
+-- Deletes a finished task, and records that its id and the ids merged into it stay taken.
+-- Arguments: ref, the journal's version as the caller read it, then the ids of the task's outbox messages
+-- Replies: erased
+--          | changed     the task is not among the finished ones, or its journal has another version
+--          | delivering  one of its deliveries or outbox messages has not been sent yet
 local ref, version = unpack(ARGV, 1, 2)
-local task, journal = open(ref), P .. 'journal:' .. ref
-if not redis.call('ZSCORE', P .. 'finished', ref) then return 'changed' end
+local task, journal = load_task(ref), PREFIX .. 'journal:' .. ref
+if not redis.call('ZSCORE', PREFIX .. 'finished', ref) then return 'changed' end
 if redis.call('LLEN', journal) ~= tonumber(version) then return 'changed' end
-for _, queue in ipairs(redis.call('SMEMBERS', P .. 'errands')) do
-  if redis.call('ZSCORE', P .. 'errands:' .. queue, ref) then return 'delivering' end
+for _, queue in ipairs(redis.call('SMEMBERS', PREFIX .. 'errands')) do
+  if redis.call('ZSCORE', PREFIX .. 'errands:' .. queue, ref) then return 'delivering' end
 end
 for i = 3, #ARGV do
-  if redis.call('HEXISTS', P .. 'letters', ARGV[i]) == 1 then return 'delivering' end
+  if redis.call('HEXISTS', PREFIX .. 'letters', ARGV[i]) == 1 then return 'delivering' end
 end
 
-local ids = redis.call('SMEMBERS', P .. 'aliases:' .. ref)
-ids[#ids + 1] = ref
-for _, id in ipairs(ids) do
-  local known, set, member = was_erased(id)
-  if not known then redis.call('SADD', set, member) end
+local all_refs = redis.call('SMEMBERS', PREFIX .. 'aliases:' .. ref)
+all_refs[#all_refs + 1] = ref
+for _, each_ref in ipairs(all_refs) do
+  local is_recorded, set, member = was_erased(each_ref)
+  if not is_recorded then redis.call('SADD', set, member) end
 end
-if task then unindex(task) end -- Otherwise it was deleted by hand.
-redis.call('ZREM', P .. 'finished', ref)
-for _, id in ipairs(ids) do redis.call('DEL', P .. 'alias:' .. id) end
-redis.call('DEL', P .. 'task:' .. ref, journal, P .. 'aliases:' .. ref)
+if task then remove_from_indexes(task) end -- The task's hash may have been deleted by hand.
+redis.call('ZREM', PREFIX .. 'finished', ref)
+for _, each_ref in ipairs(all_refs) do redis.call('DEL', PREFIX .. 'alias:' .. each_ref) end
+redis.call('DEL', PREFIX .. 'task:' .. ref, journal, PREFIX .. 'aliases:' .. ref)
 return 'erased'

@@ -1,26 +1,32 @@
--- explain: a task's place in every schedule, at one instant.
--- Replies: { JSON, view } | nothing
-local task = open(resolve(ARGV[1]))
+-- Reports a task's lease, timer and positions in all queues, as they are at one instant.
+-- Arguments: ref
+-- Replies: { a `SchedulingState` of store/admin.py as JSON, the stored view } | {} if there is no such task
+local task = load_task(resolve_alias(ARGV[1]))
 if not task then return {} end
 local ref, tenant = task.ref, tenant_of(task.ref)
 
-local place = {
+local state = {
   ref = ref,
   status = task.status,
   was_put_back = redis.call('HGET', task.key, 'unread') == '1',
-  expired_leases = task.lapses,
-  due = tonumber(redis.call('ZSCORE', P .. 'due', ref)),
+  expired_leases = task.expired_leases,
+  due = tonumber(redis.call('ZSCORE', PREFIX .. 'due', ref)),
   claimed = task.lease and tonumber(redis.call('HGET', task.key, 'claimed') or 0) or nil,
-  ahead = redis.call('ZRANK', P .. 'ready:' .. tenant, ref) or nil,
-  suspect = redis.call('ZRANK', P .. 'suspects', ref) ~= false,
-  max_running = not has_room(tenant) and tonumber(redis.call('HGET', P .. 'max_running', tenant)) or nil,
+  ahead = redis.call('ZRANK', PREFIX .. 'ready:' .. tenant, ref) or nil,
+  suspect = redis.call('ZRANK', PREFIX .. 'suspects', ref) ~= false,
   error = redis.call('HGET', task.key, 'fault') or nil,
   start = tonumber(task.start),
-  behind = task.blocked and task.lane and redis.call('LINDEX', P .. task.lane, 0) or nil,
 }
-local ahead = task.line and redis.call('ZRANK', P .. 'line:' .. task.line, ref)
-if ahead then
-  local _, why, gives = room(task.line, spec_of(task.line), now())
-  place.wait_queue = { gate = task.line, ahead = ahead, reason = why, retry_at = gives }
+if not is_below_max_running(tenant) then
+  state.max_running = tonumber(redis.call('HGET', PREFIX .. 'max_running', tenant))
 end
-return { cjson.encode(place), redis.call('HGET', task.key, 'view') }
+if task.blocked and task.serial_queue then
+  state.behind = redis.call('LINDEX', PREFIX .. task.serial_queue, 0) or nil
+end
+local gate = task.waiting_at
+local ahead_at_gate = gate and redis.call('ZRANK', PREFIX .. 'line:' .. gate, ref)
+if ahead_at_gate then
+  local _, reason, retry_at = gate_capacity(gate, stored_limits(gate), now())
+  state.wait_queue = { gate = gate, ahead = ahead_at_gate, reason = reason, retry_at = retry_at }
+end
+return { cjson.encode(state), redis.call('HGET', task.key, 'view') }

@@ -1,4 +1,4 @@
-"""What a Redis URL says: where the primary is, and what is asked of it."""
+"""Parses a Redis URL into where the primary is, and what is required of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,33 +8,34 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 SENTINEL_FORM = "redis+sentinel://:PASSWORD@HOST:PORT,HOST:PORT/NAME"
 TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
-# redis-py has many more, among them some that would resend commands or trust any certificate.
-_COMMON = ("db", "replicas", "durability")
-_SENTINEL = ("sentinel_username", "sentinel_password")
-_OPTIONS = {
-    "redis": _COMMON,
-    "rediss": (*_COMMON, *TLS_FILES),
-    "redis+sentinel": (*_COMMON, *_SENTINEL),
-    "rediss+sentinel": (*_COMMON, *_SENTINEL, *TLS_FILES),
-    "unix": _COMMON,
+# redis-py takes many more options. They are refused, because some of them would resend commands or
+# trust any certificate.
+_COMMON_OPTIONS = ("db", "replicas", "durability")
+_SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
+_OPTIONS_BY_SCHEME = {
+    "redis": _COMMON_OPTIONS,
+    "rediss": (*_COMMON_OPTIONS, *TLS_FILES),
+    "redis+sentinel": (*_COMMON_OPTIONS, *_SENTINEL_OPTIONS),
+    "rediss+sentinel": (*_COMMON_OPTIONS, *_SENTINEL_OPTIONS, *TLS_FILES),
+    "unix": _COMMON_OPTIONS,
 }
 
 
 @dataclass(frozen=True)
 class RedisAddress:
-    place: str  # For people to read, so without secrets.
-    primary: Mapping[str, Any] = field(repr=False)  # The arguments of a redis-py client.
-    sentinels: list[Mapping[str, Any]] = field(repr=False)
+    place: str  # The address without its secrets, for messages to people.
+    primary: Mapping[str, Any] = field(repr=False)  # The arguments for redis-py's client.
+    sentinels: list[Mapping[str, Any]] = field(repr=False)  # The same, for each sentinel.
     name: str  # The sentinels' name for the primary.
-    replicas: int  # How many must have a commit before it is relied on.
-    trusted: bool  # The operator vouches for persistence that the server does not show.
+    replicas: int  # How many Redis replicas must have a commit before anyone acts on it.
+    trusted: bool  # The URL has `durability=trusted`, so persistence is not checked.
 
     @classmethod
     def parse(cls, url: str) -> "RedisAddress":
-        """Raises ValueError, which never quotes the URL."""
+        """Parses a URL. Raises ValueError, whose text never quotes the URL or its password."""
         scheme, _, rest = url.partition("://")
-        if (scheme := scheme.lower()) not in _OPTIONS:
-            raise ValueError(f"must start with {', '.join(f'{s}://' for s in _OPTIONS)}")
+        if (scheme := scheme.lower()) not in _OPTIONS_BY_SCHEME:
+            raise ValueError(f"must start with {', '.join(f'{s}://' for s in _OPTIONS_BY_SCHEME)}")
         authority, _, query = rest.partition("?")
         authority, slash, path = authority.partition("/")
         if "@" in path or "#" in rest or ("@" in query and "@" not in authority):
@@ -45,41 +46,42 @@ class RedisAddress:
         tls = {"ssl": True, **{name: options.get(name) for name in TLS_FILES}}
         tls = tls if scheme.startswith("rediss") else {}
 
-        name, sentinels, where = "", list[Mapping[str, Any]](), dict[str, Any]()
+        name, sentinels, location = "", list[Mapping[str, Any]](), dict[str, Any]()
         if scheme == "unix":
             hosts, path = unquote(slash + path), ""
-            where = {"unix_socket_path": hosts}
+            location = {"unix_socket_path": hosts}
         elif scheme.endswith("+sentinel"):
             name, _, path = unquote(path).partition("/")
             if not name:
                 raise ValueError(f"must name the primary, as in {SENTINEL_FORM}")
-            access = {
+            credentials = {
                 "username": options.get("sentinel_username"),
                 "password": options.get("sentinel_password", password) or None,
             }
-            sentinels = [_host(host, 26379) | access | tls for host in hosts.split(",")]
+            sentinels = [_host(host, 26379) | credentials | tls for host in hosts.split(",")]
         elif "," in hosts:
             raise ValueError(f"may list several hosts only as in {SENTINEL_FORM}")
         else:
-            where = _host(hosts or "localhost", 6379)
+            location = _host(hosts or "localhost", 6379)
         database = _number("the database", options.get("db") or path.strip("/") or "0")
-        access = {"username": username or None, "password": password or None}
+        credentials = {"username": username or None, "password": password or None}
         return cls(
-            f"{hosts}/{name}" if name else hosts,
-            {**where, **access, **tls, "db": database},
-            sentinels,
-            name,
-            # Sentinels will promote a replica, which must then know of every write that was sent.
-            _number("replicas", options.get("replicas", "1" if sentinels else "0")),
-            "durability" in options,
+            place=f"{hosts}/{name}" if name else hosts,
+            primary={**location, **credentials, **tls, "db": database},
+            sentinels=sentinels,
+            name=name,
+            # Sentinels promote a replica. That replica must have the start record of every write
+            # that was sent, so with sentinels the default is to wait for one.
+            replicas=_number("replicas", options.get("replicas", "1" if sentinels else "0")),
+            trusted="durability" in options,
         )
 
 
 def _options(scheme: str, query: str) -> dict[str, str]:
-    # A plus sign in a password or path is not a space.
+    # `parse_qsl` would turn a plus sign in a password or a path into a space.
     options = dict(parse_qsl(query.replace("+", "%2B"), keep_blank_values=True))
-    if unknown := [name for name in options if name not in _OPTIONS[scheme]]:
-        known = ", ".join(_OPTIONS[scheme])
+    if unknown := [name for name in options if name not in _OPTIONS_BY_SCHEME[scheme]]:
+        known = ", ".join(_OPTIONS_BY_SCHEME[scheme])
         raise ValueError(f"{scheme}:// has no option {unknown[0]!r}; it has {known}")
     if options.get("durability", "trusted") != "trusted":
         raise ValueError("durability must be `trusted`, or left out")

@@ -1,13 +1,11 @@
-"""One connection to Redis, on which the commands of all tasks share round trips and fsyncs."""
+"""Sends commands to Redis in batches, so that all tasks share round trips and fsyncs."""
 
 import asyncio
-import hashlib
 import logging
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from dataclasses import dataclass, field
-from importlib.resources import files
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import hiredis
 from redis.asyncio import Redis
@@ -24,41 +22,23 @@ from tenacity import AsyncRetrying, retry_if_exception, wait_random_exponential
 from handrail.store.redis.address import RedisAddress
 from handrail.store.redis.primary import Primary
 from handrail.store.redis.safety import UnsafeStore
+from handrail.store.redis.scripts import SCRIPTS, Argument
 from handrail.telemetry.rate_limited_log import log_once_a_minute
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Argument = str | bytes | int
-Batch = list[tuple[bytes, asyncio.Future[Any]]]
+# Each item is an encoded command, and the future for its reply.
+Batch: TypeAlias = list[tuple[bytes, asyncio.Future[Any]]]
 
 pack_command: Callable[[tuple[Argument, ...]], bytes] = hiredis.pack_command  # type: ignore[assignment]
 
-ROUND_TRIP_TIMEOUT = 5.0
-REPLICA_TIMEOUT = 1000  # Milliseconds.
+ROUND_TRIP_TIMEOUT = 5.0  # In seconds.
+REPLICA_TIMEOUT = 1000  # In milliseconds.
 
-# How the errors begin that are no outage. The first two are from atomic.lua.
-_FAILURES = ("REPAIRED ", "REVERSED ", "WRONGTYPE ")
-
-_LUA = {
-    path.name.removesuffix(".lua"): path.read_bytes()
-    for path in files("handrail.store").joinpath("lua").iterdir()
-}
-# The files that hold only functions, each with the scripts that it is put before.
-_LIBRARIES: dict[str, Container[str]] = {
-    "atomic": _LUA,
-    "prelude": _LUA,
-    "gates": ("commit", "claim", "sweep", "settle", "put_back", "explain"),
-    "erased": ("accept", "erase"),
-    "forecast": ("accept",),
-}
-_SCRIPTS = {
-    name: b"".join(_LUA[library] for library, users in _LIBRARIES.items() if name in users)
-    + b"return atomically(function()\n%s\nend)" % body
-    for name, body in _LUA.items()
-    if name not in _LIBRARIES
-}
-_SHAS = {name: hashlib.sha1(s, usedforsecurity=False).hexdigest() for name, s in _SCRIPTS.items()}
+# An error that begins with one of these is a failed command, and not an outage. atomic.lua explains
+# the first two.
+_FAILURE_PREFIXES = ("REPAIRED ", "REVERSED ", "WRONGTYPE ")
 
 
 class StoreUnavailable(Exception):
@@ -66,7 +46,7 @@ class StoreUnavailable(Exception):
 
 
 class CommandFailed(StoreUnavailable):
-    """Redis is up, but could not carry out a command. It changed nothing, and would fail again."""
+    """Redis is up, but a command failed. It changed nothing, and would fail again."""
 
 
 def _is_outage(error: BaseException) -> bool:
@@ -74,76 +54,89 @@ def _is_outage(error: BaseException) -> bool:
 
 
 async def retry_while_unavailable(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Outwait an outage. Raises CommandFailed."""
+    """Calls `attempt` until Redis answers, with no time limit. CommandFailed is not retried."""
     try:
         return await attempt()
     except StoreUnavailable as error:
-        # Tenacity costs more than a commit, so it is entered only after a failure.
+        # Setting up Tenacity costs more than a commit, so the first attempt does without it.
         if not _is_outage(error):
             raise
     wait = wait_random_exponential(0.05, max=1)
-    async for trial in AsyncRetrying(retry=retry_if_exception(_is_outage), wait=wait):
-        with trial:
+    async for retry in AsyncRetrying(retry=retry_if_exception(_is_outage), wait=wait):
+        with retry:
             result = await attempt()
     return result
 
 
 @dataclass
 class _Pipeline:
-    """Commands that go out together, and the task that sends them."""
+    """Collects commands while a batch is in flight, so that they go out as the next batch."""
 
-    replicas: int = 0
+    replicas: int = 0  # How many Redis replicas must confirm each batch.
     pending: Batch = field(default_factory=list)
     sender: asyncio.Task[None] | None = None
 
 
 class Connection:
+    """Runs commands and scripts on the Redis primary, for one namespace."""
+
     def __init__(self, url: str, namespace: str) -> None:
-        # The name comes first for access rules, and again as the hash tag.
+        # The namespace comes first so that ACL rules can match it, and again as the hash tag.
         self.prefix = f"{namespace}:{{{namespace}}}:"
         self.address = RedisAddress.parse(url)
         self.healthy = False
         self._primary = Primary(self.address)
-        self._lane = _Pipeline()
-        # WAIT holds up its connection, so what must be replicated travels apart from leases.
-        self._replicated = _Pipeline(self.address.replicas) if self.address.replicas else self._lane
+        self._pipeline = _Pipeline()
+        # WAIT blocks its connection. Commands that wait for replicas get a pipeline of their own,
+        # so that a slow replica cannot delay the renewal of leases.
+        replicas = self.address.replicas
+        self._replicated_pipeline = _Pipeline(replicas) if replicas else self._pipeline
         self._opened = False
-        self._complaint = ""
+        self._logged_outage = ""
 
     async def open(self) -> None:
-        """Raises UnsafeStore or StoreUnavailable."""
+        """Connects, and checks that Redis is safe. Raises UnsafeStore or StoreUnavailable."""
         try:
-            async with self._primary.visit(ROUND_TRIP_TIMEOUT) as client:
+            async with self._primary.client(ROUND_TRIP_TIMEOUT) as client:
                 await client.ping()
         except UnsafeStore:
             raise
         except AuthenticationError as error:
             raise UnsafeStore(f"Redis refused the credentials: {error}") from None
         except (RedisError, OSError) as error:
-            raise self._unavailable(error) from error
+            raise self._record_outage(error) from error
         self._opened = True
 
     async def close(self) -> None:
-        for lane in (self._lane, self._replicated):
-            if lane.sender:
-                await lane.sender
+        """Sends the pending commands, and then disconnects."""
+        for pipeline in (self._pipeline, self._replicated_pipeline):
+            if pipeline.sender:
+                await pipeline.sender
         await self._primary.close()
 
     def script(self, name: str, *arguments: Argument, replicated: bool = False) -> Awaitable[Any]:
-        """With `replicated`, there is a reply only once the URL's `replicas` have the effect."""
-        lane = self._replicated if replicated else self._lane
-        return self._enqueue(lane, ("EVALSHA", _SHAS[name], 1, self.prefix, *arguments))
+        """Runs `lua/<name>.lua`.
 
-    def command(self, *words: Argument) -> Awaitable[Any]:
-        return self._enqueue(self._lane, words)
+        With `replicated`, the reply comes only once as many Redis replicas as the URL requires have
+        all that the script wrote or read.
+        """
+        pipeline = self._replicated_pipeline if replicated else self._pipeline
+        return self._enqueue(pipeline, ("EVALSHA", SCRIPTS[name].sha, 1, self.prefix, *arguments))
+
+    def command(self, *arguments: Argument) -> Awaitable[Any]:
+        """Runs a plain command. The caller puts `prefix` in front of its keys."""
+        return self._enqueue(self._pipeline, arguments)
 
     async def listen(
         self, channel: str, on_message: Callable[[bytes], None], on_gap: Callable[[], None]
     ) -> NoReturn:
-        """Messages are hints that may be lost; `on_gap` is called whenever some may have been."""
+        """Subscribes to a pub/sub channel, and subscribes again after any disconnection.
+
+        `on_gap` is called after each subscription, because messages before it were missed.
+        """
         while True:
             try:
-                async with self._primary.visit(None) as client, client.pubsub() as pubsub:
+                async with self._primary.client(None) as client, client.pubsub() as pubsub:
                     await pubsub.subscribe(self.prefix + channel)
                     async for message in pubsub.listen():
                         if message["type"] == "message":
@@ -152,93 +145,98 @@ class Connection:
                             on_gap()
             except (RedisError, OSError) as error:
                 if isinstance(error, NoPermissionError):
-                    _report(f"Redis refused a subscription: {error}")
+                    _log_failure(f"Redis refused a subscription: {error}")
                 await asyncio.sleep(0.25)
 
-    def _enqueue(self, lane: _Pipeline, words: tuple[Argument, ...]) -> Awaitable[Any]:
+    def _enqueue(self, pipeline: _Pipeline, command: tuple[Argument, ...]) -> Awaitable[Any]:
         if not self._opened:
             raise StoreUnavailable("Redis has not been reached yet")
         reply = asyncio.get_running_loop().create_future()
-        lane.pending.append((_packed(words), reply))
-        if lane.sender is None:
-            # Not in the caller's context, or what it logs would be put down to that one task.
-            lane.sender = asyncio.create_task(self._send_pending(lane), context=Context())
+        pipeline.pending.append((_encode_command(command), reply))
+        if pipeline.sender is None:
+            # In the caller's context, the sender's log lines would be tagged with that one task.
+            pipeline.sender = asyncio.create_task(self._send_pending(pipeline), context=Context())
         return reply
 
-    async def _send_pending(self, lane: _Pipeline) -> None:
-        while lane.pending:
-            batch, lane.pending = lane.pending, []
+    async def _send_pending(self, pipeline: _Pipeline) -> None:
+        while pipeline.pending:
+            batch, pipeline.pending = pipeline.pending, []
             try:
-                async with self._primary.visit(ROUND_TRIP_TIMEOUT) as client:
-                    while batch := await self._send(client, batch, lane):
-                        for script in _SCRIPTS.values():
-                            await client.script_load(script)
+                async with self._primary.client(ROUND_TRIP_TIMEOUT) as client:
+                    while batch := await self._send(client, batch, pipeline):
+                        for script in SCRIPTS.values():
+                            await client.script_load(script.source)
             except Exception as error:
                 self._fail(batch, error)
-        lane.sender = None
+        pipeline.sender = None
 
-    async def _send(self, client: Redis, batch: Batch, lane: _Pipeline) -> Batch:
-        """Returns the commands whose script Redis has forgotten."""
-        commands, replicas = [command for command, _ in batch], lane.replicas
+    async def _send(self, client: Redis, batch: Batch, pipeline: _Pipeline) -> Batch:
+        """Sends a batch and resolves its futures. Returns the commands whose script Redis lacks."""
+        commands, replicas = [command for command, _ in batch], pipeline.replicas
         if replicas:
-            # WAIT covers what precedes its connection's last write, and a repeat writes nothing.
-            commands.append(_packed(("PUBLISH", self.prefix + "replicated", "")))
-            commands.append(_packed(("WAIT", replicas, REPLICA_TIMEOUT)))
+            # WAIT covers only what came up to this connection's last write. A read or a retried
+            # commit writes nothing, so a PUBLISH, which is replicated, serves as that write.
+            commands.append(_encode_command(("PUBLISH", self.prefix + "replicated", "")))
+            commands.append(_encode_command(("WAIT", replicas, REPLICA_TIMEOUT)))
         results = await _round_trip(client, commands)
         if replicas:
-            results = _confirmed(results, replicas)
+            results = _require_replicas(results, replicas)
         if not self.healthy:
-            self.healthy, self._complaint = True, ""
-        forgotten: Batch = []
-        demoted = False
+            self.healthy, self._logged_outage = True, ""
+        missing_script: Batch = []
+        is_demoted = False
         for (command, reply), result in zip(batch, results, strict=True):
             if isinstance(result, NoScriptError):
-                forgotten.append((command, reply))
-            elif isinstance(result, ResponseError) and str(result).startswith(_FAILURES):
-                word, fault = str(result).split(" ", 1)
-                _report(complaint := f"a Redis command failed and changed nothing: {fault}")
-                if word == "REPAIRED":
-                    lane.pending.append((command, reply))
+                missing_script.append((command, reply))
+            elif isinstance(result, ResponseError) and str(result).startswith(_FAILURE_PREFIXES):
+                code, cause = str(result).split(" ", 1)
+                _log_failure(text := f"a Redis command failed and changed nothing: {cause}")
+                if code == "REPAIRED":
+                    pipeline.pending.append((command, reply))
                 elif not reply.cancelled():
-                    reply.set_exception(CommandFailed(complaint))
+                    reply.set_exception(CommandFailed(text))
             elif isinstance(result, Exception):
-                demoted |= isinstance(result, ReadOnlyError)
-                self._fail([(command, reply)], result, reachable=not demoted)
+                is_demoted |= isinstance(result, ReadOnlyError)
+                self._fail([(command, reply)], result, reachable=not is_demoted)
             elif not reply.cancelled():
                 reply.set_result(result)
-        if demoted:  # Its host name may lead to the new primary by now.
+        if (
+            is_demoted
+        ):  # The server is now a replica, but its host name may lead to the new primary.
             await client.connection_pool.disconnect()
-        return forgotten
+        return missing_script
 
     def _fail(self, batch: Batch, error: Exception, reachable: bool = False) -> None:
         for _, reply in batch:
             if not reply.done():
-                reply.set_exception(self._unavailable(error, reachable))
+                reply.set_exception(self._record_outage(error, reachable))
 
-    def _unavailable(self, error: Exception, reachable: bool = False) -> StoreUnavailable:
-        complaint = f"Redis is unavailable: {str(error) or 'it did not answer in time'}"
-        if complaint != self._complaint:
-            log.warning(complaint, extra={"event": "redis_unavailable"})
-        self.healthy, self._complaint = reachable, complaint
-        return StoreUnavailable(complaint)
-
-
-def _report(complaint: str) -> None:
-    log_once_a_minute(log, logging.ERROR, "redis_command_failed", complaint)
+    def _record_outage(self, error: Exception, reachable: bool = False) -> StoreUnavailable:
+        """Updates `healthy`, logs an error unless it repeats, and returns the exception for it."""
+        text = f"Redis is unavailable: {str(error) or 'it did not answer in time'}"
+        if text != self._logged_outage:
+            log.warning(text, extra={"event": "redis_unavailable"})
+        self.healthy, self._logged_outage = reachable, text
+        return StoreUnavailable(text)
 
 
-def _packed(words: tuple[Argument, ...]) -> bytes:
-    """redis-py's pipeline prepares each word in Python, which took a tenth of a worker's time."""
+def _log_failure(text: str) -> None:
+    log_once_a_minute(log, logging.ERROR, "redis_command_failed", text)
+
+
+def _encode_command(command: tuple[Argument, ...]) -> bytes:
+    """Encodes a command in C. redis-py does it in Python, for a tenth of a worker's CPU time."""
     try:
-        return pack_command(words)
-    except UnicodeEncodeError:  # An id from a URL may not be text, and then names nothing.
+        return pack_command(command)
+    except UnicodeEncodeError:
+        # An id from a URL may hold bytes that are not UTF-8. Once escaped, it matches no key.
         return pack_command(
-            tuple(w.encode(errors="backslashreplace") if isinstance(w, str) else w for w in words)
+            tuple(a.encode(errors="backslashreplace") if isinstance(a, str) else a for a in command)
         )
 
 
 async def _round_trip(client: Redis, commands: list[bytes]) -> list[Any]:
-    """Each command's reply, or its error."""
+    """Sends commands in one write, and returns the reply or the error of each."""
     connection = await client.connection_pool.get_connection()  # type: ignore[no-untyped-call]
     try:
         await connection.send_packed_command(b"".join(commands))
@@ -250,17 +248,21 @@ async def _round_trip(client: Redis, commands: list[bytes]) -> list[Any]:
                 replies.append(error)
         return replies
     except BaseException:
-        await connection.disconnect(nowait=True)  # Its unread replies must reach no other batch.
+        # Otherwise the next batch would take this batch's unread replies for its own.
+        await connection.disconnect(nowait=True)
         raise
     finally:
         await client.connection_pool.release(connection)
 
 
-def _confirmed(replies: list[Any], replicas: int) -> list[Any]:
-    """A batch's replies, each turned into an error unless the closing WAIT was satisfied."""
-    *results, marked, count = replies
-    failure = next((reply for reply in (marked, count) if isinstance(reply, Exception)), None)
-    if not failure and count >= replicas:
+def _require_replicas(replies: list[Any], replicas: int) -> list[Any]:
+    """Returns the replies that precede a batch's closing PUBLISH and WAIT.
+
+    If too few replicas confirmed the batch, each of those replies is replaced by an error.
+    """
+    *results, published, confirmed = replies
+    failure = next((r for r in (published, confirmed) if isinstance(r, Exception)), None)
+    if not failure and confirmed >= replicas:
         return results
-    failure = failure or RedisError(f"{count} of {replicas} replicas confirmed a commit")
+    failure = failure or RedisError(f"{confirmed} of {replicas} replicas confirmed a commit")
     return [result if isinstance(result, Exception) else failure for result in results]

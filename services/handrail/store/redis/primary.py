@@ -1,4 +1,4 @@
-"""The Redis that is primary now: the one in the URL, or the one that its sentinels name."""
+"""Tracks which Redis is the primary: the one in the URL, or the one that the sentinels name."""
 
 import asyncio
 import logging
@@ -13,17 +13,18 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from handrail.store.redis.address import RedisAddress
-from handrail.store.redis.safety import UnsafeStore, vet
+from handrail.store.redis.safety import UnsafeStore, check_server
 
 log = logging.getLogger(__name__)
 
-SENTINEL_TIMEOUT = 2.0
-ASK_EVERY = 1.0  # Besides listening, since an announcement can be missed.
+SENTINEL_TIMEOUT_SECONDS = 2.0
+# Sentinels are polled as well as listened to, because an announcement can be missed.
+POLL_INTERVAL_SECONDS = 1.0
 
 
-def _client(arguments: Mapping[str, Any], timeout: float | None = None, **more: Any) -> Redis:
+def _new_client(options: Mapping[str, Any], timeout: float | None = None, **more: Any) -> Redis:
     return Redis(
-        **arguments,
+        **options,
         **more,
         protocol=3,
         retry=Retry(NoBackoff(), 0),
@@ -36,42 +37,47 @@ def _client(arguments: Mapping[str, Any], timeout: float | None = None, **more: 
 class Primary:
     def __init__(self, address: RedisAddress) -> None:
         self._address = address
-        self._client = None if address.sentinels else self._client_at({})
-        self._visits: set[asyncio.Timeout] = set()
-        self._followers: list[asyncio.Task[NoReturn]] = []
-        self._answers: dict[int, tuple[int, str, int]] = {}  # By sentinel: epoch, host and port.
+        self._client = None if address.sentinels else self._client_for({})
+        self._host_and_port: tuple[str, int] | None = None
+        self._open_timeouts: set[asyncio.Timeout] = set()  # One for each `client` block.
+        self._sentinel_tasks: list[asyncio.Task[NoReturn]] = []
+        # These two are keyed by a sentinel's index. An answer is an epoch, a host and a port.
+        self._answers: dict[int, tuple[int, str, int]] = {}
         self._failures: dict[int, Exception] = {}
-        self._heard_all = asyncio.Event()
-        self._place: tuple[str, int] | None = None
+        self._all_sentinels_tried = asyncio.Event()
 
     @asynccontextmanager
-    async def visit(self, timeout: float | None) -> AsyncIterator[Redis]:
-        """Ends in TimeoutError the moment that another server is named primary."""
-        async with asyncio.timeout(timeout) as visit:
+    async def client(self, timeout: float | None) -> AsyncIterator[Redis]:
+        """Yields a client of the primary.
+
+        The block ends in TimeoutError after `timeout`, or as soon as another server is primary.
+        """
+        async with asyncio.timeout(timeout) as block_timeout:
             client = self._client or await self._discover()
-            self._visits.add(visit)
+            self._open_timeouts.add(block_timeout)
             try:
                 yield client
             finally:
-                self._visits.discard(visit)
+                self._open_timeouts.discard(block_timeout)
 
     async def close(self) -> None:
-        for follower in self._followers:
-            follower.cancel()
-        await asyncio.gather(*self._followers, return_exceptions=True)
+        for task in self._sentinel_tasks:
+            task.cancel()
+        await asyncio.gather(*self._sentinel_tasks, return_exceptions=True)
         if self._client:
             await self._client.aclose()
 
-    def _client_at(self, place: Mapping[str, Any]) -> Redis:
-        vetting = partial(vet, self._address.trusted)
-        return _client({**self._address.primary, **place}, redis_connect_func=vetting)
+    def _client_for(self, location: Mapping[str, Any]) -> Redis:
+        on_connect = partial(check_server, self._address.trusted)
+        return _new_client({**self._address.primary, **location}, redis_connect_func=on_connect)
 
     async def _discover(self) -> Redis:
-        self._followers = self._followers or [
-            asyncio.create_task(self._follow(number, _client(sentinel, SENTINEL_TIMEOUT)))
-            for number, sentinel in enumerate(self._address.sentinels)
+        """Starts following the sentinels, and returns a client of the primary that they name."""
+        self._sentinel_tasks = self._sentinel_tasks or [
+            asyncio.create_task(self._follow(i, _new_client(options, SENTINEL_TIMEOUT_SECONDS)))
+            for i, options in enumerate(self._address.sentinels)
         ]
-        await self._heard_all.wait()
+        await self._all_sentinels_tried.wait()
         if self._client:
             return self._client
         failures = list(self._failures.values())
@@ -80,45 +86,52 @@ class Primary:
         causes = "; ".join(dict.fromkeys(map(str, failures)))
         raise exceptions.ConnectionError(f"no sentinel names {self._address.name!r}: {causes}")
 
-    async def _follow(self, number: int, sentinel: Redis) -> NoReturn:
-        # redis-py asks only when it connects. But a replaced primary goes on taking writes, all
-        # of them doomed, for the ten seconds or so until the sentinels tell it.
+    async def _follow(self, index: int, sentinel: Redis) -> NoReturn:
+        """Keeps one sentinel's answer up to date.
+
+        redis-py's own Sentinel client asks only when it connects. That is too late: a replaced
+        primary accepts writes for ten seconds or so until it is told, and then loses them all.
+        """
         async with sentinel:
             while True:
                 try:
-                    async with sentinel.pubsub() as news:
-                        await news.subscribe("+promoted-slave", "+switch-master")
+                    async with sentinel.pubsub() as announcements:
+                        await announcements.subscribe("+promoted-slave", "+switch-master")
                         while True:
-                            self._answers[number] = await self._ask(sentinel)
-                            await self._move()
-                            await news.get_message(timeout=ASK_EVERY)
+                            self._answers[index] = await self._ask(sentinel)
+                            await self._switch_if_replaced()
+                            await announcements.get_message(timeout=POLL_INTERVAL_SECONDS)
                 except (exceptions.RedisError, OSError) as error:
-                    self._failures[number] = error
-                    await self._move()
-                    await asyncio.sleep(ASK_EVERY)
+                    self._failures[index] = error
+                    await self._switch_if_replaced()
+                    await asyncio.sleep(POLL_INTERVAL_SECONDS)
 
     async def _ask(self, sentinel: Redis) -> tuple[int, str, int]:
-        # In this order, so that the address is never older than the epoch.
-        questions = sentinel.pipeline(transaction=False)
-        questions.execute_command("SENTINEL", "MASTER", self._address.name)
-        questions.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._address.name)
-        state, place = await questions.execute(raise_on_error=False)
-        if isinstance(state, Exception) or not isinstance(place, list):
+        """Returns the latest failover epoch that a sentinel knows, and the primary's address."""
+        # The epoch is read first, so that an old address can never be paired with a new epoch.
+        pipeline = sentinel.pipeline(transaction=False)
+        pipeline.execute_command("SENTINEL", "MASTER", self._address.name)
+        pipeline.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._address.name)
+        state, address = await pipeline.execute(raise_on_error=False)
+        if isinstance(state, Exception) or not isinstance(address, list):
             raise exceptions.ResponseError(str(state))
-        return int(state[b"config-epoch"]), place[0].decode(), int(place[1])
+        return int(state[b"config-epoch"]), address[0].decode(), int(address[1])
 
-    async def _move(self) -> None:
-        """To the primary of the latest failover, of which some sentinels may not know yet."""
+    async def _switch_if_replaced(self) -> None:
+        """Switches to the primary with the highest epoch, since some sentinels may be behind."""
         if len(self._answers.keys() | self._failures.keys()) < len(self._address.sentinels):
             return
-        self._heard_all.set()
-        if not self._answers or (place := max(self._answers.values())[1:]) == self._place:
+        self._all_sentinels_tried.set()
+        if not self._answers:
             return
-        log.info("the Redis primary is %s:%d", *place, extra={"event": "redis_primary"})
-        former, self._place = self._client, place
-        self._client = self._client_at({"host": place[0], "port": place[1]})
-        for visit in self._visits:
-            if not visit.expired():
-                visit.reschedule(0)
-        if former:
-            await former.connection_pool.disconnect(inuse_connections=False)
+        _, host, port = max(self._answers.values())
+        if (host, port) == self._host_and_port:
+            return
+        log.info("the Redis primary is %s:%d", host, port, extra={"event": "redis_primary"})
+        old_client, self._host_and_port = self._client, (host, port)
+        self._client = self._client_for({"host": host, "port": port})
+        for timeout in self._open_timeouts:
+            if not timeout.expired():
+                timeout.reschedule(0)
+        if old_client:
+            await old_client.connection_pool.disconnect(inuse_connections=False)
