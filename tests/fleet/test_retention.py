@@ -76,7 +76,8 @@ async def test_what_is_unsettled_or_not_undone_is_kept_once_and_logged(
 ):
     monkeypatch.setattr(retention, "BATCH", 1)
     await leave_open_ends(rig, world)
-    for days, name in enumerate(("plain", "stands", "unknown"), 31):
+    # The oldest comes first, because retention may run between any two of these.
+    for name, days in {"unknown": 33, "stands": 32, "plain": 31}.items():
         await age(rig, name, days)
 
     await are_left(rig, "stands", "unknown")
