@@ -287,7 +287,7 @@ async def test_limit_a_tenant(recipe):
     recipe.edit("handrail.yaml", "1/minute", "100/minute")
     recipe.edit("handrail.yaml", "cost: 20", "cost: 0.05")
     for app in recipe.rig.apps:
-        await app.change(load(recipe.rig.config))
+        await app.reload(load(recipe.rig.config))
     await recipe.run("""handrail submit remind '{"phone": "555-0102"}' --id sms-3""")
 
     async def waits_for_the_budget():
