@@ -134,6 +134,6 @@ def _valid_calls(case: Case, text: str) -> list[Call] | None:
     try:
         written = json.loads(text.partition("<tool_call>")[2].partition("</tool_call>")[0])
         calls = [(call["name"], call["arguments"]) for call in written]
-        return None if any(schemas[name].fault(given) for name, given in calls) else calls
+        return None if any(schemas[name].problem(given) for name, given in calls) else calls
     except (ValueError, LookupError, TypeError):
         return None

@@ -121,7 +121,7 @@ def test_all_problems_are_given_at_once(define):
 def test_one_bad_edge_is_one_problem(define, edge):
     with pytest.raises(ConfigError) as error:
         define(f"step('a', pay, to={edge}); step('b', pay); step('c', pay)")
-    assert len(error.value.faults) == 1
+    assert len(error.value.problems) == 1
 
 
 @pytest.mark.parametrize(("into", "warnings"), [(None, 1), ("count", 0)])

@@ -6,7 +6,7 @@ import pytest
 
 from handrail.config import changes, load
 from handrail.config.changes import ToolChange
-from handrail.config.layers import lay_over
+from handrail.config.layers import apply_changes
 from handrail.config.strictness import loosened
 from handrail.sdk import Http, Tool
 from handrail.sdk.fields import definition
@@ -53,8 +53,8 @@ def adding(tenant, tool="ship", **settings):
 
 def test_one_tenants_change_compiles_only_its_own_agent_again(project):
     history = [adding(f"t{n}") for n in range(50)]
-    before = lay_over(project, history)
-    after = lay_over(project, [*history, adding("t7", "track")], before).project
+    before = apply_changes(project, history)
+    after = apply_changes(project, [*history, adding("t7", "track")], before).project
 
     rebuilt = [t for t in after.by_tenant if after.of(t) is not before.project.of(t)]
     assert rebuilt == ["t7"]
@@ -65,7 +65,7 @@ def test_one_tenants_change_compiles_only_its_own_agent_again(project):
 
 def test_a_change_reaches_every_version_of_a_workflow_for_its_tenant_only(project):
     change = ToolChange("pay", "t1/admin", 0, {"level": "critical"}, tenant="t1", scoped=True)
-    changed = lay_over(project, [change]).project
+    changed = apply_changes(project, [change]).project
     for tenant, level in [("t1", "critical"), ("t2", "write")]:
         own = changed.of(tenant)
         assert [own.versions["order", n].flow.tools["pay"].level for n in (1, 2)] == [level] * 2
@@ -81,7 +81,7 @@ def test_a_change_that_cannot_be_applied_does_not_affect_other_changes(project, 
     changed_tool = changes.changed_tool
     monkeypatch.setattr(changes, "changed_tool", failing)
     history = [adding("t1", "odd"), adding("t1"), adding("t2", level="none"), adding("t3")]
-    layers = lay_over(project, [*history, adding("listed"), adding("gone")])
+    layers = apply_changes(project, [*history, adding("listed"), adding("gone")])
 
     assert {layer.tenant: list(layer.problems) for layer in layers if layer.problems} == {
         "t1": ["odd"],

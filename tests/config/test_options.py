@@ -72,6 +72,6 @@ EMAIL = {"properties": {"email": {"type": "string"}}}
 def test_a_restricted_tool_takes_only_what_some_part_of_its_schema_lists(restriction, rest):
     parameters = {"type": "object", "properties": {"user": {"type": "string"}}} | rest
     schema = Tool(name="mail", http=HTTP, parameters=parameters, **restriction).compile().schema
-    assert schema.fault({"user": "u1", "email": "a@b.example"}) is None
-    assert schema.fault({"user": "u1", "email": 7})
-    assert "userId" in schema.fault({"user": "u1", "email": "a@b.example", "userId": "u2"})
+    assert schema.problem({"user": "u1", "email": "a@b.example"}) is None
+    assert schema.problem({"user": "u1", "email": 7})
+    assert "userId" in schema.problem({"user": "u1", "email": "a@b.example", "userId": "u2"})

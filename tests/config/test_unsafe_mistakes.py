@@ -54,8 +54,8 @@ def test_a_mistake_is_named(tmp_path, mistake, expected):
 @pytest.mark.parametrize("rule", [{"pin": {"card": "requester"}}, {"allow": {"card": ["4*"]}}])
 def test_a_rule_on_an_argument_is_not_escaped_under_another_name(tmp_path, rule):
     schema = loaded(tmp_path, tool=rule).programs["agent"].flow.tools["pay"].schema
-    assert schema.fault({"card": "41"}) is None
-    assert "'Card' was unexpected" in schema.fault({"card": "41", "Card": "55"})
+    assert schema.problem({"card": "41"}) is None
+    assert "'Card' was unexpected" in schema.problem({"card": "41", "Card": "55"})
 
 
 def test_a_short_key_is_refused_even_if_it_is_given_as_its_hash(tmp_path):

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from handrail.api.messages import Intervention
 from handrail.core.decide import advance, recover
-from handrail.core.drivers.agent import vet
+from handrail.core.drivers.agent import check_model_call
 from handrail.core.fold import apply_all, replay
 from handrail.core.model import events as ev
 from handrail.core.model import flow as f
@@ -174,7 +174,7 @@ class Machine(RuleBasedStateMachine):
         reply = ev.ModelReplied(
             turn=turn, text="Done.", calls=tuple(ev.ModelCall(t, {"cents": n}) for t, n in calls)
         )
-        return vet(self.flow, self.task, work.agent, reply)
+        return check_model_call(self.flow, self.task, work.agent, reply)
 
     def perform(self, call, fate):
         attempt = call.id, call.attempt
@@ -308,22 +308,22 @@ class Machine(RuleBasedStateMachine):
     def check_undo(self, effect):
         assert effect in self.effects, "something that never happened was undone"
         later = list(self.effects)[list(self.effects).index(effect) + 1 :]
-        for call in (call for call in self.standing() if call.id in later):
+        for call in (call for call in self.writes_in_effect() if call.id in later):
             assert not TOOLS[call.tool].has_undo, "undo did not run newest first"
             assert not TOOLS[call.tool].final, "undo went back past a point of no return"
 
     def check_rewind(self, edit):
         if self.flow.version:
             again = ORDER[ORDER.index(edit.step) :]
-            assert not [call for call in self.standing() if call.tool in again]
-        assert edit.call not in [call.id for call in self.standing()]
+            assert not [call for call in self.writes_in_effect() if call.tool in again]
+        assert edit.call not in [call.id for call in self.writes_in_effect()]
 
     def check_ending(self, finished):
         if finished.ending.status == "succeeded":
             return
         left = {leftover.call for leftover in finished.not_undone}
         assert self.effects.keys() - self.undone <= left, "an effect was neither undone nor named"
-        standing = self.standing()
+        standing = self.writes_in_effect()
         if self.task.stop.undo and not any(TOOLS[call.tool].final for call in standing):
             assert not [call for call in standing if TOOLS[call.tool].has_undo]
 

@@ -184,7 +184,7 @@ def test_a_known_value_is_hidden_wherever_it_is_cut(encode):
 
 def test_a_schema_error_shows_no_start_of_a_long_value():
     schema = Schema({"properties": {"token": {"maxLength": 5}}})
-    assert "sEcReT" not in Mask(["token"]).hide(schema.fault({"token": "sEcReT" * 60}))
+    assert "sEcReT" not in Mask(["token"]).hide(schema.problem({"token": "sEcReT" * 60}))
 
 
 @pytest.mark.parametrize("text", ["078051120", "078 05 1120", "０７８-０５-１１２０", f"%{SSN}"])

@@ -181,7 +181,7 @@ async def test_a_change_that_is_invalid_or_not_allowed_is_refused(rig, desk):
     ]
     for name, change, fault in cases:
         review = await desk.save(name, change, agents=["agent"], confirm=True)
-        assert not review.saved and fault in " ".join(review.faults), (change, review)
+        assert not review.saved and fault in " ".join(review.problems), (change, review)
     assert not await rig.redis.exists(rig.key("tool_changes"))
 
 
@@ -212,7 +212,7 @@ async def test_lowering_a_bound_is_audited_and_an_approver_must_exist(desk):
     cents = {"cents": {"type": "integer", "maximum": 500}}
     assert (await desk.save("pay", {"parameters": AMOUNT | {"properties": cents}})).saved
     review = await desk.save("look", {"level": "write", "approval": {"approvers": ["alise"]}})
-    assert "did you mean 'alice'" in review.faults[0]
+    assert "did you mean 'alice'" in review.problems[0]
     (line,) = await desk.app.store.admin.read_audit_log("acme", 0, 10)
     assert (line["command"], line["by"], line["changed"]) == (
         "change_tool",
@@ -263,7 +263,7 @@ async def test_who_may_change_what(rig, desk):
     assert (await desk.save("look", {"retries": 0})).saved
     await desk.declare(bank={})
     assert [desk.app.project.of(t).tools["look"].retries for t in ("acme", "bank")] == [0, 3]
-    assert "admin.shared" in (await desk.save("pay", {"retries": 0})).faults[0]
+    assert "admin.shared" in (await desk.save("pay", {"retries": 0})).problems[0]
     assert (await desk.save("look", None)).saved
 
     await desk.declare(bank={"tools": ["look"]})
@@ -279,8 +279,8 @@ async def test_a_tenants_admin_can_tighten_a_shared_admins_change_but_not_undo_i
     await desk.declare(shared=True)
     assert (await desk.save("pay", {"level": "critical"})).saved
     await desk.declare(shared=False)
-    assert "admin.shared" in (await desk.save("pay", None, confirm=True)).faults[0]
-    assert "less safe" in (await desk.save("pay", {"level": "write"}, confirm=True)).faults[0]
+    assert "admin.shared" in (await desk.save("pay", None, confirm=True)).problems[0]
+    assert "less safe" in (await desk.save("pay", {"level": "write"}, confirm=True)).problems[0]
     assert (await desk.save("pay", {"approval": {"approvers": ["bob"]}})).saved
     pay = desk.tools["pay"]
     assert (pay.level, pay.approval.approvers) == ("critical", ["bob"])

@@ -104,7 +104,7 @@ def test_a_damaged_openapi_document_gives_usable_tools_or_an_error(read, documen
     config = {"openapi": {"shop": IMPORT | {"document": "shop.json"}}}
     with suppress(ConfigError):
         for tool in read(config, **{"shop.json": json.dumps(document)}).tools.values():
-            assert Schema(tool.parameters).fault({"line": arguments, "unknown": 1})
+            assert Schema(tool.parameters).problem({"line": arguments, "unknown": 1})
 
 
 def test_an_openapi_document_from_a_web_page_is_the_same(read):
@@ -177,7 +177,7 @@ def test_a_schema_that_loads_can_validate_any_value(schema, value):
         require_schema(schema if isinstance(schema, dict) else {})
     except ValueError:
         return
-    assert Schema(schema if isinstance(schema, dict) else {}).fault(value) != ""
+    assert Schema(schema if isinstance(schema, dict) else {}).problem(value) != ""
 
 
 @cases(200)

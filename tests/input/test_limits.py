@@ -91,7 +91,7 @@ def test_a_message_past_a_limit_gets_a_short_refusal(members, complaint):
 )
 def test_a_schema_validates_within_a_cap(schema, value, fault):
     with capped():
-        found = Schema(require_schema(schema)).fault(value)
+        found = Schema(require_schema(schema)).problem(value)
     assert fault in found if fault else found is None
 
 

@@ -16,7 +16,7 @@ from handrail import End, State, Workflow, tool
 from handrail.api.messages import Refusal
 from handrail.config.flows import workflow_flow
 from handrail.config.program import Program
-from handrail.core.model.state import Values
+from handrail.core.model.state import StateValues
 
 
 def hundredfold(value):
@@ -109,7 +109,7 @@ def holding(annotation):
 
 def seen(state, given, **later):
     program = program_of(state)
-    values = Values(program.first_state(given), dict.fromkeys(program.inputs, "input"))
+    values = StateValues(program.first_state(given), dict.fromkeys(program.inputs, "input"))
     return program.workflow.typed_state(values.updated(later, dict.fromkeys(later, "person:ann")))
 
 

@@ -11,7 +11,7 @@ from handrail.llm.json_recovery import extract_json
 from handrail.llm.protocols import PROTOCOLS, ProtocolOptions
 from handrail.llm.transcript import CallRecord
 from handrail.llm.wire import Completion, tidy
-from handrail.util.jinja import defuse
+from handrail.util.jinja import escape_tokens
 from support import agent_runner as support
 from support.agent_runner import answer_in, call_in, object_schema
 from support.model_servers import OpenAiCompatible
@@ -39,7 +39,7 @@ argument_sets = st.fixed_dictionaries(
         "ids": st.lists(st.integers() | texts, max_size=3),
         "price": st.floats(allow_nan=False, allow_infinity=False),
     },
-).filter(lambda arguments: defuse(str(arguments)) == str(arguments))
+).filter(lambda arguments: escape_tokens(str(arguments)) == str(arguments))
 
 
 def protocol(name, output=None):

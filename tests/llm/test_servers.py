@@ -227,4 +227,4 @@ async def test_a_server_that_drops_tools_is_found_out(runner, takes_tools, probl
     server = await runner.serve(LlamaCpp())
     server.takes_tools = takes_tools
     runner.configure(model={"url": server.url})
-    assert len(await runner.models.tool_faults("default")) == problems
+    assert len(await runner.models.tool_problems("default")) == problems

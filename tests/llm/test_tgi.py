@@ -164,7 +164,7 @@ async def test_what_cannot_work_fails_at_once_with_its_cause(runner, on_tgi, mod
 @pytest.mark.parametrize(("version", "problems"), [("2.0.3", 1), ("2.3.0", 0)])
 async def test_a_missing_chat_template_is_found_before_any_task(runner, on_tgi, version, problems):
     await on_tgi(version, route="generate")
-    assert len(await runner.models.faults("default")) == problems
+    assert len(await runner.models.problems("default")) == problems
 
 
 @pytest.mark.parametrize(

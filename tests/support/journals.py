@@ -4,7 +4,7 @@ from itertools import count, pairwise
 
 from handrail.api.messages import Intervention
 from handrail.core.decide import advance, recover
-from handrail.core.drivers.agent import vet
+from handrail.core.drivers.agent import check_model_call
 from handrail.core.fold import apply, replay
 from handrail.core.model import events as ev
 from handrail.core.model import flow as f
@@ -141,7 +141,7 @@ class SimulatedTask:
         assert isinstance(work, AskModel)
         calls = tuple(ev.ModelCall(name, arguments or {"cents": 1}) for name in tools)
         reply = ev.ModelReplied(turn=self.state.next_turn, calls=calls)
-        self.record(vet(self.flow, self.state, work.agent, reply))
+        self.record(check_model_call(self.flow, self.state, work.agent, reply))
 
     def wait(self):
         """Moves the clock to the end of the task's wait, and returns how long that was."""

@@ -69,7 +69,7 @@ def test_only_a_get_is_a_read_unless_overridden(loaded):
 )
 def test_an_operations_schema_keeps_its_meaning(loaded, arguments, valid):
     schema = loaded(**api(["refunds.create"])).tool_data["refunds_create"].schema
-    assert (schema.fault(arguments) is None) == valid
+    assert (schema.problem(arguments) is None) == valid
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_what_cannot_be_sent_as_described_is_refused_or_left_out(operation, plac
 )
 def test_an_argument_takes_only_what_is_sent_as_described(operation, described, fits, does_not):
     schema = operation(**described).schema
-    assert (schema.fault({"x": fits}), bool(schema.fault({"x": does_not}))) == (None, True)
+    assert (schema.problem({"x": fits}), bool(schema.problem({"x": does_not}))) == (None, True)
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ class Expected:
         schema = Schema(self._root)
         best_error = None
         for value in readings(typed):
-            if (error := schema.fault(value)) is None:
+            if (error := schema.problem(value)) is None:
                 return value
             # The error for a reading of the right type is the most helpful.
             if best_error is None or not self.types.isdisjoint(_SCHEMA_TYPES[type(value)]):

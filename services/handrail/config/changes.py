@@ -14,7 +14,7 @@ from handrail.config.file import VARIABLE
 from handrail.config.strictness import loosened
 from handrail.sdk import Tool
 from handrail.sdk.endpoints import FRAMING_HEADERS
-from handrail.sdk.placeholders import is_tenants
+from handrail.sdk.placeholders import is_tenant_value
 from handrail.util.json import Json, JsonObject, as_text
 from handrail.util.time import Instant
 
@@ -77,7 +77,7 @@ def _with_tenants(history: Iterable[ToolChange]) -> Iterator[ToolChange]:
             in_effect[change.tool] = with_tenant
 
 
-def in_force(history: Iterable[ToolChange]) -> dict[str, ToolChange]:
+def active_changes(history: Iterable[ToolChange]) -> dict[str, ToolChange]:
     """Returns the change that is in effect for each tool, given the history of one tenant."""
     latest = {change.tool: change for change in history}
     return {name: change for name, change in latest.items() if change.settings is not None}
@@ -148,7 +148,7 @@ def _unsafe_endpoints(tool: Tool, settings: JsonObject) -> Iterator[str]:
             continue
         if action.http is None:
             yield f"{name}: only the file can call anything but `http`"
-        elif any(map(is_tenants, set().union(*action.placeholders.values()))):
+        elif any(map(is_tenant_value, set().union(*action.placeholders.values()))):
             yield f"{name}: only the file can use a tenant's settings and secrets"
         elif any(header.lower() in FRAMING_HEADERS for header in action.http.headers):
             yield f"{name}: only the file can set {', '.join(FRAMING_HEADERS)}"

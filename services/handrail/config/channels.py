@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, PlainValidator, PositiveInt, TypeAdapter
 
-from handrail.sdk.fields import HttpUrl, definition, require_filled, shaped
+from handrail.sdk.fields import HttpUrl, definition, matching, require_filled
 from handrail.util.errors import suggest
 from handrail.util.json import JsonObject
 
@@ -33,13 +33,13 @@ def _require_no_login(url: str) -> str:
 
 
 Expanded = Annotated[str, AfterValidator(require_filled)]
-Token = Annotated[Expanded, shaped(r"[!-~]+", "ASCII with no spaces, and not empty")]
-AesKey = Annotated[str, shaped(r"[A-Za-z0-9+/]{43}", "the 43 characters of the EncodingAESKey")]
-SocketUrl = Annotated[str, shaped(r"wss?://[^/\s]+\S*", "a URL that starts with wss:// or ws://")]
+Token = Annotated[Expanded, matching(r"[!-~]+", "ASCII with no spaces, and not empty")]
+AesKey = Annotated[str, matching(r"[A-Za-z0-9+/]{43}", "the 43 characters of the EncodingAESKey")]
+SocketUrl = Annotated[str, matching(r"wss?://[^/\s]+\S*", "a URL that starts with wss:// or ws://")]
 Url = Annotated[HttpUrl, AfterValidator(_require_no_login)]
 WebhookSecret = Annotated[
     str,
-    shaped(
+    matching(
         r"whsec_([A-Za-z0-9+/]{4}){8,21}([A-Za-z0-9+/]{2,3}={0,2})?",
         "whsec_ and then the base64 of 24 to 64 random bytes",
     ),
@@ -148,7 +148,7 @@ class FeishuSettings(GroupedSettings):
     app_id: Token
     app_secret: Token = field(repr=False)
     verification_token: Token = field(repr=False)
-    encrypt_key: Annotated[Expanded, shaped(r".+", "the app's Encrypt Key")] = field(repr=False)
+    encrypt_key: Annotated[Expanded, matching(r".+", "the app's Encrypt Key")] = field(repr=False)
     account_type: Literal["open_id", "user_id", "union_id"] = "open_id"
     base_url: Url = "https://open.feishu.cn/open-apis"
     language: Language = field(default="zh", kw_only=True)
@@ -202,7 +202,7 @@ class Webhooks:
 
     secret: WebhookSecret = field(repr=False)
     allow: Sequence[
-        Annotated[Url, shaped(r"[^*]+", "a URL with no *: it allows the paths below it")]
+        Annotated[Url, matching(r"[^*]+", "a URL with no *: it allows the paths below it")]
     ] = field(repr=False)
     """The URLs that results may be sent to. Each also allows the paths below it."""
 

@@ -25,7 +25,7 @@ from handrail.util.errors import suggest
 log = logging.getLogger(__name__)
 
 
-def faults(flow: Flow, models: Collection[str]) -> Iterator[str]:
+def problems(flow: Flow, models: Collection[str]) -> Iterator[str]:
     """Yields a message for each problem in a flow. `models` names the models that exist."""
     for name, step in flow.steps.items():
         place = f"step {name}: " if flow.version else ""
@@ -135,7 +135,7 @@ def _field_problems(flow: Flow, step: AnyStep) -> Iterator[str]:
     for fallback in graph.fallbacks(step):
         if isinstance(fallback, End):
             fields += fallback.output
-        elif problem := flow.state_schema.fault(fallback.updates):
+        elif problem := flow.state_schema.problem(fallback.updates):
             yield f"its fallback sets invalid state: {problem}"
     match step:
         case EndStep(end):

@@ -42,7 +42,7 @@ class ConfigError(Exception):
 
     def __init__(self, source: object, problems: Sequence[str]) -> None:
         super().__init__("\n".join(f"{source}: {problem}" for problem in problems))
-        self.faults = list(problems)
+        self.problems = list(problems)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pydantic import ValidationError
 from handrail.config.project import Project
 from handrail.core.calls.environment import Environment, Unrepeatable
 from handrail.core.model.flow import Flow, Tool
-from handrail.core.model.state import Call, Values
+from handrail.core.model.state import Call, StateValues
 from handrail.sdk.functions import Function
 from handrail.util.errors import describe_errors
 from handrail.util.json import JsonObject
@@ -32,15 +32,15 @@ class ProjectEnvironment(Environment):
         except Unrepeatable:
             raise
         except BaseException as error:  # Validators are users' code, and may raise anything.
-            raise ValueError(validator_fault(error)) from None
+            raise ValueError(validator_problem(error)) from None
 
-    def state_fault(self, flow: Flow, values: Values) -> str | None:
+    def state_problem(self, flow: Flow, values: StateValues) -> str | None:
         program = self.project.versions.get((flow.name, flow.version))
         try:
             if program and program.workflow:
                 program.workflow.typed_state(values)
         except BaseException as error:
-            return validator_fault(error)
+            return validator_problem(error)
         return None
 
 
@@ -58,7 +58,7 @@ def _resolve_arguments(function: Function, call: Call) -> JsonObject:
     return resolved
 
 
-def validator_fault(error: BaseException) -> str:
+def validator_problem(error: BaseException) -> str:
     """Returns a message for an error that a user's validator raised."""
     if isinstance(error, ValidationError):
         return "; ".join(describe_errors(error))

@@ -15,7 +15,7 @@ from handrail.config.documents import ConfigError, Number, read_yaml, validated
 from handrail.config.sources import McpSource, OpenApiSource
 from handrail.config.tenants import Tenant
 from handrail.sdk import Agent, Breaker, Tool
-from handrail.sdk.fields import Duration, Name, definition, millis, require_http_url, shaped
+from handrail.sdk.fields import Duration, Name, definition, matching, millis, require_http_url
 from handrail.util.json import JsonObject
 
 __all__ = ["VARIABLE", "ConfigError", "ConfigFile", "Model", "Number", "from_document", "read"]
@@ -68,7 +68,7 @@ class Model:
     kind: Literal["openai", "tgi"]
     url: Annotated[str | Sequence[str], PlainValidator(_one_or_more_urls)]
     name: str | None = None
-    api_key: Annotated[str, shaped(r"[ -~]*", "ASCII on one line")] | None = field(
+    api_key: Annotated[str, matching(r"[ -~]*", "ASCII on one line")] | None = field(
         default=None, repr=False
     )
     protocol: Literal["native", "json", "tagged", "screened", "actions"] | None = None

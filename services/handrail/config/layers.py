@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from handrail.config import changes, checks, flows
-from handrail.config.changes import ToolChange, in_force
+from handrail.config.changes import ToolChange, active_changes
 from handrail.config.documents import ConfigError
 from handrail.config.program import Program
 from handrail.config.project import Project
@@ -44,7 +44,7 @@ class Declared:
     def __init__(self, project: Project) -> None:
         self.project = project
         from_modules = {
-            d.name: d for d in project.beyond_file if isinstance(d, Agent) and not d.input
+            d.name: d for d in project.imported_definitions if isinstance(d, Agent) and not d.input
         }
         self.agents: Mapping[str, Agent] = {**from_modules, **project.file.agents}
         self._programs: dict[str, list[Program]] = defaultdict(list)
@@ -113,28 +113,28 @@ class Layer:
     problems: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def lay(
+    def build(
         cls, declared: Declared, tenant: str | None, base: Project, history: Sequence[ToolChange]
     ) -> "Layer":
         """Builds a layer from the changes in effect, skipping any that are no longer valid."""
         layer = cls(declared, tenant, base, history, base)
         problems = {}
-        for name, change in in_force(history).items():
+        for name, change in active_changes(history).items():
             try:
                 layer = layer.apply(change)
                 continue
             except ConfigError as error:
-                problems[name] = "; ".join(error.faults)
+                problems[name] = "; ".join(error.problems)
             except Exception as error:  # One bad change must not stop a service for all tenants.
                 problems[name] = f"applying it raised {type(error).__name__}"
-            if _leaves_unguarded(layer.beneath(change), change):
+            if _leaves_unguarded(layer.base_tool(change), change):
                 with suppress(ConfigError):
                     layer = layer.apply(ToolChange(name, change.by, change.at, _NEEDS_APPROVAL))
                     problems[name] += "; each call needs approval until it is saved or restored"
         project = replace(layer.project, interchangeable=set(layer._interchangeable_tools()))
         return replace(layer, project=project, problems=problems)
 
-    def beneath(self, change: ToolChange) -> Tool | None:
+    def base_tool(self, change: ToolChange) -> Tool | None:
         """Returns the tool that a change applies to, or None if the change adds a tool."""
         if change.agents or not self.declared.has_tool(self.tenant, change.tool):
             return None
@@ -148,7 +148,7 @@ class Layer:
         """
         name = change.tool
         project = self.project
-        before = self.beneath(change)
+        before = self.base_tool(change)
         if problems := list(self._target_problems(change)):
             raise ConfigError(name, problems)
         tool = changes.changed_tool(before, change)
@@ -173,7 +173,7 @@ class Layer:
             except ValueError as error:
                 problems.append(f"{place}: {error}")
                 continue
-            problems += (f"{place}: {problem}" for problem in checks.faults(flow, project.models))
+            problems += (f"{place}: {problem}" for problem in checks.problems(flow, project.models))
             versions[flow.name, flow.version] = replace(program, flow=flow, _narrowed={})
         if problems:
             raise ConfigError(name, list(dict.fromkeys(problems)))
@@ -242,10 +242,12 @@ class Layers:
     def of(self, tenant: str) -> Layer:
         """Returns a tenant's layer, which is empty if the tenant has changed nothing."""
         layer = self.by_tenant.get(tenant)
-        return layer or Layer.lay(self.declared, tenant, self.shared.project, ())
+        return layer or Layer.build(self.declared, tenant, self.shared.project, ())
 
 
-def lay_over(file: Project, history: Sequence[ToolChange], last: Layers | None = None) -> Layers:
+def apply_changes(
+    file: Project, history: Sequence[ToolChange], last: Layers | None = None
+) -> Layers:
     """Applies all stored changes to the file's project, reusing the unchanged layers of `last`."""
     declared = last.declared if last and last.declared.project is file else Declared(file)
     histories = changes.by_tenant(history)
@@ -256,7 +258,7 @@ def lay_over(file: Project, history: Sequence[ToolChange], last: Layers | None =
         layer = earlier.get(tenant)
         if layer and layer.base is base and layer.history == own_history:
             return layer
-        return Layer.lay(declared, tenant, base, own_history)
+        return Layer.build(declared, tenant, base, own_history)
 
     shared = layer_for(None, file)
     by_tenant = {

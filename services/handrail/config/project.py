@@ -45,7 +45,9 @@ class Project:
     imports: Sequence[str]
     archive: Path | None
     file: ConfigFile
-    beyond_file: Sequence[Definition]  # The definitions from Python modules, OpenAPI and MCP.
+    imported_definitions: Sequence[
+        Definition
+    ]  # The definitions from Python modules, OpenAPI and MCP.
     # The projects of the tenants whose admins have changed tools.
     by_tenant: Mapping[str, "Project"] = field(default_factory=dict)
     # The tools that serve a task whether its snapshot has them as added or as declared in the file.
@@ -114,10 +116,12 @@ def assemble(path: Path, file: ConfigFile, extra: Sequence[Definition] = ()) -> 
     return _compile_project(path, file, [*described, *imported(path, file.imports), *extra])
 
 
-def _compile_project(path: Path, file: ConfigFile, beyond_file: Sequence[Definition]) -> Project:
+def _compile_project(
+    path: Path, file: ConfigFile, imported_definitions: Sequence[Definition]
+) -> Project:
     """Compiles and checks the definitions that have been read. Raises ConfigError."""
     problems: list[str] = []
-    defined: list[Definition] = [*file.tools.values(), *file.agents.values(), *beyond_file]
+    defined: list[Definition] = [*file.tools.values(), *file.agents.values(), *imported_definitions]
     models = {
         name: replace(
             model, chat_template=model.chat_template and path.parent / model.chat_template
@@ -170,7 +174,7 @@ def _compile_project(path: Path, file: ConfigFile, beyond_file: Sequence[Definit
         imports=file.imports,
         archive=file.archive and path.parent / file.archive,
         file=file,
-        beyond_file=beyond_file,
+        imported_definitions=imported_definitions,
     )
 
 
@@ -185,7 +189,7 @@ def _program_problems(
     program: Program, file: ConfigFile, others: Mapping[tuple[str, int], Program]
 ) -> Iterator[str]:
     flow = program.flow
-    yield from checks.faults(flow, file.models)
+    yield from checks.problems(flow, file.models)
     if program.workflow and program.workflow.one_at_a_time:
         yield from checks.serial_key_problems(flow, program.workflow.one_at_a_time, program.inputs)
     other_versions = {version for name, version in others if name == flow.name}

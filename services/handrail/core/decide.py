@@ -33,7 +33,7 @@ def decide(context: DecisionContext) -> list[Command]:
     if task.finished:
         return []
     if task.stop:
-        return undo.wind_down(context, task.stop)
+        return undo.decide_stopping(context, task.stop)
     if request := task.request:
         if requests.has_expired(request, now):
             return _expire(context, request)

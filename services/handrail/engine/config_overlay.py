@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from handrail.config import Project
 from handrail.config.changes import ToolChange
-from handrail.config.layers import Layers, lay_over
+from handrail.config.layers import Layers, apply_changes
 from handrail.store import Store, StoreUnavailable
 from handrail.telemetry import metrics
 
@@ -25,7 +25,7 @@ class ConfigOverlay:
     ) -> None:
         self.changes = store.tool_changes
         self._on_change = on_change
-        self._layers = lay_over(file_project, [])
+        self._layers = apply_changes(file_project, [])
         self._rebuilding = asyncio.Lock()
 
     async def set_file_project(self, file_project: Project) -> None:
@@ -50,9 +50,9 @@ class ConfigOverlay:
 
     async def _rebuild(self, file_project: Project, history: Sequence[ToolChange]) -> None:
         old_layers = self._layers
-        self._layers = await asyncio.to_thread(lay_over, file_project, history, old_layers)
+        self._layers = await asyncio.to_thread(apply_changes, file_project, history, old_layers)
         self._on_change(self._layers.project)
-        # `lay_over` reuses the layers that have not changed, and their problems are logged already.
+        # `apply_changes` reuses unchanged layers, whose problems have been logged already.
         reused = set(map(id, old_layers))
         for layer in (layer for layer in self._layers if id(layer) not in reused):
             extra = {"event": "tool_change_set_aside", "tenant": layer.tenant}

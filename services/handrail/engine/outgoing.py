@@ -22,7 +22,7 @@ _EVENTS_THAT_CHANGE_NO_CARD = (ev.CardSent, ev.Intervened, ev.ReplyRequested)
 def deliveries_for(before: TaskState, after: TaskState, events: Sequence[ev.AnyEvent]) -> list[str]:
     """Returns the delivery queues to which a commit of `events` adds the task."""
     queues: list[str] = []
-    if (before.asking or after.asking) and any(
+    if (before.request_event or after.request_event) and any(
         type(event) not in _EVENTS_THAT_CHANGE_NO_CARD for event in events
     ):
         requests = (before.request, after.request)

@@ -147,9 +147,9 @@ class TaskHandle:
         is_published = any(isinstance(event, PUBLISHED_EVENTS) for event in events)
         messages = messages_for(after, new_view, self.version) if new_view and is_published else []
         # The view says whom a card did not reach. That is stored, but it is not published.
-        if keeps_view and after.asking and any(isinstance(e, ev.CardSent) for e in events):
+        if keeps_view and after.request_event and any(isinstance(e, ev.CardSent) for e in events):
             new_view = view(after, "waiting", flow=self.flow, mask_of=self._mask_of)
-        is_asking = bool(after.asking)
+        is_asking = bool(after.request_event)
         return Commit(
             ref=self.ref,
             version=self.version,
@@ -163,7 +163,7 @@ class TaskHandle:
             progress=progress,
             messages=messages,
             deliveries=deliveries_for(self.state, after, events),
-            asking=is_asking if is_asking != bool(self.state.asking) else None,
+            asking=is_asking if is_asking != bool(self.state.request_event) else None,
             reservations=self.reservations,
             ended_calls=self.ended_calls,
             id=new_commit_id() if events else self._last_commit_id,

@@ -13,7 +13,7 @@ from anyio import CapacityLimiter, to_thread
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from handrail.core.model.state import Values
+from handrail.core.model.state import StateValues
 from handrail.executor.attempt import Attempt, Crash, TooLate
 from handrail.http_client import StillRunning
 from handrail.sdk import Context, Next, Tool, ToolError, TryAgain, Workflow
@@ -79,7 +79,9 @@ def bind_call(function: Function, arguments: JsonObject, ctx: Context) -> Callab
         raise ToolError("; ".join(describe_errors(error))) from None
 
 
-async def run_rule(workflow: Workflow[Any], step: str, values: Values, timeout: Millis) -> object:
+async def run_rule(
+    workflow: Workflow[Any], step: str, values: StateValues, timeout: Millis
+) -> object:
     rule = workflow.steps[step].does
     assert callable(rule)
     state = workflow.typed_state(values)

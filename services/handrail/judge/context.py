@@ -68,7 +68,7 @@ class InterventionContext(Struct, frozen=True):
         before this request opened. Also refuses if the request has expired.
         """
         task, sender = self.task, self.sender
-        opened, named_id = task.asking, self.msg.request_id
+        opened, named_id = task.request_event, self.msg.request_id
         if opened is None or (named_id and named_id != opened.request.id):
             if named_id in task.expired:
                 raise Refusal("expired", f"request {named_id} has expired")
@@ -118,11 +118,11 @@ class InterventionContext(Struct, frozen=True):
     def require_valid_state(self, updates: JsonObject) -> None:
         """Refuses invalid updates now, because failing on them later would undo the whole task."""
         values = self.task.values
-        problem = self.flow.state_schema.fault(updates)
+        problem = self.flow.state_schema.problem(updates)
         # The state's own validators can judge the updates only if the state was valid before.
-        if updates and not problem and not self.environment.state_fault(self.flow, values):
+        if updates and not problem and not self.environment.state_problem(self.flow, values):
             sources = dict.fromkeys(updates, "person")
-            problem = self.environment.state_fault(self.flow, values.updated(updates, sources))
+            problem = self.environment.state_problem(self.flow, values.updated(updates, sources))
         if problem:
             raise Refusal("invalid", problem)
 

@@ -55,7 +55,7 @@ def point_of_retry(task: TaskState) -> ForkPoint:
     fresh. If a write before that point was undone, the retry starts before that write instead.
     """
     writes = _writes(task)
-    in_effect = task.left_behind
+    in_effect = task.possible_effects
     after_effects = max((w.after for w in writes if w.call.id in in_effect), default=ForkPoint())
     return min([after_effects, *(w.before for w in writes if _may_be_undone(task, w.call))])
 

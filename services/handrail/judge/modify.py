@@ -145,7 +145,7 @@ def _with_approval(
 
 def _effects_to_undo(context: InterventionContext, call_ids: Collection[str]) -> tuple[str, ...]:
     """Returns those of these calls that are in effect. Raises Refusal if one cannot be undone."""
-    effects = [effect for effect in context.task.standing if effect.id in call_ids]
+    effects = [effect for effect in context.task.writes_in_effect if effect.id in call_ids]
     for effect in reversed(effects):
         if context.flow.tools[effect.tool].final:
             raise Refusal("point_of_no_return", f"{effect.tool} cannot be taken back")
@@ -155,5 +155,5 @@ def _effects_to_undo(context: InterventionContext, call_ids: Collection[str]) ->
 
 
 def _require_valid_arguments(tool: Tool, new_arguments: JsonObject) -> None:
-    if problem := tool.schema.fault(new_arguments):
+    if problem := tool.schema.problem(new_arguments):
         raise Refusal("invalid", problem)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from handrail.config import Model
-from handrail.core.drivers.agent import vet
+from handrail.core.drivers.agent import check_model_call
 from handrail.core.model import events as ev
 from handrail.core.model.commands import AskModel
 from handrail.core.model.flow import Agent, Flow, Intent
@@ -94,11 +94,11 @@ class Models:
         except TemplateFailed:
             return 0  # `answer` will meet the same error, and report it.
 
-    async def faults(self, name: str) -> list[str]:
+    async def problems(self, name: str) -> list[str]:
         """Returns the problems of a model's endpoints that can be found without generating text."""
         return await self._servers[name].check()
 
-    async def tool_faults(self, name: str) -> list[str]:
+    async def tool_problems(self, name: str) -> list[str]:
         """Returns a problem if the server does not pass native tools on to the model.
 
         It generates two short replies, with and without a tool, and compares their prompt tokens.
@@ -186,7 +186,7 @@ class Models:
                 cost=server.model.price.of(prompt_tokens, completion.completion_tokens) or 0,
                 fallback_for=None if server.name == request.agent_model else request.agent_model,
             )
-            reply = vet(flow, task, agent, reply)
+            reply = check_model_call(flow, task, agent, reply)
             if not (reply.calls or reply.problem):
                 answer = parse(reply.text) if agent.output else reply.text
                 reply = replace(reply, problem=await request.validate(answer))
@@ -260,6 +260,6 @@ async def _find_intent(
         parsed = protocol.read(await traced_complete(server, task, prompt))
         if parsed.text and not parsed.problem:
             found = parse(parsed.text)
-            if not (Schema(intent.schema).fault(found) or await request.validate(found)):
+            if not (Schema(intent.schema).problem(found) or await request.validate(found)):
                 return ev.IntentFound(task.next_turn, found)
     return ev.IntentFound(task.next_turn)

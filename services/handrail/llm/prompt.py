@@ -65,8 +65,10 @@ def build(flow: Flow, task: TaskState, agent: Agent, style: str) -> tuple[ToolPr
     system = "\n".join(filter(None, [_instructions(task, agent).strip(), prefix.guidance]))
     messages = [message("system", system), *prefix.examples] if system else [*prefix.examples]
     for exchange in (task.history or ())[layout.forgotten :]:
-        messages.append(message("user", jinja.defuse(as_text(exchange.input))))
-        messages.append(message("assistant", jinja.defuse(protocol.format_answer(exchange.output))))
+        messages.append(message("user", jinja.escape_tokens(as_text(exchange.input))))
+        messages.append(
+            message("assistant", jinja.escape_tokens(protocol.format_answer(exchange.output)))
+        )
     messages += protocol.render(transcript)
     constraints = prefix.constraints[not task.loop.stopped]
     return protocol, Prompt(encode(protocol.arrange(messages)), constraints)
@@ -147,7 +149,7 @@ def _build_prefix(
     needs_pager = (
         has_truncated
         and builtins.READ_RESULT not in offered
-        and builtins.is_pager(flow, builtins.READ_RESULT)
+        and builtins.is_read_result(flow, builtins.READ_RESULT)
     )
     pager = describe(builtins.READ_RESULT) if needs_pager else None
     tools = [describe(tool) for tool in offered]

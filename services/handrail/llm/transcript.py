@@ -15,7 +15,7 @@ from handrail.core.drivers.interpolation import fill
 from handrail.core.model.flow import Agent, Example, Flow
 from handrail.core.model.state import Call, TaskState, Turn
 from handrail.llm.results import format_call_result
-from handrail.util.jinja import defuse
+from handrail.util.jinja import escape_tokens
 from handrail.util.json import JsonObject, as_text
 from handrail.util.text import shorten
 
@@ -78,7 +78,7 @@ def transcript_of_example(example: Example) -> Transcript:
 def format_input(task: TaskState, agent: Agent) -> str:
     """Returns the agent's input, followed by the context that was submitted with the task."""
     facts = (f"Context from {fact.source}: {as_text(fact.data)}" for fact in task.accepted.context)
-    return defuse("\n\n".join([fill(agent.input, task), *facts]))
+    return escape_tokens("\n\n".join([fill(agent.input, task), *facts]))
 
 
 def past_turn_of(flow: Flow, task: TaskState, agent: Agent, number: int) -> PastTurn:
@@ -96,9 +96,9 @@ def past_turn_of(flow: Flow, task: TaskState, agent: Agent, number: int) -> Past
     # Every later prompt repeats this turn, so its text is cached on the turn. The cache is a list
     # of the inputs that the text depends on, followed by the text.
     inputs = [flow, number, suffix, calls]
-    if turn.wording[:-1] != inputs:
-        turn.wording[:] = [*inputs, _render_turn(flow, agent, turn, number, calls, suffix)]
-    past_turn: PastTurn = turn.wording[-1]
+    if turn.prompt_cache[:-1] != inputs:
+        turn.prompt_cache[:] = [*inputs, _render_turn(flow, agent, turn, number, calls, suffix)]
+    past_turn: PastTurn = turn.prompt_cache[-1]
     return past_turn
 
 
@@ -107,7 +107,7 @@ def _render_turn(
 ) -> PastTurn:
     if not calls:
         feedback = f"Your reply could not be used: {turn.problem}. Reply again.{suffix}"
-        return PastTurn(defuse(shorten(turn.text, 2000)), (), feedback)
+        return PastTurn(escape_tokens(shorten(turn.text, 2000)), (), feedback)
     records = []
     for index, call in enumerate(calls, 1):
         text, truncated = format_call_result(
@@ -117,16 +117,16 @@ def _render_turn(
         # The model may have invented the name, and servers refuse a history with an invalid name.
         name = re.sub(r"[^\w-]", "_", call.tool[:64], flags=re.ASCII) or "_"
         records.append(
-            CallRecord(name, _visible_arguments(flow, agent, call), defuse(text), truncated)
+            CallRecord(name, _visible_arguments(flow, agent, call), escape_tokens(text), truncated)
         )
-    return PastTurn(defuse(turn.text), records)
+    return PastTurn(escape_tokens(turn.text), records)
 
 
 def format_brief(past_turn: PastTurn, number: int) -> str:
     """Returns the condensed form of a turn, which has one line for each call."""
     return "".join(
         f"\n{number + 1}.{index} {call.tool}"
-        f" {defuse(shorten(as_text(call.arguments), _BRIEF_CHARS))}"
+        f" {escape_tokens(shorten(as_text(call.arguments), _BRIEF_CHARS))}"
         f" gave: {shorten(call.result, _BRIEF_CHARS)}"
         for index, call in enumerate(past_turn.calls, 1)
     )
@@ -136,7 +136,7 @@ def _request_and_intent(task: TaskState, agent: Agent) -> Iterator[str]:
     """Yields the input and the intent, which are never condensed."""
     yield format_input(task, agent)
     if task.loop.intent and task.loop.intent.intent is not None:
-        yield f"The request, as understood: {defuse(as_text(task.loop.intent.intent))}"
+        yield f"The request, as understood: {escape_tokens(as_text(task.loop.intent.intent))}"
 
 
 def _cached_condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Sequence[str]:
@@ -158,15 +158,17 @@ def _condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]
     if layout.briefed and builtins.TAKE_NOTE in agent.tools:
         calls = list(builtins.latest(task, builtins.TAKE_NOTE, layout.briefed))[:_MAX_NOTES]
         if notes := "".join(f"\n- {as_text(call.arguments.get('note'))}" for call in calls[::-1]):
-            yield f"Your notes:{defuse(notes)}"
+            yield f"Your notes:{escape_tokens(notes)}"
     for turn in task.loop.turns[: layout.briefed]:
         if turn.advice:
-            yield defuse(f"A person said: {turn.advice}")
+            yield escape_tokens(f"A person said: {turn.advice}")
     if layout.dropped:
-        summary = defuse(layout.summary or "These are no longer shown. Do not make them again.")
+        summary = escape_tokens(
+            layout.summary or "These are no longer shown. Do not make them again."
+        )
         yield f"Your first {layout.dropped} steps: {summary}"
         if writes := _dropped_writes(flow, task, agent)[-_MAX_DROPPED_WRITES:]:
-            yield f"Among them you did this, which is done:{defuse(''.join(writes))}"
+            yield f"Among them you did this, which is done:{escape_tokens(''.join(writes))}"
     numbers = range(layout.dropped, layout.briefed)
     if lines := "".join(format_brief(past_turn_of(flow, task, agent, n), n) for n in numbers):
         yield f"Calls that you have made, in brief:{lines}"

@@ -10,7 +10,7 @@ from functools import partial
 from anyio import CapacityLimiter, to_thread
 
 from handrail.config import Project
-from handrail.config.environment import ProjectEnvironment, validator_fault
+from handrail.config.environment import ProjectEnvironment, validator_problem
 from handrail.core.model.flow import Flow
 from handrail.core.model.state import TaskState
 from handrail.sdk.agents import Agent, AgentUse, TypedSchema
@@ -46,7 +46,7 @@ def _find_agent(project: Project, flow: Flow, task: TaskState) -> Agent | None:
         if isinstance(action, AgentUse):
             return action.agent
         return action if isinstance(action, Agent) else None
-    agents = (d for d in project.beyond_file if isinstance(d, Agent) and not d.input)
+    agents = (d for d in project.imported_definitions if isinstance(d, Agent) and not d.input)
     return next((agent for agent in agents if agent.name == flow.name), None)
 
 
@@ -61,7 +61,7 @@ async def _type_problem(schema: object, value: Json) -> str | None:
         except BaseException as error:  # A user's validator may raise anything, even SystemExit.
             # If the value does not even fit the type's current schema, a deploy has changed the
             # type. The task follows its flow snapshot, whose schema has accepted the value.
-            return None if Schema(schema).fault(value) else validator_fault(error)
+            return None if Schema(schema).problem(value) else validator_problem(error)
         return None
 
     return await _run_in_thread(check)
@@ -69,7 +69,7 @@ async def _type_problem(schema: object, value: Json) -> str | None:
 
 def _state_problem(project: Project, flow: Flow, task: TaskState, update: JsonObject) -> str | None:
     """Returns only the state's problems that the update adds. The model cannot fix any others."""
-    problems_of = partial(ProjectEnvironment(project).state_fault, flow)
+    problems_of = partial(ProjectEnvironment(project).state_problem, flow)
     if not (problems := problems_of(task.values.updated(update, dict.fromkeys(update, "agent")))):
         return None
     earlier = (problems_of(task.values) or "").split("; ")

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from handrail.sdk.fields import definition
-from handrail.sdk.placeholders import is_tenants, names_in, require_url_template
+from handrail.sdk.placeholders import is_tenant_value, names_in, require_url_template
 from handrail.sdk.routing import as_json
 from handrail.util.json import MAX_PAYLOAD_BYTES, Json, JsonObject
 
@@ -23,7 +23,7 @@ def _require_valid_headers(headers: Mapping[str, str]) -> Mapping[str, str]:
             raise ValueError("a header's name may have only letters, digits and signs such as -")
         if not value.isprintable():
             raise ValueError(f"{name} has a line break or another control character")
-        if name.lower() in FRAMING_HEADERS and not all(map(is_tenants, names_in(value))):
+        if name.lower() in FRAMING_HEADERS and not all(map(is_tenant_value, names_in(value))):
             raise ValueError(f"an argument cannot choose {name}")
     return headers
 
@@ -92,9 +92,9 @@ class McpServer:
             raise ValueError("needs either `command` or `url`")
         if (self.url and self.env) or (self.command and self.headers):
             raise ValueError("env goes with command, and headers with url")
-        if any(map(is_tenants, names_in(list(self.command)))):
+        if any(map(is_tenant_value, names_in(list(self.command)))):
             raise ValueError("a tenant's values go in env, not in the command")
-        if not all(map(is_tenants, self.placeholders)):
+        if not all(map(is_tenant_value, self.placeholders)):
             raise ValueError("only {settings.name} and {secrets.name} can be filled in here")
 
     @cached_property

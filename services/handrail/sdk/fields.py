@@ -73,7 +73,7 @@ def require_filled(secret: str) -> str:
     return secret
 
 
-def shaped(pattern: str, description: str) -> AfterValidator:
+def matching(pattern: str, description: str) -> AfterValidator:
     """Returns a validator that strips text and requires it to match a pattern."""
 
     def check(text: str) -> str:

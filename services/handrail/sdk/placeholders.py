@@ -28,7 +28,7 @@ def names_in(template: Json) -> set[str]:
     return set(PLACEHOLDER.findall(template)) if isinstance(template, str) else set()
 
 
-def is_tenants(name: str) -> bool:
+def is_tenant_value(name: str) -> bool:
     """Returns True if a placeholder names one of the tenant's settings or secrets."""
     return name.startswith(("settings.", "secrets."))
 
@@ -40,7 +40,7 @@ def origin(url: str) -> str:
 
 def require_url_template(url: str) -> str:
     """Returns the template, or raises ValueError if it is invalid or an argument fills its host."""
-    if not all(map(is_tenants, names_in(origin(url)))):
+    if not all(map(is_tenant_value, names_in(origin(url)))):
         raise ValueError("an argument cannot choose the host")
     # A placeholder at the start stands for a base URL. Elsewhere, "1" fits even as a port.
     require_http_url(PLACEHOLDER.sub(lambda m: "1" if m.start() else "http://host", url))
@@ -60,7 +60,7 @@ class Filler:
 
     def value(self, name: str) -> Json:
         """Returns a placeholder's value, or ABSENT. Raises ToolError for a missing tenant value."""
-        if is_tenants(name):
+        if is_tenant_value(name):
             kind, _, key = name.partition(".")
             if not (given := getattr(self, kind).get(key)):
                 raise ToolError(f"this tenant has no {name}")

@@ -23,9 +23,9 @@ from handrail.core.model import flow
 from handrail.core.model.option_rules import HARMLESS, UNORDERED, OptionRule, rules_of
 from handrail.sdk.approvals import Approval, is_as_strict
 from handrail.sdk.endpoints import Http, Mcp
-from handrail.sdk.fields import Duration, Name, definition, millis, shaped
+from handrail.sdk.fields import Duration, Name, definition, matching, millis
 from handrail.sdk.functions import Function, is_generator
-from handrail.sdk.placeholders import is_tenants
+from handrail.sdk.placeholders import is_tenant_value
 from handrail.sdk.routing import End, Next, as_json
 from handrail.util.errors import misspelt
 from handrail.util.jinja import is_template, require_template
@@ -36,7 +36,7 @@ P = ParamSpec("P")
 AnyFunction: TypeAlias = Callable[..., Any]
 TrustedPath = Annotated[
     str,
-    shaped(
+    matching(
         r"tenant|requester|task_id|context(\.[^.]+)+",
         "tenant, requester, task_id or context.<source>.<field>",
     ),
@@ -242,7 +242,7 @@ class Tool(Action):
         for role, action in self.actions.items():
             extras = {"tool": set(), "undo": {"arguments", "result"}}.get(role, {"arguments"})
             for part, used in action.placeholders.items():
-                named = {name.partition(".")[0] for name in used if not is_tenants(name)}
+                named = {name.partition(".")[0] for name in used if not is_tenant_value(name)}
                 needed_by[f"the {part} of the {role}"] = named - extras
             if action.python and role != "tool":
                 needed_by[role] = set(action.python.required) - extras
@@ -264,7 +264,7 @@ class Tool(Action):
     def tenant_values(self) -> set[str]:
         """Returns the settings and secrets that a tenant must have to use this tool."""
         parts = (used for action in self.actions.values() for used in action.placeholders.values())
-        return set(filter(is_tenants, set(self.needs).union(*parts)))
+        return set(filter(is_tenant_value, set(self.needs).union(*parts)))
 
     def otherwise(self, fallback: "Next | End | Use | Tool | str") -> Use:
         """Returns this tool with a fallback, which a workflow takes if it certainly fails."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Generic, Self, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from handrail.core.model.state import Values
+from handrail.core.model.state import StateValues
 from handrail.sdk.agents import Agent, AgentUse
 from handrail.sdk.approvals import Approval
 from handrail.sdk.fields import Duration, millis, require_name
@@ -141,7 +141,7 @@ class Workflow(Generic[S]):
         require_compatible_pydantic()
         self.schema = StateSchema(state)
 
-    def typed_state(self, values: Values) -> S:
+    def typed_state(self, values: StateValues) -> S:
         """Returns exactly the stored values, with their declared types. Raises ValidationError.
 
         The input was validated before it was stored, so validators check only the fields set since.

@@ -51,7 +51,7 @@ def claimed(task: TaskState, since: Instant, expired_leases: int) -> None:
     """
     if (root := spans.current()) is None:
         return
-    if not task.asking:
+    if not task.request_event:
         _backdate_and_end(root.child("wait", {"handrail.lapsed_leases": expired_leases}), since)
     if not expired_leases:
         return
@@ -78,8 +78,8 @@ def committed(
             span = steps.call_span(root, after, after.calls[event.call])
             content.fail(span, after, event.error, event.cause, _NOT_RUN_MESSAGES[event.cause])
             _backdate_and_end(span, event.at)
-    if before.asking and before.asking != after.asking:
-        _send_request_span(root, before.asking, events)
+    if before.request_event and before.request_event != after.request_event:
+        _send_request_span(root, before.request_event, events)
     if finished:
         _send_root_span(root, flow, after, finished)
 

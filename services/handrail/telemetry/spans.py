@@ -109,7 +109,7 @@ def root(task: TaskAccepted) -> Span | None:
     return Span(task, root_span_id(task)) if _sink and _sink.samples(task) else None
 
 
-def work_for(task: TaskAccepted) -> None:
+def set_current_task(task: TaskAccepted) -> None:
     """Attributes later logs and spans of this asyncio task, and of its children, to `task`."""
     _task.set(task)
     _span.set(root(task))

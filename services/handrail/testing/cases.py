@@ -157,7 +157,7 @@ def _with_prompt(project: Project, entry: PromptEntry, names: set[str]) -> Proje
             if isinstance(step, AgentStep) and step.agent.name == agent_name
         }
         flow = structs.replace(program.flow, steps=program.flow.steps | changed)
-        for problem in checks.faults(flow, project.models):
+        for problem in checks.problems(flow, project.models):
             raise ValueError(problem)
         project = with_program(project, Program(flow, program.workflow, program.merge_within))
     return project

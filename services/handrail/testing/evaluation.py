@@ -34,7 +34,7 @@ async def require_models(cases: Sequence[Case], prompts: Sequence[str]) -> None:
     try:
         models = Models(cases[0].prompts[prompts[0]].models, http_client)
         for name in sorted(names):
-            if problems := await models.faults(name):
+            if problems := await models.problems(name):
                 raise ValueError(f"model {name} cannot be used: {'; '.join(problems)}")
     finally:
         await http_client.close()

@@ -19,7 +19,7 @@ _CONTROL_TOKEN_START = re.compile(
 _LOOKALIKES = {"<": "＜", "[": "［"}
 
 
-def defuse(text: str) -> str:
+def escape_tokens(text: str) -> str:
     """Replaces the opening bracket of each control token, such as `[INST]`, with a lookalike.
 
     Deleting tokens would be unsafe: `[IN[INST]ST]` would become `[INST]`.
@@ -62,7 +62,7 @@ def _compile(source: str) -> "Template":
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def escape_value(value: object) -> object:
-        return value if isinstance(value, Undefined) else defuse(as_text(value))
+        return value if isinstance(value, Undefined) else escape_tokens(as_text(value))
 
     sandbox = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=escape_value)
     return sandbox.from_string(source)

@@ -75,7 +75,7 @@ class Schema:
         strict = extend(dialect, type_checker=types)  # type: ignore[no-untyped-call]
         return strict(self._validator.schema, registry=Registry())
 
-    def fault(self, value: Json) -> str | None:
+    def problem(self, value: Json) -> str | None:
         """Returns a message that says how the value breaks the schema, or None if it is valid."""
         try:
             errors = list(islice(self._validator.iter_errors(value), _MAX_ERRORS_COMPARED))

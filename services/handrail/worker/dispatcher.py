@@ -26,12 +26,12 @@ from handrail.telemetry import steps
 from handrail.util.time import Instant, Millis
 from handrail.worker.interfaces import (
     BREAKER_OPEN,
+    CallLimiter,
     Denied,
     Drafts,
     Handle,
     Job,
     LimitRequest,
-    Limits,
     ReadCache,
     job_returning,
 )
@@ -50,7 +50,7 @@ class Dispatcher(Generic[H]):
         *,
         current_project: Callable[[], Project],
         now: Callable[[], Instant],
-        limiter: Limits[H],
+        limiter: CallLimiter[H],
         cache: ReadCache[H],
         drafts: Drafts[H],
         recall: Callable[[H, int], Awaitable[tuple[ev.Exchange, ...]]],

@@ -66,7 +66,7 @@ class Handle(Protocol):
 H_contra = TypeVar("H_contra", bound=Handle, contravariant=True)
 
 
-class Limits(Protocol[H_contra]):
+class CallLimiter(Protocol[H_contra]):
     """Decides whether a call may start now."""
 
     def admit(

@@ -39,7 +39,7 @@ _WAIT_REASONS = {
 
 
 class Limiter:
-    """Implements `Limits` with the gates in Redis, which the whole fleet shares."""
+    """Implements `CallLimiter` with the gates in Redis, which the whole fleet shares."""
 
     def __init__(self, app: AppContext) -> None:
         self._app = app

@@ -43,7 +43,7 @@ class TaskRun:
         self._may_be_stale = False  # The journal or the lease may have changed in Redis.
         self._progressed = False  # The next commit resets the task's count of expired leases.
         self._leaving = False
-        self._hurried = False
+        self._cancel_reads = False
 
     @property
     def is_writing(self) -> bool:
@@ -54,13 +54,13 @@ class TaskRun:
         self._may_be_stale = True
         self._changed.set()
 
-    def leave(self, *, hurry: bool) -> None:
+    def leave(self, *, cancel_reads: bool) -> None:
         """Makes the run start no new job, and hand the task back when its jobs have ended.
 
-        With `hurry`, every job that is not a write is cancelled.
+        With `cancel_reads`, every job that is not a write is cancelled.
         """
         self._leaving = True
-        self._hurried = hurry
+        self._cancel_reads = cancel_reads
         self._changed.set()
 
     async def run(self) -> None:
@@ -71,7 +71,7 @@ class TaskRun:
             handle = await retry_while_unavailable(
                 lambda: TaskHandle.of(self._app, journal, claim.lease)
             )
-            spans.work_for(handle.state.accepted)
+            spans.set_current_task(handle.state.accepted)
             milestones.claimed(handle.state, journal.events[-1].at, claim.expired_leases)
             handle.watch = claim.watch
             handle.degraded_gates = claim.degraded_gates
@@ -104,7 +104,7 @@ class TaskRun:
                 raise self._job_error
             self._changed.clear()
             may_be_stale, self._may_be_stale = self._may_be_stale, False
-            if self._hurried:
+            if self._cancel_reads:
                 self._cancel_all_but_writes()
             await handle.follow_configuration()
             # Jobs may end during the awaits below. Their outcomes wait for the following commit.

@@ -76,10 +76,10 @@ class Worker(Service):
         self._should_claim.set()
         async with self._claiming:  # A claim under way brings tasks that must be handed back too.
             pass
-        await self._let_runs_leave(self._grace, hurry=False)
+        await self._let_runs_leave(self._grace, cancel_reads=False)
         while self._runs:
             was_writing = any(run.is_writing for run in self._runs)
-            await self._let_runs_leave(WAIT_FOR_REDIS, hurry=True)
+            await self._let_runs_leave(WAIT_FOR_REDIS, cancel_reads=True)
             if self._runs and not (was_writing or self.app.store.healthy):
                 text = "Redis is unavailable, so %d tasks are left until their leases expire"
                 log.warning(text, len(self._runs), extra={"event": "tasks_abandoned"})
@@ -87,9 +87,9 @@ class Worker(Service):
                     task.cancel()
                 return
 
-    async def _let_runs_leave(self, seconds: float, *, hurry: bool) -> None:
+    async def _let_runs_leave(self, seconds: float, *, cancel_reads: bool) -> None:
         for run in self._runs:
-            run.leave(hurry=hurry)
+            run.leave(cancel_reads=cancel_reads)
         if self._runs:
             await asyncio.wait(self._runs.values(), timeout=seconds)
 

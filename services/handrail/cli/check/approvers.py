@@ -13,11 +13,11 @@ from handrail.util.errors import suggest
 
 def examine(project: Project) -> list[Finding]:
     findings = (
-        Finding(False, f"approvers of {program.flow.name}", fault)
+        Finding(False, f"approvers of {program.flow.name}", problem)
         for program in project.versions.values()
         for approval in approvals(program.flow)
         for tier in approval.tiers
-        for fault in _faults(tier, approval.required, project.tenants.values())
+        for problem in _problems(tier, approval.required, project.tenants.values())
     )
     return list(dict.fromkeys([*findings, *_unknown_answerers(project)]))
 
@@ -28,11 +28,11 @@ def _unknown_answerers(project: Project) -> Iterator[Finding]:
     for flow in (program.flow for program in project.versions.values()):
         asks = (step for step in flow.steps.values() if isinstance(step, AskStep))
         names = (name for step in asks for name in step.answerers)
-        for fault in unknown("no tenant has an operator or group", names, known):
-            yield Finding(False, f"answerers of {flow.name}", fault)
+        for problem in unknown("no tenant has an operator or group", names, known):
+            yield Finding(False, f"answerers of {flow.name}", problem)
 
 
-def _faults(tier: tuple[str, ...], required: int, tenants: Collection[Tenant]) -> Iterator[str]:
+def _problems(tier: tuple[str, ...], required: int, tenants: Collection[Tenant]) -> Iterator[str]:
     """Yields the reasons why one tier of approvers could never give `required` approvals."""
     known = {name for tenant in tenants for name in (*tenant.operators, *tenant.groups)}
     unknown_names = [name for name in tier if name not in (*known, REQUESTER)]

@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 
 from handrail.cli.check.finding import Finding
-from handrail.config.changes import in_force
+from handrail.config.changes import active_changes
 from handrail.config.layers import Layer, Layers
 
 
 def examine(layers: Layers) -> list[Finding]:
-    count = sum(len(in_force(layer.history)) for layer in layers)
+    count = sum(len(active_changes(layer.history)) for layer in layers)
     problems = [
-        Finding(False, "tool changes", fault) for layer in layers for fault in _faults(layer)
+        Finding(False, "tool changes", problem) for layer in layers for problem in _problems(layer)
     ]
     if problems or not count:
         return problems
     return [Finding(True, "tool changes", f"{count} found, and none would be set aside")]
 
 
-def _faults(layer: Layer) -> Iterator[str]:
+def _problems(layer: Layer) -> Iterator[str]:
     owner = f"tenant {layer.tenant}" if layer.tenant else "all tenants"
-    for name, change in in_force(layer.history).items():
+    for name, change in active_changes(layer.history).items():
         subject = f"the {'addition' if change.agents else 'change'} of {name} for {owner}"
         if name in layer.problems:
             yield f"{subject} would be set aside: {layer.problems[name]}"

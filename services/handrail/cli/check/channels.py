@@ -90,23 +90,23 @@ async def _connected(channel: Channel[Any], host: ChannelHost) -> AsyncIterator[
 
 
 async def _send(channel: Channel[Any], card: Card, subject: str) -> Finding:
-    subject, fault = f"{subject} for {card.tenant}", f"no reply within {TIMEOUT_SECONDS} s"
+    subject, problem = f"{subject} for {card.tenant}", f"no reply within {TIMEOUT_SECONDS} s"
     with suppress(TimeoutError):
         async with asyncio.timeout(TIMEOUT_SECONDS):
             for _ in range(10):
                 try:
                     unreached = (await channel.send(card)).unreached
                 except ChannelError as error:
-                    fault = str(error)
+                    problem = str(error)
                     if not (isinstance(error, TryLater) and error.delay <= _MAX_RETRY_DELAY_MS):
                         break
                     await asyncio.sleep(error.delay / 1000)
                 else:
                     whom = "its group" if card.tenant in channel.settings.tenants else None
-                    faults = "; ".join(f"{who}: {why}" for who, why in unreached.items())
+                    problems = "; ".join(f"{who}: {why}" for who, why in unreached.items())
                     sent = f"sent to {whom or ', '.join(card.recipients)}"
-                    return Finding(not faults, subject, faults or sent)
-    return Finding(False, subject, fault)
+                    return Finding(not problems, subject, problems or sent)
+    return Finding(False, subject, problem)
 
 
 def _card(host: ChannelHost, tenant: str, language: Language, public_url: str | None) -> Card:

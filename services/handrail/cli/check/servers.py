@@ -10,7 +10,7 @@ from handrail.bus import Broker
 from handrail.cli.check import changes, stranded
 from handrail.cli.check.finding import Finding
 from handrail.config import Model, Project, tenant_values
-from handrail.config.layers import lay_over
+from handrail.config.layers import apply_changes
 from handrail.core.model.flow import AgentStep
 from handrail.engine.context import ServiceSettings
 from handrail.http_client import HttpClient
@@ -40,15 +40,15 @@ async def reach_model(name: str, model: Model, with_tools: bool = False) -> Find
     http_client = HttpClient()
     try:
         models = Models({name: model}, http_client)
-        faults = await asyncio.wait_for(models.faults(name), TIMEOUT_SECONDS)
-        if with_tools and not faults:
-            faults = await models.tool_faults(name)
+        problems = await asyncio.wait_for(models.problems(name), TIMEOUT_SECONDS)
+        if with_tools and not problems:
+            problems = await models.tool_problems(name)
     except TimeoutError:
-        faults = [f"no reply within {TIMEOUT_SECONDS} s"]
+        problems = [f"no reply within {TIMEOUT_SECONDS} s"]
     finally:
         await http_client.close()
     answers = f"{', '.join(map(_address, model.urls))} answers"
-    return Finding(not faults, f"model {name}", "; ".join(faults) or answers)
+    return Finding(not problems, f"model {name}", "; ".join(problems) or answers)
 
 
 def _models_with_tools(project: Project) -> set[str]:
@@ -76,7 +76,7 @@ async def reach_redis(project: Project | None, fleet: ServiceSettings) -> list[F
 
 async def _check_stored_data(project: Project, store: Store) -> list[Finding]:
     """Checks the stored tool changes and live tasks against the project that would be deployed."""
-    layers = lay_over(project, await store.tool_changes.read())
+    layers = apply_changes(project, await store.tool_changes.read())
     return changes.examine(layers) + await stranded.examine(layers.project, store)
 
 

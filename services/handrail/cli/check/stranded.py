@@ -57,7 +57,7 @@ def _needs(flow: Flow, task: TaskState) -> Iterator[tuple[str, str]]:
     for tool in (flow.tools[name] for name in tools):
         has = {"undo": tool.has_undo, "guard": tool.has_guard, "reconcile": tool.has_reconcile}
         yield from ((role, tool.name) for role in ("tool", *has) if has.get(role, True))
-    yield from (("undo", done.tool) for done in task.standing if undo.can_undo(flow, done))
+    yield from (("undo", done.tool) for done in task.writes_in_effect if undo.can_undo(flow, done))
 
 
 async def _live_tasks(store: Store) -> AsyncIterator[tuple[str, str]]:

@@ -208,8 +208,8 @@ def _with_result(
     if (schema := next(named, None)) is not None:
         try:
             value = Expected(schema).read(typed)
-        except ValueError as fault:
-            raise Refusal("invalid", str(fault)) from None
+        except ValueError as error:
+            raise Refusal("invalid", str(error)) from None
         return send(value)
     # No request gives the field's schema, for example because the step is still ahead. So each
     # reading of the text is tried in turn, and the service refuses those of the wrong type.

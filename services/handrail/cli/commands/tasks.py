@@ -170,8 +170,8 @@ def _read_stdin() -> str:
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip("\n")
     except UnicodeDecodeError:
-        fault = "it is not UTF-8 or UTF-16; save it as UTF-8"
-        raise click.BadParameter(fault, param_hint="INPUT") from None
+        problem = "it is not UTF-8 or UTF-16; save it as UTF-8"
+        raise click.BadParameter(problem, param_hint="INPUT") from None
 
 
 def _print_prompts(turns: list[dict[str, Any]], as_json: bool) -> None:

@@ -60,11 +60,13 @@ class Demo:
             client = stack.enter_context(connect(intake.url, fleet.key(tenant), intervention.url))
             yield ExampleFleet(self.screen, fleet, client, worker_replicas)
 
-    def report_outcome(self, fault: str | None, evidence: str) -> list[str]:
-        """Prints the fault if there is one, and otherwise the evidence. Returns the faults."""
+    def report_outcome(self, problem: str | None, evidence: str) -> list[str]:
+        """Prints the problem if there is one, and otherwise the evidence. Returns the problems."""
         self.screen.say()
-        self.screen.rows([Row("WRONG", fault, BAD) if fault else Row("verified", evidence, GOOD)])
-        return [fault] if fault else []
+        self.screen.rows(
+            [Row("WRONG", problem, BAD) if problem else Row("verified", evidence, GOOD)]
+        )
+        return [problem] if problem else []
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,8 @@ def run(demo: Demo, ticket: str) -> list[str]:
         task = _InterruptedTask(example, ticket, backend)
         view = task.run("approve")
         state = task.backend_state()
-    fault = verify(ticket, view, task.decisions, state["restarts"])
-    return demo.report_outcome(fault, _evidence(state))
+    problem = verify(ticket, view, task.decisions, state["restarts"])
+    return demo.report_outcome(problem, _evidence(state))
 
 
 class _InterruptedTask(NarratedTask):
@@ -67,7 +67,7 @@ class _InterruptedTask(NarratedTask):
         workers.remove(holder)
         holder.process.kill()
         self._print_row("SIGKILL", f"worker {holder.process.pid} is killed {moment}", BAD)
-        self.wait_until(self.has_new_events, f"waiting for its {LEASE} lease to lapse")
+        self.wait_until(self.has_new_events, f"waiting for its {LEASE} lease to expire")
         (survivor,) = workers
         self._print_row("takeover", f"worker {survivor.process.pid} goes on from the journal", GOOD)
 

@@ -14,7 +14,7 @@ _EVIDENCE = {
 def run(demo: Demo) -> list[str]:
     """Runs every refund case, and returns what is wrong with their outcomes."""
     screen, directory = demo.screen, demo.directory
-    faults = []
+    problems = []
     screen.heading("A refund workflow")
     screen.say("A rule pays what is safe to pay. A person reviews the rest.", QUIET)
     with (
@@ -28,6 +28,6 @@ def run(demo: Demo) -> list[str]:
             task = NarratedTask(example, "refund", case.input, omit=("write", "result"))
             view = task.run(case.decision or "reject")
             decision = task.decisions[-1][1] if task.decisions else None
-            fault = case.verify(url, view, decision)
-            faults += demo.report_outcome(fault, _EVIDENCE.get(view.outcome or "", ""))
-    return faults
+            problem = case.verify(url, view, decision)
+            problems += demo.report_outcome(problem, _EVIDENCE.get(view.outcome or "", ""))
+    return problems

@@ -16,7 +16,7 @@ from handrail_examples.printer import TICKET
 
 def run(ticket: str | None, only: str | None, model: str | None, model_name: str | None) -> None:
     screen, choice = Screen(), local_model.choose(model)
-    faults: list[str] = []
+    problems: list[str] = []
     screen.heading("Handrail demo")
     with ExitStack() as stack:
         directory = Path(stack.enter_context(TemporaryDirectory(prefix="handrail-demo-")))
@@ -29,11 +29,11 @@ def run(ticket: str | None, only: str | None, model: str | None, model_name: str
         stack.callback(servers.rabbit.kill)
         demo = Demo(screen, servers, directory)
         if only != "refund":
-            faults += printer.run(demo, ticket or TICKET)
+            problems += printer.run(demo, ticket or TICKET)
         if only != "printer":
-            faults += refund.run(demo)
+            problems += refund.run(demo)
     screen.say()
-    if faults:
-        raise CommandError(f"the outcome is not right: {'; '.join(faults)}")
+    if problems:
+        raise CommandError(f"the outcome is not right: {'; '.join(problems)}")
     screen.say("Every outcome is right, and everything is stopped again.", f"bold {GOOD}")
     screen.say("For a project of your own: handrail init DIR")

@@ -67,7 +67,7 @@ def counts_for(
 
 def steps_after(flow: Flow, step_name: str) -> set[str]:
     """Returns the steps that can come after this step if it is not rejected."""
-    next_steps = graph.ways_on(flow.steps[step_name])
+    next_steps = graph.successors(flow.steps[step_name])
     return set().union(*(graph.reachable(flow, next_step) for next_step in next_steps))
 
 

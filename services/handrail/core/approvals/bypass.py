@@ -31,7 +31,7 @@ def relied_on(flow: Flow, task: TaskState, call: Call) -> tuple[ApprovalStep, Ap
     """
     read = fields_read(flow, flow.steps[task.visit.step])
     values = {value for _, value in leaves(call.effective) if value and value is not True}
-    effects = task.standing
+    effects = task.writes_in_effect
     visited = approval_steps.declared_in(flow, [*task.visits_to, task.visit.step])
     for step, approval in reversed(visited.items()):
         step_name, _ = step

@@ -252,7 +252,7 @@ def amount_spent_again(write: Write) -> bool:
         return False
     if not (amounts := write.covered_amounts):
         return False
-    spent = (e for e in write.task.standing if _spends(write.flow, e, write.approval_step))
+    spent = (e for e in write.task.writes_in_effect if _spends(write.flow, e, write.approval_step))
     return any(value in amounts for effect in spent for _, value in leaves(effect.effective))
 
 
@@ -336,4 +336,4 @@ def _may_be_duplicate(task: TaskState, call: Call) -> bool:
     """
     effects = (task.calls[name] for name in task.effects)
     undos = (task.calls.get(effect.undo_id) for effect in effects if effect.tool == call.tool)
-    return any(undo and undo.by for undo in undos) or bool(repeats.twins(task, call))
+    return any(undo and undo.by for undo in undos) or bool(repeats.identical_writes(task, call))

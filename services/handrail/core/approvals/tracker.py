@@ -86,7 +86,7 @@ class TaintTracker:
         for visit in task.past[cached_visits:]:
             self._enter(visit)
             self._leave(visit)
-            visit.traces[cache_key] = flow, self.state.copy()
+            visit.taint_cache[cache_key] = flow, self.state.copy()
         self._enter(task.visit)
 
     def covered_fields(self) -> set[str]:
@@ -132,7 +132,7 @@ class TaintTracker:
         """Returns how many past visits the cache accounts for, and the state after them."""
         past = self._task.past
         for count in range(len(past), 0, -1):
-            flow, state = past[count - 1].traces.get(cache_key, (None, None))
+            flow, state = past[count - 1].taint_cache.get(cache_key, (None, None))
             if flow is self._flow:  # A deploy can tighten the flow, which voids the cache.
                 return count, state.copy()
         return 0, TaintState(TaintMap(frozenset(self.approved_fields), {}))

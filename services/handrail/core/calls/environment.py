@@ -1,7 +1,7 @@
 """Defines what decisions may ask about the deployed code, and about the process that runs it."""
 
 from handrail.core.model.flow import Flow, Tool
-from handrail.core.model.state import Call, Values
+from handrail.core.model.state import Call, StateValues
 from handrail.util.json import JsonObject
 
 
@@ -25,7 +25,7 @@ class Environment:
         """
         return tool.schema.with_integers(call.arguments)
 
-    def state_fault(self, flow: Flow, values: Values) -> str | None:
+    def state_problem(self, flow: Flow, values: StateValues) -> str | None:
         """Returns what the workflow's own validators find wrong with the state, or None."""
         return None
 

@@ -39,14 +39,14 @@ def own(flow: Flow, task: TaskState, call: Call) -> list[Call]:
     `repeatable`.
     """
     by_model = isinstance(flow.steps[task.visit.step], AgentStep) and call.edit is None
-    return twins(task, call) if by_model and not flow.tools[call.tool].repeatable else []
+    return identical_writes(task, call) if by_model and not flow.tools[call.tool].repeatable else []
 
 
-def twins(task: TaskState, call: Call) -> list[Call]:
+def identical_writes(task: TaskState, call: Call) -> list[Call]:
     """Returns the task's other writes in effect that have the call's tool and arguments."""
     if call.tool not in task.effect_tools:
         return []
-    others = (e for e in task.standing if e.tool == call.tool and e.id != call.id)
+    others = (e for e in task.writes_in_effect if e.tool == call.tool and e.id != call.id)
     return [e for e in others if e.arguments == call.arguments or e.effective == call.effective]
 
 
@@ -56,16 +56,16 @@ def reusable_duplicate(task: TaskState, call: Call) -> Call | None:
     Nothing has been written since, so the duplicate's result can serve as the call's own.
     """
     latest = task.effects[task.visit.effects_before :][-1:]
-    return next((write for write in twins(task, call) if write.id in latest), None)
+    return next((write for write in identical_writes(task, call) if write.id in latest), None)
 
 
 def warnings(flow: Flow, task: TaskState, call: Call) -> list[str]:
     """Returns lines for an approval request that describe the earlier, similar writes."""
     before_fork = f"Before this task was forked from {task.accepted.forked_from}"
     lines = [f"{before_fork}, {_describe(task, write)}" for write in inherited(flow, task, call)]
-    if same := twins(task, call):
+    if same := identical_writes(task, call):
         lines.append("This task has already made exactly this call.")
-    others = [e for e in task.standing if e.tool == call.tool and e not in same]
+    others = [e for e in task.writes_in_effect if e.tool == call.tool and e not in same]
     lines += (f"In this task, {_describe(task, write)}" for write in others[-_MAX_LISTED_WRITES:])
     if (unlisted := len(others) - _MAX_LISTED_WRITES) > 0:
         lines.append(f"The same goes for {unlisted} earlier calls of {call.tool}.")

@@ -23,7 +23,7 @@ def fail(context: DecisionContext, ending: ev.Ending, call: Call | None = None) 
     return ev.Stopping(ending, undo=True)
 
 
-def wind_down(context: DecisionContext, stop: ev.Stopping) -> list[Command]:
+def decide_stopping(context: DecisionContext, stop: ev.Stopping) -> list[Command]:
     """Returns the next commands for a task that is stopping.
 
     A running write is always awaited. A write of unknown outcome is settled only if the undo
@@ -35,7 +35,7 @@ def wind_down(context: DecisionContext, stop: ev.Stopping) -> list[Command]:
     if write and write.phase == "running":
         return drive(context, write)
     if undoing and task.has_written:
-        must_settle = hinges_on_its_write(flow, task)
+        must_settle = must_settle_before_undo(flow, task)
         if task.request and (must_settle or not write):
             return [requests.wait(task, task.request, context.now)]
         if write and must_settle:
@@ -47,13 +47,15 @@ def wind_down(context: DecisionContext, stop: ev.Stopping) -> list[Command]:
     return [finish(flow, task, stop)]
 
 
-def hinges_on_its_write(flow: Flow, task: TaskState) -> bool:
+def must_settle_before_undo(flow: Flow, task: TaskState) -> bool:
     """Returns True if an unsettled write must be settled before the task can undo anything.
 
     That is so if the write itself, or any write that is in effect, has an undo.
     """
     writes = task.unsettled_writes
-    return bool(writes) and any(flow.tools[c.tool].has_undo for c in [*writes, *task.standing])
+    return bool(writes) and any(
+        flow.tools[c.tool].has_undo for c in [*writes, *task.writes_in_effect]
+    )
 
 
 def takes_result(task: TaskState, call: Call) -> bool:
@@ -97,7 +99,7 @@ def finish(flow: Flow, task: TaskState, stop: ev.Stopping) -> ev.TaskFinished:
     """Returns the task's final event, which lists the writes that were unwanted but not undone."""
     keeps_effects = stop.ending.status == "succeeded" and not stop.undo
     calls = [task.calls[name] for name in task.inherited if not keeps_effects]
-    calls += [c for c in task.standing if not keeps_effects or c.undo_id in task.calls]
+    calls += [c for c in task.writes_in_effect if not keeps_effects or c.undo_id in task.calls]
     calls += (write for write in task.unsettled_writes if write.role == "tool")
     leftovers = (
         ev.Leftover(call.id, call.tool, call.effective, _reason_not_undone(flow, task, stop, call))
@@ -118,7 +120,11 @@ def point_of_no_return(flow: Flow, task: TaskState) -> Call | None:
     tools = task.effect_tools.union(task.calls[name].tool for name in task.inherited)
     if not any(flow.tools[tool].final for tool in tools):
         return None
-    effects = [*_inherited_in_history(task), *task.standing] if task.inherited else task.standing
+    effects = (
+        [*_inherited_in_history(task), *task.writes_in_effect]
+        if task.inherited
+        else task.writes_in_effect
+    )
     return next((effect for effect in effects if flow.tools[effect.tool].final), None)
 
 

@@ -48,7 +48,9 @@ def decide(
     return _ask_model(context, agent, retries)
 
 
-def vet(flow: Flow, task: TaskState, agent: Agent, reply: ev.ModelReplied) -> ev.ModelReplied:
+def check_model_call(
+    flow: Flow, task: TaskState, agent: Agent, reply: ev.ModelReplied
+) -> ev.ModelReplied:
     """Returns the reply as it is to be recorded, with pinned arguments filled in.
 
     Whatever the agent may not do is marked with a `problem`, on the reply or on a single call.
@@ -120,7 +122,7 @@ def _run_calls(context: DecisionContext, agent: Agent, turn: Turn) -> list[Comma
 
 def _validate_call(flow: Flow, task: TaskState, agent: Agent, call: ev.ModelCall) -> ev.ModelCall:
     """Marks a call of an unknown tool, or else sets the pinned arguments to trusted values."""
-    if call.tool not in agent.tools and not builtins.is_pager(flow, call.tool):
+    if call.tool not in agent.tools and not builtins.is_read_result(flow, call.tool):
         known = ", ".join(builtins.offered(flow, task, agent)) or "none"
         problem = f"there is no tool {shorten(call.tool, 80)!r}; the tools are: {known}"
         return replace(call, problem=problem)
@@ -139,6 +141,6 @@ def _answer_problem(agent: Agent, text: str) -> str | None:
     if agent.output is None:
         return None
     try:
-        return agent.output_schema.fault(parse(text))
+        return agent.output_schema.problem(parse(text))
     except ValueError as error:
         return f"it must be JSON ({error})"

@@ -69,7 +69,7 @@ def offered(flow: Flow, task: TaskState, agent: Agent) -> tuple[str, ...]:
     return tuple(name for name in agent.tools if flow.tools[name].group in (None, opened))
 
 
-def is_pager(flow: Flow, name: str) -> bool:
+def is_read_result(flow: Flow, name: str) -> bool:
     """Returns True if the name is that of the built-in `read_result`, and the flow has it."""
     return name == READ_RESULT and name in flow.tools and flow.tools[name].builtin
 
@@ -87,7 +87,7 @@ def latest(task: TaskState, tool: str, before: int | None = None) -> Iterator[Ca
 def perform(context: DecisionContext, agent: Agent, call: Call) -> ev.AnyEvent:
     """Runs a built-in tool. Returns its outcome, or for `ask_user` the event that asks the user."""
     arguments = call.arguments
-    if problem := context.flow.tools[call.tool].schema.fault(arguments):
+    if problem := context.flow.tools[call.tool].schema.problem(arguments):
         return ev.CallAbandoned(call.id, "invalid_arguments", problem)
     if call.tool == ASK_USER:
         return requests.for_answer(

@@ -40,7 +40,7 @@ class StepResult(Struct, frozen=True):
     """Holds the result of one member of a step: its state updates and its choice of next step."""
 
     next: Next
-    source: str  # Who produced the result, in the form of `Values.sources`.
+    source: str  # Who produced the result, in the form of `StateValues.sources`.
     call: Call | None = None
     # The next step comes from `otherwise`, `if_empty` or `on_reject`, so it need not be in `to`.
     declared_route: bool = False
@@ -283,7 +283,7 @@ def _result_problem(
         return f"{result.source} chose {answer.step!r}, which is not one of {', '.join(step.to)}"
     if twice := sorted(earlier_updates.keys() & answer.updates.keys()):
         return f"two parallel tools set {', '.join(twice)}"
-    if answer.updates and (problem := context.flow.state_schema.fault(answer.updates)):
+    if answer.updates and (problem := context.flow.state_schema.problem(answer.updates)):
         return f"{result.source} set invalid state: {problem}"
     return None
 

@@ -139,7 +139,10 @@ def close_request(task: TaskState, now: Instant, by: str | None = None) -> TaskS
         return task
     closed = ClosedRequest(request, by)
     return replace(
-        task, asking=None, request_closed_at=now, closed_requests=task.closed_requests.plus(closed)
+        task,
+        request_event=None,
+        request_closed_at=now,
+        closed_requests=task.closed_requests.plus(closed),
     )
 
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from handrail.core.fold import steps, turns
 from handrail.core.model import events as ev
-from handrail.core.model.state import TaskState, Values, Visit
+from handrail.core.model.state import StateValues, TaskState, Visit
 from handrail.util.persistent import Log
 
 
@@ -16,7 +16,7 @@ def branch(parent: TaskState, event: ev.Forked) -> TaskState:
     skipped = {visit.step: visit.skip for visit in parent.visits[event.visit :] if visit.skip}
     task = replace(
         parent,
-        inherited=parent.left_behind,
+        inherited=parent.possible_effects,
         denied=tuple(call.id for call in parent.denials),
         effects=Log(),
         effect_tools=frozenset(),
@@ -31,7 +31,7 @@ def branch(parent: TaskState, event: ev.Forked) -> TaskState:
         visit=_as_inherited(parent.visit),
         # A skipped step stays skipped, because the person may have done its work by hand.
         skips=skipped | parent.skips,
-        asking=None,
+        request_event=None,
         rewind=None,
         last_rewind=None,
         stop=None,
@@ -50,10 +50,10 @@ def _as_inherited(visit: Visit) -> Visit:
     return replace(visit, effects_before=0, inherited=True, before=_without_waivers(visit.before))
 
 
-def _without_waivers(values: Values) -> Values:
+def _without_waivers(values: StateValues) -> StateValues:
     """Returns the values with no rule named as a source, so that they waive no approval.
 
     A rule's waiver was for the parent, in the circumstances of that time.
     """
     from_rules = {field: "parent" for field, by in values.sources.items() if by.startswith("rule:")}
-    return Values(values.data, values.sources | from_rules)
+    return StateValues(values.data, values.sources | from_rules)

@@ -13,7 +13,7 @@ def opened(task: TaskState, event: ev.RequestOpened) -> TaskState:
         task = task.with_call(replace(task.calls[request.call], voting_on=request.approval_step))
     return replace(
         task,
-        asking=event,
+        request_event=event,
         reminded=False,
         undelivered=None,
         requests_opened=task.requests_opened + 1,

@@ -7,7 +7,15 @@ from msgspec.structs import replace
 from handrail.core.fold.calls import close_request
 from handrail.core.fold.turns import replan
 from handrail.core.model import events as ev
-from handrail.core.model.state import Change, Loop, TaskState, Values, Visit, in_generation, person
+from handrail.core.model.state import (
+    AgentLoop,
+    Change,
+    StateValues,
+    TaskState,
+    Visit,
+    in_generation,
+    person,
+)
 from handrail.util.json import encode
 from handrail.util.persistent import Log
 from handrail.util.time import Instant
@@ -15,7 +23,7 @@ from handrail.util.time import Instant
 
 def begin(event: ev.TaskAccepted) -> TaskState:
     """Returns the state of a task that has just been accepted."""
-    values = Values(event.state, dict.fromkeys(event.inputs, "input"))
+    values = StateValues(event.state, dict.fromkeys(event.inputs, "input"))
     visit = Visit(event.step, f"1.{event.step}", event.at, values, entered_with=event.state)
     reply_to = (event.reply_to,) if event.reply_to else ()
     return TaskState(event, values, visit, reply_to, size=len(encode(event)))
@@ -102,7 +110,7 @@ def _enter(task: TaskState, step: str, now: Instant) -> TaskState:
         edited_fields=fields,
         entered_with=before.data,
     )
-    task = replace(task, visit=visit, loop=Loop())
+    task = replace(task, visit=visit, loop=AgentLoop())
     if step not in task.pending_edits:
         return task
     for field in sorted(fields):

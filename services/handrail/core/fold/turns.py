@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from handrail.core.fold.calls import add
 from handrail.core.model import events as ev
-from handrail.core.model.state import Call, Loop, TaskState, Turn, turn_path
+from handrail.core.model.state import AgentLoop, Call, TaskState, Turn, turn_path
 
 
 def replied(task: TaskState, event: ev.ModelReplied) -> TaskState:
@@ -108,7 +108,7 @@ def _truncate_turns(task: TaskState, index: int, calls: list[str]) -> TaskState:
         # The condensed part of the prompt describes turns that are now dropped or changed.
         layout = ev.Condensed(forgotten=layout.forgotten)
     limits_reset_at = min(loop.limits_reset_at, index)
-    return replace(task, loop=Loop(turns, limits_reset_at, intent=loop.intent, layout=layout))
+    return replace(task, loop=AgentLoop(turns, limits_reset_at, intent=loop.intent, layout=layout))
 
 
 def _is_awaited(task: TaskState, turn: str) -> bool:

@@ -45,7 +45,7 @@ def edges(flow: Flow, name: str) -> list[str]:
     return [target for target in dict.fromkeys(targets) if target]
 
 
-def ways_on(step: AnyStep) -> set[str]:
+def successors(step: AnyStep) -> set[str]:
     """Returns the steps that can directly follow the step, leaving out `on_reject`."""
     fallback_steps = (fallback.step for fallback in fallbacks(step) if isinstance(fallback, Next))
     return {target for target in (*step.to, step.if_empty, *fallback_steps) if target}
@@ -53,7 +53,7 @@ def ways_on(step: AnyStep) -> set[str]:
 
 def chooses(step: AnyStep) -> bool:
     """Returns True if the step can lead to more than one step, not counting `on_reject`."""
-    return len(ways_on(step)) > 1
+    return len(successors(step)) > 1
 
 
 def normally_after(flow: Flow, start: str, avoiding: str | None = None) -> set[str]:

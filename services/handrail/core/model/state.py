@@ -126,12 +126,12 @@ class Turn(Struct, frozen=True, dict=True):
     advice: str | None = None  # The comment of a person who let the agent go on after this turn.
 
     @cached_property
-    def wording(self) -> list[Any]:
+    def prompt_cache(self) -> list[Any]:
         """Returns a cache for the turn's text in prompts. No decision depends on the cache."""
         return []
 
 
-class Loop(Struct, frozen=True):
+class AgentLoop(Struct, frozen=True):
     """Holds the progress of the current step's agent. Each visit starts with an empty one."""
 
     turns: tuple[Turn, ...] = ()
@@ -143,16 +143,16 @@ class Loop(Struct, frozen=True):
     stopped_at: int = 0  # How many turns the agent had taken when it reached that limit.
 
 
-class Values(Struct, frozen=True):
+class StateValues(Struct, frozen=True):
     """Holds a workflow's state fields, and who set each of them."""
 
     data: JsonObject = {}
     # Maps a field to its source, such as `input` or `rule:triage`. The newest update comes last.
     sources: dict[str, str] = {}
 
-    def updated(self, data: JsonObject, sources: dict[str, str]) -> "Values":
+    def updated(self, data: JsonObject, sources: dict[str, str]) -> "StateValues":
         unchanged = {name: source for name, source in self.sources.items() if name not in sources}
-        return Values(self.data | data, unchanged | sources)
+        return StateValues(self.data | data, unchanged | sources)
 
 
 class Change(Struct, frozen=True):
@@ -188,7 +188,7 @@ class Visit(Struct, frozen=True, dict=True):
     step: str
     path: str
     entered_at: Instant
-    before: Values  # The state on entry, before people's edits were applied.
+    before: StateValues  # The state on entry, before people's edits were applied.
     effects_before: int = 0  # The length of `TaskState.effects` on entry.
     edited_fields: frozenset[str] = frozenset()  # The fields to which edits were applied on entry.
     why: str | None = None  # The reason that the step gave for its choice of the next step.
@@ -201,7 +201,7 @@ class Visit(Struct, frozen=True, dict=True):
     inherited: bool = False  # The visit took place in a task that this one was forked from.
 
     @cached_property
-    def traces(self) -> dict[object, Any]:
+    def taint_cache(self) -> dict[object, Any]:
         """Returns a cache for what `approvals.tracker` has computed up to this visit's end."""
         return {}
 
@@ -210,7 +210,7 @@ class TaskState(Struct, frozen=True):
     """Holds everything that a task's journal says about the task."""
 
     accepted: ev.TaskAccepted
-    values: Values
+    values: StateValues
     visit: Visit  # The current visit.
     reply_to: tuple[ev.ReplyAddress, ...] = ()
     past: Log[Visit] = field(default_factory=Log)  # Finished visits. A rewind drops the later ones.
@@ -226,11 +226,13 @@ class TaskState(Struct, frozen=True):
     effect_tools: frozenset[str] = frozenset()  # The tools of the calls in `effects`.
     # While the task is undoing, this is the index in `effects` of the write that is being undone.
     undo_position: int | None = None
-    loop: Loop = Loop()
+    loop: AgentLoop = AgentLoop()
     history: tuple[ev.Exchange, ...] | None = None  # The conversation so far, once it is loaded.
 
     # Requests and interventions.
-    asking: ev.RequestOpened | None = None  # The event that opened the request that is open now.
+    request_event: ev.RequestOpened | None = (
+        None  # The event that opened the request that is open now.
+    )
     reminded: bool = False  # The open request has had its reminder.
     undelivered: str | None = None  # Who has not got the open request's card, and why.
     requests_opened: int = 0
@@ -263,7 +265,7 @@ class TaskState(Struct, frozen=True):
     @property
     def request(self) -> ev.Request | None:
         """Returns the open request. A task has at most one at a time."""
-        return self.asking.request if self.asking else None
+        return self.request_event.request if self.request_event else None
 
     @property
     def next_turn(self) -> str:
@@ -282,7 +284,7 @@ class TaskState(Struct, frozen=True):
         return next(iter(self.unsettled_writes), None)
 
     @property
-    def standing(self) -> list[Call]:
+    def writes_in_effect(self) -> list[Call]:
         """Returns the task's own writes that are in effect, oldest first."""
         effects = [self.calls[call_id] for call_id in self.effects]
         undos = (self.calls.get(effect.undo_id) for effect in effects)
@@ -291,10 +293,10 @@ class TaskState(Struct, frozen=True):
         ]
 
     @property
-    def left_behind(self) -> tuple[str, ...]:
+    def possible_effects(self) -> tuple[str, ...]:
         """Returns the ids of the writes that are or may be in effect, inherited ones included."""
         unknown = [write for write in self.unsettled_writes if write.role == "tool"]
-        return (*self.inherited, *(call.id for call in (*self.standing, *unknown)))
+        return (*self.inherited, *(call.id for call in (*self.writes_in_effect, *unknown)))
 
     @property
     def denials(self) -> list[Call]:
@@ -302,9 +304,9 @@ class TaskState(Struct, frozen=True):
 
         Inherited writes are included.
         """
-        left_behind = self.left_behind
+        possible_effects = self.possible_effects
         denied = (call for call in self.calls.values() if call.denial and call.role == "tool")
-        return [call for call in denied if call.phase != "done" and call.id not in left_behind]
+        return [call for call in denied if call.phase != "done" and call.id not in possible_effects]
 
     @property
     def visits(self) -> tuple[Visit, ...]:
@@ -375,5 +377,5 @@ def cache_key(accepted: ev.TaskAccepted, call: Call) -> str:
 
 
 def person(name: str) -> str:
-    """Returns the entry in `Values.sources` for a field that the named person set."""
+    """Returns the entry in `StateValues.sources` for a field that the named person set."""
     return f"person:{name}"

@@ -10,7 +10,7 @@ from functools import partial
 
 from handrail.api.admin import BATCH, BulkAbort, BulkOrder, Outcome, Outcomes
 from handrail.api.messages import Intervention, Refusal
-from handrail.core.calls.undo import can_undo, hinges_on_its_write
+from handrail.core.calls.undo import can_undo, must_settle_before_undo
 from handrail.core.masking import Mask
 from handrail.core.model.flow import Flow
 from handrail.core.model.state import TaskState
@@ -75,7 +75,7 @@ async def _retry(app: AppContext, caller: Caller, command: BulkOrder, task_id: s
     else:
         parent.check(point, dry_run=False, order_id=command.order_id)
     detail = f"runs again from {forks.describe(state, point)}"
-    if tools := _tool_names(state, [*state.left_behind, *(call.id for call in state.denials)]):
+    if tools := _tool_names(state, [*state.possible_effects, *(call.id for call in state.denials)]):
         detail += f"; a person is asked before any new call of {tools}"
     return Outcome(id=task_id, applied=True, detail=detail, fork=fork_id)
 
@@ -105,12 +105,12 @@ async def _abort(app: AppContext, caller: Caller, command: BulkAbort, task_id: s
 def _describe_abort(flow: Flow, state: TaskState, undo: bool) -> str:
     """Describes what an abort would do, as in "stops; undoes reserve; leaves send_email"."""
     summary, write = "stops", state.unsettled_write
-    undone = [effect.id for effect in state.standing if undo and can_undo(flow, effect)]
-    if write and (write.phase == "running" or (undo and hinges_on_its_write(flow, state))):
+    undone = [effect.id for effect in state.writes_in_effect if undo and can_undo(flow, effect)]
+    if write and (write.phase == "running" or (undo and must_settle_before_undo(flow, state))):
         summary += f" once it is known whether {write.name} happened"
         if undo and write.role == "tool" and flow.tools[write.tool].has_undo:
             undone.append(write.id)
-    left = [call_id for call_id in state.left_behind if call_id not in undone]
+    left = [call_id for call_id in state.possible_effects if call_id not in undone]
     parts = {"undoes": _tool_names(state, undone), "leaves": _tool_names(state, left)}
     return "; ".join([summary, *(f"{verb} {tools}" for verb, tools in parts.items() if tools)])
 

@@ -68,6 +68,6 @@ async def erase(app: AppContext, caller: Caller, task_id: str, command: EraseOrd
 
 def unsettled_call(task: TaskState) -> Call | None:
     """Returns a write of unknown outcome, or an undo that neither succeeded nor was skipped."""
-    undos = (task.calls.get(effect.undo_id) for effect in task.standing)
+    undos = (task.calls.get(effect.undo_id) for effect in task.writes_in_effect)
     unfinished = (undo for undo in undos if undo and undo.phase != "skipped")
     return task.unsettled_write or next(unfinished, None)

@@ -117,11 +117,11 @@ def _unfinished(
         yield Reason(cause="no_worker", detail="No worker is alive.", remedy="handrail worker")
 
 
-def _damaged(fault: str, scheduling: SchedulingState) -> Reason:
+def _damaged(error: str, scheduling: SchedulingState) -> Reason:
     """Explains a task on whose stored data a Redis command fails."""
     remedy = "Repair what the error names. The task is tried again, at least once an hour."
     until = to_datetime(scheduling.due) if scheduling.due else None
-    detail = f"It waits for {waiting_for_repair(fault).reason}"
+    detail = f"It waits for {waiting_for_repair(error).reason}"
     return Reason(cause="back_off", detail=detail, remedy=remedy, until=until)
 
 

@@ -100,8 +100,10 @@ class ForkSource:
             accepted = replace(accepted, dry_run=True, reply_to=None, webhook=None, start_at=None)
         history = forks.history(self.journal.events)
         forked = ev.Forked(by, parent.task_id, *point, comment, history, at=now)
-        lane = None if dry_run else program.serial_key(parent.state)
-        await store_task(self.app, program, [accepted, forked], digest(parent.run_id, point), lane)
+        serial_key = None if dry_run else program.serial_key(parent.state)
+        await store_task(
+            self.app, program, [accepted, forked], digest(parent.run_id, point), serial_key
+        )
         made = ev.ForkMade(by, task_id, order_id, at=now)
         # A conflicting commit refreshes the state, so this repeats until the fork is recorded.
         while not (dry_run or self.task.state.fork):

@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 from handrail.api.messages import Refusal
 from handrail.channels.signed import is_under
 from handrail.config import ConfigError, changes
-from handrail.config.changes import ToolChange, in_force, shown
+from handrail.config.changes import ToolChange, active_changes, shown
 from handrail.config.documents import parse_yaml
 from handrail.config.layers import Layer, Layers
 from handrail.config.strictness import loosened
@@ -60,7 +60,7 @@ class ToolEdit(BaseModel):
 class Review(BaseModel):
     """The result of checking an edit. Faults prevent saving, and warnings need `confirm`."""
 
-    faults: list[str] = []
+    problems: list[str] = []
     warnings: list[str] = []
     changed: list[str] = []
     saved: bool = False
@@ -106,18 +106,18 @@ class _EditedTool:
     name: str
     layer: Layer
     change: ToolChange | None  # The change of this tool that is in effect in `layer`.
-    beneath: Tool | None  # The tool without that change. None if the file does not declare it.
+    base_tool: Tool | None  # The tool without that change. None if the file does not declare it.
     history: list[ToolChange]
 
     @property
     def tool(self) -> Tool | None:
-        return self.layer.tools.get(self.name, self.beneath)
+        return self.layer.tools.get(self.name, self.base_tool)
 
     @property
     def revision(self) -> str:
         """Identifies this state of the tool, so that an edit of an older state is refused."""
-        exists = self.change or self.beneath
-        return digest(len(self.history), shown(self.beneath)) if exists else ""
+        exists = self.change or self.base_tool
+        return digest(len(self.history), shown(self.base_tool)) if exists else ""
 
 
 class ToolEditor:
@@ -140,7 +140,7 @@ class ToolEditor:
         return (await asyncio.to_thread(self._review, layers, edit))[0]
 
     async def save(self, edit: ToolEdit) -> Review:
-        """Saves an edit, unless it has faults or unconfirmed warnings.
+        """Saves an edit, unless it has problems or unconfirmed warnings.
 
         Raises Refusal if the tool is no longer at the edit's revision.
         """
@@ -162,7 +162,7 @@ class ToolEditor:
     def _catalog(self, layers: Layers) -> Catalog:
         declared, tenant = layers.declared, self._caller.tenant
         names = {name for name in declared.project.tools if declared.has_tool(self._viewer, name)}
-        names.update(in_force(layers.of(tenant).history))
+        names.update(active_changes(layers.of(tenant).history))
         names.update(layers.shared.problems if self._admin.shared else ())
         tools = [self._entry(self._edited_tool(layers, name)) for name in sorted(names)]
         return Catalog(tools=tools, agents=declared.file_agents(tenant))
@@ -171,48 +171,48 @@ class ToolEditor:
         own, shared = layers.of(self._caller.tenant), layers.shared
         history = [change for change in own.history if change.tool == name]
         inherited = [change for change in shared.history if change.tool == name]
-        layer, change = own, in_force(history).get(name)
+        layer, change = own, active_changes(history).get(name)
         is_declared = layers.declared.has_tool(self._viewer, name)
         if self._admin.shared and not change and (is_declared or name in shared.problems):
-            layer, change = shared, in_force(inherited).get(name)
-        beneath = layer.beneath(change or ToolChange(name, "", 0, None))
-        if beneath or layer is shared:
+            layer, change = shared, active_changes(inherited).get(name)
+        base_tool = layer.base_tool(change or ToolChange(name, "", 0, None))
+        if base_tool or layer is shared:
             history = sorted([*inherited, *history], key=lambda past: past.at)
-        return _EditedTool(name, layer, change, beneath, history)
+        return _EditedTool(name, layer, change, base_tool, history)
 
     def _review(self, layers: Layers, edit: ToolEdit) -> tuple[Review, ToolChange | None]:
-        """Returns the review of an edit, and the change to store if the edit has no faults."""
+        """Returns the review of an edit, and the change to store if the edit has no problems."""
         name, edited = edit.name, self._edited_tool(layers, edit.name)
         if lock := self._lock_reason(edited):
-            return Review(faults=[lock]), None
+            return Review(problems=[lock]), None
         if edit.revision != edited.revision:
             raise Refusal("conflict", f"{name} exists, or has changed meanwhile; open it again")
-        layer, after = edited.layer, edited.beneath
+        layer, after = edited.layer, edited.base_tool
         by = f"{self._caller.tenant}/{self._caller.name}"
         change = ToolChange(name, by, self._app.now(), None, tenant=layer.tenant, scoped=True)
         if edit.definition is not None:
-            is_added = edited.beneath is None and layer.tenant is not None
+            is_added = edited.base_tool is None and layer.tenant is not None
             others = [past for past in layer.history if past.tool != name]
             try:
                 change = replace(
                     change,
-                    settings=_differences(shown(edited.beneath), edit),
+                    settings=_differences(shown(edited.base_tool), edit),
                     agents=tuple(sorted(set(edit.agents))) if is_added else (),
                 )
-                without = Layer.lay(layer.declared, layer.tenant, layer.base, others)
+                without = Layer.build(layer.declared, layer.tenant, layer.base, others)
                 after = without.apply(change).tools[name]
             except ConfigError as error:
-                return Review(faults=list(error.faults)), None
+                return Review(problems=list(error.problems)), None
         changed = _changed(edited.change, change)
         if not changed:
             is_reverting = edit.definition is None and self._is_inherited(edited)
             why = "reverting a shared admin's change needs `admin.shared`"
-            return Review(faults=[why if is_reverting else "nothing has changed"]), None
+            return Review(problems=[why if is_reverting else "nothing has changed"]), None
         if after and change.settings:
-            faults = list(self._url_faults(after, changed, change.settings))
-            faults += self._approver_faults(layer, after) if "approval" in changed else ()
-            if faults:
-                return Review(faults=faults), None
+            problems = list(self._url_problems(after, changed, change.settings))
+            problems += self._approver_problems(layer, after) if "approval" in changed else ()
+            if problems:
+                return Review(problems=problems), None
         warnings = list(_warnings(edited, after))
         change = replace(
             change,
@@ -222,8 +222,8 @@ class ToolEditor:
         )
         return Review(warnings=warnings, changed=changed), change
 
-    def _url_faults(self, tool: Tool, changed: list[str], settings: JsonObject) -> Iterator[str]:
-        """Yields a fault for each new endpoint that is outside the admin's `admin.urls`."""
+    def _url_problems(self, tool: Tool, changed: list[str], settings: JsonObject) -> Iterator[str]:
+        """Yields a problem for each new endpoint that is outside the admin's `admin.urls`."""
         if self._caller.standing == "developer":
             return
         for role, action in tool.actions.items():
@@ -233,8 +233,8 @@ class ToolEditor:
                 allowed = ", ".join(self._admin.urls) or "there are none"
                 yield f"{setting}: the url must be under one of your `admin.urls`: {allowed}"
 
-    def _approver_faults(self, layer: Layer, tool: Tool) -> Iterator[str]:
-        """Yields a fault for each unknown approver. Hints name only this tenant's people."""
+    def _approver_problems(self, layer: Layer, tool: Tool) -> Iterator[str]:
+        """Yields a problem for each unknown approver. Hints name only this tenant's people."""
         known = layer.declared.people(self._caller.tenant)
         for who in layer.declared.unknown_approvers(layer.tenant, tool):
             yield f"approval: there is no operator or group {who!r}; {suggest(who, known)}"
@@ -242,7 +242,7 @@ class ToolEditor:
     def _lock_reason(self, edited: _EditedTool) -> str | None:
         """Returns the reason why this admin cannot edit the tool, or None if they can."""
         name, declared = edited.name, edited.layer.declared
-        if edited.change or not (edited.beneath or name in builtins.TOOLS):
+        if edited.change or not (edited.base_tool or name in builtins.TOOLS):
             return None
         if self._viewer and any(user != self._viewer for user in declared.users(name)):
             return "other tenants may use it, so changing it needs `admin.shared`"
@@ -253,12 +253,12 @@ class ToolEditor:
     def _is_inherited(self, edited: _EditedTool) -> bool:
         """Says whether a shared admin's change lies beneath the layer that this admin edits."""
         declared = edited.layer.declared.project.tools.get(edited.name)
-        return edited.beneath is not None and edited.beneath is not declared
+        return edited.base_tool is not None and edited.base_tool is not declared
 
     def _entry(self, edited: _EditedTool) -> ToolEntry:
         tool, change, layer = edited.tool, edited.change, edited.layer
         lock, added_to = self._lock_reason(edited), change.agents if change else ()
-        settings = shown(edited.beneath) | ((change and change.settings) or {})
+        settings = shown(edited.base_tool) | ((change and change.settings) or {})
         programs = layer.declared.programs_with(layer.tenant, edited.name)
         is_changed = change or self._is_inherited(edited)
         return ToolEntry(
@@ -269,7 +269,7 @@ class ToolEditor:
             shared=layer.tenant is None,
             locked=lock,
             definition="" if lock else _yaml({k: v for k, v in settings.items() if v is not None}),
-            agents=list(added_to) or sorted({p.flow.name for p in programs if edited.beneath}),
+            agents=list(added_to) or sorted({p.flow.name for p in programs if edited.base_tool}),
             revision=edited.revision,
             problem=layer.problems.get(edited.name),
             history=[] if lock else [self._past(past) for past in reversed(edited.history)],

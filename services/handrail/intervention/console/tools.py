@@ -48,8 +48,8 @@ async def change(browser: Browser) -> web.Response:
         review = await editor.save(edit.model_copy(update={"confirm": is_confirmed}))
     if review.saved:
         return browser.answer(go=link("tools", saved=edit.name))
-    if review.faults:
-        return browser.answer(_bullet_list(_("This cannot be saved:"), review.faults), 422)
+    if review.problems:
+        return browser.answer(_bullet_list(_("This cannot be saved:"), review.problems), 422)
     if review.warnings:
         heading = _("It is valid, but needs your confirmation:")
         return browser.answer(_bullet_list(heading, review.warnings), 409, confirm=review_digest)

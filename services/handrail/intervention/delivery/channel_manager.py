@@ -30,7 +30,7 @@ class ChannelManager:
         self._channels: dict[str, Channel[Any]] = {}
         self._elections: dict[str, asyncio.Task[NoReturn]] = {}
         self._leading: set[str] = set()
-        self._faults: dict[str, str] = {}
+        self._problems: dict[str, str] = {}
         self._configured = app.project.channels
         for name in self._configured:
             self._open(name)
@@ -41,7 +41,7 @@ class ChannelManager:
     def channel(self, name: str) -> Channel[Any]:
         """Returns an open channel. Otherwise raises TryLater, since a reload may yet add it."""
         if name not in self._channels:
-            raise TryLater(self._faults.get(name, f"there is no channel {name}"))
+            raise TryLater(self._problems.get(name, f"there is no channel {name}"))
         return self._channels[name]
 
     def led_elsewhere(self) -> list[str]:
@@ -76,11 +76,11 @@ class ChannelManager:
         try:
             self._channels[name] = open_channel(self._configured[name], self.host(name))
         except Exception as error:  # A broken custom channel must not stop the whole service.
-            self._faults[name] = f"the channel {name} could not be opened; see the log"
+            self._problems[name] = f"the channel {name} could not be opened; see the log"
             log.exception("channel %s: %s", name, error, extra={"event": "channel_not_opened"})
 
     async def _close(self, name: str) -> None:
-        self._faults.pop(name, None)
+        self._problems.pop(name, None)
         try:
             if channel := self._channels.pop(name, None):
                 # The channel closes first, because its last replies need the listener's connection.

@@ -131,7 +131,7 @@ class DeliveryWorker:
         # Only replicated events are read, so that nobody is told of one that a failover could lose.
         journal = await app.store.journal.read(delivery.ref, replicated=True)
         task = await TaskHandle.of(app, journal)
-        spans.work_for(task.state.accepted)
+        spans.set_current_task(task.state.accepted)
         if delivery.queue.startswith(WEBHOOK_QUEUE_PREFIX):
             await webhooks.post_result(app, self._http_client, task, delivery.failures)
         else:

@@ -9,7 +9,7 @@ from handrail.llm.json_recovery import PYTHON_LITERALS
 from handrail.llm.protocols.base import ParsedReply, ToolProtocol, spaced_json, text_before
 from handrail.llm.transcript import CallRecord
 from handrail.llm.wire import Constraints
-from handrail.util.jinja import defuse
+from handrail.util.jinja import escape_tokens
 from handrail.util.json import Json, JsonObject, as_text, encode, parse
 from handrail.util.text import shorten
 
@@ -34,7 +34,7 @@ class Actions(ToolProtocol):
 
     def format_call(self, record: CallRecord) -> str:
         pairs = (f" {name}={_format_value(value)}" for name, value in record.arguments.items())
-        return f"{START}{defuse(record.tool + ''.join(pairs))}{END}"
+        return f"{START}{escape_tokens(record.tool + ''.join(pairs))}{END}"
 
     def visible(self, text: str) -> str:
         return text_before(START, text)

@@ -14,7 +14,7 @@ from handrail.llm.json_recovery import extract_json, parse_leniently
 from handrail.llm.protocols import markup
 from handrail.llm.transcript import CallRecord, PastTurn, Transcript
 from handrail.llm.wire import Completion, Constraints
-from handrail.util.jinja import defuse
+from handrail.util.jinja import escape_tokens
 from handrail.util.json import Json, JsonObject, as_text, encode
 from handrail.util.text import shorten
 
@@ -189,7 +189,7 @@ def spaced_json(value: Json) -> str:
 
     Chat-template markers in it are made harmless.
     """
-    return defuse(msgspec.json.format(encode(value), indent=0).decode())
+    return escape_tokens(msgspec.json.format(encode(value), indent=0).decode())
 
 
 def text_before(marker: str, text: str) -> str:

@@ -9,7 +9,7 @@ from handrail.llm.protocols.base import ParsedReply, ToolProtocol
 from handrail.llm.tgi.replies import unwrap_call
 from handrail.llm.transcript import PastTurn
 from handrail.llm.wire import Completion, Constraints
-from handrail.util.jinja import defuse
+from handrail.util.jinja import escape_tokens
 from handrail.util.json import Json, JsonObject, as_text
 
 
@@ -34,7 +34,10 @@ class Native(ToolProtocol):
             {
                 "id": call_id,
                 "type": "function",
-                "function": {"name": record.tool, "arguments": defuse(as_text(record.arguments))},
+                "function": {
+                    "name": record.tool,
+                    "arguments": escape_tokens(as_text(record.arguments)),
+                },
             }
             for call_id, record in zip(ids, past_turn.calls, strict=True)
         ]
