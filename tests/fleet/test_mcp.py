@@ -13,7 +13,9 @@ import pytest
 
 from handrail.config import ConfigError
 from handrail.dev.processes import free_port
+from handrail.executor.mcp import _stderr_to_log
 from handrail.executor.mcp_catalog import pull
+from handrail.executor.secrets import Redactor
 from support.rig import ACME
 from support.waiting import until
 from support.world import calls, says
@@ -184,3 +186,12 @@ async def test_a_server_that_is_down_stops_no_service_and_is_not_sent_to(rig, de
 def test_a_worker_without_mcp_tools_does_not_import_the_sdk():
     code = "import sys, handrail.worker; sys.exit('mcp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+async def test_no_part_of_an_overlong_line_of_stderr_is_logged(caplog):
+    caplog.set_level(logging.INFO)
+    async with _stderr_to_log(Redactor(["hunter2-token"])) as stderr:
+        text = "first\n" + "hunter2-token" * 120_000 + "\nlast hunter2-token\n"
+        await asyncio.to_thread(print, text, file=stderr, flush=True)
+        await until(lambda: "last [secret]" in caplog.messages)
+    assert caplog.messages == ["first", "last [secret]"]

@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -204,6 +204,26 @@ def _text(block: types.ContentBlock) -> str:
     return f"[{block.type} left out]"
 
 
+async def _whole_lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """Yields the reader's lines, and drops all of any line that is over the reader's limit.
+
+    `readline` would return the end of such a line, in which half a secret would escape redaction.
+    """
+    is_too_long = False
+    while not reader.at_eof():
+        try:
+            line = await reader.readuntil()
+        except asyncio.IncompleteReadError as end:
+            line = end.partial
+        except asyncio.LimitOverrunError as overrun:
+            await reader.readexactly(overrun.consumed)
+            is_too_long = True
+            continue
+        if not is_too_long:
+            yield line
+        is_too_long = False
+
+
 @asynccontextmanager
 async def _stderr_to_log(redactor: Redactor) -> AsyncIterator[TextIO]:
     """Yields a pipe for a server's stderr, and logs each line from it with secrets redacted."""
@@ -214,10 +234,9 @@ async def _stderr_to_log(redactor: Redactor) -> AsyncIterator[TextIO]:
     )
 
     async def relay() -> None:
-        while not lines.at_eof():
-            with suppress(ValueError):  # A line over the limit is dropped.
-                if line := (await lines.readline()).decode(errors="replace").rstrip():
-                    log.info("%s", redactor.text(line), extra={"event": "mcp_server_said"})
+        async for line in _whole_lines(lines):
+            if text := line.decode(errors="replace").rstrip():
+                log.info("%s", redactor.text(text), extra={"event": "mcp_server_said"})
 
     relaying = asyncio.create_task(relay())
     try:
