@@ -139,7 +139,7 @@ async def fail_over(cut_off, run, dice, _):
     with (primary.directory / "redis.conf").open("a") as conf:
         print("replicaof", LOOPBACK, group.primary.port, file=conf)
     await asyncio.to_thread(primary.start)
-    await asyncio.to_thread(group.settle)
+    await asyncio.to_thread(group.wait_until_healthy)
 
 
 async def flush_scripts(run, dice, _):

@@ -178,7 +178,7 @@ async def test_a_server_that_became_a_replica_is_dropped(group):
         finally:
             primary.ask("REPLICAOF", "NO", "ONE")
         assert await connection.command("SET", "key", 1)
-    await asyncio.to_thread(group.settle)
+    await asyncio.to_thread(group.wait_until_healthy)
 
 
 @pytest.mark.parametrize(

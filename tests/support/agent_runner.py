@@ -1,4 +1,4 @@
-"""Runs an agent with its real models and tools but no fleet, on a clock that skips every wait."""
+"""Runs an agent with the real model and tool clients, but without Redis, RabbitMQ or services."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ PROTOCOLS = ["native", "json", "tagged", "actions"]
 
 
 def call_in(protocol, tool, **arguments):
-    """A call as a model would write it."""
+    """Returns a tool call as a model would write it in this protocol."""
     call = json.dumps({"name": tool, "arguments": arguments})
     pairs = "".join(f" {name}={value}" for name, value in arguments.items())
     return {
@@ -32,14 +32,21 @@ def call_in(protocol, tool, **arguments):
 
 
 def answer_in(protocol, text):
+    """Returns a final answer as a model would write it in this protocol."""
     return json.dumps({"final_answer": text}) if protocol == "json" else text
 
 
 def object_schema(**types):
+    """Returns the JSON Schema of an object, as in `object_schema(cents="integer")`."""
     return {"type": "object", "properties": {name: {"type": t} for name, t in types.items()}}
 
 
 class AgentRunner(AsyncExitStack):
+    """Drives one task as a worker would. Its journal is a list, and its clock skips every wait.
+
+    `await runner.serve(server)` starts a stand-in model server, and stops it at exit.
+    """
+
     def __init__(self, world, directory):
         super().__init__()
         self._rig = Rig(None, world, directory)
@@ -48,23 +55,24 @@ class AgentRunner(AsyncExitStack):
         self.push_async_callback(self._http_client.close)
 
     def configure(self, *args, **kwargs):
-        """As `Rig.configure`."""
+        """Takes the same arguments as `Rig.configure`."""
         self._rig.configure(*args, **kwargs)
         self.project = self._rig.project
         self.flow = self.project.programs["agent"].flow
         self.models = Models(self.project.models, self._http_client)
 
     async def run(self, input="Go.", on_text=None, **accepted):
-        """Until the task ends, which gives its ending, or needs a person."""
+        """Runs a new task. Returns its ending, or the request for which it needs a person."""
         self.journal = [self._accepted(input, **accepted)]
         return await self.resume(on_text=on_text)
 
     async def ask_once(self):
-        """The first reply to a task of its own."""
+        """Returns the model's first reply to a new task. Leaves `journal` unchanged."""
         plan = advance(self.flow, replay([self._accepted("Go.")]), self.now)
         return await self.models.ask(self.flow, plan.task, *plan.work)
 
     async def resume(self, *events, on_text=None):
+        """Appends `events` to the journal, and continues the task. Returns as `run` does."""
         self.journal += events
         task, executor = (
             replay(self.journal),
@@ -90,7 +98,7 @@ class AgentRunner(AsyncExitStack):
         return [event for event in self.journal if isinstance(event, kind)]
 
     def rebuilt_prompts(self):
-        """From the journal as it would come back from the store."""
+        """Returns the prompts as rebuilt from the journal, after a round trip through JSON."""
         stored = msgspec.json.decode(msgspec.json.encode(self.journal), type=list[ev.AnyEvent])
         return list(replay_prompts(self.flow, stored))
 

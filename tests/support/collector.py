@@ -1,4 +1,4 @@
-"""An OTLP/HTTP receiver on loopback, which decodes with OpenTelemetry's own protobuf classes."""
+"""Receives OTLP/HTTP traces on loopback, and decodes them with OpenTelemetry's protobuf classes."""
 
 import threading
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from support.waiting import until
 
 @dataclass
 class Span:
+    """One received span. `failure` is its status message, which is empty unless it failed."""
+
     name: str
     trace: str
     id: str
@@ -21,13 +23,15 @@ class Span:
 
 
 class Collector:
+    """A fake trace collector. `spans` holds the decoded spans, and `bytes` all the raw bodies."""
+
     def __init__(self):
         self.spans, self.bytes = [], b""
         collector = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                collector._take(self.rfile.read(int(self.headers["Content-Length"])))
+                collector._receive(self.rfile.read(int(self.headers["Content-Length"])))
                 self.send_response(200)
                 self.end_headers()
 
@@ -49,17 +53,18 @@ class Collector:
         return [span for span in self.spans if span.name == name]
 
     async def first(self, name):
+        """Waits for a span with this name, and returns the earliest to arrive."""
         return (await until(lambda: self.named(name)))[0]
 
-    def _take(self, body):
+    def _receive(self, body):
         self.bytes += body
         for batch in ExportTraceServiceRequest.FromString(body).resource_spans:
-            resource = _plain(batch.resource.attributes)
+            resource = _as_dict(batch.resource.attributes)
             for span in (span for scope in batch.scope_spans for span in scope.spans):
                 ids = (span.trace_id.hex(), span.span_id.hex(), span.parent_span_id.hex())
-                attributes = _plain(span.attributes)
+                attributes = _as_dict(span.attributes)
                 self.spans.append(Span(span.name, *ids, attributes, span.status.message, resource))
 
 
-def _plain(attributes):
+def _as_dict(attributes):
     return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in attributes}

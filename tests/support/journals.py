@@ -93,7 +93,7 @@ class SimulatedTask:
             self.journal.append(event)
             self.state = apply(self.state, event)
 
-    # What a test can look at.
+    # The methods below inspect the task.
 
     def call(self, tool, role="tool"):
         """Returns the latest call of the tool in that role."""
@@ -115,7 +115,8 @@ class SimulatedTask:
     def ending(self):
         return self.state.finished and self.state.finished.ending
 
-    # What can happen. An outcome is that of the running call, unless `attempt` is a start record.
+    # The methods below make something happen to the task. An outcome applies to the running
+    # attempt. To report on an earlier attempt, pass its start record as `attempt`.
 
     def succeed(self, result=None, *, attempt=None):
         self.record(ev.CallSucceeded(*self._identify(attempt), result))

@@ -1,4 +1,4 @@
-"""Stand-ins for vLLM, llama.cpp and Ollama: how each tells its limits, and how each fails."""
+"""Fakes vLLM, llama.cpp and Ollama, including how each reports its limits and how each fails."""
 
 import inspect
 import json
@@ -14,10 +14,12 @@ STREAM = web.RequestKey("stream", web.StreamResponse)
 
 
 def tokens_of(text):
+    """Splits text into the fake tokens that the stand-ins count and stream."""
     return re.findall(r"\s*\w{1,6}|\s*[^\w\s]|\s+", text)
 
 
 def refusal(status, body):
+    """Returns an exception that a handler can raise to answer with this status and body."""
     error = web.HTTPBadRequest(text=body if isinstance(body, str) else json.dumps(body))
     error.set_status(status)
     return error
@@ -25,7 +27,7 @@ def refusal(status, body):
 
 @asynccontextmanager
 async def event_stream(request):
-    """Gives a function that sends one event."""
+    """Opens a server-sent event stream, and yields a function that sends one event."""
     request[STREAM] = response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
 
@@ -38,7 +40,10 @@ async def event_stream(request):
 
 
 def streamed(*deltas, finish="stop", done=True, events=()):
-    """A whole event stream, as a response. `events` follow the deltas as they are."""
+    """Returns a response that holds a complete event stream of chat deltas.
+
+    `events` are sent unchanged after the deltas. A false `finish` or `done` omits that final event.
+    """
     sent = [*({"choices": [{"delta": delta}]} for delta in deltas), *events]
     sent += [{"choices": [{"delta": {}, "finish_reason": finish}]}] * bool(finish)
     lines = [*map(json.dumps, sent), *["[DONE]"] * done]
@@ -47,13 +52,18 @@ def streamed(*deltas, finish="stop", done=True, events=()):
 
 
 def in_order(*replies):
-    """A model for `World` that gives one reply for each request."""
+    """Returns a function for `World.model` that gives the next reply to each request."""
     left = list(replies)
     return lambda body: left.pop(0)
 
 
 class StandIn:
-    """`model(body)` may be async. It gives text, `calls(...)`, or whatever `script` was given."""
+    """The base of the fake model servers. `context` is the size of the context window in tokens.
+
+    `model(body)` may be async. It returns text, a reply from `calls`, or an exception to raise.
+    `generations` records the bodies that reached `model`, `refusals` the error bodies that were
+    sent, and `paths` the path of every HTTP request.
+    """
 
     def __init__(self, context=4096):
         self.context = context
@@ -61,7 +71,7 @@ class StandIn:
         self.generations, self.refusals, self.paths = [], [], []
 
     def script(self, *replies):
-        """One reply for each generation, in order."""
+        """Makes the model give the next of these replies to each request."""
         left = list(replies)
         self.model = lambda body: left.pop(0)
 
@@ -96,7 +106,10 @@ class StandIn:
 
 
 class OpenAiCompatible(StandIn):
-    """Tells nothing of its limits, as hosted services do. A streamed reply may be an iterator."""
+    """A server that does not report its limits, like most hosted services.
+
+    For a streamed request, `model` may also return an async iterator of tokens.
+    """
 
     def routes(self):
         return [web.post("/v1/chat/completions", self.chat), web.get("/v1/models", self.models)]
@@ -105,12 +118,13 @@ class OpenAiCompatible(StandIn):
         return {"data": [{"id": "m"}]}
 
     def render(self, body):
+        """Returns the prompt text whose tokens count against the context window."""
         return json.dumps([body.get("tools"), body["messages"]], ensure_ascii=False)
 
     def size(self, body):
         return len(tokens_of(self.render(body)))
 
-    def admit(self, body):
+    def check_length(self, body):
         if (asked := self.size(body) + body["max_tokens"]) > self.context:
             text = (
                 f"This model's maximum context length is {self.context} tokens. "
@@ -120,7 +134,7 @@ class OpenAiCompatible(StandIn):
 
     async def chat(self, request):
         require_paired((body := await request.json())["messages"])
-        self.admit(body)
+        self.check_length(body)
         reply = await self.reply_to(body)
         usage = {"prompt_tokens": self.size(body), "completion_tokens": 10}
         if not body.get("stream"):
@@ -150,6 +164,8 @@ async def _deltas(reply):
 
 
 class Vllm(OpenAiCompatible):
+    """A server that reports its context size in `/v1/models`, and counts tokens on request."""
+
     def routes(self):
         return [*super().routes(), web.post("/tokenize", self.tokenize)]
 
@@ -163,6 +179,8 @@ class Vllm(OpenAiCompatible):
 
 
 class LlamaCpp(OpenAiCompatible):
+    """A server that reports its context size in `/props`, and counts tokens in two requests."""
+
     takes_tools = True
 
     def routes(self):
@@ -185,12 +203,14 @@ class LlamaCpp(OpenAiCompatible):
     async def tokenize(self, request):
         return {"tokens": [1] * len(tokens_of((await request.json())["content"]))}
 
-    def admit(self, body):
+    def check_length(self, body):
         if self.size(body) > self.context:
             raise refusal(400, {"error": {"code": 400, "type": "exceed_context_size_error"}})
 
 
 class Ollama(OpenAiCompatible):
+    """A server that reports its context size only once loaded, and silently cuts long prompts."""
+
     loaded = False
 
     def routes(self):
@@ -204,7 +224,7 @@ class Ollama(OpenAiCompatible):
         self.loaded = True
         return {"done": True}
 
-    def admit(self, body):
+    def check_length(self, body):
         self.loaded = True
         if self.size(body) > self.context:
-            self.refusals.append("cut without a word")
+            self.refusals.append("the prompt was silently truncated")

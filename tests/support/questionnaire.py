@@ -1,4 +1,4 @@
-"""A workflow that pays, and then asks for a value of each type."""
+"""Holds the source of a workflow that pays, and then asks a person for a value of each type."""
 
 QUESTIONNAIRE = """
     from typing import Literal

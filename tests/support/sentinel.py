@@ -1,4 +1,4 @@
-"""A Redis primary, its replicas and their sentinels, all real and on loopback."""
+"""Runs a real Redis primary, its Redis replicas and their sentinels on loopback."""
 
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ DURABLE = ("appendonly yes", "appendfsync always", 'save ""')
 
 
 class Member(RedisServer):
-    """Has `kill()`, `stop()`, `start()`, `pid` and `port`. It restarts in the role it last had."""
+    """A Redis process in the group. After a restart it has the role that it last had."""
 
     mode = ()
 
@@ -23,11 +23,12 @@ class Member(RedisServer):
         self.password = PASSWORD
 
     def ask(self, *words):
+        """Runs one Redis command, and returns the reply."""
         with redis.Redis.from_url(self.url, socket_timeout=5, decode_responses=True) as client:
             return client.execute_command(*words)
 
     def _launch(self):
-        # Sentinel keeps roles, and its own memory, by rewriting these files.
+        # Keep an existing file, because Sentinel stores roles and its own state by rewriting it.
         if not (conf := self.directory / "redis.conf").exists():
             conf.write_text(self.configuration())
         self._run(conf, *self.mode)
@@ -42,6 +43,8 @@ class Sentinel(Member):
 
 
 class Group:
+    """A primary and its Redis replicas (`nodes`), and the sentinels that monitor them."""
+
     def __init__(self, nodes, sentinels):
         self.nodes, self.sentinels = nodes, sentinels
         hosts = ",".join(f"{LOOPBACK}:{sentinel.port}" for sentinel in sentinels)
@@ -49,7 +52,7 @@ class Group:
 
     @property
     def primary(self):
-        """According to the first sentinel that is alive."""
+        """Returns the node that the first live sentinel regards as the primary."""
         sentinel = next(sentinel for sentinel in self.sentinels if sentinel.alive)
         _, port = sentinel.ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", NAME)
         return next(node for node in self.nodes if node.port == int(port))
@@ -60,23 +63,24 @@ class Group:
         return [node for node in self.nodes if node is not primary]
 
     def fail_over(self):
-        """Have the sentinels replace a primary that is alive, and return the new one."""
+        """Makes the sentinels replace a live primary, and returns the new one."""
         former = self.primary
 
         def replaced():
             if self.primary is not former:
                 return True
-            with suppress(redis.ResponseError):  # One is under way, or no replica is fit yet.
+            # Sentinel refuses while a failover is under way, or while no Redis replica is ready.
+            with suppress(redis.ResponseError):
                 self.sentinels[0].ask("SENTINEL", "FAILOVER", NAME)
             return False
 
         assert poll(replaced, 60)
         return self.primary
 
-    def settle(self):
-        """Wait until the group, with every member alive, could survive the loss of its primary."""
+    def wait_until_healthy(self):
+        """Waits until the group could survive losing its primary. All members must be running."""
 
-        def whole():
+        def is_healthy():
             following = self.primary.ask("INFO", "replication")
             replicas = [v for v in following.values() if isinstance(v, dict) and "state" in v]
             states = [sentinel.ask("SENTINEL", "MASTER", NAME) for sentinel in self.sentinels]
@@ -86,15 +90,16 @@ class Group:
                 for state in states
             )
 
-        assert poll(whole, 60)
+        assert poll(is_healthy, 60)
 
     def with_broker(self, servers, options=""):
-        """What a Rig takes as `servers`: their broker, and this group as its Redis."""
+        """Returns a `servers` for a `Rig`: this group as Redis, and the broker of `servers`."""
         url = f"{self.url}?{options}" if options else self.url
         return SimpleNamespace(rabbit=servers.rabbit, amqp_url=servers.amqp_url, redis_url=url)
 
 
 def monitoring(port, quorum, down_after=2000):
+    """Returns the configuration lines that make a sentinel monitor the primary on `port`."""
     return (
         f"sentinel monitor {NAME} {LOOPBACK} {port} {quorum}",
         f"sentinel auth-pass {NAME} {PASSWORD}",
@@ -105,7 +110,7 @@ def monitoring(port, quorum, down_after=2000):
 
 @contextmanager
 def redis_group(directory, replicas=2, sentinels=3, down_after=2000, settings=()):
-    """`down_after` is how many milliseconds of silence make the sentinels replace the primary."""
+    """Runs a healthy `Group`. Its sentinels replace a primary silent for `down_after` ms."""
     settings = (*DURABLE, f"masterauth {PASSWORD}", "repl-diskless-sync-delay 0", *settings)
     with ExitStack() as stack:
 
@@ -119,12 +124,13 @@ def redis_group(directory, replicas=2, sentinels=3, down_after=2000, settings=()
         others = [
             start(Member(directory / f"node{n + 1}", *settings, following)) for n in range(replicas)
         ]
-        # A sentinel that finds no replica at first looks again only ten seconds later.
+        # Wait for replication first. A sentinel that finds no Redis replica when it starts takes
+        # ten seconds to look again.
         assert poll(lambda: all(n.ask("INFO")["master_link_status"] == "up" for n in others), 60)
         watching = monitoring(first.port, sentinels // 2 + 1, down_after)
         watchers = [
             start(Sentinel(directory / f"sentinel{n}", *watching)) for n in range(sentinels)
         ]
         group = Group([first, *others], watchers)
-        group.settle()
+        group.wait_until_healthy()
         yield group

@@ -1,6 +1,7 @@
-"""Real Redis and RabbitMQ for the tests: containers where Docker answers, else the local stack.
+"""Starts real Redis and RabbitMQ servers for the tests.
 
-HANDRAIL_REDIS_SERVER and HANDRAIL_RABBITMQ_SERVER name other builds to run the tests on.
+They run in containers if Docker is available, and otherwise as local processes, as for
+`handrail dev`. To test other builds, set HANDRAIL_REDIS_SERVER and HANDRAIL_RABBITMQ_SERVER.
 """
 
 import os
@@ -24,8 +25,13 @@ from handrail.store.redis.address import RedisAddress
 
 @contextmanager
 def real_servers(directory, rabbit_settings=None, users=()):
-    chosen = any(os.environ.get(program.variable) for program in (RABBITMQ, REDIS))
-    if chosen or not docker_answers():
+    """Runs both servers, with a RabbitMQ login for each of `users`.
+
+    Yields an object with `redis_url` and `amqp_url`. Its `redis` and `rabbit` each have `stop()`,
+    `kill()` and `start()`.
+    """
+    has_custom_build = any(os.environ.get(program.variable) for program in (RABBITMQ, REDIS))
+    if has_custom_build or not docker_answers():
         with local_servers(directory, rabbit_settings, users) as servers:
             yield servers
         return
@@ -39,18 +45,18 @@ def real_servers(directory, rabbit_settings=None, users=()):
 
 
 def redis_client(url):
-    """A plain async client for any URL that Handrail takes."""
+    """Returns a plain redis-py async client for any Redis URL that Handrail accepts."""
     address = RedisAddress.parse(url)
     if not address.sentinels:
         return Redis(**address.primary)
-    access = dict(address.sentinels[0])
-    del access["host"], access["port"]
-    places = [(sentinel["host"], sentinel["port"]) for sentinel in address.sentinels]
-    return Sentinel(places, sentinel_kwargs=access, **address.primary).master_for(address.name)
+    credentials = dict(address.sentinels[0])
+    del credentials["host"], credentials["port"]
+    hosts = [(sentinel["host"], sentinel["port"]) for sentinel in address.sentinels]
+    return Sentinel(hosts, sentinel_kwargs=credentials, **address.primary).master_for(address.name)
 
 
 def docker_answers():
-    """Only an engine on this machine counts: the ports are published on its loopback."""
+    """Returns True if Docker runs on this machine. A remote engine's loopback is out of reach."""
     try:
         engine = DockerClient(timeout=5)
         with closing(engine.client):
@@ -60,10 +66,13 @@ def docker_answers():
 
 
 class _Container:
+    """A server in Docker, with the same `start`, `stop` and `kill` as a local server."""
+
     def __init__(self, image, inner_port, files, command=None):
         self.port = free_port()
         self.container = DockerContainer(image, command=command)
-        # A fixed port survives a restart. with_bind_ports() cannot name an address.
+        # The port is fixed so that it survives a restart. It is set directly because
+        # with_bind_ports() cannot restrict it to loopback.
         self.container.ports[f"{inner_port}/tcp"] = (LOOPBACK, self.port)
         for path, text in files.items():
             self.container.with_copy_into_container(text.encode(), path)
@@ -76,10 +85,12 @@ class _Container:
         self.container.get_wrapped_container().stop()
 
     def kill(self):
-        # No grace is SIGKILL. Unlike kill(), this waits, and accepts a stopped container.
+        # A timeout of 0 sends SIGKILL. Unlike Docker's kill(), stop() waits for the exit, and
+        # accepts a container that has already stopped.
         self.container.get_wrapped_container().stop(timeout=0)
 
     def wait(self):
+        """Blocks until the server answers. Raises StackError, with its log, if it never does."""
         inner = self.container.get_wrapped_container()
 
         def has_exited(_):
@@ -100,7 +111,7 @@ class _Container:
 class RedisContainer(_Container):
     def __init__(self):
         password = secrets.token_hex(16)
-        # Every interface of the container, which the host publishes on loopback only.
+        # Binding every interface is safe, because the host publishes the port on loopback only.
         files = {"/etc/redis.conf": redis_conf("0.0.0.0", 6379, password)}
         super().__init__("redis:8", 6379, files, command="redis-server /etc/redis.conf")
         self.url = f"redis://:{password}@{LOOPBACK}:{self.port}/0"
@@ -121,7 +132,8 @@ class RabbitContainer(_Container):
         return f"amqp://{quote(user, safe='')}:{self._passwords[user]}@{LOOPBACK}:{self.port}/"
 
     def kill(self):
-        # As in RabbitServer.kill: a quorum queue declared in the last second is not yet on disk.
+        # Flush first, as RabbitServer.kill does. A quorum queue that was declared in the last
+        # second is not yet on disk.
         if self.answers():
             self.container.exec(["rabbitmqctl", "eval", "[dets:sync(T) || T <- dets:all()]."])
         super().kill()

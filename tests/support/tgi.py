@@ -1,6 +1,6 @@
-"""A stand-in for Text Generation Inference that refuses what the given version refuses.
+"""Fakes Text Generation Inference (TGI), and refuses the requests that a given version refuses.
 
-Written from TGI's source, with the strictness of Mistral's chat template. No real TGI was run.
+The fake follows TGI's source and Mistral's strict chat template. No real TGI was run to check it.
 """
 
 import json
@@ -19,31 +19,36 @@ ALTERNATE = (
 
 
 class Failure(Exception):
-    """In a stream, these come under HTTP 200."""
+    """A TGI error. In a stream it is sent as an event, and the HTTP status is 200."""
 
     def __init__(self, status, kind, text):
         self.status, self.body = status, {"error": text, "error_type": kind}
 
 
 def require(condition, text):
+    """Raises TGI's validation error unless the condition holds."""
     if not condition:
         raise Failure(422, "validation", f"Input validation error: {text}")
 
 
 def require_shape(condition, field):
+    """Raises TGI's error for a body that it cannot deserialize, unless the condition holds."""
     if not condition:
         raise refusal(422, f"Failed to deserialize the JSON body into the target type: {field}")
 
 
 class Tgi(StandIn):
+    """A fake TGI server of one version, which serves up to `concurrency` requests at once."""
+
     def __init__(self, version=VERSIONS[-1], context=4096, concurrency=128):
         super().__init__(context)
         self.version, self.concurrency = version, concurrency
         self.max_input = context * 3 // 4 - 1
         self.in_flight = 0
-        self.occupancy = []  # How many were in flight as each was let in, itself included.
+        self.occupancy = []  # The value of `in_flight` just after each request was admitted.
 
     def since(self, *version):
+        """Returns True if this server's version is at least the given one."""
         return tuple(map(int, self.version.partition("-")[0].split("."))) >= version
 
     def routes(self):
@@ -124,6 +129,7 @@ class Tgi(StandIn):
         return await self._serve(request, reply, body.get("stream") and events)
 
     async def _serve(self, request, reply, events):
+        """Answers with `reply()`, or with a stream of `events()` if `events` is given."""
         chat = request.path.startswith("/v1")
         try:
             if not events:
@@ -145,6 +151,7 @@ class Tgi(StandIn):
         return None
 
     async def _run(self, body, inputs, given):
+        """Validates a request, and returns the model's output and TGI's finish reason."""
         with self._slot():
             self._validate(len(tokens_of(inputs)), given)
             reply = await self.reply_to(body)
@@ -199,6 +206,8 @@ class Tgi(StandIn):
             require_shape(known and "value" in grammar, "response_format")
 
     def _template(self, body):
+        """Renders the messages with Mistral's chat template, and raises the errors that it does."""
+
         def fail(text):
             raise refusal(422, {"error": f"Template error: {text}", "error_type": "template_error"})
 
@@ -208,7 +217,7 @@ class Tgi(StandIn):
         system = [messages[0]["content"]] if messages[0]["role"] == "system" else []
         text = "<s>"
         for index, message in enumerate(turns := messages[len(system) :]):
-            if message["role"] == "tool":  # TGI has dropped its id by now.
+            if message["role"] == "tool":  # TGI drops the call id that the template demands.
                 fail("Tool call IDs should be alphanumeric strings with length 9!")
             if message["role"] != ("user", "assistant")[index % 2]:
                 fail(ALTERNATE)

@@ -1,10 +1,12 @@
+"""Lets a test wait for a condition instead of sleeping."""
+
 import asyncio
 import inspect
 import time
 
 
 async def until(condition, timeout=30):
-    """Poll a plain or async function until it gives something true, and return that."""
+    """Polls a plain or async function until it returns a true value, and returns that value."""
     deadline = time.monotonic() + timeout
     while True:
         value = condition()

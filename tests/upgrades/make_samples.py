@@ -1,6 +1,7 @@
-"""Stores what a real fleet leaves in Redis when its worker is killed, with tasks in every state.
+"""Creates a release's samples: the Redis keys of a real fleet, with a task in every state.
 
-Run it for each release, and keep the files of earlier ones:
+The script kills the worker while calls are in flight, and then dumps the keys. Run it for each
+release, and keep the files of earlier releases:
 
     cd tests && uv run python -m upgrades.make_samples upgrades/samples/VERSION.json
 """
@@ -21,6 +22,7 @@ from support.world import World
 from upgrades import shop, snapshots
 from upgrades.shop import SAMPLES
 
+# HANGS and STATUSES are keyed by task id and tool. A result webhook has no task id.
 HANGS = {
     ("reading", "single"),
     ("writing", "ship"),
@@ -35,11 +37,14 @@ STATUSES = {
     ("tripped", "flaky"): 503,
     ("", "hook"): 503,
 }
-AN_HOUR = {"Retry-After": "3600"}
+RETRY_IN_AN_HOUR = {"Retry-After": "3600"}
 
 
-def misbehave(world):
-    """Gives the list of writes that take effect, and the set of tasks that hang."""
+def script_world(world):
+    """Makes the model and the tools hang or fail, so that each task stops in its sample's state.
+
+    Returns two collections that fill as tasks run: the writes that took effect, and the hung tasks.
+    """
     effects, hanging = [], set()
 
     async def hang(name):
@@ -47,21 +52,27 @@ def misbehave(world):
         await asyncio.Event().wait()
 
     async def model(body):
-        name, word, thinks = shop.next_word(body)
-        if thinks and name == "asking-model":
+        name, action, stalls = shop.next_action(body)
+        if stalls and name == "asking-model":
             await hang(name)
-        if thinks or word == "refuse":
-            return web.Response(status=500, headers=AN_HOUR) if thinks else web.Response(status=400)
-        return shop.reply(word)
+        if stalls or action == "refuse":
+            return (
+                web.Response(status=500, headers=RETRY_IN_AN_HOUR)
+                if stalls
+                else web.Response(status=400)
+            )
+        return shop.reply(action)
 
     async def tool(request):
-        place = request.task_id or "", request.tool
-        status = STATUSES.get(place, 200)
+        task_and_tool = request.task_id or "", request.tool
+        status = STATUSES.get(task_and_tool, 200)
         if request.key and status in (200, 500):
-            effects.append([*place, request.key])
-        if place in HANGS:
+            effects.append([*task_and_tool, request.key])
+        if task_and_tool in HANGS:
             await hang(request.task_id)
-        return web.json_response({}, status=status, headers=AN_HOUR if status == 429 else None)
+        return web.json_response(
+            {}, status=status, headers=RETRY_IN_AN_HOUR if status == 429 else None
+        )
 
     world.model = model
     names = (
@@ -81,7 +92,8 @@ def misbehave(world):
 
 
 async def make(rig):
-    effects, hanging = misbehave(rig.world)
+    """Brings every sample into its state, and returns the content of the samples file."""
+    effects, hanging = script_world(rig.world)
     shop.configure(rig)
     await rig.run("intake")
     await rig.run("intervention")
@@ -102,8 +114,9 @@ async def make(rig):
     async def is_ready(name):
         view, sample = await client.get(name), SAMPLES[name]
         in_flight = sample.status in ("running", "undoing")
-        return shop.is_as(sample, view) and (name in hanging or not in_flight)
+        return shop.matches(sample, view) and (name in hanging or not in_flight)
 
+    # This task is accepted with the tool `new`, which the worker then lacks.
     await submit("code")
     shop.configure(rig, without=["new"])
     worker = await rig.spawn("worker")

@@ -1,4 +1,4 @@
-"""A namespace's Redis keys as JSON, which any version of Redis or Valkey can load."""
+"""Dumps and restores a namespace's keys as JSON, which works with any Redis or Valkey version."""
 
 import json
 import re
@@ -10,7 +10,7 @@ _READ = {
     "set": ("SMEMBERS",),
     "zset": ("ZRANGE", 0, -1, "WITHSCORES"),
 }
-# One script, so that no commit falls between two keys.
+# One script reads all keys, so that no commit can happen halfway through the dump.
 _TAKE = """
 local read, found = cjson.decode(ARGV[2]), {}
 for _, key in ipairs(redis.call('KEYS', ARGV[1] .. '*')) do
@@ -20,16 +20,18 @@ for _, key in ipairs(redis.call('KEYS', ARGV[1] .. '*')) do
 end
 return found
 """
-_INSTANT = re.compile(r"(?<![\w.-])\d{13}(?!\w)")
+_TIMESTAMP = re.compile(r"(?<![\w.-])\d{13}(?!\w)")
 _YEAR = 365 * 86_400_000
 
 
 async def now(rig):
+    """Returns the time on Redis's clock, in milliseconds."""
     seconds, micros = await rig.redis.time()
     return seconds * 1000 + micros // 1000
 
 
 async def take(rig):
+    """Returns a snapshot of every key in the rig's namespace."""
     keys = {}
     for name, kind, ttl, value in sorted(
         await rig.redis.eval(_TAKE, 0, rig.key(""), json.dumps(_READ))
@@ -42,19 +44,20 @@ async def take(rig):
 
 
 async def load(rig, snapshot, age):
-    """As if it had been taken `age` milliseconds ago, whatever today's date is."""
-    then = snapshot["taken_at"]
-    shift = await now(rig) - age - then
+    """Restores a snapshot, and shifts its timestamps so that it appears `age` milliseconds old."""
+    taken_at = snapshot["taken_at"]
+    shift = await now(rig) - age - taken_at
 
-    def moved(match):
-        return str(int(match[0]) + shift * (abs(int(match[0]) - then) < _YEAR))
+    def shifted(match):
+        # A number that is over a year away from the snapshot's time is not a timestamp.
+        return str(int(match[0]) + shift * (abs(int(match[0]) - taken_at) < _YEAR))
 
-    text = _INSTANT.sub(moved, json.dumps(snapshot["keys"], ensure_ascii=False))
+    text = _TIMESTAMP.sub(shifted, json.dumps(snapshot["keys"], ensure_ascii=False))
     text = text.replace(snapshot["world"], rig.world.url)
     pipeline = rig.redis.pipeline()
     for name, stored in json.loads(text).items():
         key, ttl = rig.key(name), stored.pop("ttl", None)
-        if name.startswith("budget:"):  # Its time is the number of a period.
+        if name.startswith("budget:"):  # A budget stores a period number, not a timestamp.
             period = int(stored["hash"]["period"]) + shift // int(name.rpartition(":")[2])
             stored["hash"]["period"] = period
         match stored:

@@ -1,4 +1,4 @@
-"""During a rolling upgrade, this release leaves alone what the next one wrote."""
+"""Checks that, during a rolling upgrade, this release leaves a later release's data unchanged."""
 
 import json
 from datetime import UTC, datetime, timedelta
@@ -12,6 +12,7 @@ from support.waiting import until
 from support.world import calls, says
 from upgrades.snapshots import now
 
+# Each pair is an (old, new) replacement that makes a journal entry look like a later release's.
 NEWER = {
     "format": (b'"format":1', b'"format":2'),
     "event": (b'"events":[', b'"events":[{"type":"vetoed"},'),
@@ -19,22 +20,24 @@ NEWER = {
     "entry-field": (b'"commit":', b'"sealed":true,"commit":'),
 }
 NEWER_ENTRY = '{"format":2,"commit":"c","events":[]}'
-LATER = "a worker of a later release"
+WAIT_REASON = "a worker of a later release"
 
 
 async def rewrite(rig, task_id, old, new):
+    """Replaces bytes in the first entry of a task's journal."""
     entry, *_ = await rig.stored.entries(task_id)
     assert old in entry
     await rig.stored.replace_first_entry(entry.replace(old, new, 1), task_id)
 
 
 async def stored(rig, task_id):
+    """Returns a task's journal, and its stored view and count of expired leases (`lapses`)."""
     journal = await rig.stored.entries(task_id)
     return journal, await rig.redis.hmget(rig.key(f"task:acme:{task_id}"), "view", "lapses")
 
 
 async def parked_until(rig, task_id, after=0):
-    """When it is next looked at, once a worker has put it back."""
+    """Waits until the task is parked with a timer later than `after`, and returns that time."""
 
     async def due():
         pipeline = rig.redis.pipeline().hget(rig.key(f"task:acme:{task_id}"), "status")
@@ -44,15 +47,17 @@ async def parked_until(rig, task_id, after=0):
     return await until(due)
 
 
-async def says_why(rig, task_id):
+async def until_it_waits_for_a_later_release(rig, task_id):
     async def view_names_the_release():
         view = await rig.client().get(task_id)
-        return view.waiting_for and view.waiting_for.reason == LATER
+        return view.waiting_for and view.waiting_for.reason == WAIT_REASON
 
     await until(view_names_the_release, timeout=10)
 
 
-async def test_a_worker_puts_it_back_untouched_and_uncharged(rig, world, no_leftovers):
+async def test_a_worker_parks_a_newer_task_unchanged_and_counts_no_lost_lease(
+    rig, world, no_leftovers
+):
     world.script(calls("pay"), says("Paid."))
     rig.configure(rig.tool("pay"), agents={n: {"tools": ["pay"]} for n in ("agent", "other")})
     await rig.run("intake")
@@ -70,11 +75,11 @@ async def test_a_worker_puts_it_back_untouched_and_uncharged(rig, world, no_left
     first = {name: await parked_until(rig, name) for name in before}
     for name in before:
         assert await parked_until(rig, name, after=first[name]) - first[name] >= 1000
-        await says_why(rig, name)
+        await until_it_waits_for_a_later_release(rig, name)
         assert await stored(rig, name) == before[name]
     assert [request.task_id for request in world.requests] == ["ordinary"]
 
-    # As a worker that can read them arrives.
+    # Undoing the changes has the same effect as starting a worker of the later release.
     await rig.redis.set(flow_key, flow)
     for name, (old, new) in NEWER.items():
         await rewrite(rig, name, new, old)
@@ -82,16 +87,18 @@ async def test_a_worker_puts_it_back_untouched_and_uncharged(rig, world, no_left
     assert len(world.requests) == len(before) + 1
 
 
-async def test_a_task_whose_own_wait_is_over_says_what_it_waits_for_now(rig, world):
+async def test_a_newer_task_whose_timer_has_fired_says_that_it_waits_for_a_later_release(
+    rig, world
+):
     await rig.start()
     await rig.enqueue(["t"], start_at=datetime.now(UTC) + timedelta(days=1))
     await rig.parked(1)
     await rewrite(rig, "t", *NEWER["format"])
     await rig.redis.zadd(rig.key("due"), {"acme:t": await now(rig)})
-    await says_why(rig, "t")
+    await until_it_waits_for_a_later_release(rig, "t")
 
 
-async def test_a_worker_that_is_overtaken_mid_step_lets_go_uncharged(rig, world):
+async def test_a_worker_that_meets_a_newer_entry_mid_step_parks_the_task_unchanged(rig, world):
     rig.lease, release = "1h", world.hold("look")
     world.script(calls("look"), calls("pay"), says("Paid."))
     await rig.start(rig.tool("look", "read") | rig.tool("pay"))
@@ -100,20 +107,20 @@ async def test_a_worker_that_is_overtaken_mid_step_lets_go_uncharged(rig, world)
     await rig.stored.append(NEWER_ENTRY)
     before = await stored(rig, "t")
     release.set()
-    await says_why(rig, "t")
+    await until_it_waits_for_a_later_release(rig, "t")
     assert (await stored(rig, "t"), world.called) == (before, ["look"])
 
 
-async def test_a_conversation_waits_for_a_worker_that_can_read_its_past(rig, world):
+async def test_a_conversation_waits_for_a_worker_that_can_read_its_earlier_tasks(rig, world):
     await rig.start()
     await rig.submit("One.", task_id="first", conversation_id="c")
     await rewrite(rig, "first", *NEWER["event-field"])
     await rig.enqueue(["second"], conversation_id="c")
-    await says_why(rig, "second")
+    await until_it_waits_for_a_later_release(rig, "second")
     assert (len(world.prompts), (await stored(rig, "second"))[1][1]) == (1, None)
 
 
-async def test_the_services_refuse_by_name_and_store_no_verdict(rig, world):
+async def test_the_services_answer_newer_format_and_store_no_verdict(rig, world):
     world.script(calls("pay"), says("Paid."))
     await rig.start(rig.tool("pay", "critical"))
     amqp, approval = await rig.amqp(), {"intervention_type": "confirm", "decision": "approve"}
@@ -168,21 +175,21 @@ async def test_a_result_webhook_is_kept_for_a_later_release(rig, world):
     await rig.submit(webhook=hook)
     await rewrite(rig, "t", *NEWER["format"])
     queue = webhook_queue("acme", hook)
-    deliveries, errand = rig.key(f"errands:{queue}"), rig.key(f"errand:{queue}:acme:t")
+    deliveries, delivery = rig.key(f"errands:{queue}"), rig.key(f"errand:{queue}:acme:t")
     due = await rig.redis.zscore(deliveries, "acme:t")
     await rig.run("intervention")
 
     async def is_postponed():
-        held = await rig.redis.hexists(errand, "holder")
+        held = await rig.redis.hexists(delivery, "holder")
         return not held and await rig.redis.zscore(deliveries, "acme:t") >= due + 1000
 
     await until(is_postponed)
-    assert await rig.redis.hget(errand, "failures") is None
+    assert await rig.redis.hget(delivery, "failures") is None
     await rewrite(rig, "t", *reversed(NEWER["format"]))
     await until(lambda: world.requests_to("hook"))
 
 
-async def test_retention_spares_it_and_moves_on(rig):
+async def test_retention_keeps_newer_tasks_and_erases_the_others(rig):
     await rig.start()
     for name in (*NEWER, "ordinary"):
         await rig.submit(task_id=name)

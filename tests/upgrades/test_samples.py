@@ -1,4 +1,4 @@
-"""Tasks that earlier releases stored open and finish under this one."""
+"""Checks that this release can read and finish the tasks that earlier releases stored."""
 
 import json
 from collections import Counter
@@ -17,7 +17,7 @@ from upgrades import shop, snapshots
 from upgrades.shop import SAMPLES
 
 FILES = sorted(Path(__file__).with_name("samples").glob("*.json"))
-TWO_HOURS = 7_200_000  # Past every timer and lease, but not the approvals of 30 days.
+TWO_HOURS = 7_200_000  # By then every timer and lease has expired, except the 30-day approvals.
 DECISIONS = {"approval": "approve", "unknown_outcome": "happened", "failure": "retry"}
 
 
@@ -33,7 +33,7 @@ def test_there_is_a_sample_of_every_status_and_request():
     assert {sample.waits_for for sample in SAMPLES.values()} >= set(get_args(RequestKind))
 
 
-async def test_each_opens_as_it_was_left(rig, snapshot):
+async def test_each_sample_is_read_in_the_state_it_was_stored_in(rig, snapshot):
     shop.configure(rig)
     await snapshots.load(rig, snapshot, age=0)
     app = AppContext(
@@ -45,16 +45,16 @@ async def test_each_opens_as_it_was_left(rig, snapshot):
         for name in snapshot["tasks"]:
             view = await app.store.views.get(f"acme:{name}")
             task = await TaskHandle.read(app, f"acme:{name}")
-            assert shop.is_as(SAMPLES[name], view), view
+            assert shop.matches(SAMPLES[name], view), view
             assert bool(task.state.finished) == view.final
     finally:
         await app.store.close()
 
 
-async def test_each_finishes_and_repeats_no_write(rig, world, snapshot, no_leftovers):
+async def test_each_sample_finishes_and_repeats_no_write(rig, world, snapshot, no_leftovers):
     def model(body):
-        _, word, _ = shop.next_word(body)
-        return web.Response(status=400) if word == "refuse" else shop.reply(word)
+        _, action, _ = shop.next_action(body)
+        return web.Response(status=400) if action == "refuse" else shop.reply(action)
 
     world.model = model
     shop.configure(rig)
@@ -79,17 +79,21 @@ async def test_each_finishes_and_repeats_no_write(rig, world, snapshot, no_lefto
 
     views = await until(all_have_ended, timeout=60)
     samples = {name: SAMPLES[name] for name in snapshot["tasks"]}
-    assert {v.task_id: v.status for v in views} == {name: s.ends for name, s in samples.items()}
+    assert {v.task_id: v.status for v in views} == {
+        name: s.final_status for name, s in samples.items()
+    }
     sent = [(r.task_id, r.tool, r.key) for r in world.requests if r.key]
-    due = [(name, tool) for name, sample in samples.items() for tool in sample.then.split()]
-    assert Counter(write[:2] for write in sent) == Counter(due)
+    expected = [
+        (name, tool) for name, sample in samples.items() for tool in sample.remaining_writes.split()
+    ]
+    assert Counter(write[:2] for write in sent) == Counter(expected)
     repeated = set(sent) & set(map(tuple, snapshot["effects"]))
     assert [tool for _, tool, _ in repeated] == [shop.IDEMPOTENT]
 
     await until(lambda: world.requests_to("hook"))
 
-    async def the_letter_has_left():
+    async def the_outbox_message_is_published():
         message = await results.get(no_ack=True, fail=False)
         return message and json.loads(message.body)["task_id"] == "letter"
 
-    await until(the_letter_has_left)
+    await until(the_outbox_message_is_published)

@@ -1,11 +1,13 @@
-"""Stand-ins for chat platforms, on loopback. They share no code with the channels.
+"""Fakes the chat platforms on loopback. The fakes share no code with Handrail's channels.
 
-async with STAND_INS["wecom_app"]() as chat:
-    config["channels"] = {"wecom": chat.settings()}
-    chat.callback_url = f"{intervention_url}/v1/channels/wecom"
-    card = await until(lambda: chat.card_for("alice.wang"))
-    await chat.click(card, "alice.wang", "approve")
-    await until(lambda: card.closed)
+A typical use:
+
+    async with STAND_INS["wecom_app"]() as chat:
+        config["channels"] = {"wecom": chat.settings()}
+        chat.callback_url = f"{intervention_url}/v1/channels/wecom"
+        card = await until(lambda: chat.card_for("alice.wang"))
+        await chat.click(card, "alice.wang", "approve")
+        await until(lambda: card.closed)
 """
 
 from support.chat.dingtalk import DingTalk

@@ -1,3 +1,5 @@
+"""Holds what the fake chat platforms share: cards, clicks, injected faults and WebSockets."""
+
 import asyncio
 import json
 import secrets
@@ -12,6 +14,7 @@ from support.waiting import until
 
 
 def strings(value):
+    """Yields every string value within a JSON value."""
     if isinstance(value, dict | list):
         for child in value.values() if isinstance(value, dict) else value:
             yield from strings(child)
@@ -20,7 +23,7 @@ def strings(value):
 
 
 def nodes(value):
-    """Every object within a JSON value."""
+    """Yields every object within a JSON value."""
     if isinstance(value, dict):
         yield value
     if isinstance(value, dict | list):
@@ -29,13 +32,14 @@ def nodes(value):
 
 
 @dataclass
-class Shown:
-    """A card in one chat."""
+class ShownCard:
+    """A card as it appears in one chat. `to` is the account or the group."""
 
     to: str
     id: str
     content: dict
-    buttons: dict  # Labels by decision, as first sent: stale buttons can still be clicked.
+    # The labels by decision. Updates leave these alone, since a stale button can still be clicked.
+    buttons: dict
     closed: bool = False
 
     @property
@@ -45,9 +49,12 @@ class Shown:
 
 @dataclass
 class Event:
-    """One click, which can be delivered any number of times."""
+    """One click, which can be delivered any number of times.
 
-    card: Shown
+    `forged` gives the click a wrong signature, and `age` backdates it by that many seconds.
+    """
+
+    card: ShownCard
     account: str
     decision: str
     forged: bool = False
@@ -61,50 +68,56 @@ class Event:
 
 
 class StandIn:
-    """A breach of a documented limit is an assertion, which fails the test at exit."""
+    """The base of the fake platforms.
+
+    Subclasses assert the platform's documented limits in their handlers. A failed assertion is
+    raised again when the context exits, which fails the test.
+    """
 
     group = "GROUP1"
-    over_socket = False
-    answer_within = 3
+    over_socket = False  # True if clicks arrive over a WebSocket instead of a callback URL.
+    answer_within = 3  # The platform waits this many seconds for the answer to a click.
 
     def __init__(self, tenant="acme"):
         self.tenant = tenant
         self.callback_url = None
         self.cards = []
         self.notices = defaultdict(list)  # Plain messages, by chat.
-        self.told = defaultdict(list)  # What each person saw, apart from cards.
-        self.unreachable = set()
+        self.told = defaultdict(list)  # By account, all text shown other than cards.
+        self.unreachable = set()  # The platform refuses messages to these chats.
         self.tokens = []
         self.logins = 0
         self.sockets = []
         self.connections = 0
-        self._faults, self._breaches, self._tickets, self._answers = [], [], set(), {}
+        self._faults, self._errors, self._tickets, self._answers = [], [], set(), {}
 
     def settings(self):
-        """This platform's section of `channels`."""
+        """Returns the entry of `channels` that points Handrail at this fake."""
         raise NotImplementedError
 
     def card_for(self, account):
+        """Returns the latest card that was sent to an account or a group, or None."""
         return next((card for card in self.cards[::-1] if card.to == account), None)
 
     def seen_in(self, card):
-        """The card as it is now, and the messages in its chat."""
+        """Returns the card's current text, followed by the plain messages in its chat."""
         return "\n".join([card.text, *self.notices[card.to]])
 
     def inject(self, fault, times=1, to=None):
-        """Meet the next sends and updates with `outage`, `rate_limit` or `refusal`."""
+        """Fails the next `times` sends or updates with "outage", "rate_limit" or "refusal"."""
         self._faults += [(fault, to)] * times
 
     def revoke_tokens(self):
         self.tokens.clear()
 
     async def click(self, card, account, decision, url=None, **flaws):
+        """Delivers a new click, and returns its `Event`. `flaws` may set `forged` or `age`."""
         event = Event(card, account, decision, **flaws)
         await self.deliver(event, url)
         return event
 
     async def deliver(self, event, url=None):
-        """Returns the HTTP status. Fails if the answer takes longer than the platform waits."""
+        """Sends a click to Handrail, and returns the HTTP status. Fails if the answer is late."""
         if self.over_socket:
             await self.connected()
         async with asyncio.timeout(self.answer_within):
@@ -114,12 +127,13 @@ class StandIn:
         await until(lambda: self.sockets)
 
     async def hang_up(self):
+        """Closes every WebSocket from the platform's side."""
         sockets, self.sockets = self.sockets, []
         for socket in sockets:
             await socket.close()
 
     async def __aenter__(self):
-        app = web.Application(middlewares=[self._note_breaches], client_max_size=1 << 22)
+        app = web.Application(middlewares=[self._record_errors], client_max_size=1 << 22)
         app.add_routes([*self._routes(), web.get("/socket", self._socket)])
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
         await self._runner.setup()
@@ -132,20 +146,21 @@ class StandIn:
     async def __aexit__(self, *_):
         await self._client.close()
         await self._runner.cleanup()
-        if self._breaches:
-            raise self._breaches[0]
+        if self._errors:
+            raise self._errors[0]
 
     @web.middleware
-    async def _note_breaches(self, request, handler):
+    async def _record_errors(self, request, handler):
         try:
             return await handler(request)
         except (web.HTTPException, ConnectionError):
             raise
         except Exception as error:
-            self._breaches.append(error)
+            self._errors.append(error)
             raise
 
     def _fault_for(self, to):
+        """Consumes and returns the next fault for this chat, if any. An HTTP outage raises."""
         for fault in self._faults:
             if fault[1] in (None, to):
                 self._faults.remove(fault)
@@ -155,7 +170,7 @@ class StandIn:
         return "refusal" if to in self.unreachable else None
 
     def _show(self, to, card_id, content, buttons):
-        self.cards.append(card := Shown(to, card_id, content, buttons))
+        self.cards.append(card := ShownCard(to, card_id, content, buttons))
         return card
 
     def _card(self, card_id):
@@ -193,7 +208,7 @@ class StandIn:
         self.connections += 1
 
     async def _push(self, frame, key):
-        """Send a frame, and wait for what `_on_frame` files under `key`."""
+        """Sends a frame, and returns the answer that `_on_frame` stores under `key`."""
         self._answers.pop(key, None)
         await self.sockets[-1].send_json(frame)
         await until(lambda: key in self._answers)

@@ -1,3 +1,5 @@
+"""Fakes DingTalk's card API, and the WebSocket stream over which it delivers clicks."""
+
 import json
 
 from aiohttp import web
@@ -9,6 +11,7 @@ TOPIC = "/v1.0/card/instances/callback"
 
 
 def variables_in(data):
+    """Returns a card's template variables, and asserts DingTalk's limits on their size."""
     for key, value in (variables := data["cardParamMap"]).items():
         assert len(key.encode()) <= 100 and len(value.encode()) <= 1024
     return variables

@@ -1,3 +1,5 @@
+"""Fakes Feishu's message API and its encrypted, signed callbacks."""
+
 import hashlib
 import json
 import secrets
@@ -12,6 +14,7 @@ CODES = {"rate_limit": 230020, "refusal": 230013}
 
 
 def check_card(content):
+    """Asserts Feishu's limits on a card. Returns the card and its callback buttons."""
     assert len(json.dumps(content, ensure_ascii=False).encode()) <= 30_000
     card = json.loads(content)
     tagged = [node for node in nodes(card) if "tag" in node]
@@ -44,6 +47,7 @@ class Feishu(StandIn):
         }
 
     def encrypt(self, event):
+        """Returns the callback body that carries the event."""
         key, iv = hashlib.sha256(self.encrypt_key.encode()).digest(), secrets.token_bytes(16)
         pad = 16 - len(data := json.dumps(event).encode()) % 16
         cipher = Cipher(algorithms.AES(key), modes.CBC(iv)).encryptor()

@@ -1,4 +1,4 @@
-"""A channel between its stand-in and a scripted host, with no engine."""
+"""Runs one real channel between a fake platform and a fake host, without a fleet."""
 
 import asyncio
 import json
@@ -19,10 +19,12 @@ LINK = "http://127.0.0.1:1/requests/r1"
 
 
 def read_settings(section):
+    """Validates one entry of `channels`, and returns its settings object."""
     return TypeAdapter(AnyChannelSettings).validate_python(section)
 
 
 def refund(card=(), **request):
+    """Returns a sample approval card. `card` and `request` override fields of each."""
     view = {
         "request_id": "r1",
         "kind": "approval",
@@ -42,7 +44,11 @@ def refund(card=(), **request):
 
 
 class FakeHost:
-    """Alice and Bob may decide. `skew` moves the clock, and `may_answer` holds verdicts back."""
+    """Stands in for the intervention service and its store. Only Alice and Bob may decide.
+
+    A test can move the clock by `skew` milliseconds, make the store fail with `down`, and delay
+    verdicts by clearing `may_answer`.
+    """
 
     name = "chat"
 
@@ -75,12 +81,12 @@ class FakeHost:
         self.clicks.append(click)
         await self.may_answer.wait()
         if click.event_id not in self.verdicts:
-            reason = self._objection(click.account.lower())
+            reason = self._refusal_reason(click.account.lower())
             self.verdicts[click.event_id] = Verdict(applied=not reason, reason=reason)
             self.decided += [] if reason else [(click.account, click.decision)]
         return self.verdicts[click.event_id]
 
-    def _objection(self, account):
+    def _refusal_reason(self, account):
         if len(self.decided) == self.required:
             return "no_open_request"
         if (account, "approve") in self.decided:
@@ -89,6 +95,8 @@ class FakeHost:
 
 
 class ChannelHarness(AsyncExitStack):
+    """Connects a real `channel` to a fake platform (`chat`) and a `FakeHost` (`host`)."""
+
     async def start(self, stand_in, **settings):
         self.chat = await self.enter_async_context(stand_in())
         self.host = FakeHost()
@@ -103,7 +111,7 @@ class ChannelHarness(AsyncExitStack):
         return self
 
     async def replica(self, **settings):
-        """Another instance of the channel, and its callback URL."""
+        """Opens another instance of the channel, and returns it with its callback URL."""
         channel = open_channel(read_settings(self.section | settings), self.host)
         app = web.Application()
         app.router.add_route("*", "/callback", channel.callback)
@@ -115,6 +123,8 @@ class ChannelHarness(AsyncExitStack):
         return channel, f"http://127.0.0.1:{runner.addresses[0][1]}/callback"
 
     def listen_as_leader(self, channel):
+        """Runs `channel.listen()` as the leader replica does. Fails at exit if it ended early."""
+
         async def stop():
             assert listening.cancelled() or not listening.done(), listening.exception()
             listening.cancel()
@@ -125,9 +135,10 @@ class ChannelHarness(AsyncExitStack):
         return listening
 
     async def show(self, card=None):
-        """Send a card, and return the copy that Alice sees."""
+        """Sends a card, and returns the copy that Alice sees."""
         self.receipt = await self.channel.send(card or refund())
         return self.chat.card_for("alice") or self.chat.card_for(self.chat.group)
 
     async def told(self, account, text):
+        """Waits until the account has been shown a message that contains `text`."""
         await until(lambda: any(text in line for line in self.chat.told[account]), timeout=10)

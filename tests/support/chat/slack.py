@@ -1,3 +1,5 @@
+"""Fakes Slack's Web API, with clicks delivered by signed callback or by Socket Mode."""
+
 import json
 import re
 from urllib.parse import urlencode
@@ -12,7 +14,7 @@ ERRORS = {"outage": "service_unavailable", "refusal": "channel_not_found"}
 
 
 def check_message(message):
-    """Slack's own models enforce its limits."""
+    """Asserts Slack's limits on a message, using Slack's own SDK. Returns the buttons."""
     assert len(message["blocks"]) <= 50
     for block in Block.parse_all(json.loads(json.dumps(message["blocks"]))):
         block.to_dict()
@@ -60,7 +62,7 @@ class Slack(StandIn):
         return web.json_response({"ok": True, "channel": self._channel(to), "ts": ts})
 
     def _channel(self, to):
-        """A direct message has an id of its own, which is not the person's."""
+        """Returns a chat's channel id. For a direct message, that differs from the user's id."""
         return to if to == self.group else f"D-{to}"
 
     def _payload(self, event):

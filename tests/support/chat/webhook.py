@@ -1,3 +1,5 @@
+"""Fakes a customer's own bot, which receives cards and sends clicks as Standard Webhooks."""
+
 import json
 from base64 import b64encode
 from datetime import UTC, datetime
@@ -11,11 +13,12 @@ STATUSES = {"rate_limit": 429, "refusal": 410}
 
 
 def secret_of(word):
+    """Returns a valid Standard Webhooks secret that is derived from `word`."""
     return "whsec_" + b64encode(word.encode().ljust(32)).decode()
 
 
 class Bot(StandIn):
-    """Takes Standard Webhooks at /hooks and below: cards, and anything else into `received`."""
+    """Verifies each webhook sent to `/hooks` or below, stores it in `received`, and shows cards."""
 
     secret = secret_of("the bot's")
 

@@ -1,3 +1,5 @@
+"""Fakes WeCom's three interfaces: the application, the group webhook and the robot."""
+
 import hashlib
 import re
 import secrets
@@ -17,7 +19,10 @@ MARKUP = re.compile(r"<|\]\(|://|@all|\*\*")
 
 
 def check_card(card, title, desc, body, value):
-    """Recommended lengths count as limits: what WeCom clips, the approver does not see."""
+    """Asserts WeCom's limits on a card, and returns its button labels by key.
+
+    Recommended lengths count as limits, because an approver cannot see text that WeCom clips.
+    """
     assert 0 < len(card["main_title"]["title"]) <= title
     assert len(card["main_title"].get("desc", "")) <= desc
     assert len(card.get("sub_title_text", "")) <= body
@@ -39,7 +44,7 @@ def check_card(card, title, desc, body, value):
 
 class WeCom(StandIn):
     answer_within = 5
-    lengths = (26, 30, 112, 26)
+    lengths = (26, 30, 112, 26)  # These are the length limits that `check_card` takes.
     per_minute = 30
 
     def __init__(self, *args):
@@ -69,7 +74,7 @@ class WeComApp(WeCom):
 
     def __init__(self, *args):
         super().__init__(*args)
-        self.codes = {}  # The response codes that are still good, and their cards.
+        self.codes = {}  # Maps each unused response code to the card that it can update.
         self._key = b64decode(self.aes_key + "=")
         self._cipher = Cipher(algorithms.AES(self._key), modes.CBC(self._key[:16]))
 
@@ -85,7 +90,7 @@ class WeComApp(WeCom):
         }
 
     def encrypt(self, message, at):
-        """The ciphertext of a message, and the query that signs it."""
+        """Returns the ciphertext of a message, and the query parameters that sign it."""
         data = message.encode()
         frame = (
             secrets.token_bytes(16) + struct.pack(">I", len(data)) + data + self.corp_id.encode()
@@ -123,7 +128,7 @@ class WeComApp(WeCom):
         if fault := self._fault_for(to):
             return {"invaliduser": to} if to in self.unreachable else {"errcode": CODES[fault]}
         if self._over_limit(to):
-            return {}  # Dropped, with no error.
+            return {}  # WeCom drops the message and reports no error.
         card = self._accept(to, body)
         return {"response_code": self._new_code(card)} if card and card.buttons else {}
 
@@ -200,7 +205,7 @@ class WeComRobot(WeCom):
     def __init__(self, *args):
         super().__init__(*args)
         self.answers_pings = True
-        self.strangers = set()  # They have never written to the robot.
+        self.strangers = set()  # The robot cannot message these, who never wrote to it.
         self._clicks = {}
 
     def settings(self):
@@ -211,7 +216,7 @@ class WeComRobot(WeCom):
         return []
 
     def _on_connect(self, socket, request):
-        """A connection counts once it has subscribed."""
+        """Does nothing, because a connection only counts once it has subscribed."""
 
     async def _on_frame(self, socket, frame):
         command, req_id, body = frame["cmd"], frame["headers"]["req_id"], frame.get("body")
