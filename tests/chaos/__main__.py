@@ -1,4 +1,4 @@
-"""The long run. `tests/chaos/run` starts it from a clone of its own."""
+"""Runs the long chaos run. The script `tests/chaos/run` starts this from a clone of HEAD."""
 
 import asyncio
 import gc
@@ -13,18 +13,18 @@ from pathlib import Path
 import click
 
 from chaos.faults import FAULTS, SERVICES, schedule, under_sentinel
+from chaos.fleet import STEADY, with_sentinel
+from chaos.project import TENANTS
 from chaos.report import report
 from chaos.run import Run
-from chaos.stack import STEADY, with_sentinel
-from chaos.stories import TENANTS
 from handrail.dev.servers import local_servers
 
 REPLICAS = [
     *(service + STEADY for service in SERVICES),
     *("intake-1", "intervention-1", "worker-1", "worker-2", "worker-3"),
 ]
-CATCHING_UP = 120  # Seconds past the plan for which tasks and faults may still start.
-DRAINING = 120
+OVERTIME_SECONDS = 120  # Tasks and faults may still start this long after the planned end.
+DRAIN_SECONDS = 120  # After that, open tasks have this long to finish.
 
 
 @click.command(context_settings={"show_default": True})
@@ -35,19 +35,20 @@ DRAINING = 120
 @click.option(
     "--seed", default=lambda: random.randrange(10**6), type=int, help="By default random."
 )
-@click.option("--only", default="", metavar="REGEX", help="The kinds of fault to draw from.")
+@click.option("--only", default="", metavar="REGEX", help="Inject only matching kinds of fault.")
 @click.option(
     "--sentinel",
     type=click.IntRange(0, 1),
-    help="Use Redis under Sentinel, with failovers, and wait for so many replicas.",
+    help="Use Redis under Sentinel, with failovers, and wait for this many Redis replicas.",
 )
 @click.option("--patience", default=240, help="Seconds after which a task counts as stuck.")
 def main(directory, tasks, faults, minutes, seed, only, sentinel, patience):
-    """Put tasks through faults, and keep the evidence in DIRECTORY."""
+    """Run tasks while injecting faults, and keep the logs and the report in DIRECTORY."""
     known = list(FAULTS) if sentinel is None else under_sentinel()
     if not (names := [name for name in known if re.search(only, name)]):
         raise click.BadParameter(f"matches none of: {', '.join(known)}", param_hint="--only")
-    logging.getLogger("aiormq").setLevel(logging.CRITICAL)  # The callers' own reconnections.
+    # The callers lose their AMQP connections often, and aiormq would log each loss.
+    logging.getLogger("aiormq").setLevel(logging.CRITICAL)
     print(f"Seed {seed}. Evidence: {directory}", flush=True)
     with ExitStack() as exits:
         servers = exits.enter_context(local_servers(directory / "servers", users=TENANTS))
@@ -56,7 +57,8 @@ def main(directory, tasks, faults, minutes, seed, only, sentinel, patience):
         run = Run(servers, directory, REPLICAS, seed, patience=patience)
         try:
             kinds = schedule(random.Random(seed), faults, names)
-            # Not uvloop, which accepts one connection a turn, and so could make a write late.
+            # Avoid uvloop. It accepts one connection per loop iteration, so the ledger could
+            # see a write late.
             asyncio.run(drive(run, tasks, kinds, minutes * 60))
         finally:
             if run.began:
@@ -69,28 +71,31 @@ def main(directory, tasks, faults, minutes, seed, only, sentinel, patience):
 
 
 async def drive(run, tasks, kinds, seconds):
+    """Spreads the tasks and the faults over `seconds`, and then makes the final checks."""
     async with run.started(), asyncio.TaskGroup() as group:
-        end = time.time() + seconds + CATCHING_UP
-        striking = group.create_task(run.strike_in_turn(kinds, seconds))
-        telling = group.create_task(tell_progress(run))
+        end = time.time() + seconds + OVERTIME_SECONDS
+        injecting = group.create_task(run.inject_all(kinds, seconds))
+        printing = group.create_task(print_progress(run))
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds + CATCHING_UP + DRAINING):
+            async with asyncio.timeout(seconds + OVERTIME_SECONDS + DRAIN_SECONDS):
                 await run.load(
-                    tasks / seconds, lambda n: (n >= tasks and striking.done()) or time.time() > end
+                    tasks / seconds,
+                    lambda n: (n >= tasks and injecting.done()) or time.time() > end,
                 )
-        striking.cancel()
-        telling.cancel()
+        injecting.cancel()
+        printing.cancel()
         for record in run.open.values():
-            run.violate("accepted_means_finished", "it was still open at the end", record)
-        await run.conclude()
+            run.add_violation("accepted_means_finished", "it was still open at the end", record)
+        await run.final_checks()
 
 
-async def tell_progress(run):
+async def print_progress(run):
     while True:
         await asyncio.sleep(30)
-        gc.freeze()  # Walking the whole ledger would stall the outside world.
+        gc.freeze()  # A collection that walks the whole ledger would stall the model and the tools.
+        minutes, ended = (time.time() - run.began) / 60, run.measurements.endings.total()
         print(
-            f"{(time.time() - run.began) / 60:4.1f} min: {run.figures.endings.total():,} ended, "
+            f"{minutes:4.1f} min: {ended:,} ended, "
             f"{len(run.open):,} open, {run.faults.total():,} faults, "
             f"{len(run.violations)} violations",
             flush=True,

@@ -1,4 +1,8 @@
-"""Every kind of fault. Each returns once it is over, and False if it never came to pass."""
+"""Defines every kind of fault.
+
+A fault is a coroutine function of the run, a random generator and the victim replica, if any.
+It returns when the fault is over, and returns False if the fault could not be brought about.
+"""
 
 import asyncio
 import os
@@ -11,51 +15,55 @@ from dataclasses import dataclass
 from functools import partial
 from shutil import rmtree
 
+from chaos.fleet import write_order
 from chaos.launcher import POINTS
 from chaos.poison import EXIT_CODE
-from chaos.stack import give
-from chaos.stories import TOOLS
+from chaos.project import TOOLS
 from handrail.dev import programs
 from handrail.dev.processes import LOOPBACK, poll
 
 SERVICES = ("intake", "worker", "intervention")
-LONGEST = 7  # Past a write's deadline and timeout, and past a round trip's to Redis.
+# This many seconds exceed a write's deadline plus its timeout, and the timeout of a Redis command.
+LONG_PAUSE = 7
 
 
 @dataclass(frozen=True)
 class Fault:
+    """One kind of fault, with how often it is drawn and what it is injected into."""
+
     weight: float
-    victim: str  # A service, or redis, broker, outside or task.
-    strike: Callable
-    fatal: bool = False
+    victim: str  # A service's name, "" for any replica, or "redis", "broker", "outside" or "task".
+    inject: Callable
+    fatal: bool = False  # True if it ends the victim's process. Steady replicas are then exempt.
 
 
-def _span(run, dice):
-    """Shorter than a lease, longer than one, or so long that others have settled the writes."""
-    return dice.choice([run.lease / 4, run.lease + 1, LONGEST])
+def _duration(run, rng):
+    """Picks a fault's length: under a lease, over a lease, or until others settle the writes."""
+    return rng.choice([run.lease / 4, run.lease + 1, LONG_PAUSE])
 
 
 @asynccontextmanager
-async def _replaced(replica):
+async def _awaiting_restart(replica):
+    """Waits, at the end of the block, until the supervisor has restarted the replica."""
     process = replica.process
     yield
     while replica.process is process:  # noqa: ASYNC110
         await asyncio.sleep(0.02)
 
 
-async def kill(run, dice, replica):
-    async with _replaced(replica):
+async def kill(run, rng, replica):
+    async with _awaiting_restart(replica):
         replica.signal(signal.SIGKILL)
 
 
-async def freeze(run, dice, replica, seconds=None):
+async def freeze(run, rng, replica, seconds=None):
     replica.signal(signal.SIGSTOP)
-    await asyncio.sleep(seconds or _span(run, dice))
+    await asyncio.sleep(seconds or _duration(run, rng))
     replica.signal(signal.SIGCONT)
 
 
-async def roll(run, dice, replica):
-    """Start the replacement, and then stop the old one."""
+async def rolling_restart(run, rng, replica):
+    """Starts a replacement, and then stops the old process with SIGTERM."""
     old = replica.process
     replica.launch()
     try:
@@ -65,13 +73,15 @@ async def roll(run, dice, replica):
     finally:
         old.kill()
     if was_alive and code not in (0, EXIT_CODE):
-        run.violate("services_stay_up", f"{replica.name} met SIGTERM with {code}: {old.tail(8)}")
+        problem = f"{replica.name} exited with {code} on SIGTERM: {old.tail(8)}"
+        run.add_violation("services_stay_up", problem)
 
 
-async def _reaches(run, replica, point, number):
-    give(order := replica.order(point), number.name)
+async def _signal_at(run, replica, point, signal_number):
+    """Orders the replica to signal itself at a crash point. Returns True if it did so in time."""
+    write_order(order := replica.order(point), signal_number.name)
     deadline = time.monotonic() + 90
-    while order.exists() and time.monotonic() < deadline and run.loaded:  # noqa: ASYNC110
+    while order.exists() and time.monotonic() < deadline and run.under_load:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     try:
         order.unlink()
@@ -80,50 +90,52 @@ async def _reaches(run, replica, point, number):
     return False
 
 
-async def crash_at(point, run, dice, replica):
-    if reached := await _reaches(run, replica, point, signal.SIGKILL):
-        await asyncio.sleep(0.1)  # For the supervisor to notice.
+async def crash_at(point, run, rng, replica):
+    if reached := await _signal_at(run, replica, point, signal.SIGKILL):
+        await asyncio.sleep(0.1)  # This gives the supervisor time to notice the death.
     return reached
 
 
-async def freeze_at(point, run, dice, replica):
-    point = point or dice.choice([n for n, p in POINTS.items() if p.service == replica.service])
-    if reached := await _reaches(run, replica, point, signal.SIGSTOP):
-        await asyncio.sleep(LONGEST)
+async def freeze_at(point, run, rng, replica):
+    point = point or rng.choice([n for n, p in POINTS.items() if p.service == replica.service])
+    if reached := await _signal_at(run, replica, point, signal.SIGSTOP):
+        await asyncio.sleep(LONG_PAUSE)
         replica.signal(signal.SIGCONT)
     return reached
 
 
-async def skew(run, dice, replica):
-    """The clock stays wrong, through restarts too, until the next of these."""
-    give(replica.order("clock"), dice.choice([-86_400, -3600, -30, 0, 30, 3600, 86_400]))
+async def skew_clock(run, rng, replica):
+    """Sets the replica's clock wrong. The skew survives restarts, until this fault recurs."""
+    write_order(replica.order("clock"), rng.choice([-86_400, -3600, -30, 0, 30, 3600, 86_400]))
     replica.signal(signal.SIGUSR1)
 
 
-async def partition(server, run, dice, replica):
-    wire = replica.wires[server]
-    wire.joined.clear()
-    await asyncio.sleep(_span(run, dice))
-    if dice.random() < 0.5:  # Otherwise what was sent arrives after all, however late.
-        wire.cut()
-    wire.joined.set()
+async def partition(server, run, rng, replica):
+    """Holds back all traffic between the replica and a server for a while."""
+    proxy = replica.proxies[server]
+    proxy.connected.clear()
+    await asyncio.sleep(_duration(run, rng))
+    if rng.random() < 0.5:  # Without a cut, the bytes that were held back arrive late.
+        proxy.cut()
+    proxy.connected.set()
 
 
-async def degrade(server, setting, value, run, dice, replica):
-    setattr(replica.wires[server], setting, value)
+async def degrade(server, setting, value, run, rng, replica):
+    """Sets the proxy's `delay` or `lost_replies` for two seconds."""
+    setattr(replica.proxies[server], setting, value)
     await asyncio.sleep(2)
-    setattr(replica.wires[server], setting, 0)
+    setattr(replica.proxies[server], setting, 0)
 
 
-async def restart(name, run, dice, _):
+async def restart(name, run, rng, _):
     server = getattr(run.servers, name)
-    await asyncio.to_thread(dice.choice([server.kill, server.kill, server.stop]))
-    await asyncio.sleep(dice.choice([0, run.lease + 1]))
+    await asyncio.to_thread(rng.choice([server.kill, server.kill, server.stop]))
+    await asyncio.sleep(rng.choice([0, run.lease + 1]))
     await asyncio.to_thread(server.start)
 
 
-async def fail_over(cut_off, run, dice, _):
-    """The primary dies, after taking writes for `cut_off` seconds that no replica gets."""
+async def fail_over(cut_off, run, rng, _):
+    """Kills the primary, after it has taken writes for `cut_off` seconds without replicating."""
     group = run.servers.group
     primary, replicas = group.primary, group.replicas
     if cut_off:
@@ -135,40 +147,41 @@ async def fail_over(cut_off, run, dice, _):
     for replica in replicas:
         replica.ask("CONFIG", "SET", "masterauth", primary.password)
     assert await asyncio.to_thread(poll, lambda: group.primary is not primary, 120)
-    # As a replica at once. Left to itself, it would be a second primary for some ten seconds.
+    # Restart it as a Redis replica. Otherwise it would be a second primary for about ten seconds.
     with (primary.directory / "redis.conf").open("a") as conf:
         print("replicaof", LOOPBACK, group.primary.port, file=conf)
     await asyncio.to_thread(primary.start)
     await asyncio.to_thread(group.wait_until_healthy)
 
 
-async def flush_scripts(run, dice, _):
+async def flush_scripts(run, rng, _):
     await run.redis.script_flush()
 
 
-async def fill_redis(run, dice, _):
-    """So full that intake pushes back, or so full that Redis refuses every write."""
+async def fill_redis(run, rng, _):
+    """Lowers Redis's memory limit, until either intake pushes back or Redis refuses all writes."""
     used = (await run.redis.info("memory"))["used_memory"]
-    await run.redis.config_set("maxmemory", int(used * dice.choice([1.1, 0.9])))
+    await run.redis.config_set("maxmemory", int(used * rng.choice([1.1, 0.9])))
     await asyncio.sleep(2)
     await run.redis.config_set("maxmemory", 0)
 
 
-async def lose_broker_data(run, dice, _):
+async def lose_broker_data(run, rng, _):
     rabbit = run.servers.rabbit
     await asyncio.to_thread(rabbit.kill)
     rmtree(rabbit.directory / "data")
     await asyncio.to_thread(rabbit.start)
-    await run.people.amqp.note_loss()
+    await run.callers.amqp.note_loss()
 
 
-async def delete_queue(run, dice, _):
-    await run.people.amqp.delete(queue := dice.choice(["work", "tasks", "interventions"]))
+async def delete_queue(run, rng, _):
+    await run.callers.amqp.delete(queue := rng.choice(["work", "tasks", "interventions"]))
     if queue != "work":
-        await run.people.amqp.note_loss()
+        await run.callers.amqp.note_loss()
 
 
-async def memory_alarm(run, dice, _):
+async def memory_alarm(run, rng, _):
+    """Raises RabbitMQ's memory alarm, which blocks publishers, for three seconds."""
     install = programs.find_rabbitmq()
     script = """
         Call = fun(M, F, A) -> erpc:call(handrail@localhost, M, F, A) end,
@@ -181,26 +194,28 @@ async def memory_alarm(run, dice, _):
     await asyncio.to_thread(subprocess.run, command, env=env, check=True, capture_output=True)
 
 
-async def outage(names, run, dice, _):
-    run.ledger.down.add(name := dice.choice(names))
-    await asyncio.sleep(dice.uniform(0.5, 3))
+async def outage(names, run, rng, _):
+    """Takes the model or one tool down for up to three seconds."""
+    run.ledger.down.add(name := rng.choice(names))
+    await asyncio.sleep(rng.uniform(0.5, 3))
     run.ledger.down.discard(name)
 
 
-async def poison(run, dice, _):
-    await run.play(steps=("poison",), abort_at=None, conversation=None)
+async def poison(run, rng, _):
+    """Runs a task whose tool kills each worker that calls it."""
+    await run.run_task(steps=("poison",), abort_at=None, conversation=None)
 
 
-def _network(server, name):
-    strikes = {
+def _network_faults(server, name):
+    injections = {
         "partition from": partial(partition, server),
         "delay to": partial(degrade, server, "delay", 0.3),
         "dropped replies from": partial(degrade, server, "lost_replies", 0.3),
     }
-    return {f"{kind} {name}": Fault(40, "", strike) for kind, strike in strikes.items()}
+    return {f"{kind} {name}": Fault(40, "", inject) for kind, inject in injections.items()}
 
 
-# Weights are how many of each there are in about a thousand.
+# The weights add up to about 1,000, so each is roughly a count per thousand faults.
 FAULTS = {
     **{
         f"SIGKILL of {s}": Fault(w, s, kill, True)
@@ -208,15 +223,15 @@ FAULTS = {
     },
     **{f"SIGSTOP of {s}": Fault(w, s, freeze) for s, w in zip(SERVICES, (20, 50, 20), strict=True)},
     **{
-        f"SIGTERM of {s}": Fault(w, s, roll, True)
+        f"SIGTERM of {s}": Fault(w, s, rolling_restart, True)
         for s, w in zip(SERVICES, (15, 50, 15), strict=True)
     },
     **{f"crash {n}": Fault(11, p.service, partial(crash_at, n), True) for n, p in POINTS.items()},
     "SIGSTOP at a named point": Fault(45, "", partial(freeze_at, None)),
     "SIGSTOP as a write connects": Fault(10, "worker", partial(freeze_at, "as a write connects")),
-    "skewed clock": Fault(50, "", skew),
-    **_network("redis", "Redis"),
-    **_network("amqp", "RabbitMQ"),
+    "skewed clock": Fault(50, "", skew_clock),
+    **_network_faults("redis", "Redis"),
+    **_network_faults("amqp", "RabbitMQ"),
     "Redis restart": Fault(25, "redis", partial(restart, "redis")),
     "flushed scripts": Fault(30, "redis", flush_scripts),
     "full Redis": Fault(15, "redis", fill_redis),
@@ -235,15 +250,15 @@ FAILOVERS = {
 ALL = FAULTS | FAILOVERS
 
 
-def schedule(dice, count, names):
-    """Every kind once, if there is room for that, and the rest by weight."""
-    kinds = dice.sample(names, min(count, len(names)))
-    kinds += dice.choices(names, [ALL[name].weight for name in names], k=count - len(kinds))
-    dice.shuffle(kinds)
+def schedule(rng, count, names):
+    """Returns `count` kinds of fault, shuffled: each kind once if they fit, and more by weight."""
+    kinds = rng.sample(names, min(count, len(names)))
+    kinds += rng.choices(names, [ALL[name].weight for name in names], k=count - len(kinds))
+    rng.shuffle(kinds)
     return kinds
 
 
 def under_sentinel():
-    """The kinds that need neither a proxy before Redis nor a single server."""
+    """Returns the kinds of fault for Sentinel, which has neither a single Redis nor a proxy."""
     kept = (name for name, f in FAULTS.items() if f.victim != "redis" and "Redis" not in name)
     return [*FAILOVERS, *kept]

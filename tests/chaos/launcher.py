@@ -203,7 +203,7 @@ def main():
         if replica.startswith(point.service):
             install_crash_point(point, orders / f"{replica}.{name}")
     if replica.startswith("worker"):
-        log_task_ownership(orders.parent / "stays.txt", replica)
+        log_task_ownership(orders.parent / "ownership.txt", replica)
     if replica.startswith("intervention"):
         shorten_retention(orders / "retention")
     if mutation := os.environ.get("CHAOS_MUTATION"):

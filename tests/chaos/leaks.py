@@ -1,17 +1,18 @@
-"""What is left in Redis once every task has ended and retention has erased all that it may."""
+"""Finds the keys that wrongly remain in Redis after all tasks have ended and been erased."""
 
 import json
 import re
 
-# These grow with the configuration or the fleet, and not with the work that was done.
+# These keys may remain, because they grow with the configuration or the fleet and not with tasks.
 LASTING = r"seq|seal|weights|max_running|running|unfinished|workers(:alive)?|(budget|flow):.*"
-# This grows by a few bytes for each task.
+# These keys remember the erased tasks, at a few bytes each.
 ERASED = r"erased:[0-9a-f]*"
-# These may stay only because they expire.
+# These keys may remain only if they have an expiry.
 EXPIRING = r"(rate|breaker|troubled|talk|health|spend|shown|leader):.*|forecast"
 
 
 async def leaks(redis, prefix):
+    """Returns a description of each leaked key, slot, count or budget reservation."""
     found, kept = [], await _kept(redis, prefix)
     async for key in redis.scan_iter(f"{prefix}*", 1000):
         name = key.decode().removeprefix(prefix)
@@ -37,7 +38,7 @@ async def leaks(redis, prefix):
 
 
 async def _kept(redis, prefix):
-    """The tasks that retention has kept, and that do list something that was not undone."""
+    """Returns the refs of the tasks that retention keeps because an effect was not undone."""
     refs = await redis.zrangebyscore(f"{prefix}finished", "+inf", "+inf")
     pipeline = redis.pipeline(transaction=False)
     for ref in refs:

@@ -1,4 +1,4 @@
-"""The outside world: a model and tools on loopback, which write down all that is done to them."""
+"""Serves the model and the tools on loopback, and records every request and effect by task."""
 
 import asyncio
 import json
@@ -9,32 +9,34 @@ from itertools import count
 
 from aiohttp import web
 
-from chaos.stories import TOOLS, Story
+from chaos.project import TOOLS
+from chaos.scenarios import Scenario
 from handrail.dev.processes import LOOPBACK, free_port
 from support.world import calls, says
 
-MISHAPS = 0.01  # The share of writes that fail before their effect, and again after it.
+# This share of writes fails without effect. The same share takes effect and loses its reply.
+FAILURE_RATE = 0.01
 
 
 @dataclass(slots=True)
-class Visit:
-    """One request to the model or a tool."""
+class LedgerEntry:
+    """One HTTP request to the model or a tool. It arrived `at` and was served `until`."""
 
-    role: str  # model, call, undo or reconcile
-    tool: str | None  # For the model, the one that it is about to ask for.
-    sender: str
+    role: str  # One of "model", "call", "undo" and "reconcile".
+    tool: str | None  # For a model request, this is the tool that the reply will call.
+    sender: str  # The name of the worker replica.
     at: float
     tenant: str | None = None
     key: str | None = None
     arguments: dict | None = None
     of: str | None = None  # For an undo, the key of the write.
-    effect: bool = False
+    effect: bool = False  # True if the write or the undo took effect.
     until: float | None = None
-    heard: bool = False  # Its sender was still there for the reply.
+    sender_connected: bool = False  # True if the connection was still open for the reply.
 
 
 @dataclass(slots=True)
-class Say:
+class SentIntervention:
     """One intervention, with the request that its sender saw and every verdict that came back."""
 
     message: dict
@@ -48,27 +50,29 @@ class Say:
 
 
 @dataclass(slots=True)
-class Record:
-    """All that is known of a task without asking Handrail."""
+class TaskRecord:
+    """Everything that is known about a task without reading its journal."""
 
-    story: Story
+    scenario: Scenario
     began: float = field(default_factory=time.time)
-    visits: list[Visit] = field(default_factory=list)
-    says: list[Say] = field(default_factory=list)
+    entries: list[LedgerEntry] = field(default_factory=list)
+    interventions: list[SentIntervention] = field(default_factory=list)
     results: list[dict] = field(default_factory=list)
 
     def effects(self, role):
-        return [visit for visit in self.visits if visit.effect and visit.role == role]
+        return [entry for entry in self.entries if entry.effect and entry.role == role]
 
 
 class Ledger:
+    """Plays the model and the tools for each task. `records` is keyed by scenario number."""
+
     def __init__(self, seed):
         self.port = free_port()
         self.url = f"http://{LOOPBACK}:{self.port}"
         self.records = {}
-        self.down = set()  # Tools, or "model".
-        self.on_visit = lambda record: None
-        self._dice, self._serials = random.Random(seed), count()
+        self.down = set()  # The names of the tools that are down, and "model" if the model is.
+        self.on_entry = lambda record: None
+        self._rng, self._serials = random.Random(seed), count()
 
     async def __aenter__(self):
         app = web.Application()
@@ -86,16 +90,18 @@ class Ledger:
         messages = (await _body(request))["messages"]
         start = max(n for n, message in enumerate(messages) if message["role"] == "user")
         record = self.records[int(messages[start]["content"])]
-        story, turn = record.story, sum(m["role"] == "assistant" for m in messages[start:])
-        tool = story.steps[turn] if turn < len(story.steps) else None
-        await self._attend(request, record, Visit("model", tool, _sender(request), time.time()))
+        scenario, turn = record.scenario, sum(m["role"] == "assistant" for m in messages[start:])
+        tool = scenario.steps[turn] if turn < len(scenario.steps) else None
+        await self._record_and_delay(
+            request, record, LedgerEntry("model", tool, _sender(request), time.time())
+        )
         if "model" in self.down:
             return web.Response(status=502)
-        if tool is None and story.fails:
+        if tool is None and scenario.fails:
             return web.Response(status=400)
         # A turn that is asked twice gets other arguments, as it may from a real model.
-        arguments = {"story": story.number, "serial": next(self._serials), "amount": 10}
-        reply = calls(tool, **arguments) if tool else says(f"Done with {story.number}.")
+        arguments = {"scenario": scenario.number, "serial": next(self._serials), "amount": 10}
+        reply = calls(tool, **arguments) if tool else says(f"Done with {scenario.number}.")
         choice = {"message": {"role": "assistant", **reply}, "finish_reason": "stop"}
         usage = {"prompt_tokens": 100, "completion_tokens": 20}
         return web.json_response({"choices": [choice], "usage": usage})
@@ -104,40 +110,43 @@ class Ledger:
         role, tool = request.match_info["role"], request.match_info["tool"]
         body, headers = await _body(request), request.headers
         arguments = body if role == "call" else body["arguments"]
-        record, key = self.records[arguments["story"]], headers.get("Idempotency-Key")
-        visit = Visit(role, tool, _sender(request), time.time(), headers["Handrail-Tenant"], key)
-        visit.arguments, visit.of = arguments, (body.get("result") or {}).get("receipt")
-        known = any(other.effect and other.key == key for other in record.visits)
+        record, key = self.records[arguments["scenario"]], headers.get("Idempotency-Key")
+        entry = LedgerEntry(
+            role, tool, _sender(request), time.time(), headers["Handrail-Tenant"], key
+        )
+        entry.arguments, entry.of = arguments, (body.get("result") or {}).get("receipt")
+        already_done = any(other.effect and other.key == key for other in record.entries)
         writes = key is not None and role != "reconcile"
-        luck = self._dice.random() if writes else 1
+        draw = self._rng.random() if writes else 1
         refused = tool in self.down and role == "call"
-        honours_key = known and TOOLS[tool].get("idempotent", False)
-        visit.effect = writes and luck >= MISHAPS and not refused and not honours_key
-        await self._attend(request, record, visit)
+        deduplicated = already_done and TOOLS[tool].get("idempotent", False)
+        entry.effect = writes and draw >= FAILURE_RATE and not refused and not deduplicated
+        await self._record_and_delay(request, record, entry)
         if refused:
             return web.Response(status=503, headers={"Handrail-Executed": "false"})
-        if luck < MISHAPS:
+        if draw < FAILURE_RATE:
             return web.Response(status=500)
-        if luck < 2 * MISHAPS and request.transport:
+        if draw < 2 * FAILURE_RATE and request.transport:
             request.transport.abort()
         result = {"receipt": key}
         return web.json_response(
-            {"happened": known, "result": result} if key and not writes else result
+            {"happened": already_done, "result": result} if key and not writes else result
         )
 
-    async def _attend(self, request, record, visit):
-        record.visits.append(visit)
-        self.on_visit(record)
-        await asyncio.sleep(record.story.latency)
-        visit.until, visit.heard = time.time(), request.transport is not None
+    async def _record_and_delay(self, request, record, entry):
+        record.entries.append(entry)
+        self.on_entry(record)
+        await asyncio.sleep(record.scenario.latency)
+        entry.until, entry.sender_connected = time.time(), request.transport is not None
 
 
 async def _body(request):
     try:
         return json.loads(await request.read())
     except ConnectionError:
-        raise web.HTTPBadRequest from None  # Its sender died between the head and the body.
+        raise web.HTTPBadRequest from None  # The sender died between the headers and the body.
 
 
 def _sender(request):
+    """Returns the name of the replica that sent the request, which it uses as its API key."""
     return request.headers["Authorization"].removeprefix("Bearer ")

@@ -1,3 +1,5 @@
+"""Defines a tool that kills the worker that calls it."""
+
 import os
 
 import handrail
@@ -6,6 +8,6 @@ EXIT_CODE = 77
 
 
 @handrail.tool(level="read")
-async def poison(story: int, serial: int, amount: int) -> None:
+async def poison(scenario: int, serial: int, amount: int) -> None:
     """End the worker."""
     os._exit(EXIT_CODE)

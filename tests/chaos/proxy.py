@@ -1,4 +1,4 @@
-"""One replica's wire to one server, on loopback, which can be slow, parted or lossy."""
+"""Forwards TCP from one replica to one server, and can delay, hold back or drop the traffic."""
 
 import asyncio
 import random
@@ -14,10 +14,10 @@ class Proxy:
         self._target, self.port = URL(url).port, free_port()
         self.url = str(URL(url).with_port(self.port))
         self.delay = 0.0
-        self.lost_replies = 0.0  # The chance that a reply breaks the connection, and never comes.
-        self.joined = asyncio.Event()  # While this is clear, bytes wait, as they do in TCP.
-        self.joined.set()
-        self._dice, self._writers = random.Random(seed), set()
+        self.lost_replies = 0.0  # The chance that a reply is dropped and its connection closed.
+        self.connected = asyncio.Event()  # Clearing this holds bytes back, like a partition.
+        self.connected.set()
+        self._rng, self._writers = random.Random(seed), set()
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._connect, LOOPBACK, self.port)
@@ -26,9 +26,10 @@ class Proxy:
     async def __aexit__(self, *_):
         self._server.close()
         self.cut()
-        self.joined.set()
+        self.connected.set()
 
     def cut(self):
+        """Aborts every open connection."""
         for writer in self._writers:
             writer.transport.abort()
 
@@ -48,10 +49,10 @@ class Proxy:
             while data := await reader.read(1 << 18):
                 if self.delay:
                     await asyncio.sleep(self.delay)
-                await self.joined.wait()
-                if writer.is_closing() or (replies and self._dice.random() < self.lost_replies):
+                await self.connected.wait()
+                if writer.is_closing() or (replies and self._rng.random() < self.lost_replies):
                     break
                 writer.write(data)
                 await writer.drain()
-        await self.joined.wait()
+        await self.connected.wait()
         writer.close()

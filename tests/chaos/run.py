@@ -1,4 +1,4 @@
-"""One run: a fleet under load, the faults that strike it, and the verdict on what it did."""
+"""Coordinates one chaos run: it loads a fleet, injects faults, and collects the violations."""
 
 import asyncio
 import json
@@ -11,55 +11,66 @@ from dataclasses import asdict, replace
 from functools import partial
 from itertools import count
 
-from chaos import judge
+from chaos import invariants
+from chaos.callers import Callers, TaskLost
 from chaos.faults import ALL
-from chaos.figures import Figures
+from chaos.fleet import SupervisedFleet, write_order
 from chaos.leaks import leaks
-from chaos.ledger import Ledger, Record
-from chaos.people import Lost, People
-from chaos.stack import Stack, give
-from chaos.stories import LOOKS_AT_ONCE, story
+from chaos.ledger import Ledger, TaskRecord
+from chaos.measurements import Measurements
+from chaos.project import LOOKS_AT_ONCE
+from chaos.scenarios import make_scenario
 from chaos.timeline import Timeline
 from support.servers import redis_client
 
-KEPT_FOR = 60  # Seconds beyond the oldest open task, for messages that are still on their way.
-MOST_FILES = 200
+# A task is erased only if it ended this many seconds before the oldest open task began, because
+# messages about it may still be on their way.
+RETENTION_MARGIN = 60
+MAX_VIOLATION_FILES = 200
 
 
 class Run:
+    """One chaos run, which has passed if `violations` and `leaks` are empty at its end.
+
+    Inside `started()`, run `load` and `inject_all` concurrently, and then call `final_checks`.
+    """
+
     def __init__(self, servers, directory, replicas, seed, lease=3, patience=240, env=None):
         self.servers, self.directory, self.seed, self.lease = servers, directory, seed, lease
-        self.patience = patience  # Seconds after which a task that has not ended is stuck.
+        self.patience = patience  # A task that takes more seconds than this counts as stuck.
         self.namespace = f"chaos{uuid.uuid4().hex[:8]}"
         self.ledger, self.timeline = Ledger(seed), Timeline(directory / "faults.jsonl")
         env = {"HANDRAIL_NAMESPACE": self.namespace, "HANDRAIL_LEASE": f"{lease}s", **(env or {})}
-        self.stack = Stack(directory, servers, self.timeline, replicas, env)
-        self.figures = Figures(self.timeline, lease)
+        self.fleet = SupervisedFleet(directory, servers, self.timeline, replicas, env)
+        self.measurements = Measurements(self.timeline, lease)
         self.faults, self.violations, self.leaks = Counter(), [], []
-        self.open, self.loaded, self.began = {}, False, None
+        self.open, self.under_load, self.began = {}, False, None
         self._numbers, self._busy = count(), defaultdict(asyncio.Lock)
 
     @asynccontextmanager
     async def started(self):
-        self.stack.configure(self.ledger.url)
-        self.people = People(self.stack, self.ledger, self.namespace)
+        self.fleet.configure(self.ledger.url)
+        self.callers = Callers(self.fleet, self.ledger, self.namespace)
         self.redis = redis_client(self.servers.redis_url)
         async with AsyncExitStack() as exits:
-            for part in (self.redis, self.ledger, self.stack):
+            for part in (self.redis, self.ledger, self.fleet):
                 await exits.enter_async_context(part)
             group = await exits.enter_async_context(asyncio.TaskGroup())
-            for chore in (
-                self.stack.supervise(partial(self.violate, "services_stay_up")),
-                self.people.amqp.run(),
-                self._tend(),
+            for background in (
+                self.fleet.supervise(partial(self.add_violation, "services_stay_up")),
+                self.callers.amqp.run(),
+                self._sample_memory_and_expire_tasks(),
             ):
-                exits.callback(group.create_task(chore).cancel)
+                exits.callback(group.create_task(background).cancel)
             self.began = time.time()
             yield self
 
     async def load(self, rate, enough, most_open=1500, **changes):
-        """Start so many tasks a second until there are `enough(started)`, and see them end."""
-        self.loaded, began = True, time.monotonic()
+        """Starts `rate` tasks a second until `enough(started)` is true, and waits for them all.
+
+        `changes` override fields of each task's `Scenario`.
+        """
+        self.under_load, began = True, time.monotonic()
         async with asyncio.TaskGroup() as tasks:
             for started in count():
                 await asyncio.sleep(began + started / rate - time.monotonic())
@@ -67,67 +78,72 @@ class Run:
                     await asyncio.sleep(0.02)
                 if enough(started):
                     break
-                tasks.create_task(self.play(**changes))
-            self.loaded = False
+                tasks.create_task(self.run_task(**changes))
+            self.under_load = False
 
-    async def play(self, **changes):
+    async def run_task(self, **changes):
+        """Runs the next scenario to its end, and checks the invariants on it."""
         number = next(self._numbers)
-        record = Record(replace(story(self.seed, number), **changes))
+        record = TaskRecord(replace(make_scenario(self.seed, number), **changes))
         self.ledger.records[number] = self.open[number] = record
         try:
             async with asyncio.timeout(self.patience):
-                await self.people.see_through(record)
-                journal = await self.people.look_up(record.story, "/events")
+                await self.callers.follow_to_end(record)
+                journal = await self.callers.look_up(record.scenario, "/events")
             if journal is None:
-                raise Lost("it has ended, and has no journal")
-        except (Lost, TimeoutError) as error:
+                raise TaskLost("it has ended, and has no journal")
+        except (TaskLost, TimeoutError) as error:
             journal = await self._journal_if_quick(record)
-            self.violate("accepted_means_finished", str(error) or "it is stuck", record, journal)
+            self.add_violation(
+                "accepted_means_finished", str(error) or "it is stuck", record, journal
+            )
             record.results.clear()
         else:
-            self._judge(record, journal)
-            self.figures.note_end(record, journal)
+            self._check(record, journal)
+            self.measurements.count_finished_task(record, journal)
         del self.open[number]
 
-    async def strike_in_turn(self, kinds, seconds):
-        """Each starts at a random time within so long, or when its victim is free."""
-        dice = random.Random(self.seed)
+    async def inject_all(self, kinds, seconds):
+        """Injects each fault at a random time within `seconds`, or later if its victim is busy."""
+        rng = random.Random(self.seed)
 
         async def later(number, kind, delay):
             await asyncio.sleep(delay)
-            await self.strike(kind, random.Random(f"{self.seed} fault {number}"))
+            await self.inject(kind, random.Random(f"{self.seed} fault {number}"))
 
-        async with asyncio.TaskGroup() as strikes:
+        async with asyncio.TaskGroup() as injections:
             for number, kind in enumerate(kinds):
-                strikes.create_task(later(number, kind, dice.uniform(0, seconds)))
+                injections.create_task(later(number, kind, rng.uniform(0, seconds)))
 
-    async def strike(self, kind, dice):
+    async def inject(self, kind, rng):
+        """Injects one fault into a random victim. A victim has only one fault at a time."""
         fault = ALL[kind]
         victims = [
             replica
-            for replica in self.stack.replicas
+            for replica in self.fleet.replicas
             if fault.victim in ("", replica.service) and not (fault.fatal and replica.steady)
         ]
-        dice.shuffle(victims)
+        rng.shuffle(victims)
         victim = min(victims, key=lambda r: self._busy[r.name].locked(), default=None)
         target = victim.name if victim else fault.victim
         async with self._busy[target]:
             if victim:
                 await victim.until_it_answers("/healthz")
-            if self.loaded:
+            if self.under_load:
                 with self.timeline.during(kind, target):
-                    struck = await fault.strike(self, dice, victim) is not False
-                self.faults[kind] += struck
+                    happened = await fault.inject(self, rng, victim) is not False
+                self.faults[kind] += happened
 
-    async def conclude(self):
-        """Judge again, for what came after a task's end, then erase all and see what is left."""
+    async def final_checks(self):
+        """Checks all tasks again to catch late effects, then erases them and looks for leaks."""
         records = self.ledger.records.values()
         for record in (record for record in records if record.results):
-            self._judge(record, None)
-        most, when = self.figures.most_looks_at_once(records)
+            self._check(record, None)
+        most, when = self.measurements.peak_look_concurrency(records)
         if most > LOOKS_AT_ONCE:
-            self.violate("limits_hold", f"{most} calls of look ran at once at {when:.3f}")
-        deadline = time.monotonic() + 45  # A letter whose sender died is held for a while.
+            self.add_violation("limits_hold", f"{most} calls of look ran at once at {when:.3f}")
+        # An outbox message whose sender died stays in Redis until another replica takes it over.
+        deadline = time.monotonic() + 45
         while True:
             self._expire_tasks_before(time.time())
             self.leaks = await leaks(self.redis, f"{self.namespace}:{{{self.namespace}}}:")
@@ -135,33 +151,34 @@ class Run:
                 return
             await asyncio.sleep(0.5)
 
-    def violate(self, rule, text, record=None, journal=None):
-        found = rule, f"task {record.story.number}: {text}" if record else text
+    def add_violation(self, rule, text, record=None, journal=None):
+        """Records a violation unless it is already known, and saves its evidence to a file."""
+        found = rule, f"task {record.scenario.number}: {text}" if record else text
         if found in self.violations:
             return
         self.violations.append(found)
-        if len(self.violations) <= MOST_FILES:
+        if len(self.violations) <= MAX_VIOLATION_FILES:
             print(f"{time.time():.1f} VIOLATION", *found, flush=True)
             evidence = {"found": found, "record": record and asdict(record), "journal": journal}
             file = self.directory / f"violation-{len(self.violations)}.json"
             file.write_text(json.dumps(evidence, indent=1))
 
-    def _judge(self, record, journal):
-        for rule, text in judge.violations(record, journal):
-            self.violate(rule, text, record, journal)
+    def _check(self, record, journal):
+        for rule, text in invariants.violations(record, journal):
+            self.add_violation(rule, text, record, journal)
 
     async def _journal_if_quick(self, record):
         with suppress(TimeoutError):
-            return await asyncio.wait_for(self.people.look_up(record.story, "/events"), 5)
+            return await asyncio.wait_for(self.callers.look_up(record.scenario, "/events"), 5)
 
-    async def _tend(self):
-        """Samples memory, and has tasks expire, so that erasing meets the faults too."""
+    async def _sample_memory_and_expire_tasks(self):
+        """Runs every ten seconds. Tasks expire during the run so that faults also hit retention."""
         while True:
-            for replica in (r for r in self.stack.replicas if r.steady and r.process.alive):
-                self.figures.memory[replica.name].append(replica.megabytes)
+            for replica in (r for r in self.fleet.replicas if r.steady and r.process.alive):
+                self.measurements.memory[replica.name].append(replica.megabytes)
             await asyncio.sleep(10)
             oldest = min((record.began for record in self.open.values()), default=time.time())
-            self._expire_tasks_before(oldest - KEPT_FOR)
+            self._expire_tasks_before(oldest - RETENTION_MARGIN)
 
     def _expire_tasks_before(self, moment):
-        give(self.directory / "orders" / "retention", moment)
+        write_order(self.directory / "orders" / "retention", moment)

@@ -1,4 +1,4 @@
-"""Runs the short chaos test, and shows that its judge can fail. The long one is `chaos/run`."""
+"""Runs the short chaos test, and shows that it can fail. The script `run` is the long one."""
 
 import asyncio
 import os
@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from chaos.faults import FAULTS, freeze, kill
+from chaos.fleet import with_sentinel
 from chaos.launcher import MUTATIONS
+from chaos.project import TENANTS
 from chaos.report import report
 from chaos.run import Run
-from chaos.stack import with_sentinel
-from chaos.stories import TENANTS
 from handrail.dev.servers import local_servers
 
 SMALL_FLEET = ["intake-1", "intervention-1", "worker-1", "worker-2"]
@@ -32,9 +32,9 @@ def servers(tmp_path_factory):
 async def assert_survives(run, kinds, excused=(), **changes):
     """Injects each kind of fault under load, and asserts that no rule but `excused` is broken."""
     async with run.started(), asyncio.TaskGroup() as group:
-        injecting = group.create_task(run.strike_in_turn(kinds, 5))
+        injecting = group.create_task(run.inject_all(kinds, 5))
         await run.load(25, lambda _: injecting.done(), most_open=300, **changes)
-        await run.conclude()
+        await run.final_checks()
     print(report(run))
     assert ([found for found in run.violations if found[0] not in excused], run.leaks) == ([], [])
     assert sorted(run.faults.elements()) == sorted(kinds)
@@ -56,20 +56,20 @@ async def test_a_failover_that_loses_commits_repeats_no_write_if_replicas_are_wa
         await assert_survives(run, kinds, excused=["one_result"], abort_at=None)
 
 
-async def freeze_past_the_lease(run, dice):
-    for worker in run.stack.of("worker"):
-        await freeze(run, dice, worker, run.lease + 1)
+async def freeze_past_the_lease(run, rng):
+    for worker in run.fleet.of("worker"):
+        await freeze(run, rng, worker, run.lease + 1)
 
 
-async def kill_amid_a_write(run, dice):
+async def kill_amid_a_write(run, rng):
     for record in list(run.open.values()):
-        if record.visits and (visit := record.visits[-1]).effect and visit.until is None:
-            await kill(run, dice, next(r for r in run.stack.replicas if r.name == visit.sender))
+        if record.entries and (entry := record.entries[-1]).effect and entry.until is None:
+            await kill(run, rng, next(r for r in run.fleet.replicas if r.name == entry.sender))
             break
     await asyncio.sleep(run.lease + 2)
 
 
-async def inject_nothing(run, dice):
+async def inject_nothing(run, rng):
     await asyncio.sleep(0.1)
 
 
@@ -86,18 +86,18 @@ async def inject_nothing(run, dice):
             "no_start_record",
             kill_amid_a_write,
             {"steps": ("book", "ship"), "latency": 0.7},
-            {"no_repeated_write", "intent_before_write"},
+            {"no_repeated_write", "start_record_before_write"},
         ),
         (
             "no_deduplication",
             inject_nothing,
-            {"steps": ("ship", "pay"), "resends": True, "reaction": "approve"},
+            {"steps": ("ship", "pay"), "sends_twice": True, "reaction": "approve"},
             {"no_repeated_write", "one_result", "one_verdict"},
         ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_the_judge_catches_a_mutation(servers, tmp_path, mutation, provoke, tasks, rules):
+async def test_the_invariants_catch_a_mutation(servers, tmp_path, mutation, provoke, tasks, rules):
     def caught():
         return rules <= {rule for rule, _ in run.violations}
 

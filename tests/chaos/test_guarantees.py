@@ -1,4 +1,4 @@
-"""The manual's page of guarantees against the suite."""
+"""Checks that the tests and crash points that the manual's guarantees page cites exist."""
 
 import ast
 import pkgutil

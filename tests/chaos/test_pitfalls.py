@@ -1,4 +1,4 @@
-"""Ways in which similar systems have repeated an effect."""
+"""Checks that Handrail avoids the ways in which similar systems have repeated an effect."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Faults that chaos runs have found, each brought about on purpose."""
+"""Reproduces, without randomness, the bugs that chaos runs have found."""
 
 import asyncio
 
@@ -71,7 +71,7 @@ async def test_a_request_that_a_failover_lost_lends_its_approval_to_no_other(rig
         return [r for r in (await rig.at_rest()).requests if r.arguments == {"cents": 900}]
 
     world.script(calls("pay", cents=900), says("Done."))
-    await rig.redis.ltrim(rig.key("journal:acme:t"), 0, 0)  # As a replica that lagged has it.
+    await rig.redis.ltrim(rig.key("journal:acme:t"), 0, 0)  # A failover loses these entries.
     await rig.stored.expire_lease()
     await until(it_asks_for_more)
     verdict = await rig.client().approve("t", request_id=shown.request_id)
@@ -136,7 +136,7 @@ async def test_a_worker_adds_nothing_to_a_journal_whose_end_a_failover_replaced(
     await rig.enqueue("t")
     await until(lambda: world.requests)
 
-    # Its last commit is lost, and others' commits make the journal as long again, or longer.
+    # The worker's last commit is lost. Other commits restore the journal's length, or exceed it.
     journal, event = rig.key("journal:acme:t"), ReplyRequested(ReplyAddress("nobody"))
     entries = (encode(JournalEntry(FORMAT, f"other{n}", [event])) for n in range(others))
     await rig.redis.pipeline().rpop(journal).rpush(journal, *entries).execute()

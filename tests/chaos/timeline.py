@@ -1,4 +1,4 @@
-"""What was done to the fleet, and when."""
+"""Records when each fault began and ended, in memory and in a file."""
 
 import json
 import time
@@ -7,33 +7,33 @@ from dataclasses import asdict, dataclass
 
 
 @dataclass(slots=True)
-class Episode:
+class FaultPeriod:
     kind: str
-    target: str  # A replica, or redis, broker, model or a tool.
+    target: str  # A replica's name, or "redis", "broker", "outside" or "task".
     start: float
     end: float | None = None
 
 
 class Timeline:
     def __init__(self, file):
-        self.episodes, self._file = [], file
+        self.periods, self._file = [], file
 
     @contextmanager
     def during(self, kind, target):
-        self.episodes.append(episode := Episode(kind, target, time.time()))
+        self.periods.append(period := FaultPeriod(kind, target, time.time()))
         try:
             yield
         finally:
-            episode.end = time.time()
+            period.end = time.time()
             with self._file.open("a") as file:
-                print(json.dumps(asdict(episode)), file=file)
+                print(json.dumps(asdict(period)), file=file)
 
     def between(self, start, end, *targets):
-        """The episodes at that time whose targets begin with one of these."""
+        """Returns the periods that overlap this time, for targets with one of these prefixes."""
         return [
-            episode
-            for episode in self.episodes
-            if episode.start <= end
-            and (episode.end is None or episode.end >= start)
-            and episode.target.startswith(targets)
+            period
+            for period in self.periods
+            if period.start <= end
+            and (period.end is None or period.end >= start)
+            and period.target.startswith(targets)
         ]

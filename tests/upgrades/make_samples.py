@@ -134,9 +134,8 @@ async def make(rig):
     await submit("queued")
     await submit("letter")
     for app in rig.apps:
-        app.outbox.send_in_background = lambda messages: (
-            None
-        )  # As if the replica had died before sending.
+        # Leave the abort's message in the outbox, as if the replica had died before sending it.
+        app.outbox.send_in_background = lambda messages: None
     assert await client.abort("letter")
     return {
         "world": rig.world.url,
