@@ -97,7 +97,8 @@ async def make(rig):
     shop.configure(rig)
     await rig.run("intake")
     await rig.run("intervention")
-    client = rig.client()
+    # The application submits, because an operator may not approve a task of their own.
+    submitter, client = rig.client("app"), rig.client("alice")
     options = {
         "start": {"start_at": datetime.now(UTC) + timedelta(hours=1)},
         "webhook": {"webhook": f"{rig.world.url}/tools/hook"},
@@ -109,7 +110,7 @@ async def make(rig):
     async def submit(name):
         sample = SAMPLES[name]
         given = sample.input if isinstance(sample.input, dict) else f"{name} {sample.input}"
-        await client.submit(sample.agent, given, task_id=name, **options.get(name, {}))
+        await submitter.submit(sample.agent, given, task_id=name, **options.get(name, {}))
 
     async def is_ready(name):
         view, sample = await client.get(name), SAMPLES[name]
@@ -129,7 +130,8 @@ async def make(rig):
             await until(lambda: is_ready("code"))
             worker.process.kill()
         if name in ("aborted", "half-approved", "approved"):
-            assert await (client.abort if name == "aborted" else client.approve)(name)
+            verdict = await (client.abort if name == "aborted" else client.approve)(name)
+            assert verdict.applied, (name, verdict)
         await until(lambda name=name: is_ready(name))
     await submit("queued")
     await submit("letter")

@@ -62,7 +62,9 @@ async def load(rig, snapshot, age):
             stored["hash"]["period"] = period
         match stored:
             case {"string": value}:
-                pipeline.set(key, value)
+                # Keep the signing secret (`seal`) of a service that is already running. Services
+                # with different secrets refuse to share a namespace in RabbitMQ.
+                pipeline.set(key, value, nx=name == "seal")
             case {"hash": fields}:
                 pipeline.hset(key, mapping=fields)
             case {"list": items}:
