@@ -1,4 +1,4 @@
-"""Generates `contracts/` from the models.
+"""Generates the JSON Schema, OpenAPI and AsyncAPI files in `contracts/` from the API's types.
 
 Usage: python -m handrail.contracts DIRECTORY [--check]
 """
@@ -240,7 +240,7 @@ def _admin_paths(task_id: JsonObject, search: list[JsonObject]) -> JsonObject:
 
 
 def _callback_operations() -> JsonObject:
-    """Returns the operations that chat platforms call."""
+    """Returns the operations that chat services call."""
     name = _parameter("name", "path", "A channel of the configuration.", type="string")
     answer = {"200": {"description": "In the platform's own format."}}
     summaries = {

@@ -24,7 +24,10 @@ def run(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Runs a bulk command on `ids` or on a filter. `send` makes one HTTP request of it."""
+    """Runs a bulk command on the tasks in `ids`, or on those that match `task_filter`.
+
+    `send` is the client's method for the command. It is called once for each batch of tasks.
+    """
     if bool(ids) == is_given(task_filter):
         raise click.UsageError("name tasks either by their ids or by a filter such as --status")
     ids = list(dict.fromkeys(ids))
@@ -52,7 +55,7 @@ def require_consent(question: str, preview: Outcomes | bool = False) -> None:
 
 
 def report(result: Outcomes, as_json: bool) -> None:
-    """Prints the verdicts. Raises CommandError if any is a refusal."""
+    """Prints the verdicts. Raises CommandError for any refusal that is not in `_ALREADY_DONE`."""
     if as_json:
         echo_json(result.model_dump(mode="json"))
     elif result.outcomes:

@@ -118,7 +118,8 @@ def _welcome(
     agent = next(iter(project.programs), "AGENT")
     example = shlex.quote(TICKET) if agent == "printer" else "INPUT"
     screen.say("\nThe console, signed in (`handrail console` prints another link):\n", "bold")
-    click.echo(f"  {console_link(intervention.url, key)}")  # A Screen would wrap the link.
+    # `Screen` is not used here, because it would break the link across lines.
+    click.echo(f"  {console_link(intervention.url, key)}")
     screen.say("\nReady. In another terminal, in this directory:\n", f"bold {GOOD}")
     screen.say(f"  handrail submit {agent} {example} --wait")
     screen.say("  handrail approve ID\n  handrail watch ID")

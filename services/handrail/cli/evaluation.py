@@ -47,7 +47,7 @@ def run(
         if model:
             stack.enter_context(local_stack(exit_code_when_stopped=INTERRUPTED))
             stack.enter_context(_serving(model, model_name, config, progress))
-            cases = _read(file, config)  # The configuration must see the model's variables.
+            cases = _read(file, config)  # Read again, now that HANDRAIL_MODEL_* are set.
         cases = [case for case in cases if case.name in names]
         if not replay:
             try:

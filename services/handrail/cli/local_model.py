@@ -39,7 +39,10 @@ def not_selectable(config: Path) -> click.BadParameter:
 
 
 def choose(given: str | None) -> str:
-    """Returns `local`, `scripted` or a URL. Asks the user if there is no better default."""
+    """Returns `local`, `scripted` or a URL.
+
+    If no model was given and the local one is not downloaded yet, a user at a terminal is asked.
+    """
     if given:
         return given
     if is_fetched():
@@ -75,7 +78,10 @@ def serving(choice: str, name: str | None, logs: Path, screen: Screen) -> Iterat
 
 
 def _variables_for(url: str, name: str) -> dict[str, str]:
-    """Names a model that Handrail serves. Sets every variable, to override the user's values."""
+    """Returns the environment variables that point to a model that Handrail itself serves.
+
+    All of them are set, so that none keeps a value that the user set for another server.
+    """
     return {
         URL_VARIABLE: url,
         "HANDRAIL_MODEL_NAME": name,

@@ -16,8 +16,8 @@ from handrail.util.json import Json, JsonObject
 class Target:
     """The task that a command intervenes in, and its open request.
 
-    The request is printed, and the intervention names it. A request that opens in the meantime
-    thus cannot be decided unseen.
+    The request is printed, and its id is sent with the intervention. So if a different request
+    opens in the meantime, the user cannot decide it without having seen it.
     """
 
     def __init__(
@@ -31,9 +31,10 @@ class Target:
     ) -> None:
         self.client, self._screen, self.task_id = client, screen, task_id
         self._view = client.get(task_id)
-        # A request id that the user gave is sent even if it is not open, to record the refusal.
+        # A request id that the user gave is sent even if that request is not open, so that the
+        # refusal is recorded in the journal.
         self._request_id = request_id
-        self.other_approvals_needed = 0  # How many more it takes, if this command approves.
+        self.other_approvals_needed = 0  # The approvals still missing if this command approves.
         for request in self._view.requests:
             if request_id in (None, request.request_id):
                 self._request_id = request.request_id
@@ -68,7 +69,11 @@ class Target:
         return {name: _convert_like(current.get(name), name, text) for name, text in texts.items()}
 
     def _current_values(self, step: str | None) -> JsonObject:
-        """Returns the arguments of the agent's call that is meant, or else the workflow's state."""
+        """Returns the values that a `modify` would change.
+
+        These are the arguments of the agent's latest call that `step` or the open request names. If
+        there is no such call, they are the workflow's state.
+        """
         task = replay([unnumbered(entry) for entry in self.client.events(self.task_id)])
         call_or_tool = step or (task.request.call if task.request else None)
         calls = [task.calls[call] for turn in task.loop.turns for call in turn.calls]
@@ -77,7 +82,8 @@ class Target:
 
 
 def _convert_like(current: Json, name: str, text: str) -> Json:
-    # Without a current value, the text is sent unchanged. The service refuses a wrong type.
+    # Without a current value the type is unknown, so the text is sent unchanged. The intervention
+    # service refuses it if the field needs another type.
     if current is None or isinstance(current, str):
         return text
     if isinstance(value := json_or_text(text), str):

@@ -1,4 +1,8 @@
-"""Describes the operators' calls of the HTTP API, once for the blocking and the async client."""
+"""Describes the HTTP requests of the operators' commands.
+
+Each public function returns an `Operation`, and becomes a method of `Client` and `AsyncClient`. Its
+docstring describes that method.
+"""
 
 import uuid
 from collections.abc import Sequence

@@ -30,7 +30,10 @@ _RECONNECT_DELAY_SECONDS = 0.2
 
 
 class HandrailError(Exception):
-    """Says that a call failed. A refused intervention does not raise, but returns its verdict."""
+    """Says that an HTTP request to Handrail failed.
+
+    A refused intervention does not raise this. Its method returns the verdict instead.
+    """
 
     def __init__(self, reason: str, detail: str, status: int | None = None) -> None:
         super().__init__(detail)
@@ -68,7 +71,8 @@ class _BaseClient:
     def __init__(self, url: str | None, api_key: str | None, intervention_url: str | None) -> None:
         url = url or os.environ.get("HANDRAIL_URL")
         intervention_url = intervention_url or os.environ.get("HANDRAIL_INTERVENTION_URL")
-        # The local stack's key must never be sent to a fleet whose URL was given explicitly.
+        # `handrail dev` is ignored if a URL was given, so that its key is never sent to another
+        # fleet.
         dev = {} if url or intervention_url else find_dev_stack()
         self._urls = {
             "intake": url or dev.get("url") or DEFAULT_URLS["intake"],

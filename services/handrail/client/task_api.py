@@ -1,6 +1,8 @@
-"""Describes the HTTP API's calls about tasks, once for the blocking and the async client.
+"""Describes the HTTP requests that submit, read and intervene in tasks.
 
-Each call that changes something carries an id, so a client can safely send it again.
+The functions that return an `Operation` become methods of `Client` and `AsyncClient`, and their
+docstrings describe those methods. Each HTTP request that changes something carries an id, so a
+client can safely send it again.
 """
 
 import uuid
@@ -75,8 +77,8 @@ def submit(
 ) -> Operation[TaskView]:
     """Submits a task, and waits up to `wait` seconds for it to end or need a person.
 
-    `context` is business data by its source. `metadata` is your own data, which comes back in
-    the view and which neither the model nor a tool sees.
+    `context` maps the name of each source of business data to its data. `metadata` is your own
+    data, which comes back in the view and which neither the model nor a tool sees.
     """
     if task_id == "":  # The server would generate an id, and a different one for each retry.
         raise ValueError("task_id must not be empty; leave it out to have one made")

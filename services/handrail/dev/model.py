@@ -36,7 +36,8 @@ _QUANTISATION = "q4_K_M"
 _PEAK_DISK_BYTES = 12e9
 
 _ADVICE = "Serve a model yourself and pass --model URL, or use --model scripted."
-# These programs are never taken from PATH, because Ollama's versions import a model differently.
+# These programs are pinned and never taken from PATH, because different versions of Ollama import a
+# model differently.
 _OLLAMA = Executable("ollama", "ollama 0.24.* cpu*", _ADVICE)
 _QUANTIZE = Executable("llama-quantize", "llama.cpp 9222.* cpu*", _ADVICE)
 
@@ -148,7 +149,8 @@ def _fetch(log_directory: Path) -> None:
             ollama.create(download, "--quantize", _QUANTISATION)
             imported = ollama.weights()
 
-        # Ollama's import names the wrong pre-tokenizer, and the model then garbles arguments.
+        # Ollama's import records the wrong pre-tokenizer, which makes the model garble tool
+        # arguments. So the file is copied with that setting corrected, and imported again.
         report("Correcting the model's tokenizer ...")
         corrected = scratch / "model.gguf"
         override = ("--override-kv", "tokenizer.ggml.pre=str:smollm")

@@ -51,7 +51,8 @@ def accepts_connections(port: int) -> bool:
 def free_port(preferred: int | None = None) -> int:
     """Returns `preferred` if it is free on loopback, or else another free port.
 
-    That other port is given to no other caller, in this process or in any other running one.
+    A port other than `preferred` is never also returned to another caller, whether in this process
+    or in another one that is running.
     """
     with _port_lock:
         for port in chain([preferred] if preferred else [], _own_ports):
@@ -65,7 +66,8 @@ def _claim_ports() -> Iterator[int]:
 
     A block is reserved by binding its first port for UDP, which does not hinder a TCP server.
     """
-    # Ephemeral ports come last, because an outgoing connection can take one from a stopped server.
+    # Blocks in the kernel's ephemeral range come last, because an outgoing connection could take
+    # such a port while its server is stopped.
     low = high = 0
     if _EPHEMERAL_RANGE_FILE.exists():
         low, high = map(int, _EPHEMERAL_RANGE_FILE.read_text().split())
@@ -175,7 +177,10 @@ class Process:
             raise self._failure(f"exited with code {code}")
 
     def stop(self) -> int:
-        """Sends SIGTERM, waits out the grace period, kills what is left, and returns the code."""
+        """Sends SIGTERM, waits up to `grace` seconds, and kills what is left.
+
+        Returns the child's exit code.
+        """
         try:
             self._record_descendants()
             # Only the child gets SIGTERM, because it may need its descendants to shut down.
@@ -204,7 +209,8 @@ class Process:
         return self._child.wait()
 
     def _record_descendants(self) -> None:
-        # Erlang's subprocesses leave the process group, and cannot be found once the child is gone.
+        # Descendants are recorded while the child is alive. Erlang's subprocesses leave the process
+        # group, so they could not be found once the child is gone.
         if self.alive:
             with suppress(psutil.Error):
                 self._descendants.update(psutil.Process(self.pid).children(recursive=True))

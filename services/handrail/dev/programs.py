@@ -89,7 +89,10 @@ def exclusively(path: Path, activity: str) -> Iterator[None]:
 
 
 def find(program: Executable) -> Path:
-    """Returns a program's path: from its variable, or else from PATH, or else from the cache."""
+    """Returns a program's path, from its environment variable, or PATH, or the cache.
+
+    They are tried in that order. A program that is in none of them is installed into the cache.
+    """
     return _from_variable(program) or _on_path(program.executable) or install(program)
 
 
@@ -192,7 +195,7 @@ def find_rabbitmq() -> RabbitInstall:
 
 def _install_of(script: Path) -> RabbitInstall | None:
     """Returns the installation that a `rabbitmq-server` script belongs to, if it is complete."""
-    # On Debian and Fedora, the script on PATH is a wrapper around this one.
+    # On Debian and Fedora, the script on PATH is only a wrapper around the one at this path.
     unwrapped = script.parent.parent / "lib/rabbitmq/bin" / script.name
     homes = (candidate.resolve().parent.parent for candidate in (script, unwrapped))
     plugins = next((h / "plugins" for h in homes if any(h.glob("plugins/rabbit_common-*"))), None)

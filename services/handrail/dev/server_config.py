@@ -25,7 +25,7 @@ def rabbit_files(passwords: Mapping[str, str], settings: Mapping[str, str]) -> d
 
     `settings` must point `load_definitions` at definitions.json.
     """
-    # A node that loads definitions creates no guest user.
+    # RabbitMQ creates no `guest` user when it loads definitions, so these are its only users.
     definitions = {
         "vhosts": [{"name": "/"}],
         "users": [

@@ -131,8 +131,8 @@ class RedisServer(_Server):
 class RabbitServer(_Server):
     """Runs RabbitMQ. Each of the `users` gets full access to the default vhost.
 
-    `settings` are extra lines of rabbitmq.conf. They may also include `channel_tick_interval`,
-    which is how often `consumer_timeout` is checked. Both of those are in milliseconds.
+    `settings` are extra entries for rabbitmq.conf. They may also include `channel_tick_interval`,
+    which is how often RabbitMQ checks `consumer_timeout`. Both of these values are in milliseconds.
     """
 
     def __init__(
@@ -150,8 +150,9 @@ class RabbitServer(_Server):
         return f"amqp://{login}@{LOOPBACK}:{self._ports['amqp']}/"
 
     def kill(self) -> None:
-        # RabbitMQ saves its registry of quorum queues a second after a queue is declared. If it is
-        # killed sooner, that queue loses even confirmed messages and refuses new ones.
+        # Wait until RabbitMQ has saved its registry of quorum queues, which it does a second after
+        # a queue is declared. If it is killed sooner, that queue loses even confirmed messages and
+        # refuses new ones.
         try:
             poll(lambda: not self.alive or self._queue_registry_is_saved(), timeout=3)
         finally:
@@ -174,7 +175,8 @@ class RabbitServer(_Server):
             )
             return self._processes[-1]
 
-        # Erlang would otherwise start epmd as a daemon, which would outlive the local stack.
+        # epmd, Erlang's port mapper, is started here as a child. Otherwise Erlang would start it as
+        # a daemon, which would outlive the local stack.
         run("epmd", install.epmd).wait_until(self._epmd_is_ready, "accept connections")
         run(
             "rabbitmq",

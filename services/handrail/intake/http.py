@@ -115,7 +115,8 @@ class Api:
         views, task_filter = self._app.store.views, TaskFilter.from_query(request.query.items())
         page = await views.page(caller.tenant, task_filter, query.cursor, query.limit)
         if task_filter.agent and not page.tasks and query.cursor is None:
-            # An agent that was removed from the configuration is a valid filter if it has tasks.
+            # An unknown agent is refused only if it has no tasks at all, because an agent that was
+            # removed from the configuration may still have some.
             any_task = await views.page(caller.tenant, TaskFilter(agent=task_filter.agent), None, 1)
             if not any_task.tasks:
                 require_agent(self._app.project, caller.tenant, caller.role, task_filter.agent)
@@ -164,7 +165,8 @@ class Api:
     async def _record_shown_request(self, caller: Caller, view: TaskView) -> None:
         """Records which request the caller's key has been shown.
 
-        If this key then sends a decision without a request id, it applies to that request only.
+        A decision without a request id is refused if it may have been meant for an earlier
+        request. This record is evidence that the sender has seen the open one.
         """
         if view.requests and caller.key:
             shown = self._app.store.shown_requests
@@ -184,7 +186,7 @@ class Api:
         return ref_of(caller.tenant, request.match_info["task_id"])
 
     def _caller(self, request: web.Request, scope: Scope, *parameters: str) -> Caller:
-        """Returns the caller, who must have `scope`. Refuses any other query `parameters`."""
+        """Returns the caller, who must have `scope`. The query may hold only the `parameters`."""
         return checked_caller(self._app, request, *parameters).require(scope)
 
     async def _read_view(self, ref: str, watch: Watch) -> TaskView:
@@ -193,7 +195,7 @@ class Api:
         raise unknown_task(ref.partition(":")[2])
 
     async def _view_after_wait(self, ref: str, wait: float) -> TaskView:
-        """Returns a task's view, after waiting up to `wait` seconds for it to come to rest."""
+        """Waits up to `wait` seconds for a task to end or need a person, and returns its view."""
         with self._watchers.watch(ref) as watcher:
             view = await self._read_view(ref, Watch.PARK_OR_FINISH if wait else Watch.NONE)
             if (merged_into := ref_of(view.tenant, view.task_id)) == ref:
@@ -204,7 +206,10 @@ class Api:
     async def _wait_for_rest(
         self, ref: str, view: TaskView, watcher: Watcher, seconds: float
     ) -> TaskView:
-        """Waits until the task is at rest, time is up or intake stops. Returns the latest view."""
+        """Waits for the task to end or need a person, and returns its latest view.
+
+        The wait also ends after `seconds`, or when intake begins to shut down.
+        """
         deadline = time.monotonic() + seconds
         while not view.at_rest and not self._watchers.closing:
             if (remaining := deadline - time.monotonic()) <= 0:

@@ -15,8 +15,8 @@ from handrail.store import NewerFormat, StoreUnavailable
 from handrail.store.journal import Journal, JournalSlice
 from handrail.util.json import encode
 
-# A waiting client's task is read at least this often, because a change notification can be lost.
-# This is also the interval of an idle stream's keep-alive comment.
+# While a client waits for a task, the task is read at least this often, because a change
+# notification can be lost. An idle stream also sends a keep-alive comment at this interval.
 POLL_SECONDS = 5.0
 PART_BYTES = 256 << 10  # About this much of a journal is held in memory for each client.
 
@@ -30,7 +30,8 @@ _HEADERS = {
 class EventEncoder:
     """Numbers, masks and encodes the events of a journal, leaving out the first `after`.
 
-    It must be given every event from the start, so that the mask learns all sensitive values.
+    It must be given every event from the start, because the mask collects the sensitive values from
+    the events that it sees.
     """
 
     def __init__(self, after: int) -> None:
@@ -40,8 +41,8 @@ class EventEncoder:
     def encode(self, events: Sequence[ev.AnyEvent]) -> Iterator[tuple[int, bytes]]:
         """Returns the number and the JSON of each of the journal's next events.
 
-        The mask learns from the events at once, but they are masked only when the iterator is
-        consumed. The caller can thus teach the mask later events in between.
+        The mask collects sensitive values from `events` at once, but the events are masked only
+        when the iterator is consumed. In between, the caller can pass later events to `mask.learn`.
         """
         if events and isinstance(events[0], ev.TaskAccepted):
             self.mask = Mask(events[0].sensitive)
@@ -61,14 +62,18 @@ class _Reader:
     def __init__(self, journal: Journal, ref: str, after: int) -> None:
         self._journal, self._ref, self._encoder = journal, ref, EventEncoder(after)
         self._version = 0  # The journal has been read up to this version.
-        self._mask_version = 0  # The mask has learnt the journal up to this version.
+        # The mask has collected sensitive values from the events up to this version.
+        self._mask_version = 0
         self.has_more = True  # The journal continues after the part that was read last.
         self.ended = False
         self.draft = ""  # The text of the model reply that is being streamed.
         self.sent_draft = ""  # The part of the draft that the client already has.
 
     async def read(self, frame: bytes, separator: bytes = b"") -> bytes:
-        """Returns the next events, each formatted by `frame`. Raises Refusal for a missing task."""
+        """Returns the next events as bytes. Raises Refusal if there is no such task.
+
+        `frame` is a %-template for one event, which may use `%(seq)d` and `%(event)s`.
+        """
         part, latest = await self._read_part(self._version)
         self._version, self.has_more, self.draft = part.version, part.version < latest, part.draft
         self.ended |= any(isinstance(event, ev.TaskFinished) for event in part.events)
@@ -79,7 +84,10 @@ class _Reader:
         return separator.join(frame % {b"seq": seq, b"event": event} for seq, event in encoded)
 
     async def _learn_up_to(self, latest: int) -> None:
-        """Lets the mask read ahead, because a later event can mark an earlier value sensitive."""
+        """Collects sensitive values from the rest of the journal, up to version `latest`.
+
+        The mask must read ahead, because a later event can show that an earlier value is sensitive.
+        """
         mask, self._mask_version = self._encoder.mask, max(self._mask_version, self._version)
         while mask and self._mask_version < latest:
             ahead, latest = await self._read_part(self._mask_version)
@@ -149,7 +157,10 @@ async def send_stream(
 
 
 def _token_frame(sent_draft: str, draft: str) -> bytes:
-    """Returns a `token` event with the new end of the draft, or all of it if it was restarted."""
+    """Returns a `token` event with the text that `draft` adds to `sent_draft`.
+
+    If the model has started its reply again, the event holds the whole draft.
+    """
     offset = len(sent_draft) if draft.startswith(sent_draft) else 0
     token = {"type": "token", "offset": offset, "text": draft[offset:]}
     return b"event: token\ndata: %s\n\n" % encode(token)

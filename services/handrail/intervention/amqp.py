@@ -43,5 +43,5 @@ def _sent_between(amqp_message: AmqpMessage, received: Instant) -> tuple[Instant
     # too, because it hides how long the message has waited.
     if not 0 < stamped <= received + CLOCK_ERROR:
         return None, received
-    # An AMQP timestamp is in whole seconds, so the message may be up to 999 ms younger.
+    # An AMQP timestamp is in whole seconds, so the message may have been sent up to 999 ms later.
     return received - 999 if stamped > received else stamped, min(stamped + 999, received)

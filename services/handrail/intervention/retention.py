@@ -47,9 +47,10 @@ async def run(app: AppContext) -> NoReturn:
 
 
 async def sweep(app: AppContext) -> int:
-    """Erases one batch, and returns the number of tasks that were due.
+    """Erases one batch of expired tasks, and returns the size of the batch.
 
-    Returns 0 if another replica holds the lock, since only one may erase at a time.
+    The size includes tasks that could not be erased. Returns 0 if another replica holds the lock,
+    since only one may erase at a time.
     """
     admin_store, holder = app.store.admin, secrets.token_hex(8)
     refs = await admin_store.list_expired(app.project.retention, BATCH)
@@ -85,7 +86,8 @@ async def _archive_and_erase(app: AppContext, admin_store: AdminStore, refs: Seq
             break
     if project.archive and journals:
         await asyncio.to_thread(_archive, project.archive, journals, app.now())
-    # Erasure names the archived version, so a journal that has grown since then is not erased.
+    # `erase` is given the journal's version as it was read and archived, so a journal that has
+    # grown since then is not erased.
     erasures = (
         admin_store.erase(journal.ref, journal.version, message_ids=outbox_ids[journal.ref])
         for journal in journals

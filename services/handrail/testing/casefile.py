@@ -104,7 +104,7 @@ class StubEntry:
 
 
 def _expand_act(given: object) -> object:
-    """Expands the short form of an act: `approve` means `{do: approve}`."""
+    """Expands the short form of an entry under `people`: `approve` means `{do: approve}`."""
     return {"do": given} if isinstance(given, str) else given
 
 
@@ -184,10 +184,11 @@ def read(path: Path) -> CaseFile:
 
 
 def _to_json(node: Any, path: tuple[str, ...]) -> Any:
-    """Returns parsed YAML as plain JSON values, without the blank keys of the file or of a case.
+    """Returns parsed YAML as plain JSON values.
 
-    A number stays text if it has a leading zero, or stands where the format expects text. `${NAME}`
-    is not expanded, because recorded text may hold anything.
+    A key with no value is dropped if it is at the top level of the file or of a case. A number
+    stays text if it has a leading zero, or stands where the format expects text. `${NAME}` is not
+    expanded, because recorded text may hold anything.
     """
     if isinstance(node, dict):
         items = {str(key): _to_json(value, (*path, str(key))) for key, value in node.items()}

@@ -27,7 +27,7 @@ class Case:
 
     name: str
     path: str
-    """Either "good" or "bad". A report counts the two apart."""
+    """Either "good" or "bad". A report gives separate figures for the two kinds of case."""
     scenario: Scenario
     expect: Expect
     prompts: Mapping[str, Project] = field(compare=False)

@@ -10,7 +10,7 @@ from handrail.util.text import shorten
 
 
 def tell(journal: Sequence[ev.AnyEvent]) -> str:
-    """Returns a line for each description, and for each jump of the clock."""
+    """Returns the journal as text: what each event means, and each jump of the clock."""
     lines: list[tuple[str, str]] = []
     previous_at = journal[0].at
     for event, description in zip(journal, describe_journal(journal), strict=True):

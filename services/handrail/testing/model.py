@@ -68,7 +68,8 @@ class _ScriptedServer(ModelServer):
             case Trouble(kind, message):
                 raise ModelError(message, "none" if kind == "fails" else "retry")
             case Says(answer, garbled):
-                # Only a prompt for an intent has a schema, which puts the answer in `final_answer`.
+                # With a scripted model, only a prompt that asks for an intent has a schema. That
+                # schema expects the answer under `final_answer`.
                 text = as_text({"final_answer": answer} if prompt.constraints.schema else answer)
                 return Completion(tidy(text, ())[0], finish="length" if garbled else "stop")
         calls = [{"name": c.tool, "arguments": as_text(c.arguments)} for c in _calls_of(reply)]

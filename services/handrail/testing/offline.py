@@ -1,7 +1,7 @@
 """Gives the worker's dispatcher stand-ins for what a fleet keeps in Redis.
 
-Limits, cached results and drafts all concern other tasks or other processes. A test runs one task
-by itself, so each stand-in does nothing.
+Limits, cached results and drafts (the text so far of a streamed reply) all concern other tasks or
+other processes. A test runs a single task, so each stand-in does nothing.
 """
 
 from collections.abc import Callable

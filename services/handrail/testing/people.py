@@ -1,4 +1,4 @@
-"""Defines the acts with which a test says what people do to a task, and when."""
+"""Defines the acts, such as `approve()`, that say what people do to a task under test."""
 
 from collections.abc import Mapping
 from dataclasses import field
@@ -77,7 +77,11 @@ class ScriptedIntervention:
 
 
 def progress_marker(task: TaskState) -> str:
-    """Returns text that says how far a task has got, for a recorded intervention's `during`."""
+    """Returns text that identifies exactly how far a task has got.
+
+    `handrail record` stores it as an intervention's `during`, so that a replay of the case applies
+    the intervention at the same point.
+    """
     # Reads in flight are left out, because on a fleet they end in any order.
     pending = (
         c for c in task.calls.values() if not c.settled and (c.wrote or c.phase != "running")

@@ -1,7 +1,8 @@
 """Loads a project for a test, without needing production's addresses or secrets.
 
-A connection setting whose variable is unset gets a stand-in: an invalid URL that holds the
-variable's name, so that a test that tries to use the setting can be told which variable to set.
+If a connection setting uses an unset environment variable, it gets a stand-in value:
+`http://unset.invalid/<variable>`. A test that tries to use the setting can then be told which
+variable to set.
 """
 
 import os
@@ -27,7 +28,8 @@ Definition: TypeAlias = Agent | Workflow[Any]
 
 CONFIG = "handrail.yaml"
 
-# These keys say how to reach a service, and so affect nothing that a task decides.
+# These keys only say how to reach a model's or a tool's server, and so affect nothing that a task
+# decides.
 _CONNECTION_KEYS = {"url", "api_key", "headers", "query", "body", "env", "command"}
 _CONNECTION_KEYS |= {"settings", "secrets"}
 # These keys of a tenant matter only on a fleet.
@@ -79,7 +81,7 @@ def with_program(project: Project, program: Program) -> Project:
 
 
 def unset_variable(*settings: object) -> str | None:
-    """Returns the name in the first stand-in among the settings, or None if they have none."""
+    """Returns the name of the first unset variable that the settings need, if there is one."""
     found = _STAND_IN.search(to_json(settings, fallback=str).decode())
     return found[1] if found else None
 
@@ -125,7 +127,7 @@ def _with_stand_ins(node: Any, path: tuple[object, ...]) -> Any:
 
 
 def _is_connection(path: tuple[object, ...]) -> bool:
-    """Returns True if the value at this path in the file only says how to reach a service."""
+    """Returns True if the value at this path in the file only says how to reach a server."""
     is_model_setting = path[0] == "models" and path[2:3] in (("name",), ("extra_body",))
     return path[0] != "agents" and (is_model_setting or not _CONNECTION_KEYS.isdisjoint(path[2:]))
 

@@ -113,7 +113,8 @@ def _tools(task: TaskState, journal: Sequence[ev.AnyEvent]) -> JsonObject:
         stubs = tools.setdefault(name, [])
         stubs += (when | {"times": count} | outcome for outcome, count in earlier)
         stubs.append(when | final)
-    # A stub that names fewer arguments also matches a call with more, so it must come later.
+    # Stubs with more arguments in `when` come first. A call gets the first stub that matches, and a
+    # stub with fewer arguments would also match the calls that are meant for the others.
     return {n: sorted(each, key=lambda s: -len(s.get("when", ()))) for n, each in tools.items()}
 
 
@@ -153,7 +154,7 @@ def _expect(task: TaskState, journal: Sequence[ev.AnyEvent], is_agent: bool) -> 
         "status": ending.status if ending else "waiting",
         "error": ending and ending.error and ending.error.reason,
         "outcome": ending and ending.outcome,
-        # An agent's output is not expected, because a real model words it differently each time.
+        # An agent's output is not checked, because a real model words it differently each time.
         "output": ending.output if ending and not is_agent else None,
         "steps": None if is_agent else steps(journal),
         "writes": [_call(*call) for call in attempts(journal, writes=True)],

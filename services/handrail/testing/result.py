@@ -60,7 +60,7 @@ class Result(TaskView, frozen=True):
 
     @property
     def calls(self) -> list[ScriptedCall]:
-        """Returns every attempt of a tool, as (name, arguments)."""
+        """Returns every attempt of a tool or a companion, as (name, arguments)."""
         return attempts(self._journal)
 
     @property

@@ -163,8 +163,9 @@ class ScenarioRunner:
                 program.conversation_idle()  # Raises Refusal for a workflow, which has no history.
         except Refusal as refusal:
             raise ValueError(refusal.detail) from None
-        # A fixed run id makes the jitter of retries repeatable. Idempotency keys also come from
-        # the run id, so it stays random if a real service will see them.
+        # A fixed run id makes the jitter of retries repeatable. But idempotency keys are also
+        # derived from it, so it stays random if any tool is listed in `real`: the tool's server
+        # must not get the same keys from different runs.
         if not scenario.real:
             accepted = replace(accepted, run_id=digest("test"))
         self._flow = program.flow
@@ -181,7 +182,8 @@ class ScenarioRunner:
             if not isinstance(act, ScriptedIntervention):
                 raise ValueError(f"people.{index}: write approve(), reject() or the like")
             name = (act.during or "").partition(".")[0]
-            # A recorded `during` is a progress marker, which has only digits before its first dot.
+            # A `during` that `handrail record` wrote is not checked. It comes from
+            # `progress_marker`, and has only digits before its first dot.
             if name and not name.isdigit() and name not in known:
                 raise ValueError(
                     f"people.{index}.during: {name!r} is no step or tool; {suggest(name, known)}"
@@ -194,7 +196,7 @@ class ScenarioRunner:
         Returns False once the task has ended, or waits for a person who is not in the script.
         """
         if self._people and self._people[0].during == progress_marker(self._task):
-            # On the fleet, this intervention arrived before a worker made its next decision.
+            # In the recorded task, this intervention arrived before the worker's next decision.
             self._intervene(self._people[0])
             return True
         wanted = advance(self._flow, self._task, self._now, self._environment)
@@ -214,7 +216,8 @@ class ScenarioRunner:
             outcome = await jobs[plan.work[0].id]()
             self._commit([ev.stamp(outcome, self._now)])
         elif wanted.work:
-            # The dispatcher lacks something, and a test has no other worker to wait for.
+            # The work needs a tool, a model or the like that this project lacks. A fleet would wait
+            # for a worker that has it, but a test has no other worker.
             assert plan.wait
             raise ScriptError(f"the task would wait for {plan.wait.reason}")
         elif plan.wait and plan.wait.reason:
@@ -278,8 +281,8 @@ class ScenarioRunner:
         """Returns the person whom the act names, or by default one who may decide anything."""
         request = self._task.request
         if act.do == "answer" and not act.by and request and SUBMITTER in request.approvers:
-            # The submitter answers, as on a fleet. It matters because an answer from someone who
-            # is not an approver ends a waiver.
+            # The submitter answers, as on a fleet, and not the default sender below. The difference
+            # matters, because an answer from someone who is not an approver can cancel a waiver.
             return Sender(
                 name="submitter",
                 standing="submitter",

@@ -28,9 +28,9 @@ class RunOptions(TypedDict, total=False):
     tools: Mapping[str, object]
     """The stub of each tool: a result, a function, `fails()` and the like, or `in_turn(...)`."""
     real: Collection[str]
-    """The tools that really run. No other does."""
+    """The tools whose real code or endpoint is called. Any other tool needs a stub."""
     people: Sequence[ScriptedIntervention]
-    """What people do, in order. After the last, a task that needs one stays `waiting`."""
+    """What people do, in order. A task that needs a person after the last act stays `waiting`."""
     context: Mapping[str, object]
     history: Sequence[tuple[Json, Json]]
     """The conversation so far, as (input, output)."""
@@ -52,8 +52,9 @@ def run(
 ) -> Result:
     """Runs a task until it ends, or needs a person whom `people` does not provide.
 
-    A name is looked up in `config`, by default the nearest handrail.yaml. An object needs none.
-    Raises ScriptError if the task departs from the script.
+    If `agent` is a name, it is looked up in `config`, by default the nearest handrail.yaml. An
+    `Agent` or `Workflow` object needs no configuration. Raises ScriptError if the task departs from
+    the script.
     """
     __tracebackhide__ = True
     return _require_passed(*run_blocking(_make_runner(agent, input, config, options).run))

@@ -1,6 +1,6 @@
-"""Replaces tools with stubs, unless a test names them as real.
+"""Replaces tools with stubs, unless a test lists them in `real`.
 
-Only the call itself is replaced. The executor treats a stub's outcome as it would a real tool's.
+Only the call itself is replaced. The executor handles a stub's outcome as it would the tool's own.
 """
 
 import copy
@@ -52,7 +52,11 @@ class StubRegistry:
     def __init__(
         self, project: Project, tenant: Tenant, stubs: Mapping[str, object], real: Collection[str]
     ) -> None:
-        """Raises ValueError for an unknown name, a bad stub or a real tool's unset variable."""
+        """Checks a test's `tools` and `real` options.
+
+        Raises ValueError for an unknown name or a bad stub, and if a tool listed in `real` needs an
+        environment variable that is not set.
+        """
         if isinstance(real, str):
             raise ValueError(f"real: must be a list, such as [{real!r}]")
         actions = {
@@ -65,7 +69,7 @@ class StubRegistry:
                 raise ValueError(f"{option}: there is no tool {name!r}; {suggest(name, actions)}")
         if both := stubs.keys() & set(real):
             raise ValueError(f"real: {min(both)} also has a stub in `tools`")
-        # A real tool brings its companions, except those that have stubs.
+        # The companions of a tool listed in `real` also really run, unless they have stubs.
         self._real = {
             name
             for name, (tool, _) in actions.items()

@@ -1,4 +1,7 @@
-"""Finds tool changes from the console that a configuration would set aside or make unusable."""
+"""Finds the tool changes made in the console that would not work with a configuration.
+
+Such a change either no longer applies, and so would be skipped, or names an unknown approver.
+"""
 
 from collections.abc import Iterator
 

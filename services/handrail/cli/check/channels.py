@@ -1,4 +1,4 @@
-"""Loads each channel, and on request sends a test card through it."""
+"""Checks that each channel can be loaded. With `--send-test`, also sends it a test card."""
 
 import asyncio
 import secrets
@@ -71,8 +71,8 @@ async def _test_channel(
 async def _connected(channel: Channel[Any], host: ChannelHost) -> AsyncIterator[Channel[Any]]:
     """Yields a channel that is ready to send, and closes it afterwards.
 
-    Some channels send over a single connection. Opening that would take it from a running
-    service, so this raises Undeliverable if a service leads the channel.
+    Some channels allow only one connection. Raises Undeliverable if a running intervention service
+    holds that connection, because opening another would disconnect the service.
     """
     replica, listening = secrets.token_urlsafe(12), None
     if channel.only_leader_sends:

@@ -84,7 +84,8 @@ async def _reach_broker(fleet: ServiceSettings) -> Finding:
     async def connect() -> None:
         await (await Broker(fleet.amqp_url, fleet.namespace).connect("check")).close()
 
-    # aiormq reports some failures by cancelling its caller, and `gather` turns that into a value.
+    # aiormq reports some failures by cancelling its caller. `gather` runs `connect` as a separate
+    # asyncio task, so such a cancellation comes back as a value like any other error.
     (error,) = await asyncio.gather(connect(), return_exceptions=True)
     address = _address(fleet.amqp_url)
     if error:
@@ -97,7 +98,8 @@ def _tool_hosts(project: Project) -> dict[tuple[str | None, int | None], set[str
     hosts = defaultdict(set)
     for name, tool in project.tools.items():
         for tenant in project.tenants.values():
-            # A tenant that lacks a value for the URL cannot use the tool. Loading has checked that.
+            # A tenant that lacks a setting that the URL needs is skipped, because it cannot use the
+            # tool. Loading the configuration has already checked that.
             with suppress(ToolError, ValueError):
                 for url in map(URL, tenant_values.servers(tool, tenant)):
                     hosts[url.host, url.port].add(name)

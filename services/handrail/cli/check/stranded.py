@@ -1,4 +1,4 @@
-"""Finds live tasks that no worker with this configuration could finish."""
+"""Finds stranded tasks: unfinished tasks that no worker with this configuration could finish."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from handrail.api.admin import Pauses
     from handrail.api.filters import TaskFilter
 
-# Passes `comment`, `person` and the values of `client_options`.
+# Gives a command the arguments `comment` and `person`, and those of `client_options`.
 author_options = combine(
     click.option("--comment", help="Your reason. It is kept in the audit trail."),
     click.option(

@@ -12,7 +12,8 @@ from handrail.cli.render.text import CommandError
 if TYPE_CHECKING:
     from handrail.client import Client
 
-# Passes `as_json` and the keyword arguments of `connect`. The client reads the environment itself.
+# Gives a command `as_json` and the keyword arguments of `connect`. These options have no `envvar`,
+# because `Client` reads the environment itself.
 client_options = combine(
     json_option,
     click.option(

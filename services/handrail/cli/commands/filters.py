@@ -26,7 +26,7 @@ def _parse_labels(_: click.Context, __: click.Parameter, given: Sequence[str]) -
 
 
 def _parse_time(_: click.Context, __: click.Parameter, given: str | None) -> datetime | None:
-    """Reads an age such as `2h`, or an ISO time. A time without a zone is local, as in output."""
+    """Parses an age such as `2h`, or an ISO time. A time without a zone is in local time."""
     if given is None:
         return None
     from handrail.sdk.fields import millis

@@ -83,7 +83,8 @@ def answer(value: str, text: bool, **options: Any) -> None:
         request_id = target.require_request()
 
         def reply(result: object) -> "Verdict":
-            if options["person"] or options["comment"]:  # Only an intervention can carry these.
+            # `client.answer` takes neither a person nor a comment, so these need a `confirm`.
+            if options["person"] or options["comment"]:
                 return target.client.confirm(
                     target.task_id, "answer", result=result, **target.envelope
                 )
@@ -211,10 +212,12 @@ def _with_result(
         except ValueError as error:
             raise Refusal("invalid", str(error)) from None
         return send(value)
-    # No request gives the field's schema, for example because the step is still ahead. So each
-    # reading of the text is tried in turn, and the service refuses those of the wrong type.
+    # No open request gives the field's schema, for example because the task has not reached the
+    # step yet. So each value that the text could stand for is sent in turn, until the intervention
+    # service does not refuse one as invalid.
     for value in readings(typed):
-        # A refused object must not be sent again as text, which a step might take and ignore.
+        # If an object or a list is refused, do not try it as text: the step might accept the text
+        # and then ignore it.
         if (verdict := send(value)).reason != "invalid" or isinstance(value, dict | list):
             break
     return verdict
@@ -230,7 +233,10 @@ def _intervene(
     person: str | None = None,
     **connection: Any,
 ) -> None:
-    """Sends one intervention and prints its verdict, or `done`. A refusal fails the command."""
+    """Sends one intervention, and prints the verdict's detail, or `done` if it has none.
+
+    Raises CommandError if the intervention is refused.
+    """
     from handrail.api.messages import Refusal
     from handrail.cli.render.screen import GOOD, Screen
     from handrail.cli.render.text import CommandError, echo_json

@@ -47,7 +47,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 namespace_option = setting("namespace", "handrail", "The prefix of every queue, exchange and key.")
 lease_option = setting("lease", "10s", "How long an unresponsive worker keeps its tasks.")
 
-# Passes the keyword arguments of `read_settings`.
+# Gives a command the keyword arguments that `read_settings` takes.
 fleet_options = combine(
     setting("amqp-url", "amqp://127.0.0.1/", "RabbitMQ's URL."),
     setting("redis-url", "redis://127.0.0.1/", "Redis's URL."),
@@ -60,7 +60,7 @@ fleet_options = combine(
 def with_dev_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """Fills in unset settings from a running `handrail dev`, if neither server's URL was given.
 
-    The variables that name its model are then also put into the environment.
+    In that case the HANDRAIL_MODEL_* variables of `handrail dev` are also put into the environment.
     """
     from handrail.client.clients import find_dev_stack
 

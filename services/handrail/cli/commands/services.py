@@ -135,8 +135,8 @@ def _serve(
         ):
             main = (loop := runner.get_loop()).create_task(run())
             while not main.done():
-                # When a task that a tool started raises one of these, asyncio stops the loop. The
-                # service must survive that, so the loop is started again.
+                # If a tool starts an asyncio task that raises SystemExit or KeyboardInterrupt,
+                # asyncio stops the loop. The service must survive that, so the loop is restarted.
                 with suppress(SystemExit, KeyboardInterrupt):
                     loop.run_until_complete(main)
             main.result()
@@ -159,7 +159,10 @@ def _exit_soon(status: int) -> None:
 
 
 def _allow_many_sockets() -> None:
-    """Raises the limit on open files, usually 1,024. Each call and each watcher needs a socket."""
+    """Increases the limit on open files, which is usually 1,024.
+
+    Each call in flight needs a socket, and so does each client that waits for a task.
+    """
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS reports the hard limit as unlimited, but refuses that value.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -55,7 +55,7 @@ class Demo:
                 for replica in replicas:
                     replica.wait_until_ready()
             self.screen.say("The console, for as long as this example runs:", QUIET)
-            # A Screen would wrap the link.
+            # `Screen` is not used here, because it would break the link across lines.
             click.echo(f"  {console_link(intervention.url, fleet.key(tenant))}\n")
             client = stack.enter_context(connect(intake.url, fleet.key(tenant), intervention.url))
             yield ExampleFleet(self.screen, fleet, client, worker_replicas)
@@ -95,7 +95,7 @@ class NarratedTask:
         self.decisions: Decisions = []
 
     def run(self, suggestion: Decision) -> TaskView:
-        """Follows the task to its end. Without a terminal, approvals are decided as suggested."""
+        """Follows the task to its end. Without a terminal, `suggestion` decides each approval."""
         while True:
             view = self._client.get(self._task_id)
             # Events are read after the view, so that all those that led to the view are printed.

@@ -21,7 +21,7 @@ _KILL_TIMES = {
 
 
 def run(demo: Demo, ticket: str) -> list[str]:
-    """Runs one ticket, and returns what is wrong with its outcome."""
+    """Runs the agent on one helpdesk ticket, and returns what is wrong with the outcome."""
     demo.screen.heading("A printer helpdesk")
     demo.screen.say(
         "An agent works on a ticket. A restart needs approval, and workers get killed.\n", QUIET
@@ -39,9 +39,9 @@ def run(demo: Demo, ticket: str) -> list[str]:
 
 
 class _InterruptedTask(NarratedTask):
-    """A task whose worker is killed whenever the back end stalls one of its calls.
+    """A task whose worker is killed whenever the back end withholds its reply to a call.
 
-    The stall guarantees that the worker still holds the task when it is killed.
+    The worker is waiting for that reply, so it is certain to hold the task when it is killed.
     """
 
     def __init__(self, example: ExampleFleet, ticket: str, backend: httpx.Client) -> None:

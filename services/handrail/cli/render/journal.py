@@ -20,7 +20,10 @@ _TEXT_STYLES = {"answer": "bold", "waiting": "bold", "result": QUIET, "success":
 
 
 def unnumbered(entry: JsonObject) -> ev.AnyEvent:
-    """Parses an event from the API. Raises ValidationError if a later release wrote it."""
+    """Parses an event from the API, dropping its `seq` number.
+
+    Raises msgspec.ValidationError if the event is in the format of a newer release.
+    """
     stored = {name: value for name, value in entry.items() if name != "seq"}
     event: ev.AnyEvent = msgspec.convert(stored, ev.AnyEvent)
     return event
@@ -29,7 +32,8 @@ def unnumbered(entry: JsonObject) -> ev.AnyEvent:
 class Narrator:
     """Prints one task's events, which it must be given in order from the first.
 
-    It leaves out the kinds of description in `omit`, and the first attempt at each read.
+    It leaves out the events whose `Description.kind` is in `omit`, and the line that announces the
+    first attempt at each read.
     """
 
     def __init__(self, screen: Screen, omit: Collection[str] = ()) -> None:

@@ -71,7 +71,7 @@ class Screen:
         return Prompt.ask(prompt, console=self._console, choices=choices, default=choices[0])
 
     def _print_indented(self, margin: Text, text: str, style: str) -> None:
-        """Prints text after a margin, and indents further lines so that none can fake a row."""
+        """Prints text after a margin. Further lines are indented, so none can pass for a row."""
         console = self._console
         body = Text(printable(text), style)
         width = max(console.width - len(margin), 20)

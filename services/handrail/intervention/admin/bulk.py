@@ -54,11 +54,12 @@ async def _for_each(
 
 
 async def _retry(app: AppContext, caller: Caller, command: BulkOrder, task_id: str) -> Outcome:
-    """Retries a finished task as a fork, and an unfinished one in place."""
+    """Retries a finished task by forking it, or an unfinished one by deciding its request."""
     parent = await ForkSource.read(app, caller, task_id)
     state = parent.task.state
-    # A repeated command gets its first verdict again. This check must come first: the task may
-    # have ended since it was retried in place, and would then be forked as well.
+    # A command that is resent with the same `order_id` gets its first verdict again. This check
+    # must come first: the task may have ended since the command retried it in place, and would then
+    # be forked as well.
     if earlier := state.verdicts.get((caller.name, command.order_id or "")):
         return Outcome(
             id=task_id, applied=earlier.applied, reason=earlier.reason, detail=earlier.detail
@@ -124,7 +125,10 @@ async def _intervene(
     msg: Intervention,
     effect: str,
 ) -> Outcome:
-    """Applies an intervention, or only judges it for a preview. `effect` is the default detail."""
+    """Applies an intervention. For a preview, only works out what its verdict would be.
+
+    `effect` becomes the outcome's `detail` if the verdict has none.
+    """
     msg = msg.model_copy(update={"task_id": task_id, "comment": command.comment})
     sender = app.access.sender(caller, "bulk", command.order_id or secrets.token_hex(16), app.now())
     if command.confirm:

@@ -1,4 +1,4 @@
-"""Erases one task at an operator's request, before retention would."""
+"""Erases one task on an operator's command, without waiting for its retention period to end."""
 
 from tenacity import retry, retry_if_result, stop_after_delay, wait_fixed
 
@@ -39,7 +39,8 @@ async def erase(app: AppContext, caller: Caller, task_id: str, command: EraseOrd
             "find out what happened, then erase it with force and a comment that says so"
         )
         raise Refusal("write_unsettled", detail)
-    # The audit log names the tools that were left open. Their arguments are erased with the rest.
+    # The audit log names the tools whose writes are unsettled or were not undone. It leaves out
+    # their arguments, which are erased with the task.
     left_open = {
         "unsettled": write and write.name,
         "not_undone": [effect.tool for effect in state.finished.not_undone],

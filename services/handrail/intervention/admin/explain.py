@@ -18,8 +18,8 @@ _RAISE_QUOTA = "Wait, or raise the tenant's quota."
 _RAISE_BUDGET = "Wait, or raise the tenant's budget."
 _NO_ACTION_NEEDED = "It continues by itself."
 
-# The cause, detail and remedy for a task in a wait queue. The key is the first word of the name of
-# the gate's tightest limit.
+# The cause, detail and remedy for a task in a gate's wait queue. The key is the first word of
+# `QueuePosition.reason`, which names the limit that holds the queue back.
 _LIMITS: dict[str, tuple[Cause, str, str]] = {
     "rate": ("quota", "The rate quota of {} is used up.", _RAISE_QUOTA),
     "concurrency": ("quota", "The concurrency quota of {} is in use.", _RAISE_QUOTA),
@@ -46,7 +46,7 @@ _WAITS: dict[str, tuple[Cause, str]] = {
 
 
 async def explain(app: AppContext, tenant: str, task_id: str) -> Explanation:
-    """Returns the reasons for a task's current state. Raises Refusal if there is no such task."""
+    """Returns the reasons why a task is not moving. Raises Refusal if there is no such task."""
     store = app.store
     if (found := await store.admin.scheduling_state(ref_of(tenant, task_id))) is None:
         raise unknown_task(task_id)
@@ -87,7 +87,11 @@ def _unfinished(
     workers: Sequence[WorkerView],
     now: int,
 ) -> Iterator[Reason]:
-    """Yields the reason for the task's scheduling state, then any pauses and lack of workers."""
+    """Yields the reasons for an unfinished task.
+
+    What the task is doing or waiting for comes first. Then comes each pause that applies to it, and
+    finally the lack of workers, if none is alive.
+    """
     paused = [_paused(pause) for pause in pauses if pause.agent in (None, view.agent)]
     if scheduling.claimed is not None:
         yield _leased(scheduling, view, now)
@@ -105,7 +109,7 @@ def _unfinished(
     elif scheduling.suspect or scheduling.ahead is not None:
         yield from _runnable(scheduling, workers)
     elif scheduling.wait_queue:
-        # A task at the gate of a pause is explained by the pause itself, below.
+        # If the task is parked because of a pause, `paused` explains that below.
         if not (paused and scheduling.wait_queue.gate.split(":")[1] == "paused"):
             yield _in_wait_queue(scheduling.wait_queue)
     elif view.requests:
@@ -118,7 +122,7 @@ def _unfinished(
 
 
 def _damaged(error: str, scheduling: SchedulingState) -> Reason:
-    """Explains a task on whose stored data a Redis command fails."""
+    """Explains a task whose data in Redis is damaged, so that a Redis command fails on it."""
     remedy = "Repair what the error names. The task is tried again, at least once an hour."
     until = to_datetime(scheduling.due) if scheduling.due else None
     detail = f"It waits for {waiting_for_repair(error).reason}"

@@ -50,7 +50,8 @@ async def _journal_lines(app: AppContext, view: TaskView) -> list[JsonObject]:
     task_fields = {"tenant": view.tenant, "task_id": view.task_id}
     try:
         events = (await app.store.journal.read(ref_of(view.tenant, view.task_id))).events
-    except NewerFormat as error:  # The sensitive values of an unknown format cannot be masked.
+    except NewerFormat as error:
+        # The events are left out, because those in an unknown format cannot be masked.
         return [task_fields | {"seq": 1, "event": {"type": "unreadable", "detail": error.detail}}]
     mask = Mask(next((e.sensitive for e in events[:1] if isinstance(e, ev.TaskAccepted)), ()))
     plain = msgspec.to_builtins(events)

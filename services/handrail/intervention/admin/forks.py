@@ -1,7 +1,8 @@
 """Creates forks. A finished task is also retried by forking it.
 
-A task can have only one fork that is not a dry run, and only after it has ended. A task and its
-forks thus form a chain: no two of them run at once, and the last knows every write of the others.
+Apart from dry runs, a task can be forked only once, and only after it has ended. A task and its
+forks thus form a chain: no two of them run at once, and the last one's journal includes every write
+that the others made.
 """
 
 import re
@@ -41,9 +42,10 @@ class ForkSource:
         return cls(app, caller, await TaskHandle.of(app, journal), journal)
 
     def check(self, point: ForkPoint, dry_run: bool, order_id: str | None) -> Program:
-        """Returns the program that the fork would run: the current definition of the same version.
+        """Returns the program that the fork would run.
 
-        Raises Refusal if this caller cannot fork the task at `point`.
+        This is the current configuration's definition of the task's agent or workflow, at the
+        version that the task ran. Raises Refusal if this caller cannot fork the task at `point`.
         """
         state, project, version = self.task.state, self.app.project, self.task.flow.version
         accepted = state.accepted
@@ -83,8 +85,8 @@ class ForkSource:
         if state.fork and not dry_run:
             return state.fork.task_id
         parent, now, by = state.accepted, self.app.now(), self.caller.name
-        # A real fork's id is derived from its parent alone, so two concurrent commands create the
-        # same task. The id of a dry run also depends on the command.
+        # The fork's id is derived from its parent alone, so two concurrent commands create the same
+        # task. Only a dry run's id also depends on the command, since a task may have many.
         suffix = digest(parent.run_id, dry_run and (order_id or secrets.token_hex(16)))[:8]
         task_id = f"{re.sub('~[0-9a-f]{8}$', '', parent.task_id)[:190]}~{suffix}"
         accepted = replace(
@@ -105,7 +107,8 @@ class ForkSource:
             self.app, program, [accepted, forked], digest(parent.run_id, point), serial_key
         )
         made = ev.ForkMade(by, task_id, order_id, at=now)
-        # A conflicting commit refreshes the state, so this repeats until the fork is recorded.
+        # Record the fork in the parent's journal. A commit that conflicts with another updates
+        # `self.task.state`, so the loop ends once this command or another has recorded the fork.
         while not (dry_run or self.task.state.fork):
             await self.task.commit([made], "stay")
         return task_id

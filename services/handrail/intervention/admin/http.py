@@ -1,4 +1,4 @@
-"""The HTTP routes of the operators' commands. Each command acts on the tenant of its key."""
+"""The HTTP routes of the operators' commands. Each acts on the tenant that owns the API key."""
 
 from typing import TypeVar
 
@@ -126,7 +126,7 @@ class _Api:
         return respond(await export.export(self._app, caller, task_filter, cursor))
 
     def _reader(self, request: web.Request, *parameters: str) -> Caller:
-        """Returns the caller of a read-only command. Refuses any other query `parameters`."""
+        """Returns the caller of a read-only command. The query may hold only the `parameters`."""
         return checked_caller(self._app, request, *parameters).require("intervene", "read")
 
     async def _read_command(

@@ -28,7 +28,7 @@ _INDEXES = {status: status for status in ("queued", "running", "waiting", "undoi
 
 
 async def overview(app: AppContext, tenant: str, admin: Admin | None = None) -> Overview:
-    """Returns one tenant's figures. `admin` is the caller's grant, if the caller has one."""
+    """Returns one tenant's figures. `admin` is the caller's `admin` setting, if it has one."""
     fleet, now, settings = app.store.fleet, app.now(), app.project.tenants[tenant]
     sizes = dict(zip(_INDEXES, await fleet.index_sizes(tenant, _INDEXES.values()), strict=True))
     starts = [period * HEALTH.period for period in HEALTH.periods(now)]

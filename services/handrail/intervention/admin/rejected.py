@@ -28,7 +28,7 @@ from handrail.util.json import MAX_PAYLOAD_BYTES, Json, as_text, parse
 from handrail.util.text import shorten
 from handrail.util.time import Instant, to_datetime
 
-MAX_SCANNED = 20_000  # This many messages of the queue are read, for all tenants together.
+MAX_SCANNED = 20_000  # At most this many messages are read, counting those of all tenants.
 MAX_LISTED = 1000  # This limit and the next apply to the messages of one tenant.
 MAX_HELD_BYTES = 64 << 20
 MAX_SHOWN_BODY = 4000
@@ -38,7 +38,7 @@ IDLE_SECONDS = 5.0  # A read gives up when the broker has sent nothing for this 
 
 @dataclass(frozen=True)
 class DeadLetter:
-    """A message from the queue whose signature is valid."""
+    """A message from the queue `rejected`, whose signature shows that Handrail put it there."""
 
     id: str
     entrance: str  # The queue that first received it: `tasks` or `interventions`.
@@ -85,7 +85,8 @@ async def _resend(app: AppContext, letter: DeadLetter) -> None:
     if (detail := str(amqp_message.headers.get("x-handrail-detail"))).startswith(BAD_HEADER):
         raise Refusal("invalid", detail)
     if letter.entrance == "tasks":
-        # The id prevents a second task if a resend crashes before its ack and is then repeated.
+        # A message without an id is given one. Otherwise, a resend that crashed before its ack and
+        # was repeated would create a second task.
         amqp_message.message_id = amqp_message.message_id or letter.id
         await TaskConsumer(app).handle(amqp_message)
         return
@@ -122,7 +123,8 @@ async def _hold_messages(
 async def _read(
     app: AppContext, tenant: str, queue: AbstractQueue
 ) -> tuple[list[DeadLetter], bool]:
-    # The broker may not yet have taken back the previous reader's messages, so wait for that.
+    # While the queue still has a consumer, the broker may not have taken back the previous reader's
+    # messages. So wait, for up to `IDLE_SECONDS`, until it has none.
     for _ in range(20):
         if queue.declaration_result.consumer_count:
             await asyncio.sleep(IDLE_SECONDS / 20)
@@ -168,8 +170,8 @@ async def _select_for_tenant(
 def _tenant_of(app: AppContext, amqp_message: AmqpMessage) -> str | None:
     """Returns the tenant of a message's sender, or None if that cannot be told.
 
-    The tenant in the body counts only if it admits the sender's broker user. Otherwise a sender
-    could place a message in another tenant's list.
+    The tenant that the body names counts only if it accepts messages from the sender's RabbitMQ
+    user. Otherwise a sender could place a message among another tenant's dead letters.
     """
     admitting = []
     for name in app.project.tenants:

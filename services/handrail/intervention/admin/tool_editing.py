@@ -58,7 +58,7 @@ class ToolEdit(BaseModel):
 
 
 class Review(BaseModel):
-    """The result of checking an edit. Faults prevent saving, and warnings need `confirm`."""
+    """The result of checking an edit. `problems` prevent saving, and `warnings` need `confirm`."""
 
     problems: list[str] = []
     warnings: list[str] = []
@@ -101,7 +101,11 @@ class Catalog(BaseModel):
 
 @dataclass(frozen=True)
 class _EditedTool:
-    """One tool as a particular admin sees it, with the layer that the admin would edit."""
+    """One tool as a particular admin sees it.
+
+    `layer` is the set of changes to which this admin's edit would be added: either those of the
+    admin's own tenant, or those for all tenants.
+    """
 
     name: str
     layer: Layer
@@ -115,7 +119,7 @@ class _EditedTool:
 
     @property
     def revision(self) -> str:
-        """Identifies this state of the tool, so that an edit of an older state is refused."""
+        """Returns a hash of the tool's current version, so that an outdated edit can be refused."""
         exists = self.change or self.base_tool
         return digest(len(self.history), shown(self.base_tool)) if exists else ""
 
@@ -123,7 +127,8 @@ class _EditedTool:
 class ToolEditor:
     """Checks and saves one admin's edits of tools.
 
-    An admin sees only the tools of their tenant. A shared admin also sees every tool in the file.
+    An admin sees only the tools of their tenant. A shared admin, which is one with `admin.shared`,
+    also sees every tool in the configuration file.
     """
 
     def __init__(self, app: AppContext, caller: Caller) -> None:
@@ -251,7 +256,7 @@ class ToolEditor:
         return None
 
     def _is_inherited(self, edited: _EditedTool) -> bool:
-        """Says whether a shared admin's change lies beneath the layer that this admin edits."""
+        """Says whether a shared admin's change for all tenants is already part of `base_tool`."""
         declared = edited.layer.declared.project.tools.get(edited.name)
         return edited.base_tool is not None and edited.base_tool is not declared
 

@@ -85,8 +85,8 @@ async def _serve_if_allowed(page: PageHandler, browser: Browser) -> web.Response
     request = browser.request
     _ = browser.translator
     if request.method == "POST":
-        # Another site cannot set a custom header, so this check also protects the sign-in form,
-        # whose token is not secret.
+        # Before sign-in the CSRF token is not secret. The check still protects the sign-in form,
+        # because another site cannot set a custom header.
         given = request.headers.get("Handrail-CSRF", "").encode(errors="replace")
         if not hmac.compare_digest(given, browser.csrf_token.encode()):
             return browser.answer(_("Your sign-in has changed. Reload this page."), 403)

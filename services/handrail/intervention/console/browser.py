@@ -44,7 +44,8 @@ class Browser:
         self.app = app
         self.request = request
         self.query = request.query
-        # Browsers do not keep cookies apart by port, and one machine may run several fleets.
+        # Each fleet has its own cookie name, because one machine may run several fleets, and
+        # browsers share a host's cookies between its ports.
         self.cookie_name = f"handrail-{digest(app.settings.namespace, app.settings.dev_key)[:8]}"
         session_token = request.cookies.get(self.cookie_name, "")
         self.session_token = session_token if session_token.isascii() else ""
@@ -57,7 +58,7 @@ class Browser:
         self.translator = Translator("zh" if language.lower().startswith("zh") else "en")
 
     async def form(self) -> dict[str, str]:
-        """Returns the posted form. Values are text, so that JavaScript rounds no long number."""
+        """Returns the posted form. All values are text, because JavaScript rounds long numbers."""
         try:
             form = parse(await self.request.read())
         except ValueError:

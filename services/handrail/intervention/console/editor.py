@@ -1,7 +1,7 @@
 """Builds the form for editing a call's arguments from the tool's schema, and reads it back.
 
-Only what a person changed is taken from the form. The rest comes from the journal, so a masked
-value survives the editing of its neighbours without ever having reached the browser.
+Only the values that a person changed are taken from the form, and the rest come from the journal.
+So a sensitive value never has to reach the browser, and is kept when other values are edited.
 """
 
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,8 @@ Widget: TypeAlias = Literal["group", "text", "number", "choice", "json"]
 
 _ABSENT = object()
 _MAX_GROUP_SIZE = 50  # A larger list or object is edited as JSON.
-_MAX_BLANK_DEPTH = 2  # How deeply blank groups are nested. A schema may refer to itself.
+# Groups that have no value yet are nested at most this deep, because a schema may refer to itself.
+_MAX_BLANK_DEPTH = 2
 _MAX_SCHEMA_DEPTH = 8
 _SCHEMA_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _SCHEMA_TYPES |= {dict: "object", list: "array"}

@@ -82,7 +82,7 @@ def _chart(
     limit: float | None = None,
     is_healthy: Callable[[float], bool] | None = None,
 ) -> Chart:
-    """Builds a chart whose axis covers at least `span`, so that noise does not look dramatic."""
+    """Builds a chart whose y axis covers at least `span`, so that small changes look small."""
     known = [*span, *(value for value in values if value is not None)]
     low, high = min(known), max(known)
 

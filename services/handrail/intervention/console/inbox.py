@@ -119,9 +119,10 @@ async def _edit(
 
 
 def _respond_to_closed(browser: Browser, task: TaskHandle, action_label: str) -> web.Response:
-    """Responds to a form whose request has closed, so that its fields can no longer be parsed.
+    """Responds to a form whose request has closed.
 
-    If the form is a resend of one that was applied, the response reports success again.
+    The form's fields cannot be parsed without the request, so no intervention is sent. If the same
+    form was sent and applied before, the response reports success again.
     """
     cards = browser.translator.cards
     sent = task.state.verdicts.get((browser.caller.name, idempotency_key(browser.request) or ""))

@@ -1,4 +1,7 @@
-"""Signs people in and out. A session has the current rights of its key, and ends with the key."""
+"""Signs people in to the console and out of it.
+
+A session has the current rights of the API key that opened it, and ends if that key is removed.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -19,7 +22,8 @@ from handrail.util.time import Millis
 SESSION_TTL: Millis = 12 * 3_600_000
 REMEMBERED_SESSION_TTL: Millis = 30 * 86_400_000
 TICKET_TTL: Millis = 30 * 60_000
-# In seconds. It is much shorter than the time between two reloads, so that no reload is missed.
+# How often to look for removed keys, in seconds. This is much shorter than the time between two
+# reloads of the configuration, so that no reload is missed.
 POLL_INTERVAL = 0.1
 
 
@@ -33,10 +37,10 @@ async def signed_in(browser: Browser) -> Caller | None:
 
 
 async def end_with_their_keys(app: AppContext) -> NoReturn:
-    """Ends the sessions of removed keys, at startup and whenever a reload removes a key.
+    """Ends the sessions of removed keys, at startup and when a new configuration removes one.
 
-    At other times it ends none, because another replica may already know a newer key, whose
-    sessions this replica would take for those of a removed key.
+    It does not do so at other times, because another replica may have loaded a new key first. This
+    replica would mistake that key for a removed one, and end its sessions.
     """
     access = app.access
     keys = _operator_key_hashes(app)
@@ -78,9 +82,10 @@ async def sign_out(browser: Browser) -> web.Response:
 
 
 async def issue_ticket(app: AppContext, request: web.Request) -> web.Response:
-    """Issues a one-time ticket for the sign-in links that `dev` and `demo` print.
+    """Issues a ticket: the single-use token in the sign-in links that `dev` and `demo` print.
 
-    Only the developer's key gets a ticket, so no link can sign anyone in to a production fleet.
+    Only the key of `handrail dev` gets a ticket, so no link can sign anyone in to a production
+    fleet.
     """
     if authenticate(app, request).standing != "developer":
         raise Refusal("unauthorized", "only the key of `handrail dev` gets a link that signs in")
@@ -89,7 +94,7 @@ async def issue_ticket(app: AppContext, request: web.Request) -> web.Response:
 
 
 async def redeem_ticket(browser: Browser) -> web.Response:
-    """Signs the browser in if its ticket is valid, and redirects to the inbox either way."""
+    """Signs the browser in if the link's token is valid. Redirects to the inbox either way."""
     redirect = web.Response(status=303, headers={"Location": "./"})
     key_hash = await browser.app.store.tickets.close(browser.query.get("ticket", ""))
     return await _start_session(browser, key_hash, True, redirect) if key_hash else redirect

@@ -26,7 +26,8 @@ from handrail.store import ref_of
 from handrail.util.json import JsonObject, as_text
 
 TIMELINE_PAGE_SIZE = 300  # A timeline starts with this many of the latest events.
-# The timeline leaves out a call's first attempt, because the entries around it say as much.
+# These kinds of `Description` announce a call's first attempt. The timeline leaves them out,
+# because the entries before and after already show the call and its outcome.
 _HIDDEN_KINDS = ("read", "write")
 
 
@@ -130,7 +131,10 @@ def _prompt(
     events: Sequence[ev.AnyEvent],
     masked: Sequence[ev.AnyEvent],
 ) -> JsonObject | None:
-    """Returns the masked prompt of the last event, if that is a model reply that the task used."""
+    """Returns the masked prompt that led to the last event.
+
+    Returns None if that event is not a model reply, or if an intervention made the reply obsolete.
+    """
     if not isinstance(reply := events[-1], ev.ModelReplied):
         return None
     if not (prompt := replay_prompt(handle.flow, replay(events[:-1]), replay(masked[:-1]), reply)):
@@ -161,7 +165,7 @@ def _filter(browser: Browser) -> TaskFilter:
     conditions += (("label", label.strip()) for label in query.get("label", "").split(","))
     for name in ("since", "until"):
         if typed := query.get(name):
-            try:  # A browser's time field has no zone of its own.
+            try:  # A browser's time field has no zone, so the form sends it as `zone`.
                 moment = datetime.fromisoformat(typed)
                 zone = moment.tzinfo or ZoneInfo(query.get("zone") or "UTC")
             except (ValueError, KeyError, OSError):

@@ -24,7 +24,10 @@ class CardHistory:
         return self.task.calls[self.request.call].approved_by if self.request.call else ()
 
     def receipt(self, reminder: bool) -> ev.CardSent | None:
-        """Returns the final report on the first card or on the reminder, if there is one yet."""
+        """Returns the `CardSent` event of the last attempt to send the first card or the reminder.
+
+        Returns None if there has been no attempt, or if another will follow.
+        """
         return next((r for r in self.reports if r.reminder == reminder and not r.will_retry), None)
 
 
@@ -54,7 +57,8 @@ def _closing(event: ev.AnyEvent, history: CardHistory) -> Closing:
             return Closing(how=event.decision, by=[event.by])
         case ev.RequestExpired():
             return Closing(how="expired")
-        # The card shows the old arguments, so it must not say "approved" even if the edit was.
+        # The card shows the old arguments, so it must not say "approved", even if the person
+        # approved the new ones.
         case ev.Modified() | ev.CallOverridden() | ev.StepOverridden():
             return Closing(how="withdrawn", by=[event.by])
     return Closing(how="withdrawn")

@@ -93,7 +93,11 @@ class Cards:
         await self._record(task, history, report)
 
     async def _record(self, task: TaskHandle, history: CardHistory, report: ev.CardSent) -> None:
-        """Commits a report, unless it is a delay that repeats an earlier one or exceeds the cap."""
+        """Commits `report` to the journal.
+
+        A failure that will be retried is left out if the same problem is already recorded, or if
+        the card has `MAX_RECORDED_DELAYS` reports already.
+        """
         earlier = [r.problem for r in history.reports if r.reminder == report.reminder]
         if report.will_retry and (report.problem in earlier or len(earlier) >= MAX_RECORDED_DELAYS):
             return
@@ -102,7 +106,8 @@ class Cards:
         events = [ev.stamp(report, self._app.now())]
 
         async def commit() -> None:
-            # A commit whose reply was lost looks like a conflict, so a report may be stored twice.
+            # If Redis stored the report but its reply was lost, the retry sees a conflict and
+            # commits again. So a report may be stored twice.
             while not await task.commit(events, "stay"):
                 pass
 

@@ -1,4 +1,4 @@
-"""Gives a channel what it needs from the service: accounts, storage and a way to report clicks."""
+"""Gives a channel what it needs from Handrail: accounts, storage and a way to report clicks."""
 
 from handrail.api.messages import Intervention
 from handrail.api.responses import Verdict
@@ -44,5 +44,6 @@ class ChannelHost:
         for operator, account in self.accounts(click.tenant).items():
             if settings and settings.same_account(account, click.account):
                 return Caller(click.tenant, operator, "operator")
-        # The name is wrapped, because a bare account could equal an operator's or requester's name.
+        # The account is not used as the caller's name by itself, because it could equal the name of
+        # an operator or the requester.
         return Caller(click.tenant, f"unlisted account {click.account!r}", "outsider")

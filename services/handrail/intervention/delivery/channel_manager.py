@@ -1,6 +1,7 @@
 """Keeps this replica's channels open and in step with the configuration.
 
-A channel that listens on a connection of its own does so on one replica only, its leader.
+Some channels listen on a connection to their chat service. Only one replica may hold that
+connection, so the replicas elect a leader for each such channel.
 """
 
 import asyncio
@@ -39,7 +40,10 @@ class ChannelManager:
         return ChannelHost(self._app, name, self._http_client)
 
     def channel(self, name: str) -> Channel[Any]:
-        """Returns an open channel. Otherwise raises TryLater, since a reload may yet add it."""
+        """Returns the open channel called `name`.
+
+        Raises TryLater if there is none, because a reload of the configuration may yet add it.
+        """
         if name not in self._channels:
             raise TryLater(self._problems.get(name, f"there is no channel {name}"))
         return self._channels[name]
@@ -56,7 +60,7 @@ class ChannelManager:
         return await channel.callback(request)
 
     async def run(self) -> NoReturn:
-        """Reopens channels whose settings change, and starts elections for those that listen."""
+        """Reopens channels whose settings change, and tries to lead each one that listens."""
         while True:
             before, self._configured = self._configured, self._app.project.channels
             for name in {*before, *self._configured}:

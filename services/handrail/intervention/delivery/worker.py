@@ -27,7 +27,8 @@ CONCURRENCY_PER_QUEUE = 32
 POLL_SECONDS = 0.5
 GRACE_SECONDS = 2.0
 MAX_RETRY_DELAY: Millis = 60_000
-# A task in a newer format is put back for this long, so that a replica that can read it takes it.
+# If a newer release wrote a task's journal, its delivery is put back for this long, so that a
+# replica that can read the journal takes it.
 NEWER_FORMAT_DELAY: Millis = 2_000
 
 
@@ -128,7 +129,8 @@ class DeliveryWorker:
 
     async def _perform(self, delivery: Delivery) -> None:
         app = self._app
-        # Only replicated events are read, so that nobody is told of one that a failover could lose.
+        # Read only the events that the Redis replicas have, so that nobody is told of an event that
+        # a failover could lose.
         journal = await app.store.journal.read(delivery.ref, replicated=True)
         task = await TaskHandle.of(app, journal)
         spans.set_current_task(task.state.accepted)

@@ -47,7 +47,8 @@ function closeForm(form, message, tone) {
 }
 
 async function post(form, body) {
-  // A form that is sent again after a lost response keeps its key, and so gets its first verdict.
+  // A form that is resent after a lost response keeps its idempotency key, so the server returns
+  // the first verdict again.
   if (pendingPosts.get(form)?.body !== body) {
     pendingPosts.set(form, { body, id: crypto.getRandomValues(new Uint32Array(4)).join("-") });
   }
@@ -90,7 +91,7 @@ document.addEventListener("submit", async (event) => {
 });
 
 document.addEventListener("click", (event) => {
-  // The second half of a double click may land on a page that the first half opened.
+  // Ignore the second half of a double click, which may hit a button that the first half revealed.
   if (event.detail > 1 && event.target.closest("form[method=post] button")) event.preventDefault();
   byId(event.target.dataset.opens)?.showModal();
 });
@@ -113,7 +114,7 @@ function updateRequests(fresh) {
   const open = all("form.request", fresh);
   const inbox = fresh.getElementById("inbox");
   for (const form of shown) {
-    // Newer requests may have pushed this one off the fresh page, although it is still open.
+    // An open request is missing from `fresh` if newer ones have pushed it to a later page.
     const isBeyondThePage = Number(form.dataset.created) <= Number(inbox?.dataset.oldest);
     // A form that still awaits its verdict stays enabled, so that it can be sent again.
     if (pendingPosts.has(form) || form.matches(".closed")) continue;
@@ -133,8 +134,8 @@ function updateTimeline(fresh) {
   timeline.dataset.length = additions.dataset.length;
 }
 
-// Loads a page as a document. With fetch, the text would need DOMParser, which the content
-// security policy forbids.
+// Loads a page as a document. It uses XMLHttpRequest, because the text from fetch would need
+// DOMParser, which the content security policy forbids.
 function load(url) {
   return new Promise((resolve) => {
     const request = Object.assign(new XMLHttpRequest(), { responseType: "document", timeout: 20000 });
