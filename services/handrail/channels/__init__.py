@@ -1,7 +1,7 @@
 """Connects to chat services: turns requests into cards, and clicks into decisions.
 
-A channel only translates, and never decides who may approve. Configuration imports this package, so
-no adapter is loaded until `open_channel` needs it.
+A channel only translates, and never decides who may approve. The class for each chat service is
+imported only when `open_channel` needs it, so that importing this package stays cheap.
 """
 
 from handrail.channels.interface import (

@@ -53,7 +53,7 @@ async def send_request(
 async def call_api(
     host: Host, method: str, url: URL, body: Json = None, headers: Mapping[str, str] = {}
 ) -> tuple[int, JsonObject]:
-    """Calls a JSON API, and returns the status and the reply, either of which may be an error.
+    """Calls a JSON API, and returns the HTTP status and the reply, even if they report an error.
 
     Raises TryLater or Undeliverable if no JSON object comes back.
     """
@@ -83,7 +83,7 @@ def is_recent(host: Host, timestamp: object, per_second: int = 1) -> bool:
 
 
 class _CachedToken(Struct, frozen=True):
-    """Holds the result of asking for a token, whether the token or a refusal, until it expires."""
+    """Holds either an access token or the platform's refusal to give one, and when it expires."""
 
     until: Instant
     token: str = ""

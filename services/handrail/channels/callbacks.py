@@ -13,7 +13,7 @@ _MAX_BODY_BYTES = 256 << 10
 
 
 async def read_body(request: web.Request) -> bytes:
-    """Reads the body, with a low size limit because it is parsed before it is authenticated."""
+    """Reads the body. The size limit is low, because the sender is not authenticated yet."""
     return await request.clone(client_max_size=_MAX_BODY_BYTES).read()
 
 

@@ -33,14 +33,15 @@ class SizeLimits(Struct, frozen=True):
 
 
 class CardContent(Struct, frozen=True):
-    """Holds the text of each part of a card. It is stored, and sent in webhooks, as `face`."""
+    """Holds the text of each part of a card. In Redis and in webhooks its JSON key is `face`."""
 
     title: str  # The tool's name, or the step's if there is no tool.
     subtitle: str
     # A card shows `arguments` and `text` apart, so that a model's text cannot pose as arguments.
     arguments: str
     text: str
-    facts: list[tuple[str, str]]  # The deadline, approvals so far, and whether anything was cut.
+    # Labels and values: when the request expires, the approvals so far, and a note if text was cut.
+    facts: list[tuple[str, str]]
     buttons: dict[str, str]  # Labels by decision.
     link: str | None
 
@@ -129,15 +130,16 @@ def _argument_lines(arguments: JsonObject) -> list[str]:
 def _fit_text(text: str, limits: SizeLimits) -> str:
     """Truncates the middle of a long text.
 
-    The start is kept because it says who changed what, and the end because it warns of earlier
-    calls.
+    Both ends of a request's text matter to an approver. The start says who has changed what, and
+    the end holds any warning about the task's earlier calls.
     """
     if limits.size(text) <= limits.text:
         return text
     end = text[-(limits.text // 4) :]
     while limits.size(end) > limits.text // 4:
         end = end[1:]
-    end = end[end.index("\n") :] if "\n" in end else ""  # Half a line could pose as a whole one.
+    # Keep only whole lines of the end, because part of a line could be misread as a whole one.
+    end = end[end.index("\n") :] if "\n" in end else ""
     return clip(text, limits.text - limits.size(end), limits.size) + end
 
 

@@ -97,7 +97,7 @@ class ClickOutcome(Struct, frozen=True):
 
 
 class Chat(Channel[S]):
-    """Renders cards, posts one copy in each chat, and answers clicks in time.
+    """Renders cards, posts one copy in each chat, and answers clicks before the platform times out.
 
     A subclass sets `size_limits`, and implements `post` and `show_closing`. It may override
     `show_progress`, `notify_clicker`, `record_click` and `group_of`. It authenticates each click,
@@ -132,7 +132,10 @@ class Chat(Channel[S]):
         """Sends text to the person who clicked, separately from the response to the click."""
 
     async def record_click(self, press: ButtonPress) -> None:
-        """Stores what a subclass needs of a click, before the click can cause a card update."""
+        """Lets a subclass store details of a click that it needs when it updates the card.
+
+        This runs before the click is submitted, and so before any update that the click causes.
+        """
 
     def group_of(self, tenant: str) -> str | None:
         """Returns the tenant's group chat, or None if each approver gets a direct message."""
@@ -221,7 +224,10 @@ class Chat(Channel[S]):
         return self._without_verdict("pending")
 
     def notify_in_background(self, press: ButtonPress, outcome: ClickOutcome) -> None:
-        """Sends the outcome as a separate message, if the response to a click cannot carry it."""
+        """Sends the outcome as a separate message. Use it if the click's response cannot show it.
+
+        A "pending" outcome is not sent, because `handle_click` sends the verdict when it arrives.
+        """
         if outcome.verdict.reason != "pending":
             self.spawn(self._notify_once(press, outcome.text))
 
@@ -246,7 +252,7 @@ class Chat(Channel[S]):
         return [ChatAddress(account) for account in dict.fromkeys(card.recipients.values())]
 
     def _lifetime(self, card: Card) -> Millis:
-        """Returns how long to store what is known about the card."""
+        """Returns how long the shared store keeps the `StoredCard` and the record of each copy."""
         if deadline := card.request.expires_at:
             return max(to_instant(deadline) - self.host.now(), 0) + WEEK
         return _LIFETIME_WITHOUT_DEADLINE
@@ -287,7 +293,7 @@ class Chat(Channel[S]):
         return done, errors
 
     async def _judge(self, press: ButtonPress) -> ClickOutcome:
-        """Returns the click's outcome. After any error, the outcome asks to click again."""
+        """Returns the click's outcome. After any error, it asks the person to click again."""
         log_fields = {"channel": self.host.name, "account": press.account}
         try:
             outcome = await self._submit_click(press)

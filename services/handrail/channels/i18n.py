@@ -14,7 +14,7 @@ class Phrases(Struct, frozen=True):
     buttons: Mapping[str, str]  # Keyed by decision.
     closings: Mapping[str, str]  # Keyed by how a request ended.
     refusals: Mapping[str, str]  # Keyed by the reason for which a click was refused.
-    # For an unknown outcome, `retry` means "the write did not happen", so it has this label.
+    # The label of `retry` on an unknown outcome's card, where it means "the write did not happen".
     not_happened_button: str
     closed_by: str
     recorded: str

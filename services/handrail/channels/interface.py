@@ -1,4 +1,4 @@
-"""Defines what a channel must do, and what it may ask of the service that hosts it."""
+"""Defines what a channel must do, and what it may ask of its host, the intervention service."""
 
 from abc import ABC, abstractmethod
 from pkgutil import resolve_name
@@ -22,7 +22,7 @@ S = TypeVar("S", bound=ChannelSettings)
 
 
 class ChannelError(Exception):
-    """Reports a channel's failure. The message is logged and journalled, so it holds no secret."""
+    """Reports a channel's failure. Put no secret in the message: it is logged and journalled."""
 
 
 class TryLater(ChannelError):
@@ -150,7 +150,10 @@ class Channel(ABC, Generic[S]):
         """
 
     async def progress(self, card: Card, handle: Json) -> None:
-        """Shows that someone has approved and more must. It is called and raises like `update`."""
+        """Shows that someone has approved, and that the request needs further approvals.
+
+        Like `update`, it may be repeated, may get None as `handle`, and raises as `send` does.
+        """
         return
 
     async def callback(self, request: "web.Request") -> "web.Response":

@@ -29,7 +29,7 @@ _TRANSIENT_ERRORS = (
 
 
 def _escaped_size(text: str) -> int:
-    """Returns the text's size at worst: Slack stores `&<>` as entities, and may count in UTF-16."""
+    """Returns the largest size that Slack may count: in UTF-16, with `&<>` as HTML entities."""
     return len(text.translate(_ESCAPES).encode("utf-16-le")) // 2
 
 

@@ -14,7 +14,7 @@ from handrail.util.hashing import digest
 from handrail.util.json import JsonObject, encode
 from handrail.util.time import to_datetime
 
-# For these reasons the bot gets a 503, so that it reports the click again.
+# If a click's outcome has one of these reasons, the bot gets a 503, so that it reports it again.
 _REASONS_WITHOUT_VERDICT = ("pending", "unconfirmed")
 
 

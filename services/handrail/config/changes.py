@@ -1,4 +1,4 @@
-"""Stores, groups and validates the changes that admins make to tools in the console."""
+"""Defines, groups and validates the changes that admins make to tools in the console."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ from handrail.util.json import Json, JsonObject, as_text
 from handrail.util.time import Instant
 
 AS_IN_THE_FILE = "as in the file"
-# The setting that holds the endpoint of each role.
+# The name of the setting that holds the endpoint of the tool itself, and of each companion.
 ENDPOINTS = {"tool": "http", "undo": "undo", "guard": "guard", "reconcile": "reconcile"}
 
 _CODE_SETTINGS = ("function", "mcp", "isolated", "needs", "clean")
@@ -35,9 +35,10 @@ class ToolChange(Struct, frozen=True, omit_defaults=True):
     tool: str
     by: str  # "<tenant>/<operator>"
     at: Instant
-    # The settings that differ from the file; a null resets one. None reverts the earlier change.
+    # The settings that differ from the file. A null value resets that setting to its default.
+    # If `settings` itself is None, this change reverts the earlier change.
     settings: JsonObject | None
-    agents: tuple[str, ...] = ()  # The agents that get an added tool. Otherwise empty.
+    agents: tuple[str, ...] = ()  # If this change adds a new tool, the agents that get it.
     tenant: str | None = None  # The tenant that the change applies to, or None for all tenants.
     changed: tuple[str, ...] = ()  # The settings that differ from the previous change.
     warnings: tuple[str, ...] = ()
@@ -57,7 +58,11 @@ def by_tenant(history: Iterable[ToolChange]) -> dict[str | None, list[ToolChange
 
 
 def _with_tenants(history: Iterable[ToolChange]) -> Iterator[ToolChange]:
-    """Fills in the tenant of changes stored by 0.1.0, which inherited one change per tool name."""
+    """Yields the changes, and fills in `tenant` for those that Handrail 0.1.0 stored.
+
+    In 0.1.0 only one change per tool name was in effect, across all tenants. So where such a change
+    replaced another tenant's change, a revert for that other tenant is yielded first.
+    """
     in_effect: dict[str, ToolChange] = {}
     for change in history:
         if change.scoped:

@@ -171,7 +171,8 @@ def _tool_problems(flow: Flow, step: ToolStep) -> Iterator[str]:
 def _unreachable_steps(flow: Flow) -> Iterator[str]:
     """Yields a message for the first step of each group of steps that cannot be reached.
 
-    Nothing is yielded while a reachable step has a missing or broken edge, the likely cause.
+    Nothing is yielded if a reachable step has a missing or broken edge. That edge is the likely
+    cause, and `_edge_problems` reports it.
     """
     reached = graph.reachable(flow, flow.start)
     for name in flow.steps:

@@ -23,7 +23,8 @@ MAX_ALIASED_CHARS = 4 << 20  # The most that expanding YAML aliases may add to a
 _NODE_OVERHEAD_CHARS = 8  # The size that a node counts for, in addition to its text.
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _TOO_DEEP = f"more than {MAX_DEPTH} levels of nesting"
-# Text from a web page has non-breaking spaces, which YAML would take for parts of names.
+# Matches indentation and the spaces around punctuation. Text pasted from a web page has
+# non-breaking spaces there. They are replaced, because YAML would take them for parts of names.
 _LAYOUT_SPACES = re.compile(
     r"(?m)(?:^|(?<=[:,\[{-]))[ \xa0]+|(?<![ \xa0])[ \xa0]++(?=[#\]}\r\"']|$)"
 )
@@ -179,7 +180,7 @@ for _kind in ("binary", "set", "omap", "pairs"):
 
 
 class _SizeCheck:
-    """Measures a document before it is built, since ten lines of aliases can hold gigabytes."""
+    """Measures a document before it is built, since a few YAML aliases can expand to gigabytes."""
 
     def __init__(self) -> None:
         self._measured: dict[int, tuple[int, int]] = {}

@@ -47,8 +47,8 @@ class ProjectEnvironment(Environment):
 def _resolve_arguments(function: Function, call: Call) -> JsonObject:
     """Returns a call's arguments after defaults and validators.
 
-    The recorded arguments are reused for as long as the function can be given exactly those. Raises
-    Unrepeatable if validating again would not give the same arguments.
+    An earlier result, `call.resolved`, is reused if the current defaults and validators can still
+    produce exactly it. Raises Unrepeatable if validating again would give different arguments.
     """
     if call.resolved is not None and function.input_for(call.arguments, call.resolved) is not None:
         return call.resolved

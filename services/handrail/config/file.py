@@ -23,8 +23,8 @@ __all__ = ["VARIABLE", "ConfigError", "ConfigFile", "Model", "Number", "from_doc
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 # These keys hold plain JSON, in which numbers stay numbers and null stays null.
 _JSON_KEYS = ("parameters", "examples", "extra_body", "output", "body", "arguments")
-# Leaving out one of these settings allows more. A blank value is therefore an error, because it
-# is probably a mistake or an empty variable.
+# These settings are restrictions, which do not apply if they are left out. A blank value is an
+# error, so that a mistake or an empty environment variable cannot lift a restriction.
 _MUST_NOT_BE_BLANK = re.compile(
     r"tenants/[^/]+/((roles/[^/]+/)?(agents|tools)|(api_keys|operators)/[^/]+/role"
     r"|quotas/[^/]+(/rate)?)|(tools|(openapi|mcp)/[^/]+/tools)/[^/]+/(guard|modifiable)"
@@ -32,7 +32,8 @@ _MUST_NOT_BE_BLANK = re.compile(
 
 
 def _require_an_hour_or_more(retention: object) -> object:
-    if millis(retention) < 3_600_000:  # Once a task is erased, a resend of it would run again.
+    # A task must be kept long enough to recognise a resend of it, which would otherwise run again.
+    if millis(retention) < 3_600_000:
         raise ValueError("must be at least 1h; write days as 30d")
     return retention
 
@@ -89,7 +90,10 @@ class Model:
     """Whether replies are streamed. By default only while someone watches the task."""
     route: Literal["chat", "generate"] = "chat"
     chat_template: Path | None = None
-    """The model's tokenizer_config.json, for `/generate` on a TGI too old to apply the template."""
+    """The path of the model's tokenizer_config.json, which holds its chat template.
+
+    `/generate` needs it if the TGI server is too old to apply the template itself.
+    """
 
     def __post_init__(self) -> None:
         if self.kind != "tgi" and (self.route != "chat" or self.chat_template):
@@ -157,7 +161,8 @@ def _expand(node: Any, path: tuple[str, ...], problems: list[str]) -> Any:
     if isinstance(node, Number):
         return node.value if is_json else node.text
     if isinstance(node, dict):
-        # YAML reads `{api_key:secret}` as one key. An "unknown key" error would show the secret.
+        # YAML reads `{api_key:secret}` as one key with no value. Report that here by the name
+        # alone, because the later "unknown key" error would show the secret.
         may_be_blank = is_json or path[2:] in (("operators",), ("tools",))
         for key in (k for k, v in node.items() if v is None and not may_be_blank):
             if name := re.match(r"[\w-]+(?=[:=：\s])", str(key)):

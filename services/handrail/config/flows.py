@@ -129,7 +129,7 @@ def _compile_step(
 
 
 def _compile_agent(agent: Agent, output: JsonObject | None, tools: Tools) -> stored.Agent:
-    """Compiles an agent, and adds the tool that opens groups if it has too many tools."""
+    """Compiles an agent. One with many tools in groups also gets the built-in `open_tools`."""
     compiled = agent.compile(output)
     if builtins.router({name: _find_tool(name, tools) for name in compiled.tools}):
         return replace(compiled, tools=(*compiled.tools, builtins.OPEN_TOOLS))
@@ -196,7 +196,8 @@ def _used_tools(steps: Mapping[str, stored.AnyStep], tools: Tools) -> dict[str, 
                 router.name, router
             ) != router:
                 raise ValueError("only one agent of a workflow can have its tools routed by group")
-    # A tool with a pinned argument takes no unlisted arguments, which could get round the pin.
+    # If a tool has a pinned argument, forbid arguments that its schema does not list, because a
+    # model could use one to get round the pin.
     pins = {pin for s in steps.values() if isinstance(s, stored.AgentStep) for pin in s.agent.pin}
     return {
         name: replace(tool, parameters=closed(tool.parameters))

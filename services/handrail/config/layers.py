@@ -1,8 +1,8 @@
 """Applies the changes that admins have made to tools on top of the configuration file.
 
-There are two layers. Shared admins' changes, which are for all tenants, apply to the file. Each
-tenant's own changes apply to that result. A tenant's project holds only the tools and programs that
-differ, and shares the rest.
+There are two layers. The changes of shared admins (operators with `admin.shared`) are for all
+tenants, and apply to the file. Each tenant's own changes apply to that result. A tenant's `Project`
+holds only the tools and programs that differ, and shares the rest.
 
 A change is validated each time that it is applied, because the file may have changed since.
 """
@@ -31,7 +31,8 @@ from handrail.util.json import JsonObject
 K = TypeVar("K")
 V = TypeVar("V")
 
-# These settings stand in for a change that added a safeguard, but can no longer be applied.
+# If a change can no longer be applied, and may have added a safeguard, the tool gets these settings
+# instead. They make every call wait for approval.
 _NEEDS_APPROVAL: JsonObject = {"level": "critical", "cache": None, "on_unknown": "ask"}
 
 
@@ -68,7 +69,7 @@ class Declared:
         return tenant is None or self.project.tenants[tenant].allows(None, "agents", name)
 
     def file_agents(self, tenant: str | None) -> list[str]:
-        """Lists the agents that can be given an added tool."""
+        """Lists the tenant's agents that the file declares. Only these can be given a new tool."""
         return [name for name in self.project.file.agents if self.has_agent(tenant, name)]
 
     def channels(self, tenant: str | None) -> Collection[str]:
@@ -89,12 +90,16 @@ class Declared:
         return {*settings.operators, *settings.groups}
 
     def unknown_approvers(self, tenant: str | None, tool: Tool) -> list[str]:
-        """Lists the tool's approvers who are unknown to every tenant that gets this version."""
+        """Lists the tool's approvers who are neither operators nor groups of the tenant.
+
+        If `tenant` is None, lists those who are unknown to every tenant that may use the tool.
+        """
         if tool.approval is None:
             return []
         known = set[str]().union(*map(self.people, [tenant] if tenant else self.users(tool.name)))
         named = {who for tier in tool.approval.compile().tiers for who in tier}
-        # With no operators listed, the broker's permissions decide who may approve.
+        # If no operators are listed, any name is accepted, because RabbitMQ's permissions then
+        # decide who may approve.
         return sorted(named - known - {REQUESTER}) if known else []
 
 
@@ -141,7 +146,7 @@ class Layer:
         return self.base.tools[change.tool]
 
     def apply(self, change: ToolChange) -> "Layer":
-        """Returns the layer with a change to a tool that it has not changed yet.
+        """Returns a copy of this layer with the change applied. Call it at most once for a tool.
 
         Raises ConfigError. Only this tenant's programs that have the tool are compiled again, so an
         error cannot reveal anything about another tenant.
@@ -190,7 +195,8 @@ class Layer:
     def _interchangeable_tools(self) -> Iterator[str]:
         """Yields the tool names for `Project.interchangeable`."""
         additions = [change for change in self.history if change.agents]
-        # The tasks that 0.1.0 accepted do not say which of their tools were added.
+        # Include the tools that were added under Handrail 0.1.0, because the flow snapshots of
+        # that release do not mark them as `added`.
         yield from (c.tool for c in additions if not c.scoped and c.tool in self.tools)
         # An added tool that has moved into the file with the same endpoints is the same tool.
         for name, change in {change.tool: change for change in additions}.items():
@@ -287,7 +293,7 @@ def _channel(tool: Tool | None) -> str | None:
 
 
 def _leaves_unguarded(tool: Tool | None, skipped: ToolChange) -> bool:
-    """Returns True if a skipped change may have been a safeguard, and calls need no approval."""
+    """Returns True if the tool needs no approval, and the skipped change affected its safety."""
     if tool is None or tool.approval or tool.level == "critical":
         return False
     return any(affects_safety(tool, setting) for setting in skipped.settings or ())

@@ -131,7 +131,7 @@ class Document:
     def _parameter_schema(self, parameter: JsonObject) -> JsonObject | None:
         """Returns the schema of a parameter's argument, or None if it cannot be sent as described.
 
-        An HTTP tool sends a scalar as text and an object as JSON, and repeats a name for a list.
+        An HTTP tool sends a scalar as text, an object as JSON, and a list as `name=a&name=b`.
         """
         description = parameter.get("description", "")
         if "content" in parameter:
@@ -279,7 +279,8 @@ class _Arguments:
             schema[key] = {n: self._convert(p) for n, p in node[key].items() if n not in read_only}
         if read_only and "required" in schema:
             schema["required"] = [name for name in schema["required"] if name not in read_only]
-        # In OpenAPI 3.0 an exclusive bound is a flag, and `nullable` replaces the type null.
+        # Convert two forms from OpenAPI 3.0. There an exclusive bound is a boolean beside
+        # `minimum` or `maximum`, and `nullable: true` is written instead of the type null.
         for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
             if isinstance(schema.get(flag), bool) and schema.pop(flag):
                 schema[flag] = schema.pop(bound)

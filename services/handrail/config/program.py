@@ -59,7 +59,7 @@ class Program:
 
     @cached_property
     def sensitive(self) -> tuple[str, ...]:
-        """Returns the fields to mask: the tools' sensitive fields, and those that fill them."""
+        """Returns the names to mask: tools' `sensitive` fields, and state fields passed to them."""
         names = {name for tool in self.flow.tools.values() for name in tool.sensitive}
         uses = (use for step in self.flow.steps.values() for use in graph.uses(step))
         is_field = Mask(names).is_field
@@ -85,7 +85,11 @@ class Program:
 
     @cached_property
     def _mentions_dry_runs(self) -> bool:
-        """Returns True if a prompt or a tool mentions dry runs, so the input may do so too."""
+        """Returns True if a prompt or a tool's parameters mention dry runs.
+
+        If so, a key such as `dry_run` in the input is taken to be meant for the agent. If not, it
+        is refused as a misplaced attempt to set the task's own `dry_run`.
+        """
         agents = [step.agent for step in self.flow.steps.values() if isinstance(step, AgentStep)]
         prompts = [(agent.instructions, agent.input) for agent in agents]
         parameters = [tool.parameters for tool in self.flow.tools.values()]

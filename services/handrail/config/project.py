@@ -45,12 +45,12 @@ class Project:
     imports: Sequence[str]
     archive: Path | None
     file: ConfigFile
-    imported_definitions: Sequence[
-        Definition
-    ]  # The definitions from Python modules, OpenAPI and MCP.
+    # The definitions from Python modules, OpenAPI and MCP.
+    imported_definitions: Sequence[Definition]
     # The projects of the tenants whose admins have changed tools.
     by_tenant: Mapping[str, "Project"] = field(default_factory=dict)
-    # The tools that serve a task whether its snapshot has them as added or as declared in the file.
+    # The names of the tools for which `has` ignores whether a task's flow snapshot says that the
+    # tool was added in the console or declared in the file.
     interchangeable: Collection[str] = ()
 
     def of(self, tenant: str) -> "Project":
@@ -60,7 +60,8 @@ class Project:
     def has(self, snapshot: stored.Tool) -> bool:
         """Returns True if this project has a tool from a flow snapshot.
 
-        A tool added in the console and a declared tool of the same name are different tools.
+        A tool added in the console and a declared tool of the same name are different tools,
+        unless that name is in `interchangeable`.
         """
         current = self.tool_data.get(snapshot.name)
         return current is not None and (
@@ -70,9 +71,11 @@ class Project:
     def lacks(
         self, flow: stored.Flow, role: str, name: str, arguments: JsonObject | None = None
     ) -> str | None:
-        """Names what this project lacks to run a model, a rule, a tool or a companion, or None.
+        """Returns what this project lacks to run `name`, such as "tool refund", or None if nothing.
 
-        `arguments` are those of one call. Without them, every argument in the snapshot is needed.
+        `role` is "model", "rule", "tool", "guard", "undo" or "reconcile". If the `arguments` of a
+        call are given, the current tool must still take those. Otherwise it must take every
+        argument that it has in the flow snapshot.
         """
         if role == "model":
             return None if name in self.models else f"model {name}"

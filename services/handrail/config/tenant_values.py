@@ -12,7 +12,10 @@ from handrail.sdk.placeholders import Filler, origin
 def problems(
     tenants: Mapping[str, Tenant], programs: Collection[Program], tools: Mapping[str, Tool]
 ) -> Iterator[str]:
-    """Yields a message for each tool whose values a tenant lacks, or whose URL they break."""
+    """Yields a message for each tool that needs a setting or a secret which a tenant lacks.
+
+    Also yields one if the tenant's settings or secrets make the tool's URL invalid.
+    """
     with_values = [tool for tool in tools.values() if tool.tenant_values]
     for name, tenant in tenants.items():
         for tool in (tool for tool in with_values if may_use(tenant, tool.name, programs)):

@@ -177,7 +177,7 @@ class Tenant(Role):
     """The quotas, by the name of a tool or a model."""
     budgets: Sequence[Budget] = ()
     settings: Mapping[Name, str] = field(default_factory=dict)
-    """Values for tools, such as the addresses of the tenant's services."""
+    """Values for tools, such as the addresses of the tenant's own servers."""
     secrets: Mapping[Name, Annotated[str, AfterValidator(require_filled)]] = field(
         default_factory=dict, repr=False
     )

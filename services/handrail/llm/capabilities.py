@@ -1,4 +1,4 @@
-"""Describes the differences between kinds of model server that protocols must allow for."""
+"""Describes how kinds of model server differ, so that the tool-calling protocols can adapt."""
 
 from msgspec import Struct
 

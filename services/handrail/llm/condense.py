@@ -1,7 +1,8 @@
 """Chooses what to leave out of a prompt that is too long.
 
-The choice is a *layout*, which is stored as a `Condensed` event. A turn is always shortened or
-dropped as a whole, so that no call is parted from its result.
+The choice is stored as a `Condensed` event, which the code calls a `layout`. It says how many of
+the oldest turns are shortened to one line per call (`briefed`) or left out (`dropped`). A turn is
+always shortened or dropped as a whole, so that no call is parted from its result.
 """
 
 from collections.abc import Iterator
@@ -23,9 +24,10 @@ RECENT_TURNS = 2  # This many of the latest turns are condensed only as a last r
 def condense(
     flow: Flow, task: TaskState, agent: Agent, size: int, fraction_that_fits: float
 ) -> Condensed | None:
-    """Returns a layout that makes the prompt smaller, or None if nothing more can be left out.
+    """Returns the event that makes the prompt smaller, or None if nothing more can be left out.
 
-    `size` is the prompt's size in bytes, and `fraction_that_fits` how much of it the model takes.
+    `size` is the prompt's size in bytes. `fraction_that_fits` is the share of the prompt that fits
+    in the model's context window.
     """
     chosen = None
     over_target = size * (1 - fraction_that_fits * TARGET_FILL)
@@ -40,7 +42,7 @@ def condense(
 
 
 def dropped_text(flow: Flow, task: TaskState, agent: Agent, layout: Condensed) -> str:
-    """Returns the one-line calls of the turns that the new layout drops, for summarising."""
+    """Returns the text to summarise: a line for each call in the turns that are newly dropped."""
     numbers = range(task.loop.layout.dropped, layout.dropped)
     return "".join(
         transcript.format_brief(transcript.past_turn_of(flow, task, agent, n), n) for n in numbers
@@ -50,10 +52,10 @@ def dropped_text(flow: Flow, task: TaskState, agent: Agent, layout: Condensed) -
 def _smaller_layouts(
     flow: Flow, task: TaskState, agent: Agent
 ) -> Iterator[tuple[Condensed, int, bool]]:
-    """Yields ever smaller layouts.
+    """Yields `Condensed` events, each of which leaves out more than the one before.
 
-    Each comes with the bytes that it saves over the previous one, and with whether it is a last
-    resort, which gives up recent turns.
+    Each comes with the bytes that it saves over the previous one, and with a flag that is True for
+    a last resort, which condenses the latest `RECENT_TURNS` turns too.
     """
     layout, count = task.loop.layout, len(task.loop.turns)
     past_turns = {

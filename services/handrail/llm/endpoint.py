@@ -164,7 +164,7 @@ class Endpoint(ABC):
         try:
             self._window = await self.fetch_context_window()
         except ModelError as error:
-            # The API key may be valid only for generating, so a refusal here is no failure.
+            # Ignore a permanent refusal, because the API key may be valid only for generating.
             # If the key is wrong, the request to generate will report that.
             if error.remedy != "none":
                 raise

@@ -17,7 +17,8 @@ be_brief: The reply was too long. Tell the model so.
 none: Trying again will not help.
 """
 
-# The text is checked first, because an error in a stream has no status or a meaningless one.
+# An error's text is checked before its HTTP status, because an error in a stream has no status or a
+# meaningless one.
 # Every server's texts are in one table, because any of them may be configured as `kind: openai`.
 _REMEDY_BY_TEXT: list[tuple[Remedy, str]] = [
     ("none", r"insufficient_quota"),
@@ -66,7 +67,8 @@ def from_response(status: int, body: str, retry_after: Millis = 0) -> ModelError
         (remedy for remedy, pattern in _REMEDY_BY_TEXT if re.search(pattern, body)), by_status
     )
     if remedy == "wait" and status == 400:
-        # A 400 that sounds busy is only quoting the request, which would be refused for ever.
+        # Do not wait: a 400 has a "busy" phrase only if it quotes one from the HTTP request, and
+        # that request would be refused every time.
         remedy = "none"
     message = shorten(f"HTTP {status} {body.strip()}", 500)
     if "does not support tools" in body or "--enable-auto-tool-choice" in body:

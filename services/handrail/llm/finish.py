@@ -28,5 +28,5 @@ _MEANINGS = {reason: meaning for meaning, reasons in _REASONS.items() for reason
 
 
 def meaning(reason: str) -> Meaning:
-    """Returns the class of a finish reason. An unknown reason counts as a broken reply."""
+    """Returns what a finish reason means. An unknown reason counts as a broken reply."""
     return _MEANINGS.get(reason.lower(), "broken")

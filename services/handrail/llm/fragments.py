@@ -58,8 +58,9 @@ class _PartialCall:
     def arguments(self) -> JsonObject | None:
         """Returns the parsed arguments, or None if none arrived.
 
-        Raises AmbiguousStream unless the pieces make one JSON object. They may be consecutive,
-        cumulative, sent twice, or preceded by the placeholder `{}`.
+        Raises AmbiguousStream unless the pieces make one JSON object. Usually they are simply
+        joined. But each piece may instead repeat all the text so far, the whole object may be sent
+        again at the end, or the placeholder `{}` may come first.
         """
         if not (text := "".join(self.pieces)).strip():
             return None

@@ -55,7 +55,7 @@ def parse_leniently(text: str) -> Json:
 def _is_balanced(fragment: str) -> bool:
     """Returns True if the fragment's first bracket is closed by its last token.
 
-    Trying to repair any other fragment can take seconds, and never succeeds.
+    Only such a fragment is worth repairing. With any other, a repair can take seconds, and fails.
     """
     *inner, last = accumulate(_DEPTH_CHANGE.get(token, 0) for token in _TOKEN.findall(fragment))
     return last == 0 and all(inner)

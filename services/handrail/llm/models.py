@@ -131,7 +131,11 @@ class Models:
     async def _take_turn(
         self, server: ModelServer, request: ModelRequest, on_text: OnText | None
     ) -> ev.ModelReplied | ev.Condensed:
-        """Asks for one turn, which takes a second model request if screening gives no answer."""
+        """Asks the model for one turn.
+
+        With the `screened` protocol, an agent's first turn starts by asking whether any tool fits.
+        Unless that reply is a usable answer, a second model request follows.
+        """
         first_protocol = _first_protocol(server, request.task)
         first = await self._ask_in(first_protocol, server, request, on_text)
         is_screening = first_protocol != server.protocol
@@ -168,7 +172,7 @@ class Models:
             completion = Completion(finish="length")
         prompt_tokens = completion.prompt_tokens
         if not prompt_tokens and agent.limits.tokens:
-            # The server gave no count, but the token limit needs one.
+            # Estimate the count, because the server gave none and `limits.tokens` needs one.
             prompt_tokens = prompt.size // 3
         with spans.span("parse reply") as span:
             parsed = read_unless_quoted(protocol, completion, prompt)
@@ -200,7 +204,10 @@ class Models:
     async def _add_summary(
         self, flow: Flow, task: TaskState, agent: Agent, layout: ev.Condensed
     ) -> ev.Condensed:
-        """Adds a summary of the dropped turns to the layout, if the agent has `summarize_with`."""
+        """Returns the `Condensed` event with a summary of the turns that it drops.
+
+        The event is returned unchanged if the agent has no `summarize_with`, or that model fails.
+        """
         dropped = dropped_text(flow, task, agent, layout)
         if dropped and agent.summarize_with in self._servers:
             task_input = format_input(task, agent)
@@ -218,7 +225,7 @@ class Models:
 
 
 def _may_be_garbled(completion: Completion, parsed: ParsedReply, protocol: ToolProtocol) -> bool:
-    """Returns True if streaming may have damaged the reply, so that it should be asked again."""
+    """Returns True if streaming may have damaged the reply, so the model should be asked again."""
     unusable = (call.problem or call.tool not in protocol.parameters for call in parsed.calls)
     return completion.ambiguous or (
         completion.streamed and bool(completion.calls) and any(unusable)
@@ -228,7 +235,7 @@ def _may_be_garbled(completion: Completion, parsed: ParsedReply, protocol: ToolP
 def _with_usage_of(
     first: ev.ModelReplied, second: ev.ModelReplied | ev.Condensed
 ) -> ev.ModelReplied | ev.Condensed:
-    """Returns the second reply to a turn, charged for the first as well."""
+    """Returns `second`. If it is a reply, the tokens, time and cost of `first` are added to it."""
     if isinstance(second, ev.Condensed):
         return second
     return replace(
@@ -241,7 +248,7 @@ def _with_usage_of(
 
 
 def _first_protocol(server: ModelServer, task: TaskState) -> str:
-    """Returns the protocol to ask in first, which on a first turn may be a screening protocol."""
+    """Returns the model's protocol, or on a first turn its `screening_protocol`, if it has one."""
     screening_protocol = PROTOCOLS[server.protocol].screening_protocol
     return screening_protocol if screening_protocol and not task.loop.turns else server.protocol
 

@@ -16,7 +16,7 @@ _OLLAMA_DEFAULT_CONTEXT_TOKENS = 4096
 class OpenAIEndpoint(Endpoint):
     """Uses OpenAI's chat completions, and each server's own routes to learn its limits."""
 
-    _software: str | None = None  # Which server this is, if it is one that can count tokens.
+    _software: str | None = None  # "vllm" or "llama.cpp", if detected. Both can count tokens.
 
     async def check(self) -> None:
         await self._list_models()

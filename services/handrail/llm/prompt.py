@@ -34,8 +34,8 @@ class PromptPrefix(Struct, frozen=True):
 class _StepKey:
     """Identifies an agent's step in a cache, comparing flows by identity.
 
-    A flow's hash would not do: a reload can tighten a flow without changing its hash, and
-    differently for each tenant.
+    The hash of the flow snapshot would not do. After a reload, `core.tightening` applies stricter
+    safety settings to a flow without changing that hash, and may do so differently for each tenant.
     """
 
     def __init__(self, flow: Flow, name: str, agent: Agent) -> None:
@@ -50,9 +50,10 @@ class _StepKey:
 
 
 def build(flow: Flow, task: TaskState, agent: Agent, style: str) -> tuple[ToolProtocol, Prompt]:
-    """Returns the prompt for the task's next turn, and the protocol that parses the reply.
+    """Returns the protocol that parses the reply, and the prompt for the task's next turn.
 
-    Raises ValueError if the template in the agent's instructions fails.
+    `style` names the protocol and the kind of server, as in `json/tgi`. Raises ValueError if the
+    template in the agent's instructions fails.
     """
     transcript = transcript_of_task(flow, task, agent)
     layout = task.loop.layout
@@ -106,8 +107,8 @@ def replay_prompt(
     Returns None if an intervention made the reply obsolete before it was recorded. In the result,
     `exact` says whether the rebuilt prompt has the hash that the journal recorded.
 
-    The prompt is built from the masked state. Masking it afterwards would miss a sensitive value
-    that the prompt has truncated.
+    The prompt is built from `masked`, which is `task` with its sensitive values masked. Masking the
+    finished prompt instead would miss a sensitive value that the prompt has truncated.
     """
     if reply.turn != task.next_turn:
         return None

@@ -38,7 +38,7 @@ _INSIDE_WORD = re.compile(rf"\w{CLOSE}[a-z\u4e00-\u9fff]")
 def without_reasoning(text: str) -> str:
     """Returns the reply, or "" if there is none. A tag that the reply only mentions stays in it."""
     if _after_block(text) is None:
-        # Some chat templates put the opening tag in the prompt.
+        # Look for a closing tag alone, because some chat templates put `<think>` in the prompt.
         end = _end_of_reasoning(text)
         text = text if _is_inside_reply(text[:end]) else text[end:]
     for _ in range(_MAX_BLOCKS):
@@ -83,9 +83,9 @@ def _end_of_reasoning(text: str) -> int:
 
 
 def _is_inside_reply(before: str) -> bool:
-    """Returns True if what follows this text is part of the reply, so that a tag there is literal.
+    """Returns True if a reasoning tag that follows `before` is just literal text in the reply.
 
-    That is so inside JSON, a call or a code block, and after an example of the opening tag.
+    That is so inside JSON, a call or a code block, and if `before` already mentions `<think>`.
     """
     return (
         before.lstrip().startswith(("{", "[", '"'))

@@ -117,7 +117,8 @@ class ReplyReader:
             completion.ambiguous = True
         if completion.streamed and not calls and finish.meaning(reason or "") == "calls":
             completion.ambiguous = True
-        # vLLM reports `tool_calls` for a call that it cut off, and may close its JSON.
+        # A reply that used all of `max_tokens` may be cut off whatever its finish reason, because
+        # vLLM reports `tool_calls` for a call that it cut off, and may even close the call's JSON.
         at_limit = completion.completion_tokens == max_tokens
         if at_limit and (calls or completion.ambiguous or not reason):
             completion.record_finish_reason("length")
@@ -139,7 +140,8 @@ class ReplyReader:
                 # A reply that was not streamed needs no finish reason: HTTP shows that it is whole.
                 completion.finish = ""
             completion.record_finish_reason(choice.finish_reason)
-            # A gateway may report `stop` when it does not recognise the vendor's reason.
+            # Prefer the model vendor's own reason if it is not a normal ending, because a gateway
+            # may report `stop` for a reason that it does not recognise.
             if finish.meaning(choice.native_finish_reason or "") not in ("done", "calls"):
                 completion.record_finish_reason(choice.native_finish_reason)
 

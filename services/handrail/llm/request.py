@@ -17,12 +17,15 @@ class TemplateFailed(Exception):
 
 
 class ModelRequest:
-    """Holds one turn to ask of a model, and caches its prompt, which is both measured and sent."""
+    """Describes a request for one model turn.
+
+    It caches the prompt, which is needed twice: to estimate its tokens, and to send it.
+    """
 
     def __init__(
         self, flow: Flow, task: TaskState, work: AskModel, project: Project | None = None
     ) -> None:
-        """Takes the project, if its Python types are to validate the answer."""
+        """Creates the request. If `project` is given, its Python types validate the answer."""
         self._project = project
         self.flow = flow
         self.task = task
@@ -46,7 +49,10 @@ class ModelRequest:
         return await validator(self._project, self.flow, self.task, answer)
 
     def prompt(self, style: str) -> tuple[ToolProtocol, Prompt]:
-        """Returns the protocol and the prompt for a style. Raises TemplateFailed."""
+        """Returns the protocol and the prompt. Raises TemplateFailed.
+
+        `style` names the protocol and the kind of server, as in `json/tgi`.
+        """
         if style not in self._prompts:
             with spans.span("build prompt") as span:
                 try:

@@ -44,7 +44,8 @@ def _format_value(call: Call, tool: Tool | None, label: str) -> tuple[str | None
     text = as_text(limited)
     if limited is value and len(text) <= tool.max_chars:
         return text, False
-    # The pager reads the raw result, so it can resume only if the model saw the start of that.
+    # The tool `read_result` pages through the raw result. So the model must start at offset 0 if
+    # what it saw was cleaned, or had its lists shortened.
     offset = tool.max_chars if limited is value and not call.cleaned else 0
     note = (
         f"[Cut: the whole has {len(as_text(call.value))} characters. If you need more, "

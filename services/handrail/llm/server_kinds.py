@@ -10,7 +10,7 @@ from handrail.llm.openai import OpenAIEndpoint
 from handrail.llm.tgi.endpoint import TgiEndpoint
 
 ENDPOINTS: dict[str, type[Endpoint]] = {"openai": OpenAIEndpoint, "tgi": TgiEndpoint}
-_DEFAULT_KIND = "openai"  # A style leaves this kind out.
+_DEFAULT_KIND = "openai"  # For this kind, a style is just the protocol's name.
 
 
 def format_style(protocol: str, kind: str) -> str:

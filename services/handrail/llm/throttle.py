@@ -46,8 +46,8 @@ class Throttle:
                 self.limit = max(1, min(self.limit, self.in_flight - 1))
                 self._clean_rounds = 0
             if error.remedy == "wait" and self.in_flight == 1:
-                # The limit cannot go lower. Without a pause, the server would refuse every waiting
-                # request in quick succession.
+                # The limit is already 1, so slow down by pausing. Otherwise the server would refuse
+                # every waiting request in quick succession.
                 await asyncio.sleep(self._pause_seconds)
             raise
         else:

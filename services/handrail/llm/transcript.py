@@ -29,8 +29,8 @@ _WRAP_UP = (
 )
 
 
-# `condense` estimates a turn's size by encoding these two structs. The encoded field names are
-# fixed, because their length decides at which turn a prompt is condensed.
+# `condense` estimates a turn's size by encoding the next two structs as JSON. Do not change their
+# encoded field names, because the length of those names affects how many turns are condensed.
 class CallRecord(Struct, frozen=True):
     """Holds one earlier call and its result, as the model sees them."""
 
@@ -90,7 +90,8 @@ def past_turn_of(flow: Flow, task: TaskState, agent: Agent, number: int) -> Past
         agent.reminder,
         loop.stopped and number + 1 == loop.stopped_at and _WRAP_UP,
     )
-    # Remarks go on the last result, as some chat templates allow no user message after a result.
+    # Append the remarks to the turn's last tool result, because some chat templates allow no user
+    # message after a result.
     suffix = "".join([f"\n\n{remark}" for remark in remarks if remark])
     calls = [task.calls[name] for name in turn.calls]
     # Every later prompt repeats this turn, so its text is cached on the turn. The cache is a list
@@ -145,7 +146,8 @@ def _cached_condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Sequen
     if not loop.layout.briefed:
         return ()
     texts = loop.layout.texts
-    # Condensed turns are settled, so only the remarks about limits can still change their text.
+    # The calls of condensed turns have ended, so only a remark about the agent's limits, such as
+    # `_WRAP_UP`, can still change the text. The cache key is what those remarks depend on.
     key = (loop.limits_reset_at, loop.stopped_at, bool(loop.stopped))
     if key not in texts:
         texts[key] = list(_condensed_parts(flow, task, agent))
@@ -175,7 +177,7 @@ def _condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]
 
 
 def _dropped_writes(flow: Flow, task: TaskState, agent: Agent) -> list[str]:
-    """Lists the writes of the dropped turns, because a model repeats a write that it forgot."""
+    """Lists the dropped turns' writes. The prompt keeps them, or the model might repeat them."""
     has_written = task.has_written or task.accepted.forked_from
     turns = task.loop.turns[: task.loop.layout.dropped] if has_written else ()
     return [

@@ -1,6 +1,6 @@
 """Checks a model's answer with the validators of the project's Python types.
 
-The core runs no user code, so this happens before the reply enters the journal.
+This happens here, before the reply enters the journal, because `handrail.core` runs no user code.
 """
 
 import asyncio
@@ -60,7 +60,8 @@ async def _type_problem(schema: object, value: Json) -> str | None:
             schema.adapter.validate_json(encode(value))
         except BaseException as error:  # A user's validator may raise anything, even SystemExit.
             # If the value does not even fit the type's current schema, a deploy has changed the
-            # type. The task follows its flow snapshot, whose schema has accepted the value.
+            # type. Accept the value then, because the task follows its flow snapshot, whose schema
+            # the value does fit.
             return None if Schema(schema).problem(value) else validator_problem(error)
         return None
 

@@ -86,8 +86,8 @@ class Completion(Struct):
 def tidy(text: str, stop: Sequence[str]) -> tuple[str, bool]:
     """Removes reasoning from the text, and cuts it at the first stop string.
 
-    Returns the text, and whether it had a stop string. Some servers leave the stop string in, and
-    run past one that ends inside a token.
+    Returns the text, and whether it had a stop string. The cut is needed because some servers leave
+    the stop string in, and keep generating past one that ends inside a token.
     """
     text = without_reasoning(text)
     end = min((index for string in stop if (index := text.find(string)) >= 0), default=None)

@@ -28,7 +28,7 @@ PlainData = Annotated[Json, AfterValidator(as_json)]
 
 
 class TypedSchema(dict[str, Any]):
-    """Holds the JSON Schema of a Python type, and the type itself, to run its validators."""
+    """Holds the JSON Schema of a Python type, and an `adapter` that runs the type's validators."""
 
     def __init__(self, python_type: Any) -> None:
         self.adapter: TypeAdapter[Any] = TypeAdapter(python_type)
@@ -36,7 +36,7 @@ class TypedSchema(dict[str, Any]):
 
 
 def _as_schema(value: Any) -> JsonObject:
-    if isinstance(value, TypedSchema):  # A copy of a definition is validated again.
+    if isinstance(value, TypedSchema):  # Copying a definition validates its fields a second time.
         return value
     if isinstance(value, dict):
         return require_schema(as_json(value))
@@ -61,14 +61,14 @@ class Limits:
     """Says when an agent that has not answered is stopped."""
 
     steps: PositiveInt = 10
-    """The maximum number of model calls."""
+    """The maximum number of turns, which are replies of the model."""
     calls: PositiveInt | None = None
     """The maximum number of tool calls."""
     tokens: PositiveInt | None = None
     errors: PositiveInt = 4
     """The limit on consecutive turns that end in errors."""
     repeats: PositiveInt = 2
-    """The limit on consecutive turns that bring nothing new."""
+    """The limit on consecutive turns that are empty or repeat an earlier turn."""
     deadline: Duration | None = None
     """The limit on the time spent in the model and in tools."""
     cost: PositiveFloat | None = None
@@ -151,7 +151,7 @@ class Agent:
     """Only in a workflow: tool arguments that come from the state, hidden from the model."""
 
     def otherwise(self, fallback: Next | End) -> "AgentUse":
-        """Returns this agent with a fallback, which a workflow takes if it gives no answer."""
+        """Returns this agent with a fallback, which is taken if the agent gives no answer."""
         return AgentUse(self, fallback)
 
     def compile(self, output: JsonObject | None = None) -> flow.Agent:

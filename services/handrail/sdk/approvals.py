@@ -19,7 +19,7 @@ class Approval:
     required: PositiveInt = 1
     """The number of different people who must approve."""
     escalate_to: Sequence[str | Sequence[str]] = ()
-    """The approvers of the next tier, or a list of tiers."""
+    """Who gets the request when it is escalated: a list of names, or one such list per tier."""
     expires_in: Duration = "5m"
     remind_before: Duration | None = None
     on_expiry: flow.OnExpiry = "abort"
@@ -28,7 +28,10 @@ class Approval:
     unless: str | None = None
     """A boolean state field. If a rule has set it to True, the approval is waived."""
     card: str | None = None
-    """The text that the approver sees. It may contain `{field}` and `{why[step]}`."""
+    """The text that the approver sees.
+
+    `{field}` inserts an argument or a state field, and `{why[step]}` the `why` that a step gave.
+    """
     via: str | None = None
     """The channel that brings the card to the approvers."""
     buttons: Mapping[Decision, str] = field(default_factory=dict)

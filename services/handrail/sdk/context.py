@@ -18,11 +18,11 @@ class Context:
     attempt: int
     requester: str | None
     context: dict[str, Json]
-    """The task's business context, by source."""
+    """The `context` data that was submitted with the task, by the name of its source."""
     now: Callable[[], datetime]
     """Returns the time by the fleet's clock."""
     settings: Mapping[str, str] = field(default_factory=dict)
-    """The tenant's settings, such as the addresses of its services."""
+    """The tenant's settings, such as the addresses of its own servers."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The tenant's secrets. Their values are removed from whatever the tool returns or raises."""
     traceparent: str | None = None

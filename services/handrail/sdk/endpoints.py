@@ -46,7 +46,7 @@ class Http:
     query: Mapping[str, str] | None = field(default=None, repr=False)
     """The query parameters. For a GET or DELETE, by default the arguments not used elsewhere."""
     body: Annotated[Json, AfterValidator(as_json)] = field(default=None, repr=False)
-    """The request body. For other methods, by default the arguments not used elsewhere."""
+    """The body. For a POST, PUT or PATCH, by default the arguments not used elsewhere."""
     encoding: Literal["json", "form"] = "json"
     max_bytes: Annotated[int, Field(ge=1, le=MAX_PAYLOAD_BYTES)] = MAX_PAYLOAD_BYTES
     """The maximum size of the reply."""
@@ -57,7 +57,7 @@ class Http:
     not_found: Sequence[ErrorStatus] = ()
     """Statuses that mean an empty result."""
     not_executed: Sequence[ErrorStatus] = ()
-    """Statuses by which the service promises that it did nothing, and that a retry may work."""
+    """Statuses by which the server promises that it did nothing, and that a retry may work."""
 
     def __post_init__(self) -> None:
         if any("{{" in text for text in (self.url, *self.headers.values())):
@@ -85,7 +85,7 @@ class McpServer:
     """The address of a server that uses streamable HTTP."""
     headers: Headers = field(default_factory=dict, repr=False)
     shared: bool = False
-    """Tenants share a connection or process, and with it whatever the server remembers."""
+    """If True, tenants share a connection or process, and so whatever the server remembers."""
 
     def __post_init__(self) -> None:
         if bool(self.command) == bool(self.url):
@@ -112,7 +112,10 @@ class Mcp:
     arguments: Annotated[JsonObject | None, AfterValidator(as_json)] = None
     """The arguments to send, which may contain placeholders. By default the call's own."""
     atomic: bool = False
-    """If the tool reports an error, it has done nothing."""
+    """Set this if the tool changes nothing when it reports an error.
+
+    Such a write then counts as failed. Otherwise its outcome is unknown.
+    """
 
     @cached_property
     def placeholders(self) -> dict[str, set[str]]:

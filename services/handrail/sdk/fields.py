@@ -49,7 +49,8 @@ def _require_duration(value: T) -> T:
 
 
 def require_name(name: str) -> str:
-    # Names become parts of routing keys, and model servers restrict the names of tools.
+    # Few characters are allowed, because names become parts of AMQP routing keys, and because model
+    # servers restrict the names of tools.
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise ValueError(f"the name {name!r} may have only letters, digits, _ and -, at most 64")
     return name

@@ -88,7 +88,8 @@ class Function:
     def _validated(self, arguments: JsonObject) -> dict[str, Any]:
         # Validators get a copy, because the idempotency key is computed from the originals.
         known = copy.deepcopy({name: arguments[name] for name in self.names if name in arguments})
-        # A workflow's state, and `resolve`, give a nested model's fields by name and not by alias.
+        # Accept names as well as aliases, because a workflow's state and `resolve` both give a
+        # nested model's fields by name.
         typed = self._model.model_validate(known, by_alias=True, by_name=True)
         return dict(zip(self.names, vars(typed).values(), strict=True))
 
@@ -119,7 +120,7 @@ def _raw_data(value: Any) -> Any:
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {key: _raw_data(item) for key, item in value.items()}
-    if isinstance(value, set | frozenset):  # Each process has its own order for a set.
+    if isinstance(value, set | frozenset):  # Sort it, because a set's order varies by process.
         return sorted(as_json(list(map(_raw_data, value))), key=encode)
     return list(map(_raw_data, value)) if isinstance(value, list | tuple) else value
 

@@ -42,7 +42,8 @@ def require_url_template(url: str) -> str:
     """Returns the template, or raises ValueError if it is invalid or an argument fills its host."""
     if not all(map(is_tenant_value, names_in(origin(url)))):
         raise ValueError("an argument cannot choose the host")
-    # A placeholder at the start stands for a base URL. Elsewhere, "1" fits even as a port.
+    # Check the URL with dummy values: a base URL for a placeholder at the start, and "1", which is
+    # valid even as a port, for any other.
     require_http_url(PLACEHOLDER.sub(lambda m: "1" if m.start() else "http://host", url))
     return url
 
@@ -51,7 +52,8 @@ def require_url_template(url: str) -> str:
 class Filler:
     """Fills the placeholders of one call.
 
-    A missing or unusable value raises ToolError, which is correct because nothing has been sent.
+    A missing or unusable value raises ToolError. That error promises that the tool did nothing,
+    which holds because nothing has been sent yet.
     """
 
     arguments: JsonObject

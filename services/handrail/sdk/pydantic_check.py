@@ -1,7 +1,7 @@
-"""Checks that pydantic's core schemas still have the layout that `state_schema` relies on.
+"""Checks that pydantic's core schemas still have the structure that `state_schema` relies on.
 
-The layout is not a stable interface. If it changed unnoticed, a validator could run twice on a
-stored value, such as one that converts euros to cents.
+That structure is not a stable interface. If it changed unnoticed, a validator could run twice on a
+stored value, and convert euros to cents a second time, for example.
 """
 
 from collections.abc import Iterator

@@ -1,8 +1,9 @@
-"""Reads a state's input and its stored values through rewritten copies of its core schema.
+"""Checks the input of a workflow's `State`, and restores a `State` from its stored values.
 
 A stored value has been through its validators, and must not be converted again. But pydantic cannot
 be told to skip validators, or to forbid extra fields only in models that do not set `extra`. This
-module therefore depends on the layout of pydantic's core schemas, which `pydantic_check` verifies.
+module therefore rewrites copies of the class's core schema, the tree of dictionaries from which
+pydantic builds a validator. `pydantic_check` verifies that the tree has the expected structure.
 """
 
 import copy
@@ -78,7 +79,8 @@ class StateSchema(Generic[M]):
             fields = {}
             follows_change = False
             for name, field in node["fields"].items():
-                # Through `info.data`, a validator sees the fields before its own.
+                # Also check a field that comes after a changed one, if its validator takes `info`,
+                # because `info.data` shows it the earlier fields.
                 is_checked = name in changed or (follows_change and _takes_info(field))
                 follows_change |= name in changed
                 inner = field["schema"] if is_checked else core_schema.any_schema()
@@ -100,8 +102,9 @@ class StateSchema(Generic[M]):
     def second_conversion(self, field: str, hint: Any) -> Callable[[Json], bool] | None:
         """Returns a test of whether a tool's parameter would convert a stored field again.
 
-        That happens if both use a validator that, say, turns euros into cents. Returns None unless
-        the parameter's type, `hint`, has validators and the field has all of them too.
+        That happens if the state field and the parameter share a validator that, say, turns euros
+        into cents. Returns None unless the parameter's type, `hint`, has validators and the field
+        has all of them too.
         """
         try:
             parameter = TypeAdapter(hint)
@@ -154,7 +157,9 @@ def _rewritten(part: Any, change: Callable[[Node], Node]) -> Any:
         return part
     if not _is_node(part):
         return {key: _rewritten(item, change) for key, item in part.items()}
-    if part["type"] == "union":  # An error's path would otherwise name a choice by its functions.
+    if part["type"] == "union":
+        # Label each member of the union with its type's name. Without a label, pydantic puts the
+        # names of the member's validator functions in an error's path.
         part = part | {"choices": [_labelled(choice) for choice in part["choices"]]}
     node = {k: v if k in _DATA_KEYS else _rewritten(v, change) for k, v in part.items()}
     return change(node) | ({"ref": part["ref"]} if "ref" in part else {})
@@ -205,7 +210,7 @@ def _is_part_of_a_type(function: Any) -> bool:
 
 def _is_validator(node: Node) -> bool:
     """Returns True if the node runs a validator, as opposed to a function that builds a type."""
-    # A serializer has the same `type`, but holds its function directly.
+    # A serializer's node can have the same `type`, but its `function` is not wrapped in a dict.
     is_function = node["type"] in _VALIDATOR_TYPES and isinstance(node["function"], dict)
     if not is_function:
         return False
@@ -224,7 +229,7 @@ def _validators(schema: Node) -> list[object]:
 def _type_only(node: Node) -> Node:
     """Drops validators, and constraints too, because a validator's result need not meet them."""
     if _is_validator(node):
-        # A plain validator keeps the declared type only for its serializer.
+        # A `PlainValidator` has no inner schema, so take the declared type from its serializer.
         return node.get("schema") or node.get("serialization", {}).get("schema") or node
     if node["type"] in _RECORD_TYPES:
         return _record_as_dict(node, forbid_unknown=False)
@@ -234,7 +239,7 @@ def _type_only(node: Node) -> Node:
 def _unknown_fields_only(node: Node) -> Node:
     """Rewrites a node so that unknown fields are rejected, and most validators are skipped.
 
-    Validators that see a raw object stay, because they may rename its fields.
+    A validator that gets an object before it is parsed is kept, because it may rename the fields.
     """
     if node["type"] in _RECORD_TYPES:
         return _ignoring_crashes(_record_as_dict(node, forbid_unknown=True))
@@ -248,7 +253,8 @@ def _unknown_fields_only(node: Node) -> Node:
 def _ignoring_crashes(node: Node) -> Node:
     """Wraps a node so that any exception but ValidationError is ignored.
 
-    Users' code may raise only because the validators that it relies on were skipped.
+    Such an exception proves nothing about the input, because a user's validator may rely on other
+    validators that were skipped.
     """
 
     def validate(given: object, inner: Callable[[object], object]) -> object:
@@ -333,7 +339,8 @@ def _instance(cls: Any, values: dict[str, Any]) -> object:
     """Builds a model or a dataclass that holds exactly these values, without validating them."""
     if issubclass(cls, BaseModel):
         model = cls.model_construct(set(values), **values)
-        # `model_post_init` has run, and may have converted a field again.
+        # Put the values back, because `model_construct` ran `model_post_init`, which may have
+        # converted a field again.
         vars(model).update({name: values[name] for name in cls.model_fields if name in values})
         return model
     instance = object.__new__(cls)

@@ -58,14 +58,17 @@ class Cache:
 
 @definition
 class Breaker:
-    """Configures the circuit breaker that holds back calls to a failing service."""
+    """Configures the circuit breaker that holds back calls to a failing tool or model."""
 
     above: Annotated[float, Field(ge=0, le=1)] = 0.3
     """The breaker opens when more than this share of recent calls failed. 1 turns it off."""
     last: Annotated[int, Field(ge=1, le=1000)] = 10
     """The number of recent calls that the breaker looks at."""
     pause: Duration = "5s"
-    """The wait before the first probe. Each failed probe doubles it, up to six times this value."""
+    """How long an open breaker waits before it lets one call through as a probe.
+
+    Each failed probe doubles the wait, up to six times this value.
+    """
 
 
 @definition
@@ -124,7 +127,7 @@ else:
 
 @dataclass(frozen=True)
 class Use:
-    """Pairs a tool with the fallback that a workflow takes if the tool certainly fails."""
+    """Pairs a tool with the fallback that a workflow takes if the call is known to have failed."""
 
     tool: "Tool | str"
     fallback: "Next | End | Use | Tool | str"
@@ -141,14 +144,14 @@ class Tool(Action):
     )
     level: flow.Level = "write"
     idempotent: bool = False
-    """The service honours the idempotency key, for the undo too, so a call is safe to repeat."""
+    """The tool and its undo both honour the idempotency key, so a call is safe to repeat."""
     repeatable: bool = False
     """An agent may make an identical write more than once in a task without asking anyone."""
     notice: bool = False
     """The write only informs someone, so it never waits for the approvers of another step."""
     timeout: Duration = "10s"
     settles_within: Duration | None = None
-    """The HTTP service promises to finish or drop a request within this time of its sending."""
+    """The tool's server promises to finish or drop an HTTP request this soon after it is sent."""
     retries: NonNegativeInt = 3
     approval: Annotated[Approval | None, OptionRule(is_safe_change=is_as_strict)] = None
     modifiable: Sequence[str] | None = None
@@ -165,7 +168,7 @@ class Tool(Action):
     """With `continue`, a task goes on without settling an unknown outcome."""
     cache: Annotated[Cache | None, HARMLESS] = None
     group: Name | None = None
-    """The group in which an agent that has many tools finds this tool."""
+    """The tool's group. An agent that has many tools is offered only one group at a time."""
     clean: Annotated[Cleaner | None, UNORDERED] = None
     """Turns a result into what a model is shown: a function, or a Jinja2 template of `result`."""
     max_chars: PositiveInt = 2000
@@ -267,7 +270,7 @@ class Tool(Action):
         return set(filter(is_tenant_value, set(self.needs).union(*parts)))
 
     def otherwise(self, fallback: "Next | End | Use | Tool | str") -> Use:
-        """Returns this tool with a fallback, which a workflow takes if it certainly fails."""
+        """Returns this tool with a fallback, which is taken if the call is known to have failed."""
         return Use(self, fallback)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -280,8 +283,8 @@ class Tool(Action):
     def _takes_only_listed_arguments(self) -> bool:
         """Returns True if an argument that the schema does not list would do harm.
 
-        A model could get round a pinned `user_id` by adding a `userId` that the service also
-        accepts. And a request with a custom body or query would drop the extra argument, although
+        A model could get round a pinned `user_id` by adding a `userId` that the tool's server also
+        accepts. And an endpoint with a custom body or query would drop the extra argument, although
         an approver had seen it.
         """
         http = self.http
@@ -347,7 +350,7 @@ class Tool(Action):
 _OPTIONS = {option.name: option.type for option in fields(Tool)}
 _STORED_OPTIONS = [name for name in _OPTIONS if name in flow.TOOL_RULES]
 _DURATION_OPTIONS = {name for name, hint in _OPTIONS.items() if hint in (Duration, Duration | None)}
-# The rules on this module's fields. Every other option has its rule on `flow.Tool`.
+# The `OptionRule`s in the annotations of `Tool`. Every other option has its rule on `flow.Tool`.
 DECLARED_RULES = rules_of(Tool, required=_OPTIONS.keys() - _STORED_OPTIONS)
 
 

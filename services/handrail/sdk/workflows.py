@@ -15,12 +15,12 @@ from handrail.sdk.routing import End, Next
 from handrail.sdk.state_schema import StateSchema
 from handrail.sdk.tools import Tool, Use
 
-# The attributes read so far from each state that a rule is running on, by the state's `id`.
+# For each state that a rule is running on, the attributes read so far. The key is `id(state)`.
 _names_read: dict[int, set[str]] = {}
 
 
 class State(BaseModel):
-    """Holds a workflow's data. Fields without a default are its input; callers set no others."""
+    """Holds a workflow's data. Its input is the fields with no default; callers set only those."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
@@ -167,7 +167,7 @@ class Workflow(Generic[S]):
 
         Args:
             to: The steps that may follow. By default the one added next.
-            into: The state field for a plain result.
+            into: The state field that stores the step's result, unless that is a `Next`.
             args: The state field for each argument whose name differs from the field's.
             if_empty: The step that an empty result leads to.
             max_visits: How often a task may enter the step. One step of each loop needs this.

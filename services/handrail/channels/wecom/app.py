@@ -42,8 +42,8 @@ class WeComApp(Chat[channels.WeComAppSettings]):
     ) -> None:
         status = self.closing_status(closing)
         user = copy.to.id
-        # Updating a card takes a response code, which works once and for 72 hours. One came when
-        # the card was sent, and a newer one with the user's last click.
+        # Updating a card takes a response code, which can be used once, within 72 hours. WeCom
+        # gave one when the card was sent (`copy.ref`), and another with the user's last click.
         code_from_click = await self.host.store.get(_response_code_key(card.id, user))
         for code in filter(None, (copy.ref, code_from_click)):
             change = {"response_code": code, "atall": 1, "button": {"replace_name": status}}
@@ -107,7 +107,7 @@ class WeComApp(Chat[channels.WeComAppSettings]):
     async def _on_click(self, press: ButtonPress) -> web.Response:
         outcome = await self.handle_click(press)
         if not outcome.clicker_is_done:
-            # The reply below would disable buttons that are still needed.
+            # Send a separate message, because `update_button` would disable buttons still needed.
             self.notify_in_background(press, outcome)
             return web.Response()
         now = self.host.now() // 1000

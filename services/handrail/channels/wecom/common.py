@@ -9,12 +9,13 @@ from handrail.channels.i18n import Phrases
 from handrail.channels.interface import Card, Host, TryLater, Undeliverable
 from handrail.util.json import JsonObject
 
-# WeCom documents no limit for a card's quote area, which holds `text`.
+# The limit for `text` is Handrail's own, because WeCom documents none for a card's quote area.
 APP_LIMITS = SizeLimits(title=36, subtitle=44, arguments=160, text=2000, button=10)
 ROBOT_LIMITS = SizeLimits(title=26, subtitle=30, arguments=112, text=2000, button=10)
 
-# WeCom allows 30 messages a minute and 1,000 an hour to one chat. Handrail stays below that, to
-# leave room for the replies to clicks, which take no slot.
+# WeCom allows 30 messages a minute and 1,000 an hour to one chat. Each message takes one of the
+# chat's slots for `_SLOT_LIFETIME_MS`. That keeps Handrail below both limits, and leaves room for
+# the replies to clicks, which take no slot.
 _SLOTS_PER_CHAT = 25
 _SLOT_LIFETIME_MS = 100_000
 
@@ -68,7 +69,7 @@ def checked(answer: JsonObject, status: int = 200) -> JsonObject:
 async def take_rate_slot(host: Host, chat_id: str) -> None:
     """Takes one of the chat's message slots, or raises TryLater if none is free.
 
-    WeCom silently drops what an app sends beyond its rate limit, so the fleet counts for itself.
+    Handrail counts the messages itself, because WeCom silently drops those over an app's limit.
     """
     for slot in range(_SLOTS_PER_CHAT):
         if await host.store.add(f"pace:{chat_id.lower()}:{slot}", 1, _SLOT_LIFETIME_MS):
@@ -90,10 +91,10 @@ def card_id_in(task_id: str) -> str:
 
 
 def template_card(content: CardContent, phrases: Phrases, task_id: str | None = None) -> JsonObject:
-    """Returns a WeCom card with buttons, or a notice that links to the request's page.
+    """Returns a WeCom card with buttons, or a `text_notice` that only links to the request's page.
 
-    It is a notice if there is no `task_id` or no button. Raises Undeliverable if a notice has no
-    link.
+    `task_id` is WeCom's id for the card, from `new_task_id`. Without it, or without buttons, the
+    card is a `text_notice`. Raises Undeliverable if such a card has no link.
     """
     rows: list[JsonObject] = [{"keyname": label, "value": value} for label, value in content.facts]
     if content.link:

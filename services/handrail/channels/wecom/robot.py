@@ -129,7 +129,8 @@ class WeComRobot(Chat[channels.WeComRobotSettings]):
                 case {"cmd": "aibot_event_callback", "headers": {"req_id": str(req_id)}}:
                     self.spawn(self._on_event(connection, req_id, frame.get("body")))
                 case {"cmd": "aibot_msg_callback", "body": {"from": {"userid": user}} as body}:
-                    # This log line is the only way to learn the ids for the configuration.
+                    # Log the account and chat ids, because the configuration needs them and
+                    # there is no other way to learn them.
                     extra = {"event": "robot_greeted", "channel": self.host.name}
                     chat = body.get("chatid", user)
                     log.info("account %r wrote in chat %r", user, chat, extra=extra)
@@ -173,8 +174,9 @@ class WeComRobot(Chat[channels.WeComRobotSettings]):
             "response_type": "update_template_card",
             "template_card": common.template_card(content, self.phrases, task_id),
         }
-        # In a group, only a click that ends the request changes the card for everyone. Otherwise
-        # the others may still need the buttons, and need not see this person's verdict.
+        # In a group, only a click that ends the request changes the card for everyone. Any other
+        # click changes it for the clicker alone, because the others may still need the buttons,
+        # and need not see this person's verdict.
         if press.context.group and not (outcome.request_ended and outcome.verdict.applied):
             update["userids"] = [press.account]
         try:

@@ -19,7 +19,8 @@ class WeComWebhook(Chat[channels.WeComWebhookSettings]):
     size_limits = common.ROBOT_LIMITS
 
     def group_of(self, tenant: str) -> str:
-        return tenant  # The group's key is a secret, and an address is stored in receipts.
+        # The tenant's name stands in for the group's secret key, because receipts store this value.
+        return tenant
 
     async def post(self, to: ChatAddress, card: Card, content: CardContent) -> None:
         await self._send_message(

@@ -9,7 +9,8 @@ from handrail.llm.protocols.tagged import Tagged
 
 __all__ = ["PROTOCOLS", "ProtocolOptions", "ToolProtocol"]
 
-# Journals store these names. `screening` and `calling` are stages of `screened`, not settings.
+# These names must not change, because journals store them. `screening` and `calling` are stages of
+# `screened`, and cannot be chosen as a model's `protocol`.
 PROTOCOLS: dict[str, type[ToolProtocol]] = {
     "native": Native,
     "json": ConstrainedJson,

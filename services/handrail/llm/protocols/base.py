@@ -129,7 +129,7 @@ class ToolProtocol(ABC):
                 yield from self.render_calls(past_turn, f"{example_number:02}{index:05}")
 
     def render_calls(self, past_turn: PastTurn, id_prefix: str) -> Iterator[JsonObject]:
-        """Yields a turn's calls and results as alternating plain text, which any template takes."""
+        """Yields a turn's calls and results as plain messages, which any chat template accepts."""
         for record in past_turn.calls:
             yield message("assistant", self.format_call(record))
             yield message("user", self.format_result(record.result))

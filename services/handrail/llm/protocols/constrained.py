@@ -75,7 +75,10 @@ class ConstrainedJson(ToolProtocol):
 
     @property
     def _wraps_replies(self) -> bool:
-        """Returns True if replies are nested in `{"reply": ...}`, so the schema has properties."""
+        """Returns True if replies are nested in `{"reply": ...}`.
+
+        That is for servers that need `properties` at the top level of the reply's schema.
+        """
         return not self.options.capabilities.accepts_any_schema_root
 
     def _wrap(self, reply: str) -> str:

@@ -55,7 +55,8 @@ _MARKUPS = {
     "ReAct": (
         r"^[*#\x20]{0,8}Action\sInput\**:",
         r"\bAction\**:[*`\s]*+%tool%(?:`? (?:\{|Action\sInput|Observation:)|[\[(])",
-        # An answer may end by recommending an action, so a bare name needs more to be a call.
+        # `Action: <tool>` with no arguments counts only as the whole text, or after a `Thought:`,
+        # because an ordinary answer may end by recommending an action.
         r"\A(?:(?>(?s:.*?)\bThought\**:)(?s:.*)\bAction\**|Action):[*`\s]*+%tool%`? \Z",
     ),
     "YAML and labelled lines": (

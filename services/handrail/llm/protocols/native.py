@@ -47,7 +47,8 @@ class Native(ToolProtocol):
 
     def read_calls(self, completion: Completion) -> ParsedReply:
         calls = tuple(self.parse_call(unwrap_call(call)) for call in completion.calls)
-        # An agent's own tool may have the same name as one that the server adds.
+        # A call to a tool that the server added, such as `no_tool`, is really the model's answer,
+        # unless the agent has a tool of its own with that name.
         offered = {tool["name"] for tool in self.options.tools}
         if calls[0].tool in self.options.capabilities.no_match_tools - offered:
             return self.read_answer(" ".join(map(as_text, calls[0].arguments.values())))

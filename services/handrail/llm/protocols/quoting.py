@@ -19,8 +19,8 @@ def read_unless_quoted(
 ) -> ParsedReply:
     """Parses a reply, but refuses calls in prose that the model may not have meant to make.
 
-    A call is refused if a user message or a tool's result contains the same call, or if the end tag
-    of reasoning follows it.
+    Such a call is refused if a user message or a tool's result contains the same call. It is also
+    refused if `</think>` follows it, because it is then part of the model's reasoning.
     """
     parsed = protocol.read(completion)
     text = completion.text

@@ -90,7 +90,7 @@ class Screening(Tagged):
         return "\n".join(filter(None, [_RULES, ToolProtocol.guidance(self)]))
 
     def arrange(self, messages: list[JsonObject]) -> list[JsonObject]:
-        """Puts the examples before the agent's tools, in the prefix that a server can cache."""
+        """Inserts `_EXAMPLES` before the agent's tools, so that a server can cache the examples."""
         system, first, *rest = messages
         descriptions = {tool["name"]: tool["description"] for tool in self.options.tools}
         examples = []

@@ -20,7 +20,8 @@ from handrail.util.json import Json, JsonObject, parse
 if TYPE_CHECKING:
     from jinja2 import Template
 
-# `/generate` adds the beginning-of-sequence token itself, and a second one harms the output.
+# A beginning-of-sequence token is removed from the prompt, because `/generate` adds one itself, and
+# a second one harms the output.
 _BOS_TOKEN = re.compile(r"\A(<s>|<bos>|<\|begin_of_text\|>|<\|startoftext\|>)")
 
 # Each of these is the first version of TGI whose chat routes have that feature.
@@ -88,7 +89,7 @@ class TgiEndpoint(Endpoint):
         if self.model.route == "generate" or (chat_lacks_grammar and self.model.chat_template):
             return await self._complete_as_text(prompt, max_tokens, grammar, on_text)
         if tools:
-            on_text = None  # Most versions garble streamed calls.
+            on_text = None  # Do not stream, because most versions of TGI garble streamed calls.
         body = self.chat_body(prompt) | {"max_tokens": max_tokens} | stream_options(on_text)
         if not chat_lacks_grammar:
             body["response_format"] = grammar
