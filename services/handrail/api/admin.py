@@ -13,7 +13,7 @@ from handrail.util.json import Json, JsonObject
 
 BATCH = 200  # The most tasks or rejected messages that one command handles.
 
-# Why a task is not moving. `lane` is the public name of a wait in a serial queue.
+# Why a task is not moving. `lane` means that it waits behind another task in a serial queue.
 Cause: TypeAlias = Literal[
     "finished",
     "running",
@@ -38,11 +38,12 @@ Cause: TypeAlias = Literal[
 class AdminCommand(Incoming, frozen=True, extra="forbid"):
     """Holds the fields that all operators' commands have.
 
-    A tenant's `ignore_fields` do not apply, because ignoring a condition could widen a command.
+    A tenant's `ignore_fields` do not apply, because ignoring a field could make a command affect
+    more tasks than was meant.
     """
 
     approver_id: Id | None = None
-    """The person whom a system's key acts for. An operator's key may name only its holder."""
+    """The person whom a system's key acts for. An operator's key may name only that operator."""
     comment: Annotated[str, Field(max_length=2000)] | None = None
 
 
@@ -86,7 +87,7 @@ class ForkOrder(AdminCommand, frozen=True):
     """The turn for which the agent's model is asked again, counted from 1."""
     dry_run: bool = False
     order_id: Id | None = None
-    """An idempotency key. A dry run that is sent again with it returns the first fork."""
+    """An idempotency key. A command that is sent again with it returns the same fork."""
 
 
 class EraseOrder(AdminCommand, frozen=True):

@@ -15,8 +15,9 @@ from handrail.util.json import Json
 from handrail.util.text import shorten
 from handrail.util.time import Millis
 
-# A layout uses a description's kind as its label, or to leave it out, and the tone as its colour.
-# `next` is a call that has not started yet. `read` and `write` are first attempts.
+# The command line, the console and the test kit each display a `Description` in their own way. They
+# use its kind to label the line or to leave it out, and its tone to colour it. The kind `next` is a
+# call that has not started yet. `read` and `write` are first attempts.
 _KINDS_BY_TONE = {
     "flow": ("task", "step"),
     "model": ("model", "answer"),
@@ -67,16 +68,16 @@ _ = Phrase  # As in gettext. The test of the translations finds phrases by this 
 
 @dataclass(frozen=True)
 class Description:
-    """Says what an event means. Nothing in it is escaped: each layout does that for its medium."""
+    """Says what an event means. Nothing in it is escaped, so code that displays it must do that."""
 
     kind: str
     title: Phrase
     text: str | None = None  # A reason, an error, or what somebody said.
     values: Json = None  # Arguments or input. A terminal shows them whole.
-    result: Json = None  # Data that may be large, so every layout shortens it.
+    result: Json = None  # Data that may be large, so it is always shortened for display.
     sources: Mapping[str, str] = field(default_factory=dict)  # Who set each field of `result`.
     notes: Sequence[Phrase | str] = ()  # Short remarks that qualify the title.
-    statistics: Sequence[Phrase | str] = ()  # Times, tokens and the like, for layouts with room.
+    statistics: Sequence[Phrase | str] = ()  # Times, tokens and the like, shown if there is room.
     details: Sequence["Description"] = ()  # Further lines, which have no details of their own.
 
     @property
@@ -402,7 +403,7 @@ def _idempotency_key(call: Call) -> list[Phrase]:
 
 
 def _time_taken(event: ev.CallOutcome, call: Call) -> list[str]:
-    """Returns the attempt's duration. Only the start of the call's latest attempt is known."""
+    """Returns the attempt's duration if it is the latest, the only one whose start is known."""
     if call.started and call.started.attempt == event.attempt:
         return [duration(event.at - call.started.at)]
     return []

@@ -44,7 +44,7 @@ def tags(agent: str | None, labels: Mapping[str, str]) -> list[str]:
     """Returns the search tags for an agent and labels.
 
     A task is indexed under its tags once, when it is accepted. The agent's tag must come first,
-    because `store/lua/lib/memory_forecast.lua` reads it from there.
+    because `store/lua/lib/memory_forecast.lua` takes the first tag to be the agent's.
     """
     agent_tags = [f"agent={agent}"] if agent else []
     return agent_tags + [f"label={key}={value}" for key, value in labels.items()]

@@ -13,8 +13,8 @@ from handrail.util.json import Json, JsonObject
 from handrail.util.text import normalize, shorten
 from handrail.util.time import to_datetime
 
-# DRY_RUN must match `enabledryrun` but not `laundry_run`. A word boundary would miss the first,
-# so the words that end in "dry" are listed as exceptions.
+# DRY_RUN must match `enabledryrun` but not `laundry_run`. A word boundary would miss the first, so
+# ordinary words that end in "dry" are excluded instead. This lists them without the "dry".
 _BEFORE_DRY = ("foun", "laun", "sun", "husban", "heral", "ribal", "taw", "wizar", "balla")
 DRY_RUN = re.compile("".join(f"(?<!{s})" for s in _BEFORE_DRY) + r"dry[\W_]?run", re.IGNORECASE)
 
@@ -138,7 +138,8 @@ def _normalize_time(value: object) -> object:
     if value is None or (_is_unset_time(value) and value is not False):
         return None
     if isinstance(value, int | float):
-        # Any other number is more likely a duration, a date in digits, or microseconds.
+        # Accept seconds or milliseconds since 1970, for the years 2001 to 2286. A number outside
+        # these ranges is more likely a duration, a date in digits, or microseconds.
         if 1e9 <= value < 1e10 or 1e12 <= value < 1e13:
             return to_datetime(round(value * 1000 if value < 1e10 else value))
         raise ValueError("a number must be seconds or milliseconds since 1970, after 2001")

@@ -49,8 +49,8 @@ class Refusal(Exception):
 
 BAD_HEADER = "header "  # The prefix of a refusal's detail if a header caused the refusal.
 
-# A sender that uses one struct for all messages sends these defaults even where the field does not
-# exist. They ask for nothing, so they are not refused as unknown fields.
+# A sender that uses one struct for all messages sends these defaults even in messages that have no
+# such field. These values change nothing, so they are not refused as unknown fields.
 _HARMLESS_DEFAULTS = (("dryrun", False), ("priority", 0), ("undo", True))
 # These fields mean something only in some types of intervention.
 _TYPES_BY_FIELD = {
@@ -128,7 +128,7 @@ def require_no_dry_run_header(headers: Mapping[str, object]) -> None:
 
 
 class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
-    """Reads a message leniently, as the base class of all that callers send.
+    """Serves as the base class of every message that callers send, and reads it leniently.
 
     Null means absent, `dryRun` means `dry_run`, and an unknown field with a value is refused.
     """
@@ -167,7 +167,7 @@ class Incoming(BaseModel, frozen=True, use_attribute_docstrings=True):
 
     @classmethod
     def from_object(cls, data: JsonObject, ignored: Iterable[str] = ()) -> Self:
-        """Validates a message, without the unknown fields that `ignored` names. Raises Refusal."""
+        """Validates a message, dropping the unknown fields that `ignored` names. Raises Refusal."""
         try:
             return cls.model_validate(data, context=tuple(ignored))
         except ValidationError as error:
@@ -267,7 +267,7 @@ class Intervention(MessageAboutTask, frozen=True):
     intervention_type: Annotated[Literal["confirm", "modify", "override", "abort"], AnyCase]
     tenant: OptionalId = None
     approver_id: OptionalId = None
-    """The person who intervenes. Over HTTP the API key identifies the person."""
+    """The person who intervenes. It may be left out if an operator's own API key is used."""
     decision: Annotated[Decision | None, AnyCase] = None
     target_step: OptionalId = None
     """A workflow's step, or an agent's tool or call. The default is the current step or call."""
@@ -275,7 +275,7 @@ class Intervention(MessageAboutTask, frozen=True):
     result: Json = None
     """The outcome of a skipped step or a write that happened, or the answer to a question."""
     next_step: OptionalId = None
-    """Where a workflow continues after an override. The default is the step's first edge."""
+    """Where a workflow continues after an override. The default is the first step in `to`."""
     undo: bool = True
     """Whether an abort undoes the task's effects."""
     comment: Text = None

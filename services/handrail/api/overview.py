@@ -5,7 +5,9 @@ from typing import Literal
 
 from handrail.api.responses import Outgoing
 
-# A fleet is healthy if its step success rate is above, and its state drift below, these shares.
+# A fleet is healthy if its step success rate is above the first of these shares, and its state
+# drift is below the second. State drift is the share of workers' commits that conflict with another
+# commit.
 HEALTHY_STEP_SUCCESS = 0.95
 HEALTHY_DRIFT = 0.005
 
@@ -24,11 +26,17 @@ class ListedWorker(Outgoing, frozen=True):
     """Describes a worker, without the details that the caller may not see."""
 
     name: str
-    """A shared admin or the key of `dev` sees the host and process id. Others see `worker 1`."""
+    """A label such as `worker 1`.
+
+    A shared admin and the key of `handrail dev` see the host and the process id instead.
+    """
     release: str
     concurrency: int
     running: int | None
-    """Null if it would count other tenants' tasks, except for a shared admin or the `dev` key."""
+    """How many tasks the worker is running.
+
+    Null if there are several tenants, except for a shared admin and the key of `handrail dev`.
+    """
     started_at: datetime
 
 

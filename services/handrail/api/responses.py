@@ -74,7 +74,7 @@ class RequestView(Outgoing, frozen=True):
     undelivered: str | None = None
     """Why the request's card has not reached everyone."""
     result_schema: JsonObject | None = Field(None, exclude_if=_is_none)
-    """The JSON Schema of the answer or result, if that goes into a field or must be text."""
+    """The JSON Schema of the answer or result, if it goes into a state field or must be text."""
 
 
 class WaitingFor(Outgoing, frozen=True):

@@ -44,7 +44,10 @@ def _target_field(flow: Flow, task: TaskState, request: Request) -> str | None:
 
 
 def readings(typed: str) -> Iterator[Json]:
-    """Yields each value that the text can mean. Text precedes numbers, so `007` keeps its zeros."""
+    """Yields each value that the text can mean.
+
+    The string comes before the number, so that `007` keeps its zeros in a field that accepts both.
+    """
     typed = typed.strip()
     with suppress(ValueError):
         if typed.startswith(("{", "[")):
@@ -58,7 +61,10 @@ def readings(typed: str) -> Iterator[Json]:
 
 
 class Expected:
-    """Describes the values that a field accepts: with no schema, text or a JSON object or list."""
+    """Describes the values that a field accepts.
+
+    A field without a schema accepts text, a JSON object or a JSON list.
+    """
 
     def __init__(self, schema: JsonObject | None) -> None:
         self._root = schema or {}
@@ -83,7 +89,7 @@ class Expected:
         return "text" if self.types else "any"
 
     def read(self, typed: str) -> Json:
-        """Returns the first reading that fits the schema. Raises ValueError if none does."""
+        """Returns the first of `readings(typed)` that fits the schema, or raises ValueError."""
         schema = Schema(self._root)
         best_error = None
         for value in readings(typed):

@@ -53,7 +53,8 @@ def view(
         created_at=to_datetime(accepted.at),
         finished_at=_optional_datetime(finished.at if finished else None),
     )
-    # Most views of a running task hold no data, and a mask takes time to build.
+    # A mask takes time to build, so it is skipped if the parts to be masked are all empty, as they
+    # are in most views of a running task.
     needs_mask = accepted.sensitive and any(getattr(unmasked, part) for part in _MASKED_PARTS)
     return masked_view(unmasked, mask_of(task)) if needs_mask else unmasked
 

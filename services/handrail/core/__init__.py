@@ -2,7 +2,7 @@
 
 A task is its journal, which is a list of events. A worker repeats three things:
 
-1. `fold` computes the task's `TaskState` from the events. State changes in no other way.
+1. `fold` computes the task's `TaskState` from the events. Nothing else changes that state.
 2. `decide` reads that state, and returns events to record, work to do, or a wait.
 3. The worker commits the events, does the work, and records each outcome as another event.
 

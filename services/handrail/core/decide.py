@@ -49,7 +49,7 @@ def decide(context: DecisionContext) -> list[Command]:
 
 
 def advance(flow: Flow, task: TaskState, now: Instant, environment: Environment = NO_CODE) -> Plan:
-    """Decides and folds repeatedly, until the task needs work done, must wait, or has finished."""
+    """Calls `decide` and applies its events, until the task needs work, must wait or has ended."""
     decided: list[ev.AnyEvent] = []
     while True:
         commands = decide(DecisionContext(flow, task, now, environment))
@@ -101,8 +101,8 @@ def recover(
 def give_up(flow: Flow, task: TaskState, now: Instant) -> list[ev.AnyEvent]:
     """Returns the events that end a task whose workers keep dying.
 
-    If the task was already stopping, its undo is abandoned. A task with an open request is left to
-    wait for the person.
+    If the task was already stopping, it ends without undoing any more. If the task has an open
+    request, no events are returned, so it goes on waiting for the person.
     """
     if task.request:
         return []
@@ -114,7 +114,7 @@ def give_up(flow: Flow, task: TaskState, now: Instant) -> list[ev.AnyEvent]:
 
 
 def _expire(context: DecisionContext, request: ev.Request) -> list[Command]:
-    """Returns the request's expiry, and also fails the task if the expiry means `abort`."""
+    """Returns a `RequestExpired`. If it says `abort`, the event from `undo.fail` follows it."""
     expiry = requests.expire(context.flow, context.task, request)
     if expiry.then != "abort":
         return [expiry]

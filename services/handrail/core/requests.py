@@ -125,7 +125,8 @@ def for_failure(task: TaskState, text: str, call: Call | None) -> ev.RequestOpen
 def approvers(flow: Flow, task: TaskState, call: Call) -> tuple[str, ...]:
     """Returns who may now decide about a call. An empty tuple means any operator.
 
-    They also decide its unknown outcome, because the decision `retry` can repeat the write.
+    If the call's outcome is unknown, its approvers decide that request too, because the decision
+    `retry` can repeat the write.
     """
     if call.role != "tool" or not (need := approvals.governing(flow, task, call)):
         return ()
@@ -135,7 +136,7 @@ def approvers(flow: Flow, task: TaskState, call: Call) -> tuple[str, ...]:
 
 
 def wait(task: TaskState, request: ev.Request, now: Instant) -> Command:
-    """Returns the request's reminder if it is due, and otherwise a wait for reminder or expiry."""
+    """Returns the reminder event if it is due, or else a wait until the reminder or the expiry."""
     remind_at = None if task.reminded else request.remind_at
     if remind_at is not None and now >= remind_at:
         return ev.RequestReminded(request.id)
@@ -160,7 +161,8 @@ def expire(flow: Flow, task: TaskState, request: ev.Request) -> ev.RequestExpire
 def _next_id(task: TaskState, call: Call | None) -> str:
     """Returns the id for the task's next request.
 
-    The id covers the call as well as a counter. A Redis failover can lose a request that a person
-    has already seen, and their decision must not then match a request about a different call.
+    The id is a hash of the call as well as a counter. A Redis failover can lose a request that a
+    person has already seen, and their decision must not then match a request about a different
+    call.
     """
     return digest(task.accepted.run_id, task.requests_opened, call and task.key(call))[:20]

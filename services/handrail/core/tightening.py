@@ -18,8 +18,9 @@ from handrail.core.model.flow import (
 def tighten(snapshot: Flow, current: Flow | None, current_tools: Mapping[str, Tool]) -> Flow:
     """Returns the snapshot with the current approvers and the stricter of each safety setting.
 
-    The rule on each field of `Tool` says how its two values are merged. A tool or a step that the
-    current configuration lacks stays as it is. `current` is None if the whole flow is gone.
+    The `OptionRule` on each field of `Tool` says how the snapshot's value and the current value are
+    merged. A tool or a step that the current configuration lacks stays as it is. `current` is None
+    if the configuration no longer has the flow at all.
     """
     current_steps = current.steps if current else {}
     tools = {

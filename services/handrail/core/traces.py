@@ -23,7 +23,7 @@ def parent_of(accepted: TaskAccepted) -> ParentSpan | None:
 
 def trace_id(accepted: TaskAccepted) -> str:
     """Returns the id of the submitter's trace, or else an id that is derived from the run id."""
-    # The run id is hashed so that traces do not reveal it: idempotency keys are computed from it.
+    # Traces must not reveal the run id, because idempotency keys are computed from it.
     return parent.trace_id if (parent := parent_of(accepted)) else digest("trace", accepted.run_id)
 
 

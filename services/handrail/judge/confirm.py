@@ -34,11 +34,13 @@ def _require_valid_result(context: InterventionContext, request: ev.Request) -> 
     task, decision, result = context.task, context.msg.decision, context.msg.result
     step = context.flow.steps[task.visit.step]
     call = task.calls[request.call] if request.call else None
-    # Only the step's own call sets `into`. An undo does not, and a stopping task sets nothing.
+    # Only the result of the step's own call goes into the state field `into`. An undo's result does
+    # not, and a stopping task sets no state.
     sets_state = call and not call.of and not task.stop and isinstance(step, AskStep | ToolStep)
     into = step.into if sets_state else None
     if decision == "answer":
-        # Without `into` only the model reads the answer, and "****1111" can tell it which card.
+        # Without `into`, a masked answer is allowed: only the model reads it, and "****1111" can
+        # tell the model which payment card is meant.
         if into:
             require_unmasked(task, into, result)
     elif decision == "happened" or (call and takes_result(task, call)):

@@ -26,7 +26,8 @@ class Sender(Struct, frozen=True, kw_only=True):
     standing: Standing
     channel: str  # How the message came, such as "http" or "amqp".
     sent_by: Instant  # The latest time at which the message can have been sent.
-    # The earliest such time. It is known only from an AMQP timestamp, which is in whole seconds.
+    # The earliest time at which it can have been sent. That is known only from an AMQP timestamp,
+    # which is in whole seconds.
     sent_after: Instant | None = None
     groups: frozenset[str] = frozenset()
     message_id: str | None = None  # The AMQP `message_id`, or the HTTP `Idempotency-Key`.
@@ -99,12 +100,14 @@ class InterventionContext(Struct, frozen=True):
         if not earlier:
             return
         has_fetched_request = sender.was_shown == request.id
-        # Two questions may well get the same answer. Any other repeated decision needs its own id.
+        # An answer may repeat an earlier message, because two questions can have the same answer.
+        # Any other repeated decision must carry an id, to show that it is not a resend.
         may_repeat = decision == "answer" or self.given_id
         if self.applied_before and not (has_fetched_request and may_repeat):
             raise _ambiguous("an identical message has settled an earlier request")
-        # A sender who closed every earlier request knows that they are over. But an AMQP message
-        # without a timestamp may have been sent before that.
+        # A sender who closed every earlier request knows that they are over, and so must mean this
+        # one. That does not hold for an AMQP message without a timestamp, which may have been sent
+        # before they closed.
         is_undated = sender.channel == "amqp" and sender.sent_after is None
         closed_them_all = all(closed.by == sender.name for closed in earlier)
         if not (has_fetched_request or (closed_them_all and not is_undated)):
@@ -119,7 +122,8 @@ class InterventionContext(Struct, frozen=True):
         """Refuses invalid updates now, because failing on them later would undo the whole task."""
         values = self.task.values
         problem = self.flow.state_schema.problem(updates)
-        # The state's own validators can judge the updates only if the state was valid before.
+        # The workflow's validators check the whole state, so their error can be blamed on the
+        # updates only if the state was valid before.
         if updates and not problem and not self.environment.state_problem(self.flow, values):
             sources = dict.fromkeys(updates, "person")
             problem = self.environment.state_problem(self.flow, values.updated(updates, sources))
@@ -137,14 +141,15 @@ class InterventionContext(Struct, frozen=True):
         call = task.calls[request.call] if request.call and request.kind != "failure" else None
         names = requests.approvers(self.flow, task, call) if call else ()
         needs_approval = call and call.role == "tool" and approvals.governing(self.flow, task, call)
-        # Approvers may reject or escalate their own task, but may not let it go ahead.
+        # Approvers may reject or escalate a task that they requested or submitted. They may let it
+        # go ahead only if `may_approve` allows that.
         lets_call_proceed = needs_approval and decision not in ("reject", "escalate")
         is_entitled = rights.may_approve if lets_call_proceed else rights.is_listed
         if not is_entitled(self.sender.person, names, task.accepted):
             raise self.not_entitled(names)
 
     def not_entitled(self, names: tuple[str, ...]) -> Refusal:
-        """Returns the refusal for a sender who may not decide what is for `names` to decide."""
+        """Returns the refusal for a sender who may not decide. `names` lists those who may."""
         sender = self.sender
         if rights.is_listed(sender.person, names, self.task.accepted):
             why = f"this task is {sender.name}'s own, and its approvers do not include {REQUESTER}"

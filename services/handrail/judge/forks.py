@@ -10,7 +10,8 @@ from handrail.core.model import events as ev
 from handrail.core.model.state import Call, TaskState
 from handrail.util.errors import suggest
 
-# These events are about the parent's callers and cards, not about its work.
+# A fork does not inherit these events, which are about the parent's callers and cards and not about
+# its work.
 _NOT_INHERITED = (ev.TaskAccepted, ev.ReplyRequested, ev.Intervened, ev.CardSent, ev.ForkMade)
 
 
@@ -32,7 +33,8 @@ class _Write(NamedTuple):
 def point_at(task: TaskState, step: str | None, turn: int | None) -> ForkPoint:
     """Returns the point just before the latest visit to `step`, or before a turn of the last step.
 
-    Turns count from 1. With neither, it returns the start. Raises Refusal for an unknown point.
+    Turns count from 1. With neither `step` nor `turn`, it returns the start of the task. Raises
+    Refusal for an unknown point.
     """
     steps = [visit.step for visit in task.visits]
     last_visit = len(task.past)
@@ -51,8 +53,9 @@ def point_at(task: TaskState, step: str | None, turn: int | None) -> ForkPoint:
 def point_of_retry(task: TaskState) -> ForkPoint:
     """Returns the point from which a retry runs the task again.
 
-    That is the earliest point that repeats no write which may be in effect, so that reads are
-    fresh. If a write before that point was undone, the retry starts before that write instead.
+    That is the earliest point that repeats no write which may be in effect. Starting early means
+    that as many reads as possible run again, and give fresh results. If a write before that point
+    may have been undone, the retry starts before that write instead.
     """
     writes = _writes(task)
     in_effect = task.possible_effects

@@ -58,9 +58,10 @@ def _edit_call(context: InterventionContext, call: Call) -> ev.Modified:
 
 
 def _without_validator_output(params: JsonObject, call: Call) -> JsonObject:
-    """Drops each parameter that only repeats what a validator made of the call's argument.
+    """Drops each parameter whose value is just what a validator turned the argument into.
 
-    A form sends back every value that it showed, and a validator must not run on its own output.
+    A form sends back every value that it showed, even the unchanged ones. If they were kept, a
+    validator would run again on its own output.
     """
     validated = {k: v for k, v in call.effective.items() if call.arguments.get(k, v) != v}
     return {k: v for k, v in params.items() if k not in validated or validated[k] != v}

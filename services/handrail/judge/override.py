@@ -1,6 +1,7 @@
 """Judges an `override`, which skips a workflow's step, an agent's call or an undo.
 
-Skipping something that needs approval decides that approval, so it takes the approvers' votes.
+Skipping something that needs approval counts as deciding that approval, so the skip needs the
+approvers' votes.
 """
 
 from collections.abc import Mapping
@@ -75,7 +76,8 @@ def _skip_step(context: InterventionContext, name: str) -> ev.StepOverridden | e
 def _state_updates(context: InterventionContext, step: Step) -> JsonObject:
     """Returns the state fields that the message's `result` sets. Raises Refusal.
 
-    The result goes into the step's `into`. Without one, an object's keys name modifiable fields.
+    The result goes into the step's `into` field. If the step has none and the result is an object,
+    its keys name the modifiable fields to set.
     """
     flow, result = context.flow, context.msg.result
     require_unmasked(context.task, step.into or "result", result)
@@ -98,14 +100,14 @@ def _count_vote(
 ) -> tuple[bool, tuple[ev.Person, ...]]:
     """Returns whether the skip now has enough votes, and who else has voted for it.
 
-    `approvals` are those that the skip decides. Raises Refusal if the sender is an approver of none
-    of them, or has voted already.
+    `approvals` are those whose approvers must vote for the skip. Raises Refusal if the sender is an
+    approver of none of them, or has voted already.
     """
     task, voter = context.task, context.sender.person
     request = task.request
     if request and vote.target not in (request.call, task.visit.step):
         request = None
-    # The skipped write may be waiting for another step's approvers, so the skip is theirs too.
+    # If the skipped write is waiting for another step's approvers, they must vote for the skip too.
     other_step = request.approval_step if request else None
     if other_step and (other_approval := approval_steps.declared(context.flow, other_step)):
         approvals = {**approvals, other_step: other_approval}

@@ -31,7 +31,8 @@ def identify(context: InterventionContext) -> MessageIdentity:
     """Computes a message's id and fingerprint, and looks for an earlier message that matches."""
     task, sender = context.task, context.sender
     body = context.msg.model_dump(mode="json", exclude=_ENVELOPE_FIELDS, exclude_defaults=True)
-    # A resend may have other metadata, and a sender that retries may compute a new deadline.
+    # The fingerprint leaves out `metadata` and `expires_at`, because a sender that retries may give
+    # them new values.
     content = {key: value for key, value in body.items() if key != "metadata"}
     fingerprint = digest({key: value for key, value in content.items() if key != "expires_at"})
 
@@ -53,7 +54,8 @@ def identify(context: InterventionContext) -> MessageIdentity:
 def needs_new_verdict(context: InterventionContext, original: ev.Intervened) -> bool:
     """Returns True if a message that equals an earlier one may still be meant as a new message.
 
-    That can be so only without an id. For example, a second "approve" may be for the next request.
+    That can be so only if the message has no id. For example, a second "approve" may be meant for
+    the task's next request.
     """
     task, msg = context.task, context.msg
     if context.given_id:
@@ -61,7 +63,8 @@ def needs_new_verdict(context: InterventionContext, original: ev.Intervened) -> 
     if not original.applied:
         return original.reason in _TEMPORARY_REFUSALS
     if msg.intervention_type == "override":
-        # An applied override has a detail only if it was a vote, which may have expired since.
+        # An applied override has a detail only if it was a vote for a skip. A repeated vote is
+        # judged again, because the first may have expired.
         return bool(original.detail)
     if msg.intervention_type != "confirm" or msg.request_id:
         return False
@@ -73,8 +76,9 @@ def was_applied_before(context: InterventionContext, fingerprint: str, lifetime:
     """Returns True if an equal message from this sender was applied before the last request closed.
 
     Clients make up an id for each HTTP call or AMQP publish, so a new id does not prove that a
-    message is new. It only limits the search to one message `lifetime`. The exception is an
-    `intervention_id` over AMQP, which the sender chose on purpose.
+    message is new. If the message has an id, the search covers only the last `lifetime`
+    milliseconds. The exception is an `intervention_id` over AMQP: the sender chose it on purpose,
+    so the message counts as new.
     """
     task, sender = context.task, context.sender
     if context.msg.intervention_id and sender.channel == "amqp":
@@ -107,7 +111,8 @@ def _id_from_content(
 def _is_superseded_modify(task: TaskState, record: ev.Intervened) -> bool:
     """Returns True if the record is of an applied `modify` that a later `modify` has followed.
 
-    Repeating its verdict would tell the sender that its values are in effect, which may be false.
+    Repeating the earlier verdict would tell the sender that those values are in effect, which may
+    be false.
     """
     modifies = [r for r in task.verdicts.values() if r.applied and "new_params" in r.message]
     return record in modifies[:-1]

@@ -85,7 +85,7 @@ def judge(
 
 
 def _require_admissible(context: InterventionContext) -> None:
-    """Refuses an expired message, a sender who may not send its type, and a finished task."""
+    """Refuses a message that has expired, that its sender may not send, or whose task has ended."""
     msg, sender = context.msg, context.sender
     default_deadline = sender.sent_by + DEFAULT_LIFETIME
     deadline = to_instant(msg.expires_at) if msg.expires_at else default_deadline

@@ -13,8 +13,9 @@ from handrail.util.json import JsonObject
 def find_target(context: InterventionContext) -> Call | str:
     """Returns the targeted call of the current agent, or the name of the targeted step.
 
-    Without `target_step`, that is the agent's first unsettled call, or else the current step. A
-    tool's name means its first unsettled call, or else its latest call. Raises Refusal.
+    Without `target_step`, the target is the agent's first unsettled call, or else the current step.
+    If `target_step` names a tool, the target is that tool's first unsettled call, or else its
+    latest call. Raises Refusal.
     """
     task, name = context.task, context.msg.target_step
     if context.msg.request_id or (task.request and name is None):
@@ -33,7 +34,7 @@ def find_target(context: InterventionContext) -> Call | str:
 
 
 def agent_calls(context: InterventionContext) -> list[Call]:
-    """Returns the current agent's calls, oldest first, except those of tools that it lacks."""
+    """Returns the current agent's calls, oldest first, leaving out calls of tools that it lacks."""
     task = context.task
     step = context.flow.steps[task.visit.step]
     tools = step.agent.tools if isinstance(step, AgentStep) else ()

@@ -25,8 +25,8 @@ def parse(data: bytes | str) -> Json:
     text = data.encode() if isinstance(data, str) else data.removeprefix(codecs.BOM_UTF8)
     try:
         value = msgspec.json.decode(text)
-        # Pydantic reads at most 200 levels, and events and views nest the value more deeply.
-        # Counting brackets first avoids walking most values.
+        # MAX_DEPTH is well below pydantic's limit of 200 levels, because events and views add
+        # levels around the value. Counting brackets first avoids walking most values.
         brackets = text.count(b"[") + text.count(b"{")
         too_deep = (
             brackets > MAX_DEPTH and isinstance(value, dict | list) and _depth(value) > MAX_DEPTH

@@ -21,7 +21,8 @@ from handrail.util.hashing import digest
 from handrail.util.json import Json, JsonObject
 from handrail.util.text import is_typo, normalize, shorten
 
-# The processor time that one regex match may take. A worker that blocks for long loses its leases.
+# The processor time that one regex match may take. It is limited because a worker that blocks for
+# long loses its leases.
 MATCH_TIMEOUT_SECONDS = 0.5
 
 _ANNOTATIONS = ("$schema", "title", "description")
@@ -41,7 +42,7 @@ class Schema:
     def __init__(self, schema: JsonObject) -> None:
         dialect = _with_safe_keywords(validator_for(schema, Draft202012Validator))
         # If the root kept `$schema`, jsonschema would follow a `$ref` to the root with its standard
-        # validator, which lacks our safe keywords.
+        # validator, which lacks the replacements from `_with_safe_keywords`.
         root = {key: value for key, value in schema.items() if key != "$schema"}
         self._validator = dialect(root, registry=Registry(), format_checker=dialect.FORMAT_CHECKER)
 
@@ -83,7 +84,8 @@ class Schema:
             return shorten(f"a text takes too long to match against {error}")
         except RecursionError:
             return "it is nested too deeply for its schema"
-        except Unresolvable as error:  # A nested `$id` can change what a `$ref` points to.
+        # `require_schema` can miss this, because a nested `$id` changes what a `$ref` points to.
+        except Unresolvable as error:
             return shorten(f"its schema's $ref {error.ref!r} leads nowhere")
         if not errors:
             return None
@@ -96,7 +98,7 @@ class Schema:
 
 
 def require_schema(schema: JsonObject) -> JsonObject:
-    """Returns `schema`. Raises ValueError if it is invalid, or has a reference that leaves it."""
+    """Returns `schema`. Raises ValueError if it is invalid, or a `$ref` points outside it."""
     try:
         if not isinstance(schema.get("$schema", ""), str):
             raise SchemaError("$schema must be a URI")
@@ -107,7 +109,7 @@ def require_schema(schema: JsonObject) -> JsonObject:
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     keywords = {*Draft202012Validator.VALIDATORS, *_ANNOTATIONS}
-    # A schema with no known keyword is valid, but would allow any value.
+    # A schema with no known keyword is valid, but is refused because it would allow any value.
     if schema and keywords.isdisjoint(schema):
         raise ValueError("not a JSON Schema: fields go under {type: object, properties: {…}}")
     root = DRAFT202012.create_resource(schema)
@@ -127,7 +129,8 @@ def closed(parameters: JsonObject) -> JsonObject:
     """Returns the schema with unlisted properties forbidden, unless it has a rule for them."""
     if parameters.keys() & {"additionalProperties", "patternProperties"}:
         return parameters
-    # `additionalProperties` does not see the names that only a branch or a `$ref` lists.
+    # Names that are listed only in a branch such as `anyOf`, or behind a `$ref`, are added to
+    # `properties`. Otherwise `additionalProperties` would forbid them.
     properties = parameters.get("properties", {})
     if elsewhere := {path[0] for path in listed_names(parameters)} - properties.keys():
         parameters = parameters | {"properties": properties | {n: {} for n in sorted(elsewhere)}}

@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 class Log(Sequence[T]):
-    """Holds an append-only sequence. Its versions share one list, and each has its own length."""
+    """Holds an immutable sequence, from which `plus` makes a longer version.
+
+    The versions share one underlying list, and each has its own length.
+    """
 
     __slots__ = ("_items", "_length")
 

@@ -10,9 +10,10 @@ that. It runs separately for each approval step, in these terms:
 
 - *Others* are the people who could not give the approval alone.
 - The *approved fields* are the state fields that the approval step reads or that its card shows.
-  The *covered fields* are those, their sources, and every field that is computed from either.
+  The *covered fields* are the approved fields, the fields that those were computed from, and
+  every field that is computed from either group.
 - A *source* of taint is a change by others: a `modify`, a skip, a typed result or an answer. A
-  change by anyone, even an approver, also makes the fields that rest on the old value *stale*.
+  change by anyone, even an approver, also makes the fields computed from the old value *stale*.
 - Taint *propagates* from the fields that a step reads to the fields that it sets (data flow), and
   to the route if the step chooses between several next steps (control flow).
 - The *sanitizer* is a decision by the approvers. It clears the taint that they were shown.

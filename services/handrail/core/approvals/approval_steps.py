@@ -59,7 +59,7 @@ def counts_for(
 ) -> bool:
     """Returns True if giving `approval` also satisfies `other_approval`.
 
-    That takes the same current approvers, and at least as many required votes.
+    Both must have the same approvers now, and `approval` must need at least as many votes.
     """
     same_approvers = approvers(task, step, approval) == approvers(task, other_step, other_approval)
     return same_approvers and approval.required >= other_approval.required
@@ -74,20 +74,23 @@ def steps_after(flow: Flow, step_name: str) -> set[str]:
 def decided_by_skip(
     flow: Flow, step_name: str, next_step: str | None
 ) -> dict[ApprovalStep, Approval]:
-    """Returns the approvals that skipping a step decides: its own, and any that it jumps over."""
+    """Returns the approvals whose approvers must vote for a skip of the step.
+
+    Those are the step's own approvals, and any that going to `next_step` would jump over.
+    """
     decided = declared_in(flow, [step_name])
     if next_step and graph.chooses(flow.steps[step_name]):
         ahead = {next_step, *graph.normally_after(flow, next_step, avoiding=step_name)}
         left_out = sorted(graph.reachable(flow, step_name) - ahead)
         for approval_step, approval in declared_in(flow, left_out).items():
-            # A jump to the `on_reject` step does not make the task look approved.
+            # A jump to the `on_reject` step needs no votes, because it acts as a rejection.
             if next_step != approval.on_reject and ahead & steps_after(flow, approval_step[0]):
                 decided[approval_step] = approval
     return decided
 
 
 def why_lapsed(flow: Flow, task: TaskState, skip: Skip) -> str | None:
-    """Returns why a skip no longer counts when the task reaches its step, or None if it counts."""
+    """Returns why a skip is no longer valid when the task reaches its step, or None if it is."""
     decided = decided_by_skip(flow, skip.event.step, skip.event.next.step)
     for approval_step, approval in decided.items():
         if count_votes(task, approval_step, approval, skip.people) < approval.required:

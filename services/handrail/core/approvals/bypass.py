@@ -27,7 +27,8 @@ def relied_on(flow: Flow, task: TaskState, call: Call) -> tuple[ApprovalStep, Ap
     """Returns the approval, if any, that a write of the current step relies on.
 
     A write relies on an approval if it shares an argument's value with the approved call, or if it
-    reads a covered field after the task has passed the approval step.
+    reads a covered field after the task has passed the approval step. The package's docstring
+    defines *covered*.
     """
     read = fields_read(flow, flow.steps[task.visit.step])
     values = {value for _, value in leaves(call.effective) if value and value is not True}
@@ -48,10 +49,13 @@ def relied_on(flow: Flow, task: TaskState, call: Call) -> tuple[ApprovalStep, Ap
 
 
 def is_waiver_tainted(flow: Flow, task: TaskState, step: ApprovalStep, approval: Approval) -> bool:
-    """Returns True if others have changed anything that the waiver of an approval rests on.
+    """Returns True if a non-approver has changed anything that an approval's waiver rests on.
 
-    Any intervention counts, even one that was rewound. An answer counts if it was given in the
-    current visit, or if it reached the `unless` flag, the step's arguments or an upstream choice.
+    An approver who could not give the approval alone counts as a non-approver here.
+
+    Any change other than an answer counts, even one that was rewound. An answer counts if it was
+    given in the current visit. It also counts if it affected the `unless` flag, the step's
+    arguments, or a choice of route that can lead to the approval step.
     """
     by_others = approval_steps.changes_by_others(task, step, approval, task.changes)
     if not by_others:
@@ -74,7 +78,8 @@ def _bypasses(
         return False  # The approval step is still to come.
     tracker = TaintTracker(flow, task, step, approval)
     if tracker.state.on_rejection_branch:
-        # A rule may have accepted the requester's answer, but the approvers have since rejected it.
+        # Track again with the requester's answers left tainted. A rule may have accepted an answer,
+        # but the approvers have since rejected the call.
         tracker = TaintTracker(flow, task, step, approval, rules_sanitize_answers=False)
     write = bypass_rules.Write(flow, task, call, step, tracker, follows)
     if current == step_name:

@@ -2,8 +2,10 @@
 
 Each rule's docstring ends with an example of what it stops. In the examples, the CFO approves
 `authorize`, the intern is an operator who may not, and `pay` and `wire` have no approval of their
-own. The package's docstring defines the terms. `docs/reference/interventions.md` lists the rules
-under the same names.
+own. `docs/reference/interventions.md` lists the rules under the same names.
+
+The package's docstring defines *others*, *approved field*, *covered field* and *stale*, and
+`tracker` defines *choice*. An *amount* is a value that `amounts` takes for a sum of money.
 """
 
 from collections import Counter
@@ -31,7 +33,8 @@ class Write:
     call: Call
     approval_step: ApprovalStep
     tracker: TaintTracker
-    follows_approval_step: bool  # The write's step can come after an approval.
+    # The write's step can come after the approval step, other than by way of a rejection.
+    follows_approval_step: bool
 
     @cached_property
     def fields(self) -> set[str]:
@@ -78,7 +81,11 @@ class Write:
 
     @cached_property
     def does_the_approved_work(self) -> bool:
-        """Returns True if the write follows the approval step, or has its tool or its fields."""
+        """Returns True if the write may be doing what the approval is meant to control.
+
+        That is so if the write can follow the approval step, calls the same tool, or uses every
+        field that the approval step reads.
+        """
         step_name, tool_name = self.approval_step
         if self.follows_approval_step or self.call.tool == tool_name:
             return True
@@ -87,7 +94,7 @@ class Write:
 
     @property
     def has_only_rejected_answers(self) -> bool:
-        """Returns True after a rejection, if the write's only taint is the requester's answers."""
+        """Returns True on a rejection branch, if all the write's taints are requester's answers."""
         return self.tracker.state.on_rejection_branch and self.taint_kinds == {"requester_answer"}
 
     def amounts(self, fields: set[str]) -> set[Json]:
@@ -95,7 +102,10 @@ class Write:
         return amounts_in({name: self.task.values.data.get(name) for name in fields})
 
     def has_tainted_new_amount(self, fields: set[str]) -> bool:
-        """Returns True if one of the fields is tainted and has an amount no approved field has."""
+        """Returns True if one of the fields is tainted, and holds a new amount.
+
+        An amount is new if none of the approved fields holds it.
+        """
         approved = self.amounts(self.tracker.approved_fields)
         with_new_amount = {name for name in fields if self.amounts({name}) - approved}
         return bool(self.tracker.taints.of(with_new_amount))
@@ -105,7 +115,10 @@ class Write:
 
 
 def agent_call_edited(write: Write) -> bool:
-    """Matches if others edited an amount or an approved argument in an agent's later write.
+    """Matches if others edited an agent's write after the call that needed approval.
+
+    The edit must have changed an amount, or an argument that has the name or the value of one of
+    that call's arguments.
 
     Example: after the agent's approved `authorize(500)`, an intern edits its `pay(500)` to 9000.
     """
@@ -133,7 +146,9 @@ def fallback_after_change(write: Write) -> bool:
 
 
 def changed_after_comparison(write: Write) -> bool:
-    """Matches if others intervened in a field that a rule had compared with an approved field.
+    """Matches if the write uses a field that a rule checked and an intervention has tainted.
+
+    A rule has checked a field if it read it together with an approved field to make a choice.
 
     Example: a rule checks that `payout <= cents`, and an intern then raises `payout`.
     """
@@ -142,7 +157,7 @@ def changed_after_comparison(write: Write) -> bool:
 
 
 def covered_field_changed(write: Write) -> bool:
-    """Matches if an intervention or an operator's answer has reached a covered field.
+    """Matches if the write uses a covered field tainted by an intervention or operator's answer.
 
     Example: the CFO approves `cents=500`, and an intern sets `cents` to 9000 before `pay`.
     """
@@ -151,7 +166,7 @@ def covered_field_changed(write: Write) -> bool:
 
 
 def covered_field_stale(write: Write) -> bool:
-    """Matches if a covered field still rests on a value that someone has replaced.
+    """Matches if the write uses a covered field that derives from a value since replaced.
 
     Example: the CFO lowers `cents` to 5, and `pay` takes the `payout` computed from the old 500.
     """
@@ -159,7 +174,10 @@ def covered_field_stale(write: Write) -> bool:
 
 
 def answer_replaced_covered_field(write: Write) -> bool:
-    """Matches if the requester's answer went into a covered field, or through an approved one.
+    """Matches if the write uses a covered field that the requester's answer has tainted.
+
+    The answer must have been stored directly in a covered field, or have passed through an approved
+    field.
 
     On a rejection branch, `rejected_answer_with_amount` decides instead.
 
@@ -173,7 +191,7 @@ def answer_replaced_covered_field(write: Write) -> bool:
 
 
 def rejected_answer_with_amount(write: Write) -> bool:
-    """Matches a write on the rejection branch that uses an answer, a covered field and an amount.
+    """Matches a write after a rejection that uses an answer, a covered field and an amount.
 
     Example: the requester asks for 9000, the CFO rejects it, and `on_reject` leads to `pay(9000)`.
     """
@@ -183,7 +201,9 @@ def rejected_answer_with_amount(write: Write) -> bool:
 
 
 def answer_became_new_amount(write: Write) -> bool:
-    """Matches if a tainted covered field holds an amount that is in no approved field.
+    """Matches if the write uses a covered field that is tainted and holds a new amount.
+
+    An amount is new if none of the approved fields holds it.
 
     Example: after the approval the requester answers `postage`, and `pay` takes `cents + postage`.
     """
@@ -210,7 +230,7 @@ def operator_answer_beside_amount(write: Write) -> bool:
 
 
 def routed_past_approval(write: Write) -> bool:
-    """Matches if a tainted choice led past the approval step to a write that does its work.
+    """Matches if a tainted choice avoided the approval step, and the write does that step's job.
 
     Example: an intern raises `limit`, so that a rule goes straight to `pay`, not to `authorize`.
     """
@@ -218,9 +238,10 @@ def routed_past_approval(write: Write) -> bool:
 
 
 def answer_routed_to_other_amount(write: Write) -> bool:
-    """Matches if an answer chose the route after the approval, and the values did not hold.
+    """Matches if an answer chose the route after the approval, and the values have changed.
 
-    That is, an approved field was set again, or the write uses a tainted new amount.
+    They have changed if an approved field was set again, or if the write uses a tainted field with
+    an amount that no approved field holds.
 
     Example: after the approval the requester picks "full refund", whose branch overwrites `cents`.
     """
@@ -305,7 +326,10 @@ RULES_IN_OTHER_STEPS: tuple[Rule, ...] = (
 
 
 def _touches_approved_argument(edit: Change, call: Call, approval_calls: list[Call]) -> bool:
-    """Returns True if an edit changed an amount, or a name or value that an approved call had."""
+    """Returns True if an edit changed an amount, or an argument shared with `approval_calls`.
+
+    An argument is shared if a settled call among them had the same name or the same value.
+    """
     approved = [leaf for c in approval_calls if c.settled for leaf in leaves(c.effective)]
     if not approved:
         return False
@@ -321,8 +345,8 @@ def _touches_approved_argument(edit: Change, call: Call, approval_calls: list[Ca
 def _spends(flow: Flow, effect: Call, approval_step: ApprovalStep) -> bool:
     """Returns True if an effect counts as paying its amounts.
 
-    A notice does not, and neither does the approved call unless it is `critical`, since it may only
-    authorise the payment. A `final` tool always does.
+    A write by a `final` tool always counts. Otherwise a notice does not count. Nor does the
+    approved call, unless it is `critical`, because it may only authorise the payment.
     """
     tool = flow.tools[effect.tool]
     only_authorises = (effect.step, effect.tool) == approval_step and tool.level != "critical"

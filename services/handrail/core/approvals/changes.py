@@ -14,7 +14,7 @@ _MAX_VALUE_CHARS = 200
 
 
 def summary(task: TaskState) -> list[str]:
-    """Returns a line for each change so far, and then for each that awaits a later step."""
+    """Returns a line for each change so far, then for each edit or skip of a step still ahead."""
     # A `modify` of the state also records a rerun, which needs no line of its own.
     edited_steps = {(c.by.name, c.subject) for c in task.changes if c.kind == "state"}
     mask = Mask.of(task)

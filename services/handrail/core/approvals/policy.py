@@ -27,7 +27,8 @@ class Need(NamedTuple):
 def policy(flow: Flow, task: TaskState, call: Call) -> Approval | None:
     """Returns the approval that a call of the current step itself needs, even if it is waived.
 
-    A write that declares no approval still gets one if it was overruled or may be a duplicate.
+    A write that declares no approval still needs one if it may be a duplicate, or if a person has
+    edited or skipped the same call before.
     """
     if declared := approval_steps.declared(flow, (task.visit.step, call.tool)):
         return declared
@@ -80,8 +81,9 @@ def _was_overruled(task: TaskState, call: Call) -> bool:
 def _is_waived(flow: Flow, task: TaskState, call: Call, approval: Approval) -> bool:
     """Returns True if a rule has set the approval's `unless` flag, and the waiver still counts.
 
-    It does not count after an escalation, after anyone has edited the state since the rule ran, if
-    others have tainted it, or for a call that is edited, overruled or a duplicate.
+    The waiver does not count in any of these cases: the approval was escalated; a person has set a
+    state field since the rule ran; `bypass.is_waiver_tainted` is true; the call may be a duplicate;
+    or a person has edited this call, or edited or skipped an identical one.
     """
     step = (task.visit.step, call.tool)
     flag, sources = approval.unless, task.values.sources

@@ -27,7 +27,7 @@ def may_approve(person: Person, names: Collection[str], accepted: TaskAccepted) 
     The task's requester, and the operator who submitted it, may approve it only if `names` includes
     `requester`. The key of `handrail dev` may approve any task.
     """
-    # An upstream system may spell a name in a different case from the configuration.
+    # Case is ignored, because the sender of a task may not write a name as the configuration does.
     owners = {
         name.strip().casefold() for name in (accepted.requester, accepted.submitted_by) if name
     }

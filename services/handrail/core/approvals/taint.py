@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 TaintKind = Literal[
     "requester_answer",  # An answer from the requester, or from a sender that is not an operator.
     "operator_answer",  # An answer from any other operator.
-    "intervention",  # A `modify`, a skip or a typed result, unless it is a "typed_result".
+    "intervention",  # A `modify`, a skip, or a person's result that is not a "typed_result".
     "typed_result",  # A result that a person supplied for a field that is not `modifiable`.
     "stale",  # The field rests on a value that someone, even an approver, has since replaced.
 ]
@@ -21,7 +21,7 @@ class Taint:
     kind: TaintKind
     origin: str | None  # The field that the person set or made stale, if there is one.
     is_shown_in_full: bool = False  # An approval request's text would show the whole change.
-    reached_approved_field: bool = False  # The taint has been in an approved field on its way.
+    reached_approved_field: bool = False  # The taint has passed through an approved field.
 
 
 class DataFlow(NamedTuple):
@@ -61,7 +61,7 @@ class TaintMap:
             self.add(name, {Taint("stale", name)})
 
     def clear_requester_answers(self, fields: Iterable[str]) -> None:
-        """Clears, from every field, the requester's answers that have reached these fields."""
+        """Finds the `requester_answer` taints on these fields, and clears them from every field."""
         answers = {taint for taint in self.of(fields) if taint.kind == "requester_answer"}
         self.by_field = {name: taints - answers for name, taints in self.by_field.items()}
 
@@ -70,8 +70,9 @@ class TaintMap:
 
         They saw the fields themselves, and each change that the request's text gave in full.
         """
-        # A requester's answer that was too long to show stays, but loses its link to the approved
-        # fields. It then holds back a write only if a new amount was computed from it.
+        # If a requester's answer was too long to show in full, its taint is kept, but with `origin`
+        # and `reached_approved_field` reset. So `answer_replaced_covered_field` in `bypass_rules`
+        # no longer matches it, while `answer_became_new_amount` still can.
         long_answer = Taint("requester_answer", None)
         self.by_field = {
             name: frozenset(
@@ -96,7 +97,7 @@ class TaintMap:
         return found - sources
 
     def related_to(self, fields: Iterable[str]) -> set[str]:
-        """Returns the fields, their sources, and every field that was computed from either."""
+        """Returns the fields, those they were computed from, and all that derive from either."""
         found = set(fields)
         for _ in self.data_flows:
             found.update(*(read | written for read, written in self.data_flows if written & found))

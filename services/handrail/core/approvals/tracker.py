@@ -26,24 +26,28 @@ class TaintState:
     visited_steps: frozenset[str] = frozenset()
     # The fields that a rule read together with an approved field when it made a choice.
     compared_fields: frozenset[str] = frozenset()
-    # The fields read by the steps whose reasons the card quotes with `{why[step]}`.
+    # The approval's card can quote a step's reason with `{why[step]}`. These are the fields that
+    # the quoted steps read.
     quoted_fields: frozenset[str] = frozenset()
 
     # The approvers approved or skipped their step, and no approved field has been set since.
     approval_in_effect: bool = False
-    # They rejected it, and `on_reject` leads to none of the writes that follow an approval.
+    # The approvers rejected the step, and `on_reject` leads to none of the writes that follow an
+    # approval, except notices.
     on_rejection_branch: bool = False
-    # How many changes the task had had at their last decision. None if they have made none.
+    # The length of `TaskState.changes` at the approvers' last decision, or None if they have made
+    # none. Here and below, a *decision* is an approval or a skip, and not a rejection.
     changes_seen: int | None = None
 
     # Some choice was tainted since the approvers' last decision.
     choice_tainted: bool = False
-    # Some choice was tainted by an intervention, rather than an answer, since that decision.
+    # Some choice was tainted by an intervention, not an answer, since their last decision.
     choice_tainted_by_intervention: bool = False
-    # An upstream choice was tainted since that decision and since the last visit to the approval
-    # step. While the approval is in effect, only an intervention sets this flag.
+    # An upstream choice was tainted since both their last decision and the last visit to the
+    # approval step. While the approval is in effect, only an intervention sets this flag.
     upstream_choice_tainted: bool = False
-    # In the same period, an upstream choice was tainted while the approval was in effect.
+    # An upstream choice was tainted while the approval was in effect, even if only by an answer.
+    # This flag is reset together with `upstream_choice_tainted`.
     upstream_choice_tainted_after_approval: bool = False
     # An upstream choice was tainted at any time. Nothing resets this flag.
     upstream_choice_ever_tainted: bool = False
@@ -55,9 +59,10 @@ class TaintState:
 class TaintTracker:
     """Computes the `TaintState` of a task on its way into the current step.
 
-    With `rules_sanitize_answers`, a requester's answer is trusted like the task's input once the
-    rule that guards the approval step has routed on it. For example, the requester answers 5 and
-    the rule sends amounts under 100 past the approval, as it was written to do.
+    With `rules_sanitize_answers`, a requester's answer is trusted like the task's input once it has
+    been read by the rule that chooses whether to go to the approval step. For example, the
+    requester answers 5 and the rule sends amounts under 100 past the approval, as it was written to
+    do.
     """
 
     def __init__(
@@ -78,8 +83,8 @@ class TaintTracker:
         step = flow.steps[self._step_name]
         self.approved_fields = fields_read(flow, step) | fields_in(approval.card)
 
-        # Each past visit caches the state at its end. Without the cache, every pass through a loop
-        # would replay all the earlier passes.
+        # Each past visit caches the `TaintState` at its end. Without the cache, every pass through
+        # a loop would replay all the earlier passes.
         cache_key = (approval_step, task.tier(approval_step), rules_sanitize_answers)
         cached_visits, self.state = self._load_cached(cache_key)
         self.taints = self.state.taints
@@ -90,7 +95,7 @@ class TaintTracker:
         self._enter(task.visit)
 
     def covered_fields(self) -> set[str]:
-        """Returns the approved and quoted fields, their sources, and what is computed from them."""
+        """Returns the approved fields, `quoted_fields`, and all related to them by data flow."""
         return self.taints.related_to(self.approved_fields | self.state.quoted_fields)
 
     def by_others(self, candidates: Iterable[Change]) -> list[Change]:
@@ -129,7 +134,7 @@ class TaintTracker:
         return False
 
     def _load_cached(self, cache_key: object) -> tuple[int, TaintState]:
-        """Returns how many past visits the cache accounts for, and the state after them."""
+        """Returns how many past visits the cache accounts for, and the `TaintState` after them."""
         past = self._task.past
         for count in range(len(past), 0, -1):
             flow, state = past[count - 1].taint_cache.get(cache_key, (None, None))
@@ -163,8 +168,8 @@ class TaintTracker:
         is_decided = self.was_decided_in(visit)
         self._track_decision(visit, read, is_decided)
 
-        # The approvers of a skip voted for its result too, so that result is clean. Any other
-        # typed result comes after the votes.
+        # If the approvers skipped the step, they voted for the skip's result too, so that result is
+        # clean. Any other result that others supply is tainted, because no vote has covered it.
         supplied: set[Taint] = set()
         if not (is_decided and visit.skip):
             outcomes = (change for change in visit.changes if change.kind not in ("state", "rerun"))
@@ -241,9 +246,9 @@ class TaintTracker:
             state.upstream_choice_tainted |= bool(kinds)
 
     def _sanitizes_answers(self, rule_name: str) -> bool:
-        """Returns True if the rule guards the approval step, and its approvers have yet to decide.
+        """Returns True if the rule can lead to the approval step, whose approvers have not decided.
 
-        A rule that can reach the step only by looping back to an earlier choice does not guard it.
+        A route that loops back through an earlier choice does not count.
         """
         if not self._rules_sanitize_answers or self.state.changes_seen is not None:
             return False
@@ -282,7 +287,8 @@ class TaintTracker:
 
     def _made_stale_by(self, visit: Visit, read: set[str], written: set[str]) -> set[str]:
         """Returns the fields that still rest on a value which a person replaced in this visit."""
-        # Editing an agent's call changes its arguments, but not the fields that they came from.
+        # When a person edits an agent's call, the state fields that supplied its arguments keep the
+        # old values. Find those fields by value, so that they are marked stale.
         edits = (c for c in visit.changes if (c.kind, c.subject) == ("call", self._tool_name))
         old_values = [v for edit in edits for n, v in edit.before.items() if v != edit.after[n]]
         holding_old_value = {name for name in read if visit.entered_with.get(name) in old_values}

@@ -13,7 +13,7 @@ class Unrepeatable(Exception):
 
 
 class Environment:
-    """Gives the answers that hold when there is no user code.
+    """Answers the core's questions about user code. This base class assumes that there is none.
 
     The services use a subclass from `config.environment`, which runs a project's validators.
     """

@@ -14,9 +14,9 @@ A write in `unknown` is never treated as failed, because a model or a fallback w
 it. It is resent if the tool is idempotent, or skipped if `on_unknown` is `continue`. Otherwise the
 tool's `reconcile` is asked what happened, and as a last resort a person is.
 
-Five flags on `Call` remember what earlier attempts mean for the current one:
+Five fields of `Call` remember what earlier attempts mean for the current one:
 
-    outcome_in_doubt   The call went on although an attempt's outcome was unknown. If a resend
+    outcome_in_doubt   The write was resent or skipped while its outcome was unknown. If a resend
                        fails, the call returns to `unknown`: the first attempt may have worked.
     late_success       An earlier attempt reported success while a later one was running. The
                        call becomes `done` when the later attempt ends, however it ends.
@@ -133,7 +133,7 @@ def retries_end(flow: Flow, call: Call) -> Instant | None:
 def _check_before_attempt(context: DecisionContext, call: Call) -> list[Command]:
     """Returns what must happen before a tool call may start, or an empty list if nothing must.
 
-    The checks run before every retry too, except the resend of a write of unknown outcome.
+    The checks also run before every retry, but not before a write of unknown outcome is resent.
     """
     tool = context.flow.tools[call.tool]
     if violation := privilege.violation(tool, context.task.accepted, call.arguments):
@@ -148,7 +148,8 @@ def _check_before_attempt(context: DecisionContext, call: Call) -> list[Command]
     is_repeat = need and need.approval is approvals.FOR_A_REPEAT
     if is_repeat and (first := repeats.reusable_duplicate(context.task, call)):
         return [ev.CallReused(call.id, first.id)]
-    # The guard runs before people are asked, to spare them, and again after they have approved.
+    # The guard runs before approvers are asked, so that nobody is asked about a call that it would
+    # refuse. It runs again after they have approved.
     if tool.has_guard and (pending := _run_guard(context, call, "before" if need else "after")):
         return pending
     if context.task.accepted.dry_run and tool.level != "read":
@@ -161,7 +162,8 @@ def _check_before_attempt(context: DecisionContext, call: Call) -> list[Command]
 def _resolve_arguments(context: DecisionContext, call: Call, for_approvers: bool) -> list[Command]:
     """Applies the tool's defaults and validators, and records the arguments if they changed.
 
-    With `for_approvers`, people are shown the arguments, so the call fails if they vary.
+    `for_approvers` means that people are shown the arguments. The call then fails if the validators
+    give different arguments each time that they run.
     """
     try:
         arguments = context.environment.resolve(context.flow.tools[call.tool], call)
@@ -170,7 +172,7 @@ def _resolve_arguments(context: DecisionContext, call: Call, for_approvers: bool
     except Unrepeatable:
         reason = "its validators give other arguments each time, so they cannot be approved"
         return [ev.CallAbandoned(call.id, "forbidden", reason)] if for_approvers else []
-    # Hashes are compared because 50.0 == 50 in Python, while a service may tell them apart.
+    # Hashes are compared because 50.0 == 50 in Python, while the tool's server may tell them apart.
     is_same = arguments is call.effective or digest(arguments) == digest(call.effective)
     return [] if is_same else [ev.CallResolved(call.id, arguments)]
 
@@ -180,7 +182,8 @@ def _run_guard(context: DecisionContext, call: Call, stage: str) -> list[Command
 
     `stage` says whether this is before or after the approval. It becomes part of the guard's id.
     """
-    # Each run of the guard is a call of its own. Find the first that is new or still valid.
+    # Each run of the guard is a call of its own. Find the first run that has not expired, which may
+    # be one that has yet to be planned.
     for run in count():
         plan = _companion(call, "guard", f"{stage}.{call.manual_retries}.{run}")
         if not _guard_has_expired(context, call, context.task.calls.get(plan.call)):
@@ -275,7 +278,7 @@ def _companion(call: Call, role: ev.Role, suffix: str) -> ev.CallPlanned:
 
 
 def _out_of_retries(context: DecisionContext, call: Call) -> bool:
-    """Returns True if the call has used up its retries, or the next would miss its deadline."""
+    """Returns True if no retry is left, or the next one would miss the tool's `deadline`."""
     deadline = retries_end(context.flow, call)
     if deadline and max(context.now, _retry_at(context.task, call)) >= deadline:
         return True

@@ -72,6 +72,6 @@ def _scalars(value: Json) -> Iterator[str]:
 
 
 def _normalize(text: str) -> str:
-    """Normalises text, so that case, full-width letters and invisible characters hide no word."""
+    """Normalises case and width, and drops invisible characters, which could disguise a word."""
     plain = unicodedata.normalize("NFKC", text).casefold()
     return "".join(char for char in plain if unicodedata.category(char) != "Cf")

@@ -22,7 +22,7 @@ def inherited(flow: Flow, task: TaskState, call: Call) -> list[Call]:
 def _are_alternatives(flow: Flow, write_step: str, call_step: str) -> bool:
     """Returns True if a write in `write_step` may have served the purpose of one in `call_step`.
 
-    That is so within one tool step, and between two steps of which neither leads to the other.
+    That is so if both are the same tool step, or if neither step leads to the other.
     """
     if write_step == call_step or write_step not in flow.steps:
         return isinstance(flow.steps[call_step], ToolStep)
@@ -51,9 +51,9 @@ def identical_writes(task: TaskState, call: Call) -> list[Call]:
 
 
 def reusable_duplicate(task: TaskState, call: Call) -> Call | None:
-    """Returns a duplicate of the call if that is the latest write of the current visit.
+    """Returns the latest write of the current visit, if it is identical to the call.
 
-    Nothing has been written since, so the duplicate's result can serve as the call's own.
+    Nothing has been written since, so that write's result can serve as the call's own.
     """
     latest = task.effects[task.visit.effects_before :][-1:]
     return next((write for write in identical_writes(task, call) if write.id in latest), None)

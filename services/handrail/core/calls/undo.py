@@ -14,8 +14,8 @@ from handrail.core.model.state import Call, TaskState
 def fail(context: DecisionContext, ending: ev.Ending, call: Call | None = None) -> ev.AnyEvent:
     """Returns the event that stops the task with an error and undoes its effects.
 
-    Past a point of no return nothing may be undone, so it returns a request instead, with which a
-    person can retry `call`.
+    Nothing may be undone after a write by a `final` tool. In that case it returns the event that
+    opens a request instead, with which a person can retry `call`.
     """
     assert ending.error
     if point_of_no_return(context.flow, context.task):
@@ -59,9 +59,10 @@ def must_settle_before_undo(flow: Flow, task: TaskState) -> bool:
 
 
 def takes_result(task: TaskState, call: Call) -> bool:
-    """Returns True if the call is a failed undo whose retry may supply the write's result.
+    """Returns True if the call is a failed undo, and a person may supply its write's result.
 
-    A person may supply the result if none was recorded, or if a person gave the recorded one.
+    The person does so when they retry the undo. It is allowed if no result was recorded for the
+    write, or if the recorded one also came from a person.
     """
     if call.role != "undo" or call.phase != "failed" or not call.of:
         return False
@@ -129,7 +130,7 @@ def point_of_no_return(flow: Flow, task: TaskState) -> Call | None:
 
 
 def _inherited_in_history(task: TaskState) -> list[Call]:
-    """Returns the inherited writes that lie in the part of its history that a fork has kept."""
+    """Returns the inherited writes that were made in the visits and turns that the fork kept."""
     calls = [call for visit in task.visits for call in task.calls_of(visit)]
     calls += (task.calls[name] for turn in task.loop.turns for name in turn.calls)
     return [call for call in calls if call.id in task.inherited]

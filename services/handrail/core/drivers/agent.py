@@ -26,8 +26,8 @@ def decide(
 ) -> list[Command] | FinalAnswer | ev.Problem:
     """Returns the agent's next commands, its final answer, or the problem that ends it.
 
-    `retries` is for failed model requests. With `may_wrap_up`, an agent that reaches a limit gets
-    one more turn in which to give a partial answer.
+    `retries` is how often a failed model request is retried. With `may_wrap_up`, an agent that
+    reaches a limit gets one more turn in which to give a partial answer.
     """
     task, loop = context.task, context.task.loop
     if loop.turns:
@@ -121,7 +121,7 @@ def _run_calls(context: DecisionContext, agent: Agent, turn: Turn) -> list[Comma
 
 
 def _validate_call(flow: Flow, task: TaskState, agent: Agent, call: ev.ModelCall) -> ev.ModelCall:
-    """Marks a call of an unknown tool, or else sets the pinned arguments to trusted values."""
+    """Returns the call with its pinned arguments set, or with a `problem` for an unknown tool."""
     if call.tool not in agent.tools and not builtins.is_read_result(flow, call.tool):
         known = ", ".join(builtins.offered(flow, task, agent)) or "none"
         problem = f"there is no tool {shorten(call.tool, 80)!r}; the tools are: {known}"

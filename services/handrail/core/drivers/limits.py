@@ -49,7 +49,7 @@ def has_room_for_refusals(task: TaskState) -> bool:
 
 
 def is_repeat(task: TaskState) -> bool:
-    """Returns True if the last turn was empty, or had a recent turn's calls and results.
+    """Returns True if the last turn was empty, or repeated a recent turn's calls and results.
 
     Turns from before a new write do not count, because reading again shows what the write changed.
     """
@@ -125,7 +125,7 @@ def _streak(turns: Sequence[Turn], predicate: Callable[[Turn], bool]) -> int:
 
 
 def _went_wrong(task: TaskState, turn: Turn) -> bool:
-    """Returns True if all the turn's calls failed. That includes an unusable reply, with none."""
+    """Returns True if all the turn's calls failed, or if it has none, as with an unusable reply."""
     return all(task.calls[name].phase == "failed" for name in turn.calls)
 
 

@@ -37,7 +37,10 @@ from handrail.util.json import Json, JsonObject
 
 
 class StepResult(Struct, frozen=True):
-    """Holds the result of one member of a step: its state updates and its choice of next step."""
+    """Holds the state updates and the choice of next step from one member of a step.
+
+    A member is one of a tool step's parallel calls, or the whole of any other step.
+    """
 
     next: Next
     source: str  # Who produced the result, in the form of `StateValues.sources`.
@@ -53,7 +56,7 @@ class StepFailure(Struct, frozen=True):
     call: Call | None = None
 
 
-# How far a member has got: the commands that it still needs, or the way in which it ended.
+# How far a member of a step has got: the commands that it still needs, or how it ended.
 Progress = list[Command] | StepResult | End | StepFailure
 
 
@@ -88,7 +91,10 @@ def decide(context: DecisionContext) -> list[Command]:
 
 
 def arguments(flow: Flow, task: TaskState, use: Use, changes: JsonObject) -> JsonObject:
-    """Returns the arguments for a step's tool: state fields, then `changes`, then pinned values."""
+    """Returns the arguments for a step's tool, taken from the state with `changes` applied.
+
+    Pinned values take precedence over both.
+    """
     data = task.values.data | changes
     trusted = privilege.pinned_values(flow.tools[use.tool], task.accepted)
     return {name: data[field] for name, field in use.args.items()} | trusted
@@ -115,7 +121,8 @@ def answer_is_output(flow: Flow, task: TaskState) -> bool:
 def _run_agent(context: DecisionContext, step: AgentStep) -> list[Command]:
     """Returns the next commands for an agent step."""
     retries = step.agent.retries if step.retries is None else step.retries
-    # Later steps act on the answer, so only an agent that runs by itself may give a partial one.
+    # Only a standalone agent may give a partial answer, because in a workflow the later steps would
+    # act on it.
     may_wrap_up = step.agent.on_stop == "partial" and not step.to
     match progress := agent.decide(context, step.agent, retries, may_wrap_up):
         case agent.FinalAnswer(value, ev.Problem() as problem):
@@ -133,7 +140,8 @@ def _run_agent(context: DecisionContext, step: AgentStep) -> list[Command]:
 def _run_tools(context: DecisionContext, step: ToolStep) -> Iterator[Progress]:
     """Yields the progress of each tool in the step.
 
-    Reads run in parallel. If a deploy has made any of them a write, all run one at a time.
+    Only reads can be declared as parallel. If a deploy has since made one of them a write, the
+    tools run one at a time.
     """
     writes = any(context.flow.tools[use.tool].level != "read" for use in graph.uses(step))
     for number, use in enumerate(step.uses):
@@ -243,7 +251,7 @@ def _finish_step(
     context: DecisionContext, step: Step, results: list[StepResult], output: Json
 ) -> list[Command]:
     """Checks and merges the members' results, and returns the event that moves the task on."""
-    if not step.to:  # The agent runs by itself, so its answer is the task's output.
+    if not step.to:  # This is a standalone agent, so its answer is the task's output.
         return _end_task(context, ev.Ending("succeeded", output), undoing=False)
     name = context.task.visit.step
     updates: JsonObject = {}

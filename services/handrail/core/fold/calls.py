@@ -70,7 +70,7 @@ def succeeded(task: TaskState, event: ev.CallSucceeded) -> TaskState:
 
 
 def failed(task: TaskState, event: ev.CallFailed) -> TaskState:
-    """Records a failed attempt. The call itself fails only if no earlier one can have worked."""
+    """Records a failed attempt. The call fails only if no earlier attempt can have succeeded."""
     call = task.calls[event.call]
     if not _is_awaited(call, event):
         return task

@@ -51,9 +51,10 @@ def _as_inherited(visit: Visit) -> Visit:
 
 
 def _without_waivers(values: StateValues) -> StateValues:
-    """Returns the values with no rule named as a source, so that they waive no approval.
+    """Returns the values with each `rule:` source renamed, so that they waive no approval.
 
-    A rule's waiver was for the parent, in the circumstances of that time.
+    Only a flag that a rule set can waive an approval. The parent's waivers do not carry over to a
+    fork, because the rules judged the circumstances of that time.
     """
     from_rules = {field: "parent" for field, by in values.sources.items() if by.startswith("rule:")}
     return StateValues(values.data, values.sources | from_rules)

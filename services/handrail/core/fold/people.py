@@ -64,7 +64,8 @@ def decided(task: TaskState, event: ev.RequestDecided) -> TaskState:
         case "happened" | "answer":
             return _settled_by_person(closed, call, event)
         case "retry" if call.wrote and call.phase in ("done", "skipped"):
-            # The step failed after its write was made or assumed. The write must not run twice.
+            # The step failed after its write was made or assumed. Only the request is closed,
+            # because the write must not run twice.
             return closed
         case "retry":
             return _retried_by_person(closed, call, event)
@@ -153,7 +154,7 @@ def _settled_by_person(task: TaskState, call: Call, event: ev.RequestDecided) ->
 
 
 def _retried_by_person(task: TaskState, call: Call, event: ev.RequestDecided) -> TaskState:
-    """Plans the call again, with its retries and its deadline reset."""
+    """Plans the call again, with its retries and the clock for the tool's `deadline` reset."""
     if call.phase == "unknown":
         call = replace(call, denial=event)
     elif call.role == "undo" and call.of and event.result not in (None, "", {}, []):
@@ -177,7 +178,7 @@ def _rejected(task: TaskState, call: Call, error: str) -> TaskState:
 
 
 def _escalated(task: TaskState, call: Call) -> TaskState:
-    """Moves the call's approval to the next tier, and discards the votes of the last tier."""
+    """Moves the call's approval to the next tier, and discards the votes given so far."""
     approval_step = call.voting_on or (task.visit.step, call.tool)
     tiers = task.tiers | {approval_step: task.tier(approval_step) + 1}
     return replace(task, tiers=tiers).with_call(_with_votes(call, ()))

@@ -105,7 +105,8 @@ def _truncate_turns(task: TaskState, index: int, calls: list[str]) -> TaskState:
     loop, layout = task.loop, task.loop.layout
     turns = (*loop.turns[:index], replace(loop.turns[index], calls=tuple(calls), repeat=False))
     if layout.briefed > index:
-        # The condensed part of the prompt describes turns that are now dropped or changed.
+        # Start condensing afresh, because the condensed part of the prompt describes turns that are
+        # now dropped or changed.
         layout = ev.Condensed(forgotten=layout.forgotten)
     limits_reset_at = min(loop.limits_reset_at, index)
     return replace(task, loop=AgentLoop(turns, limits_reset_at, intent=loop.intent, layout=layout))

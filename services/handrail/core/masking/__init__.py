@@ -1,4 +1,6 @@
-"""Hides the values of `sensitive` fields from people. The journal, tools and models keep them.
+"""Hides the values of `sensitive` fields from people.
+
+The journal, tools and models still get the real values.
 
 A `Mask` works in two passes. It first *learns* the value of every sensitive field that it can find
 by name, in JSON (`json_fields`) or in text (`text_fields`). It then *hides* those fields, and the

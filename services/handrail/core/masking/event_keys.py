@@ -4,7 +4,8 @@ from typing import get_args
 
 from handrail.core.model.events import AnyEvent
 
-# The values of an event's `type`. A list, because the `type` of users' data may be unhashable.
+# The values of an event's `type`. This is a list and not a set, because the `type` key of users'
+# data is looked up in it too, and that value may be unhashable.
 EVENT_TYPES = [event.__struct_config__.tag for event in get_args(AnyEvent)]
 
 # Everything under these keys is users' data.
@@ -25,10 +26,12 @@ STRUCTURAL_KEYS = {
     *("read", "still_skipped"),
 }
 
-# These keys hold a prompt, which was rebuilt from a journal that is masked already. Only known
-# values are hidden in it, because a sensitive name there is just a parameter in a tool's schema.
+# These keys hold a prompt, which was rebuilt from a journal that is masked already. It is searched
+# for sensitive values but not for the names of sensitive fields, because such a name there is just
+# a parameter in a tool's schema.
 PROMPT_KEYS = {"messages", "tools", "schema"}
 
-# Tools write the text under these keys, so a sensitive field in it is trusted to be real. Other
-# text is not trusted, because a caller or a model could write `ssn: <payee>` to hide the payee.
+# Tools write the text under these keys, so the value of a sensitive field in it is *trusted* to be
+# real. Other text is not trusted, because a caller or a model could write `ssn: <payee>` to hide
+# the payee from an approver.
 TOOL_OUTPUT_KEYS = {"result", "cleaned", "error"}

@@ -11,7 +11,8 @@ from functools import cached_property
 
 from handrail.core.masking.escapes import RewrittenText, Span, unescaped
 
-MIN_LONG_CHARS = 8  # A long value is found anywhere, and a shorter one only as a whole word.
+# A value of at least this length is found anywhere, and a shorter one only as a whole word.
+MIN_LONG_CHARS = 8
 _PREFIX_CHARS = 64  # A value is identified by this many of its first characters.
 _MIN_UNMARKED_CUT_CHARS = 100  # A text of this length may have been cut without a "…".
 _INDEX_SIZE_RATIO = 8  # Each index is more than this many times as large as the next.
@@ -35,9 +36,10 @@ def fold_case(text: str) -> str:
 
 
 def search_forms(value: str) -> set[str]:
-    """Returns the forms in which a value is searched for: as it is, unescaped and ungrouped.
+    """Returns the case-folded forms in which a value is searched for.
 
-    A very short value has none, because it would match everywhere.
+    They are the value itself, the value unescaped, and the value without separators between its
+    digits. A very short value has no forms, because it would match everywhere.
     """
     decoded = fold_case(unescaped(value).text).strip()
     ungrouped = _DIGIT_SEPARATOR.sub("", decoded).lstrip("(")
@@ -67,7 +69,7 @@ class KnownValues:
         return [span for index in self._updated_indexes() for span in index.find(text)]
 
     def find_tail(self, text: str) -> list[Span]:
-        """Returns the span of the rest of a value, if the text begins in the middle of one."""
+        """Returns the span of a value's remainder, if the text begins partway through it."""
         return [span for index in self._updated_indexes() for span in index.find_tail(text)]
 
     def _updated_indexes(self) -> "list[_Index]":
@@ -86,8 +88,8 @@ class _Index:
         self.forms = sorted(forms)
         self._short_forms = {form for form in forms if len(form) < MIN_LONG_CHARS}
         self._short_lengths = sorted(set(map(len, self._short_forms)), reverse=True)
-        # The prefixes of the long forms. None begins with another, so one binary search finds the
-        # prefix that a text begins with.
+        # The prefixes of the long forms. No prefix begins with another, so one binary search finds
+        # the prefix that a text begins with.
         prefixes: list[str] = []
         for form in self.forms:
             if len(form) >= MIN_LONG_CHARS and not (prefixes and form.startswith(prefixes[-1])):
@@ -99,7 +101,7 @@ class _Index:
         self._first_char = re.compile(f"[{first_chars}]")
 
     def find(self, text: str) -> Iterator[Span]:
-        """Searches the text as it is, then unescaped, and then with its digits ungrouped."""
+        """Searches the text as it is, then unescaped, then without separators between digits."""
         decoded = unescaped(text)
         if decoded.text != text:  # What looks like an escape may not be one, as in '%4111%'.
             yield from self._find(fold_case(text), self._short_lengths)
@@ -114,10 +116,10 @@ class _Index:
     def find_tail(self, text: str) -> Iterator[Span]:
         decoded = unescaped(text)
         folded, joined = fold_case(decoded.text), self._joined_forms
-        # Find the longest start of the text that occurs anywhere in a form.
+        # Find the longest prefix of the text that occurs anywhere in a form.
         lengths = range(1, len(folded) + 1)
         length = bisect_left(lengths, True, key=lambda n: folded[:n] not in joined)
-        # That start counts if it is too long to be chance, or if a form ends with it.
+        # That prefix is a match if it is too long to be a coincidence, or if a form ends with it.
         if length >= _PREFIX_CHARS or (length and f"{folded[:length]}\0" in joined):
             yield decoded.original_span(0, length)
 
@@ -145,7 +147,7 @@ class _Index:
                 yield start, end
 
     def _match_long(self, text: str, start: int) -> int:
-        """Returns for how many characters the text at `start` agrees with the start of any form."""
+        """Returns the length of the longest common prefix of `text[start:]` and any form."""
         length = window = _PREFIX_CHARS // 2
         while length == window:  # The whole window agrees, so try one twice as long.
             window *= 2
@@ -156,7 +158,11 @@ class _Index:
         return length
 
     def _match_cut(self, text: str, start: int, cuts: list[int]) -> int:
-        """Returns the length of the text from `start` to the next cut if a form begins so, or 0."""
+        """Returns the length of a form that begins at `start` and was cut short, or 0.
+
+        The text from `start` to the next cut must be a prefix of the form. `cuts` holds the
+        positions of marks such as "…". The end of a long text also counts as a cut.
+        """
         next_cut = bisect_right(cuts, start)
         is_marked = next_cut < len(cuts)
         length = (cuts[next_cut] if is_marked else len(text)) - start
@@ -174,7 +180,8 @@ class _Index:
         for length in lengths:
             end = start + length
             if len(part := text[start:end]) == length and part in self._short_forms:
-                # Three or four characters often turn up inside an id, such as 1000 in "a1000b".
+                # A form of up to four characters needs a stricter word boundary, because it often
+                # turns up inside an id, such as 1000 in "a1000b".
                 in_word = _TWO_LETTERS_OR_TWO_DIGITS if length > 4 else _TWO_ALPHANUMERICS
                 is_word = _is_boundary(text, start, in_word) and _is_boundary(text, end, in_word)
                 in_number = _NUMBER_PUNCTUATION.match(text, end) or (

@@ -29,7 +29,8 @@ from handrail.core.model.state import TaskState
 from handrail.util.json import Json, JsonObject, as_text
 from handrail.util.text import normalize
 
-_MIN_HIDDEN_ARGUMENT_CHARS = 6  # A shorter match in a one-word argument is taken for chance.
+# In an argument of one word, a match that is shorter than this is taken to be a coincidence.
+_MIN_HIDDEN_ARGUMENT_CHARS = 6
 _KEY_LIKE_DATA = re.compile(r"@|\d(?:[ -]?\d){3}")  # An email address, or four digits in a row.
 _PAGE_END = re.compile(r"\n\[(?:Go on at offset \d+ of \d+|That is the end)\.\]$")
 _SPACE = re.compile(r"\s")
@@ -37,7 +38,7 @@ _PATH_SEPARATOR = re.compile(r"[.\[\]]")
 
 
 class Mask:
-    """Hides fields by name, and learns their values so that it can hide them in any text.
+    """Hides fields by name, and *learns* (collects) their values, to hide those in any text.
 
     A mask is falsy if it has no fields to hide.
     """
@@ -49,19 +50,23 @@ class Mask:
         self.is_field = cache(lambda key: not names.isdisjoint(_names_of(key)))
         self._fields_in = cache(lambda text: find_fields(text, names))
         self._search_forms = cache(search_forms)
-        self._scanned_texts: set[tuple[str, bool]] = set()  # Each with whether a tool wrote it.
+        # Each entry is a text, and whether a tool wrote it.
+        self._scanned_texts: set[tuple[str, bool]] = set()
         self._known_values = KnownValues()
         self._forms: set[str] = set()  # The search forms of every learnt value.
-        self._trusted_forms: set[str] = set()  # Those from a real field or from a tool's text.
-        self._whole_forms: set[str] = set()  # Those of uncut values, whose last digits may show.
-        self._answer_is_sensitive = False  # The last request asked for a sensitive field.
+        # The forms of the values from a JSON field or from a tool's text. See `TOOL_OUTPUT_KEYS`.
+        self._trusted_forms: set[str] = set()
+        # The forms of the values that were not cut short. Only these may show their last digits.
+        self._whole_forms: set[str] = set()
+        # The answer to the last request goes into a sensitive field.
+        self._answer_is_sensitive = False
 
     def __bool__(self) -> bool:
         return bool(self._names)
 
     @classmethod
     def of(cls, task: TaskState) -> "Mask":
-        """Returns a mask that has learnt every sensitive value in the task's state."""
+        """Returns a mask that has collected every sensitive value in the `TaskState`."""
         if not (mask := cls(task.accepted.sensitive)):
             return mask
         mask._learn(msgspec.to_builtins([task.accepted, task.history, *task.verdicts.values()]), "")
@@ -73,7 +78,10 @@ class Mask:
         return mask
 
     def learn(self, value: Json, sensitive: bool = False) -> None:
-        """Learns the sensitive values in events or other data. With `sensitive`, all values are."""
+        """Collects the sensitive values in events or other data, so that they can be hidden later.
+
+        With `sensitive`, every value in the data counts as sensitive.
+        """
         if not self:
             return
         for item in value if isinstance(value, list | tuple) else [value]:
@@ -81,7 +89,7 @@ class Mask:
             self._learn(item, "" if is_event else "payload", sensitive)
 
     def hide(self, value: Json, payload: bool = False) -> Json:
-        """Returns a masked copy of events, a view or text, after learning from it.
+        """Returns a masked copy of events, a view or text, after collecting its sensitive values.
 
         Pass `payload=True` for users' data, whose keys must not be taken for those of an event.
         """
@@ -96,7 +104,7 @@ class Mask:
         return self.hide({key: value})[key]
 
     def secrets_in(self, value: Json) -> tuple[str, ...]:
-        """Returns the learnt values that some data quotes, so that another task can hide them."""
+        """Returns the known sensitive values that occur in `value`, for another task to hide."""
         text = as_text(value)
         return tuple(sorted({text[start:end] for start, end in self._known_values.find(text)}))
 
@@ -153,13 +161,14 @@ class Mask:
         """Returns True if the whole of `parent[key]` is sensitive."""
         if key == "data" and self.is_field(str(parent.get("source"))):
             return True  # An item of a task's `context` is named by its `source`.
-        # Outside users' data, only the `secrets` of a conversation's earlier exchange are.
+        # Outside users' data, the only sensitive key is `secrets`, in a conversation's `Exchange`.
         return self.is_field(key) if section else key == "secrets"
 
     def _hide(self, value: Json, section: str) -> Json:
         value = self._mark_sensitive(value, section)
         if isinstance(value, Sensitive):
-            # A model could write {"name": "ssn", "value": 9000} to hide an amount.
+            # An amount in a call's arguments stays visible. Otherwise a model could hide it from an
+            # approver by writing {"name": "ssn", "value": 9000}.
             is_visible = section == "arguments" and is_amount(value.value)
             return value.value if is_visible else starred(value.value)
         if isinstance(value, dict):
@@ -174,7 +183,8 @@ class Mask:
             fields = () if section in PROMPT_KEYS else self._fields_in(value)
             spans = [*self._known_values.find(value), *(field.span for field in fields)]
             return self._hide_spans(value, spans)
-        # A short number that equals a sensitive value is far more likely an amount or a count.
+        # Only long numbers are hidden, because a short one that equals a sensitive value is far
+        # more likely to be an amount or a count.
         is_data = section in PAYLOAD_KEYS or section == "payload"
         if is_data and len(str(value)) >= MIN_LONG_CHARS and str(value) in self._forms:
             return starred(value)
@@ -190,7 +200,7 @@ class Mask:
             return starred(value) if section or key == "data" else []
         if section:
             return self._hide(value, section)
-        # A one-word reason or outcome, such as "tool_failed", is a code that programs read.
+        # A one-word reason or outcome, such as "tool_failed", stays visible for programs to read.
         is_code = key in ("reason", "outcome") and not _SPACE.search(str(value))
         if key in STRUCTURAL_KEYS or is_code:
             return value
@@ -211,10 +221,10 @@ class Mask:
             yield key if masked == key else f"{masked} ({next(numbers)})"
 
     def _must_stay_visible(self, argument: Json) -> bool:
-        """Returns True for an argument that an approver must see although it may match a value.
+        """Returns True if approvers must see the argument, even if it matches a sensitive value.
 
-        That is any amount. It is also a single word, such as an id or an address, unless a long
-        enough part of it matches a trusted value.
+        That is so for any amount. It is also so for a single word, such as an id or an address,
+        unless a long enough part of the word matches a value in `_trusted_forms`.
         """
         if is_amount(argument):
             return True
@@ -229,7 +239,7 @@ class Mask:
         return not forms.isdisjoint(self._forms) and forms.isdisjoint(self._trusted_forms)
 
     def _hide_approval_text(self, text: str, arguments: Json) -> str:
-        """Masks an approval request's text, but leaves the amounts in its call's arguments.
+        """Masks an approval request's text, except for the amounts that are among `arguments`.
 
         The text quotes callers and models. A named field in it is hidden only if its value is one
         word, because an unclosed quote, as in `ssn: "x`, would hide the rest of the line.
@@ -266,7 +276,11 @@ class Mask:
         return "".join([*parts, text[position:]])
 
     def _stars_for(self, part: str) -> str:
-        """Returns the stars for a part of a text. Only a whole value keeps its last four digits."""
+        """Returns the stars that replace a part of a text.
+
+        A long number keeps its last four digits, but only if it is known not to have been cut
+        short.
+        """
         if len(part) < 10 or self._whole_forms.isdisjoint(self._search_forms(part)):
             return STARS
         return starred(unescaped(part).text)

@@ -36,7 +36,8 @@ _BARE_VALUE = re.compile(
     r"|(?:\+?\d{1,4}|[A-Z]{2}|\(\d{2,4}\))(?:[ +-]\d{1,7}(?![.,]?\d))++(?![a-zA-Z@_-])"
     # A house number and a street.
     rf"|\d{{1,5}}(?: [A-Z][a-z]++\.?{_WORD_END})++"
-    # One word with a digit or an @. Chinese prose follows a number with no space.
+    # One word with a digit or an @. A number also ends at Chinese prose, which follows it with no
+    # space.
     rf"|[0-9][0-9.xX-]*+(?=[\u4e00-\u9fff])|(?={_BARE_CHAR}*?[\d@]){_BARE_CHAR}++"
     # Words, up to a number or the next key.
     rf"|{_WORD_CHAR}++(?: (?:(?![\d:=]){_WORD_CHAR})++{_WORD_END})*+"
@@ -75,7 +76,8 @@ def find_fields(text: str, names: frozenset[str]) -> list[FoundValue]:
         found += _Scanner(decoded, names).scan(patterns.before_value)
     if "input_value=" in decoded.text:
         found += _Scanner(decoded, names).scan(patterns.before_pydantic_input)
-        # What follows the cut may belong to any field, so it is hidden but not learnt.
+        # What follows pydantic's "..." may belong to any field. It is hidden here, but is not
+        # returned as a value to be hidden in other texts.
         tails = (tail for tail in _AFTER_CUT_INPUT.finditer(decoded.text) if STARS not in tail[1])
         found += (FoundValue(decoded.original_span(*tail.span(1)), [], False) for tail in tails)
     return found
@@ -121,7 +123,8 @@ class _Scanner:
         self._text = decoded.text
         self._names = names
         self._end_tag = _patterns(names).end_tag
-        self._may_have_end_tag = True  # Once a search has failed, repeating it would be quadratic.
+        # This is cleared once a search finds no end tag. Repeating it would take quadratic time.
+        self._may_have_end_tag = True
         self._last_cut = self._text.rfind("…")
 
     def scan(self, before_value: re.Pattern[str]) -> Iterator[FoundValue]:
@@ -161,14 +164,16 @@ class _Scanner:
         return FoundValue((start, end), [text[start:end]], False)
 
     def _is_closing_quote(self, opening: str, index: int) -> bool:
-        """Returns True if the quote at `index` closes a value whose quote was written `opening`.
+        """Returns True if the quote at `index` closes the value.
 
-        A quote inside the value is escaped one level more deeply than the opening quote.
+        `opening` is the opening quote as the original text writes it, with its escapes. A quote
+        inside the value is escaped one level more deeply than that.
         """
         quote = self._decoded.original_char(index)
         if len(quote) <= len(opening):
             return self._text[index - 1] != "\\"
-        # The value may end in backslashes, each written twice as long as the opening quote.
+        # A longer quote still closes the value if the excess is backslashes that end the value.
+        # Each of those takes twice as many characters as the opening quote.
         extra = quote.removesuffix(opening)
         ends_in_backslashes = not extra.strip("\\") and len(extra) % (2 * len(opening)) == 0
         return ends_in_backslashes and bool(_AFTER_VALUE.match(self._text, index + 1))
@@ -227,14 +232,15 @@ class _Scanner:
         is_error_message = sign in (":", "：") and _ERROR_MESSAGE.match(value)
         if is_error_message or _NO_VALUE.fullmatch(value) or normalize(value) in self._names:
             return FoundValue((start, start), [], True)
-        # The match may include prose after the value, so a long first word is learnt by itself too.
+        # The match may include prose after the value, so a long first word is also returned as a
+        # separate value.
         first_word = value.partition(" ")[0]
         values = [value, first_word] if len(first_word) >= 6 else [value]
         is_whole = not text.startswith(("…", "..."), end)
         return FoundValue((start, start + len(value)), values, is_whole)
 
     def _end_of_unclosed(self, start: int, limit: int) -> int:
-        """Returns where a value that is never closed ends: at the last cut, or else at `limit`."""
+        """Returns where a value that is never closed ends: at the last "…", or else at `limit`."""
         cut = self._text.rfind("…", start, limit)
         return limit if cut < 0 else cut
 

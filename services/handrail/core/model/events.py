@@ -27,8 +27,8 @@ Cause: TypeAlias = Literal[
 # What kind of sender an intervention came from. It determines what the sender may do.
 Standing: TypeAlias = Literal[
     "submitter",  # An API key that may submit and read tasks.
-    "outsider",  # A person whom a trusted system names, but no operator. Often the requester.
-    "system",  # A system that may publish interventions, and has named no person.
+    "outsider",  # A non-operator whom a trusted system speaks for. Often the requester.
+    "system",  # A system that may send interventions, and is not speaking for a person.
     "operator",
     "developer",  # The holder of the `handrail dev` key, who may act as any approver.
 ]
@@ -136,7 +136,7 @@ class Event(Record, frozen=True, kw_only=True, tag_field="type", tag=to_snake):
 class Act(Event, frozen=True, kw_only=True):
     """Records something that a person did.
 
-    It includes the rights that they had at the time, because later decisions depend on those.
+    It includes the person's rights at the time, because later decisions depend on those rights.
     """
 
     standing: Standing = "operator"
@@ -149,7 +149,7 @@ class TaskAccepted(Event, frozen=True, kw_only=True):
     tenant: str
     task_id: str
     agent: str
-    run_id: str  # It is random, so a task id that is used again gets new idempotency keys.
+    run_id: str  # A random value, so that a task id that is used again gets new idempotency keys.
     flow: str  # The hash of the flow snapshot.
     step: str  # The first step.
     state: JsonObject
@@ -201,7 +201,8 @@ class ModelFailed(Event, frozen=True):
     error: str
     retryable: bool = False
     retry_after: Millis = 0
-    charged: bool = True  # Whether the failure uses up a retry. An overloaded server does not.
+    # Whether the failure uses up a retry. It is false if the model server was overloaded.
+    charged: bool = True
     reason: str = "model_failed"  # The task's error reason, if this failure ends the task.
 
 
@@ -223,7 +224,7 @@ class Condensed(Event, frozen=True, dict=True):
 
     turn: str = ""
     briefed: int = 0  # The first `briefed` turns are shortened to one line for each call.
-    dropped: int = 0  # Of those, the first `dropped` are left out altogether.
+    dropped: int = 0  # How many of the `briefed` turns, oldest first, are left out altogether.
     summary: str | None = None  # A model's summary of the dropped turns.
     forgotten: int = 0  # How many of the conversation's oldest exchanges are left out.
 
@@ -246,7 +247,7 @@ class AgentStopped(Event, frozen=True):
 class CallPlanned(Event, frozen=True):
     """Handrail planned a call for a step's tool, rule or question, or for a tool's companion.
 
-    The calls that a model asks for are in `model_replied` instead.
+    The calls that a model asks for are in the `model_replied` event instead.
     """
 
     call: str
@@ -300,7 +301,8 @@ class CallFailed(Event, frozen=True):
     error: str
     retryable: bool = False
     retry_after: Millis = 0
-    charged: bool = True  # Whether the failure uses up a retry. One caused by Handrail does not.
+    # Whether the failure uses up a retry. It is false if Handrail caused the failure.
+    charged: bool = True
 
 
 class CallUnknown(Event, frozen=True):
@@ -309,7 +311,7 @@ class CallUnknown(Event, frozen=True):
     call: str
     attempt: int
     error: str
-    charged: bool = True  # Whether the attempt uses up a retry. A lost worker does not.
+    charged: bool = True  # Whether the attempt uses up a retry. It is false if the worker was lost.
     may_land_later: bool = False  # The attempt may still be running, even after its `settles_at`.
 
 
@@ -415,10 +417,12 @@ class Modified(Act, frozen=True, kw_only=True):
     visit: int | None = None  # The index of the visit to rewind to, or None if the step is ahead.
     undo: tuple[str, ...] = ()  # The ids of the writes to undo before the rewind, oldest first.
     approves: ModelCall | None = None  # The edited call, if the person also approved it.
-    # Skipped steps that stay skipped after the rewind. People may have made their writes by hand.
+    # The skipped steps that stay skipped after the rewind, because people may have made those
+    # steps' writes by hand.
     still_skipped: tuple[str, ...] = ()
     shown: JsonObject | None = None  # The arguments of `approves`, with defaults filled in.
-    approval_step: ApprovalStep | None = None  # It is copied from the request that was approved.
+    # The `approval_step` of the request that the person approved.
+    approval_step: ApprovalStep | None = None
 
 
 class Rewound(Event, frozen=True):
@@ -470,12 +474,12 @@ class StepFinished(Event, frozen=True):
 
 
 class Forked(Event, frozen=True):
-    """This task began as a fork: it took over its parent's history and went back to some point."""
+    """This task is a fork: it took over its parent's history, and resumed at a point in it."""
 
     by: str
     parent: str
     visit: int  # How many of the parent's visits the fork keeps.
-    turn: int = 0  # How many of the agent's turns it keeps in the visit after those.
+    turn: int = 0  # How many of the agent's turns the fork keeps in the visit that follows those.
     comment: str | None = None
     history: "tuple[AnyEvent, ...]" = ()
 
@@ -485,7 +489,8 @@ class ForkMade(Event, frozen=True):
 
     by: str
     task_id: str
-    order_id: str | None = None  # The id of the order to fork, by which a resend is recognised.
+    # The `order_id` of the operator's command, by which a resend of that command is recognised.
+    order_id: str | None = None
 
 
 class Stopping(Event, frozen=True):

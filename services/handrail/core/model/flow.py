@@ -44,8 +44,8 @@ ANY_OPERATOR = "any operator"
 class Data(Struct, frozen=True, omit_defaults=True, dict=True, forbid_unknown_fields=True):
     """Serves as the base class of every part of a flow.
 
-    Decoding rejects unknown fields. Such a field may be a newer release's safeguard, so only that
-    release may run the flow.
+    Decoding rejects an unknown field, because it may be a safeguard that a newer release added. A
+    release that would ignore the safeguard must not run the flow.
     """
 
 
@@ -77,7 +77,8 @@ def merge_approvals(snapshot: Approval | None, current: Approval | None) -> Appr
     if current is None:
         return snapshot
     snapshot = snapshot or Approval()
-    # `on_reject` and `unless` name a step and a state field, which the snapshot may not have.
+    # The current `on_reject` and `unless` are not adopted, because they name a step and a state
+    # field that the snapshot may not have. If `unless` has changed, nothing waives the approval.
     return replace(
         current,
         required=max(current.required, snapshot.required),
@@ -89,7 +90,8 @@ def merge_approvals(snapshot: Approval | None, current: Approval | None) -> Appr
 class Tool(Data, frozen=True):
     """Holds what the engine needs to know about a tool. `sdk.Tool` documents the options.
 
-    Each field carries the rule for changes to its value, as `option_rules` explains.
+    Each field's annotation has an `OptionRule`, which says what a change to the field's value means
+    for safety. See `option_rules`.
     """
 
     name: Annotated[str, UNORDERED]
@@ -97,7 +99,8 @@ class Tool(Data, frozen=True):
     parameters: Annotated[JsonObject, OptionRule(is_safe_change=only_narrows_schema)] = {}
     level: Annotated[Level, ordered("read", "write", "critical")] = "write"
     idempotent: Annotated[bool, FALSE_IS_STRICTER] = False
-    # Longer is safer: a write that times out may be reconciled, and repeated, while it still runs.
+    # A longer timeout is safer, because a write that times out may be reconciled, and repeated,
+    # while it is still running.
     timeout: Annotated[
         Millis,
         OptionRule(
@@ -107,7 +110,8 @@ class Tool(Data, frozen=True):
         ),
     ] = 10_000
     retries: Annotated[int, HARMLESS] = 3
-    # Changes are judged by the rule on `sdk.Tool.approval`, which sees them as they were written.
+    # An admin's change is judged by the rule on `sdk.Tool.approval` instead, which compares the
+    # approvals before they are compiled.
     approval: Annotated[Approval | None, OptionRule(merge=merge_approvals)] = None
     modifiable: Annotated[Strings | None, FEWER_IS_STRICTER] = None
     final: Annotated[bool, TRUE_IS_STRICTER] = False
@@ -116,7 +120,7 @@ class Tool(Data, frozen=True):
     has_guard: Annotated[bool, TRUE_IS_STRICTER] = False
     has_reconcile: Annotated[bool, UNORDERED] = False
     builtin: Annotated[bool, UNORDERED] = False
-    # An admin added the tool in the console. The file may have another tool of the same name.
+    # An admin added the tool in the console. `handrail.yaml` may define another tool of that name.
     added: Annotated[bool, UNORDERED] = False
     group: Annotated[str | None, HARMLESS] = None
     max_chars: Annotated[int, HARMLESS] = 2000
@@ -296,8 +300,9 @@ class Flow(Data, frozen=True):
     start: str
     steps: dict[str, AnyStep]
     tools: dict[str, Tool]
-    version: int = 0  # 0 marks an agent that runs by itself, as a workflow of one step.
-    state: JsonObject = {}  # The state's JSON Schema with no field required, to fit any update.
+    version: int = 0  # 0 marks a standalone agent, which runs as a workflow of one step.
+    # The state's JSON Schema. No field is required, so that it can validate a partial update.
+    state: JsonObject = {}
     modifiable: tuple[str, ...] = ()
 
     @cached_property

@@ -71,7 +71,10 @@ def normally_after(flow: Flow, start: str, avoiding: str | None = None) -> set[s
 
 
 def reachable(flow: Flow, start: str, avoiding: Container[str] = ()) -> set[str]:
-    """Returns `start` and every step that any edges lead to, never entering those in `avoiding`."""
+    """Returns `start` and every step that can come after it, along edges of any kind.
+
+    It never enters the steps in `avoiding`.
+    """
     seen, frontier = {start}, [start]
     while frontier:
         for target in edges(flow, frontier.pop()):

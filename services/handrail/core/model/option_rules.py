@@ -38,7 +38,7 @@ class OptionRule:
     is_safe_change: Callable[[Any, Any], bool] = lambda old, new: False
     """Takes the old and the new value, and returns True if the new one is at least as strict."""
     affects_safety: Literal["always", "in_writes", "never"] = "always"
-    """Where the option does not affect safety, an admin may change it to any value."""
+    """For which tools the option affects safety. For other tools, an admin may set any value."""
 
 
 def ordered(*loosest_to_strictest: object) -> OptionRule:
@@ -81,7 +81,7 @@ def _only_removes(old: Strings | None, new: Strings | None) -> bool:
 
 TRUE_IS_STRICTER = ordered(False, True)
 FALSE_IS_STRICTER = ordered(True, False)
-# The option lists what is allowed, and None allows everything.
+# For an option that lists what is allowed, where None allows everything.
 FEWER_IS_STRICTER = OptionRule(merge=_intersection, is_safe_change=_only_removes)
 # No value is stricter than another: a task keeps its snapshot's, and any change may be less safe.
 UNORDERED = OptionRule()

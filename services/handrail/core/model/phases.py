@@ -52,8 +52,8 @@ CALL_TRANSITIONS: tuple[Transition, ...] = (
     Transition("planned", ev.RequestDecided, "done", "a question is answered", rare=True),
     Transition("planned", ev.RequestExpired, "failed", "its request expires", rare=True),
     Transition("planned", ev.CallReused, "skipped", "duplicate of last write", rare=True),
-    # An earlier attempt at a write matters after all. A worker that has lost its lease still
-    # reports how its write ended.
+    # News of an earlier attempt at a write changes the outcome. Such news can come late, because a
+    # worker that has lost its lease still reports how its write ended.
     Transition("planned", ev.CallReconciled, "done", "second reconcile finds it", rare=True),
     Transition("running", ev.CallFailed, "unknown", "earlier attempt still unknown", rare=True),
     Transition("running", ev.CallFailed, "done", "earlier attempt succeeded", rare=True),
@@ -64,7 +64,8 @@ CALL_TRANSITIONS: tuple[Transition, ...] = (
     Transition("retrying", ev.CallSucceeded, "done", "late success", rare=True),
     Transition("skipped", ev.CallSucceeded, "done", "late success", rare=True),
     Transition("failed", ev.CallSucceeded, "done", "late success", rare=True),
-    # The checks run again before each retry, and a deploy may have made them stricter.
+    # A check stops a retry. The checks run again before each retry, and a deploy may have made them
+    # stricter.
     Transition("retrying", ev.RequestDecided, "failed", "an approver rejects it", rare=True),
     Transition("retrying", ev.RequestExpired, "failed", "its request expires", rare=True),
     Transition("retrying", ev.CallSimulated, "skipped", "dry run", rare=True),
@@ -75,7 +76,7 @@ CALL_TRANSITIONS: tuple[Transition, ...] = (
     Transition("unknown", ev.CallOverridden, "skipped", "an undo is skipped", rare=True),
     Transition("failed", ev.CallOverridden, "skipped", "an undo is skipped", rare=True),
     Transition("failed", ev.RequestDecided, "done", "undone by hand", rare=True),
-    # A person retries a failed undo, or a step that failed past a point of no return.
+    # A person retries a failed undo, or a step that failed after a write by a `final` tool.
     Transition("failed", ev.RequestDecided, "planned", "a person retries it", rare=True),
     Transition("retrying", ev.RequestDecided, "planned", "its step is retried", rare=True),
     Transition("done", ev.RequestDecided, "planned", "its step is retried", rare=True),

@@ -7,10 +7,11 @@ Visits, turns and calls are named by paths:
     3.pay/1/2           the second call of that turn
     3.pay/1+            the call's fallback
     3.pay/1#undo        a companion of the call
-    3.pay~1/1           the same place as `3.pay/1`, in generation 1
+    3.pay~1/1           the step's first call again, in generation 1
+    3.pay/1~1           the agent's first turn again, in generation 1
 
-Each rewind and each fork starts a new generation, so a call that is made again gets a new id, and
-with it a new idempotency key.
+The *generation* counts the task's rewinds and forks. It is part of each new path, so a call that is
+made again gets a new id, and with it a new idempotency key.
 """
 
 import re
@@ -41,8 +42,8 @@ class Call(Struct, frozen=True):
     of: str | None = None  # The id of the call that this one undoes, guards or reconciles.
     phase: Phase = "planned"
     resolved: JsonObject | None = None  # The arguments, if defaults or validators changed them.
-    # Who has approved the call. The key is None for the call's own approval, or else names the
-    # earlier step whose approvers must also approve it.
+    # Who has approved the call. The key is None for the call's own approval. For an inferred
+    # approval, the key is the earlier approval step whose approvers must approve this call too.
     votes: dict[ev.ApprovalStep | None, tuple[str, ...]] = {}
     voting_on: ev.ApprovalStep | None = None  # The key in `votes` for the latest approval request.
     started: ev.CallStarted | None = None  # The start record of the latest attempt.
@@ -52,7 +53,8 @@ class Call(Struct, frozen=True):
     retry_after: Millis = 0  # The delay that the tool asked for when it last failed.
     position: int | None = None  # The call's index in `TaskState.effects`.
     manual_retries: int = 0  # How many times a person has asked for a retry.
-    outcome_in_doubt: bool = False  # The call went on after an attempt of unknown outcome.
+    # The write was resent or skipped while the outcome of an attempt was unknown.
+    outcome_in_doubt: bool = False
     late_success: bool = False  # An earlier attempt reported success while a later one was running.
     may_still_run: bool = False  # An attempt of unknown outcome was never seen to stop.
     result: Json = None
@@ -219,7 +221,8 @@ class TaskState(Struct, frozen=True):
     size: int = 0  # The size of the journal's events, in bytes.
     calls: Table[Call] = field(default_factory=Table)  # Every call by id. A rewind drops none.
     has_written: bool = False  # The task has started at least one write.
-    # The ids of the writes that may be running or unknown. Settled ones are removed lazily.
+    # The ids of the writes that are running or have an unknown outcome. Settled writes are removed
+    # only when the next write starts, so read `unsettled_writes` instead.
     open_writes: tuple[str, ...] = ()
     # The ids of the writes that took place or were assumed to, oldest first, even if undone since.
     effects: Log[str] = field(default_factory=Log)
@@ -230,9 +233,7 @@ class TaskState(Struct, frozen=True):
     history: tuple[ev.Exchange, ...] | None = None  # The conversation so far, once it is loaded.
 
     # Requests and interventions.
-    request_event: ev.RequestOpened | None = (
-        None  # The event that opened the request that is open now.
-    )
+    request_event: ev.RequestOpened | None = None  # The event that opened the current request.
     reminded: bool = False  # The open request has had its reminder.
     undelivered: str | None = None  # Who has not got the open request's card, and why.
     requests_opened: int = 0
@@ -244,13 +245,15 @@ class TaskState(Struct, frozen=True):
     tiers: dict[ev.ApprovalStep, int] = {}
     overruled: frozenset[str] = frozenset()  # Hashes of the calls that people edited or skipped.
     changes: Log[Change] = field(default_factory=Log)  # People's changes. A rewind drops none.
-    # For each step, the state fields to set from `last_edit` when the task enters that step.
+    # For each step, the edited state fields to set when the task enters it. Their values are in
+    # `last_edit`.
     pending_edits: dict[str, frozenset[str]] = {}
     last_edit: dict[str, ev.Modified] = {}  # The latest edit of each state field.
     skips: dict[str, Skip] = {}  # The skips that have yet to be used, by step.
     skip_votes: tuple[ev.SkipProposed, ...] = ()
     rewind: ev.Modified | None = None  # An edit whose rewind is waiting for undos to finish.
-    # The edit that caused the latest rewind, kept until its approval is used or a step ends.
+    # The edit that caused the latest rewind. If its author also approved the edited call, that vote
+    # is taken from here when the call is planned. The edit is cleared then, or when a step ends.
     last_rewind: ev.Modified | None = None
     verdicts: dict[tuple[str, str], ev.Intervened] = {}  # The key is (sender, intervention id).
 
@@ -300,7 +303,7 @@ class TaskState(Struct, frozen=True):
 
     @property
     def denials(self) -> list[Call]:
-        """Returns the writes that count as not made only because a person said so.
+        """Returns the writes that are taken not to have happened only because a person said so.
 
         Inherited writes are included.
         """
@@ -313,7 +316,10 @@ class TaskState(Struct, frozen=True):
         return (*self.past, self.visit)
 
     def calls_of(self, visit: Visit) -> list[Call]:
-        """Returns the tool calls of a visit. The current agent's calls are in `loop` instead."""
+        """Returns the tool calls of a visit.
+
+        It leaves out the calls of the current step's agent, which are in `loop.turns`.
+        """
         if visit.turns or (visit is self.visit and self.loop.turns):
             return [self.calls[name] for turn in visit.turns for name in turn.calls]
         calls: list[Call] = []
@@ -331,7 +337,10 @@ class TaskState(Struct, frozen=True):
         return self.rewind is not None or bool(self.stop and self.stop.undo and self.has_written)
 
     def is_denial(self, event: ev.RequestDecided) -> bool:
-        """Returns True if the event says that a write did not happen. Fold the event first."""
+        """Returns True if the event says that a write did not happen.
+
+        The event must already have been folded into this state.
+        """
         return event.decision == "retry" and any(c.denial == event for c in self.calls.values())
 
     def tier(self, approval_step: ev.ApprovalStep) -> int:
@@ -363,14 +372,17 @@ def in_generation(path: str, generation: int) -> str:
 
 
 def signatures(call: Call) -> set[str]:
-    """Returns hashes of a call, such that two calls that would do the same thing share one."""
+    """Returns hashes of the call's tool with its original and with its effective arguments.
+
+    Two calls that would do the same thing have a hash in common.
+    """
     return {digest(call.tool, call.arguments), digest(call.tool, call.effective)}
 
 
 def cache_key(accepted: ev.TaskAccepted, call: Call) -> str:
     """Returns the key under which a read's result is cached.
 
-    The key covers the requester and the context, because a tool's result may depend on them.
+    The key includes the requester and the task's `context`, because a result may depend on them.
     """
     call_hash = digest(call.tool, call.arguments, accepted.requester, accepted.context)
     return f"{accepted.tenant}:{call_hash}"
