@@ -94,13 +94,14 @@ class HttpClient:
             connector=connector,
             # Stored cookies would pass from one tenant's calls to another's.
             cookie_jar=aiohttp.DummyCookieJar(),
-            # With aiohttp's limit of 8 KB, a long Set-Cookie would make a write's outcome unknown.
+            # With aiohttp's limit of 8 KB, a long Set-Cookie header would make the reply
+            # unreadable, and so a write's outcome unknown.
             max_field_size=_MAX_HEADER_BYTES,
         )
         if problem := _missing_internal(self._session):
             self._session.detach()  # Otherwise a warning about an unclosed session follows.
             raise IncompatibleLibrary("aiohttp", version("aiohttp"), problem)
-        # aiohttp would silently repeat a PUT or DELETE whose reply was lost.
+        # Otherwise aiohttp would silently repeat a PUT or DELETE whose reply was lost.
         self._session._retry_connection = False
 
     async def send(
@@ -161,7 +162,8 @@ class HttpClient:
 def _missing_internal(session: aiohttp.ClientSession) -> str | None:
     """Describes an internal of aiohttp that this module needs and a new session lacks, if any.
 
-    Assigning to a renamed attribute, or overriding a renamed method, would fail silently.
+    The check is needed because assigning to a renamed attribute, or overriding a renamed method,
+    would fail silently.
     """
     if getattr(session, "_retry_connection", None) is not True:
         return "ClientSession._retry_connection is gone, so a PUT or DELETE could be sent twice"

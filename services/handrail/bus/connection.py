@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 tolerate_odd_fields()
 
 TIMEOUT_SECONDS = 10.0
-# The client drops the connection after three missed heartbeats. Its default interval is a minute.
+# The client drops the connection after three missed heartbeats. Its default interval is a minute,
+# so a shorter one is set to notice a dead broker sooner.
 HEARTBEAT_SECONDS = 10
 INBOUND_QUEUES = ("tasks", "interventions")
 QUEUES = (*INBOUND_QUEUES, "rejected", "work", "store")

@@ -49,7 +49,8 @@ def _decode_timestamp(data: bytes) -> tuple[int, datetime]:
 def _decode_table(data: bytes) -> tuple[int, FieldTable]:
     """Decodes a table of headers, and drops the headers if the table is unreadable.
 
-    A header that asks for a dry run is kept, so that the message is refused and not run for real.
+    Only a header that asks for a dry run is kept, so that the message is refused and not run for
+    real.
     """
     try:
         return decode.field_table(data)

@@ -45,8 +45,9 @@ class Inbox(ReconnectingConnection):
         """Raises BrokerUnavailable if a fleet with another Redis is using this namespace.
 
         If two such fleets shared a queue, each could run a task that was delivered twice. So each
-        replica declares the queue `store` with its Redis's fingerprint as an argument. The broker
-        refuses a declaration with other arguments, and deletes `store` when its last consumer goes.
+        replica declares the queue `store` with its Redis's fingerprint as `x-max-length`. The
+        broker refuses a declaration whose arguments differ from those of the existing queue. It
+        deletes `store` when the queue's last consumer goes, which frees the namespace.
         """
         arguments: FieldTable = {
             "x-queue-type": "classic",
@@ -59,7 +60,7 @@ class Inbox(ReconnectingConnection):
                 self.broker.name("store"), durable=True, auto_delete=True, arguments=arguments
             )
         except ChannelNotFoundEntity:
-            return  # The cluster node that holds `store` is down. That must not stop consuming.
+            return  # The cluster node that holds `store` is down, so the check is skipped.
         except ChannelPreconditionFailed:
             raise BrokerUnavailable(
                 f"services with another Redis use the namespace {self.broker.namespace!r} on it; "
@@ -85,7 +86,8 @@ class Inbox(ReconnectingConnection):
     def _cancel_handlers(self, *_: object) -> None:
         """Cancels the running handlers when the channel closes.
 
-        The broker delivers their messages again, and a message with no id would be accepted twice.
+        The broker delivers their messages again. If the old handlers ran on, a message with no id
+        would be accepted twice.
         """
         for handler in self._handlers:
             handler.cancel()

@@ -54,7 +54,7 @@ class RejectedCopy(Struct, frozen=True):
             "x-handrail-exchange": amqp_message.exchange or "",
             "x-handrail-message-id": amqp_message.message_id or "",
             "x-handrail-user": amqp_message.user_id or "",
-            "x-handrail-seal": signature,  # The code calls the seal a signature.
+            "x-handrail-seal": signature,  # See service/dead_letter_signing.py.
         }
         return cls(
             body=amqp_message.body,
@@ -68,7 +68,7 @@ class RejectedCopy(Struct, frozen=True):
 class Publisher(ReconnectingConnection):
     """Publishes messages and waits for the broker to confirm each one.
 
-    A message that is not confirmed raises BrokerUnavailable, unless it is a wakeup.
+    The methods raise BrokerUnavailable if a message is not confirmed, except for wakeups.
     """
 
     def __init__(self, broker: Broker) -> None:
@@ -88,7 +88,8 @@ class Publisher(ReconnectingConnection):
         self, queue: str, body: bytes, message_id: str | None, correlation_id: str | None
     ) -> None:
         """Sends a reply to the queue that a sender named, unless that is one of Handrail's own."""
-        # A sender could otherwise use `reply_to` to write to a queue that its broker user may not.
+        # A sender could otherwise use `reply_to` to write to one of Handrail's queues, although its
+        # broker user has no permission to.
         if queue in map(self.broker.name, QUEUES):
             log.warning(
                 "reply_to names %s, so no reply is sent", queue, extra={"event": "no_reply"}
@@ -149,8 +150,8 @@ class Publisher(ReconnectingConnection):
                 await asyncio.wait_for(self.up.wait(), CONNECT_WAIT_SECONDS)
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 # With `wait=False`, aiormq still waits for the broker's confirm. aio-pika's publish
-                # would also wait for the socket while it holds a lock, so a busy event loop would
-                # send only one message every few iterations.
+                # is not used, because it also waits for the socket while it holds a lock. A busy
+                # event loop would then send only one message every few iterations.
                 await self._channel.basic_publish(
                     body,
                     exchange=exchange,

@@ -17,7 +17,7 @@ _WORK_QUEUE_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 
 class WakeupListener(ReconnectingConnection):
     """Calls `on_wakeup` with the number of tasks that each wakeup announces.
 
-    Wakeups are never acked, so the broker's timeouts and delivery limits cannot affect a long task.
+    Wakeups need no ack, so the broker's timeouts and delivery limits cannot affect a long task.
     """
 
     def __init__(self, broker: Broker, on_wakeup: Callable[[int], None]) -> None:
@@ -37,7 +37,7 @@ class WakeupListener(ReconnectingConnection):
         self._changed.set()
 
     def listen(self, wanted: bool) -> None:
-        """Turns listening on or off. A full worker stops, so that wakeups go to other workers."""
+        """Turns listening on or off. A worker with no free slot leaves the wakeups to others."""
         if wanted != self._wanted:
             self._wanted = wanted
             self._changed.set()

@@ -66,7 +66,7 @@ def tenant_dev_key(dev_key: str, tenant: str) -> str:
 
 
 class Access:
-    """Finds the callers that one version of the configuration allows."""
+    """Identifies callers by the keys and broker users in one version of the configuration."""
 
     def __init__(self, tenants: Mapping[str, Tenant], dev_key: str | None) -> None:
         self._tenants = tenants
@@ -95,7 +95,7 @@ class Access:
         return self._callers.keys()
 
     def ignored_fields(self, caller: Caller) -> Collection[str]:
-        """Returns the unknown fields that the caller's messages may have."""
+        """Returns the names of the unknown fields that are ignored in the caller's messages."""
         tenant = self._tenants.get(caller.tenant)  # It may have been removed during the request.
         return tenant.ignore_fields if tenant else ()
 
@@ -103,15 +103,15 @@ class Access:
         self, kind: type[MessageT], amqp_message: AmqpMessage
     ) -> tuple[Caller, MessageT]:
         """Identifies the sender of an AMQP message, and validates the message. Raises Refusal."""
-        # The headers are checked first. A dead letter is kept without them, so only the reason for
-        # its refusal can show, when it is resent, that it had a dry-run header.
+        # The headers are checked first, because a dead letter is kept without them. When someone
+        # resends the dead letter, only its refusal reason can show that it had a dry-run header.
         require_no_dry_run_header(amqp_message.headers)
         data = read_object(amqp_message.body)
         caller = self.by_broker(tenant_in(data), amqp_message.user_id)
         return caller, kind.from_object(data, self.ignored_fields(caller))
 
     def by_broker(self, claimed: str | None, user: str | None) -> Caller:
-        """Returns the sender of an AMQP message that claims a tenant. Raises Refusal.
+        """Returns the sender of an AMQP message that names the tenant `claimed`. Raises Refusal.
 
         `user` is the message's `user_id`, which the broker has checked against the login.
         """
@@ -126,9 +126,10 @@ class Access:
         return Caller(name, f"amqp:{user or 'anonymous'}", "system")
 
     def speaking_for(self, caller: Caller, person: str | None) -> Caller:
-        """Returns the caller as the person whom it names in `approver_id`, if any.
+        """Returns the caller acting as `person`, who is the message's `approver_id` if it has one.
 
-        Only a system or the developer may name someone else. Raises Refusal.
+        Only a caller with the standing `system` or `developer` may name someone else. Raises
+        Refusal.
         """
         if caller.standing not in ("system", "developer"):
             if person not in (None, caller.name):
@@ -140,7 +141,8 @@ class Access:
         # If the tenant lists no operators, everyone whom a system speaks for counts as one.
         if standing == "system" and (person or not operators):
             standing = "operator" if person in operators or not operators else "outsider"
-        # The person is not credited with the tasks that the system's key has submitted or read.
+        # The system's key is dropped, so that what was submitted or read with that key does not
+        # count as the person's doing.
         key = None if person and caller.standing == "system" else caller.key
         return replace(caller, name=person or caller.name, standing=standing, key=key)
 

@@ -18,7 +18,10 @@ POLL_INTERVAL_SECONDS = 1.0
 
 
 class ConfigOverlay:
-    """Calls `on_change` with the combined project when the file or the stored changes change."""
+    """Combines the configuration file with the stored tool changes into one project.
+
+    Calls `on_change` with that project after each reload of the file, and each new tool change.
+    """
 
     def __init__(
         self, store: Store, file_project: Project, on_change: Callable[[Project], None]
@@ -34,7 +37,7 @@ class ConfigOverlay:
             await self._rebuild(file_project, self._layers.history)
 
     async def latest(self) -> Layers:
-        """Applies any newly stored changes, and returns the layers. Raises StoreUnavailable."""
+        """Applies any newly stored changes, and returns the result. Raises StoreUnavailable."""
         if await self.changes.count() != len(self._layers.history):
             async with self._rebuilding:
                 history = await self.changes.read(self._layers.history)
@@ -52,7 +55,8 @@ class ConfigOverlay:
         old_layers = self._layers
         self._layers = await asyncio.to_thread(apply_changes, file_project, history, old_layers)
         self._on_change(self._layers.project)
-        # `apply_changes` reuses unchanged layers, whose problems have been logged already.
+        # A `Layer` holds the changes for one tenant, or for all. `apply_changes` reuses those that
+        # are unchanged, and they are skipped here because their problems have been logged already.
         reused = set(map(id, old_layers))
         for layer in (layer for layer in self._layers if id(layer) not in reused):
             extra = {"event": "tool_change_set_aside", "tenant": layer.tenant}

@@ -25,8 +25,8 @@ async def reload_on_change(
     while True:
         await asyncio.sleep(POLL_INTERVAL_SECONDS)
         previous, current = current, file_version(path)
-        # A half-written file can be valid and yet lack an approval. So a version is loaded only
-        # when two polls in a row have seen it.
+        # A half-written file can be valid and yet lack a tool's `approval`. So a version is loaded
+        # only when two polls in a row have seen it.
         if current == last_tried or current != previous:
             continue
         last_tried = current

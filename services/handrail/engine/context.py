@@ -19,7 +19,8 @@ from handrail.store import Store, retry_while_unavailable
 from handrail.store.schedule import TenantLimits
 from handrail.util.time import Millis
 
-# A flow's hash, and the tenant if that has changed its tools and so has a project of its own.
+# A flow's hash and a tenant. The tenant is None unless its admins have changed its tools, which
+# gives it a project of its own.
 _FlowKey: TypeAlias = tuple[str, str | None]
 
 
@@ -79,7 +80,10 @@ class AppContext:
         await self._store_tenant_limits()
 
     async def flow(self, accepted: TaskAccepted) -> Flow:
-        """Returns a task's flow snapshot, tightened by the current configuration."""
+        """Returns a task's flow snapshot, tightened by the current configuration.
+
+        `tighten` applies the current approvers, and the stricter value of each safety setting.
+        """
         if (key := self._flow_key(accepted)) not in self._flows:
             snapshot = await self.store.journal.flow(accepted.flow)
             # The tenant may have got a project of its own while the snapshot was being read.

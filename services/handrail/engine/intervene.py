@@ -26,8 +26,9 @@ async def intervene(app: AppContext, tenant: str, msg: Intervention, sender: Sen
         raise Refusal("invalid", "task_id: Field required")
     ref = ref_of(tenant, msg.task_id)
     async with _task_locks.setdefault(ref, asyncio.Lock()):
-        # A resent intervention finds its verdict in the journal. That verdict must not be returned
-        # until the Redis replicas have it, or a failover could lose a confirmed decision.
+        # If the intervention was sent before, the journal already holds its verdict. That verdict
+        # must not be returned until the Redis replicas have it, or a failover could lose a
+        # confirmed decision.
         task = await TaskHandle.of(app, await app.store.journal.read(ref, replicated=True))
         if (request := task.state.request) and sender.key and not msg.request_id:
             is_shown = await app.store.shown_requests.has(tenant, sender.key, request.id)

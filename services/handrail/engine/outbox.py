@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 RESEND_INTERVAL_SECONDS = 1.0
 RESEND_BATCH = 200
-CLAIM_DURATION: Millis = 15_000  # This is longer than a publish may take.
+# How long a replica has to resend an overdue message before another may. It is longer than a
+# publish can take.
+CLAIM_DURATION: Millis = 15_000
 # The messages that are sent within this time are deleted from Redis with one command.
 MARK_SENT_DELAY_SECONDS = 0.02
 
@@ -32,8 +34,9 @@ MARK_SENT_DELAY_SECONDS = 0.02
 FIRST_DELAY: Millis = 1000
 MAX_DELAY: Millis = 300_000
 REPLY_ATTEMPTS = 20  # These take about an hour.
-# Each further attempt at an event sends a duplicate to all its other subscribers. One retry is
-# allowed, for a queue that refused only because its broker node was failing over.
+# Resending a message to the `events` exchange sends a duplicate to every subscriber that did take
+# it. So there is only one retry, for the sake of a queue that refused only because its broker node
+# was failing over.
 EVENT_ATTEMPTS = 2
 
 

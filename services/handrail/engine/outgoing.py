@@ -35,8 +35,9 @@ def deliveries_for(before: TaskState, after: TaskState, events: Sequence[ev.AnyE
 def webhook_queue(tenant: str, webhook: str) -> str:
     """Returns the name of a webhook's delivery queue.
 
-    Each server has its own queues, so that a slow receiver delays no other. A path may contain a
-    task's id, so the paths of one server are hashed into 16 queues instead of getting one each.
+    Each receiving server has its own queues, so that a slow server delays no other. A path may
+    contain a task's id, so the paths of one server are hashed into 16 queues instead of getting one
+    each.
     """
     url = URL(webhook)
     return f"{WEBHOOK_QUEUE_PREFIX}{tenant}:{digest(url.host, url.port)[:8]}{digest(url.path)[0]}"

@@ -1,4 +1,4 @@
-"""Commits events to an existing task. Its owner and every other caller go through this module."""
+"""Commits events to an existing task, both for the worker that holds its lease and for others."""
 
 from collections.abc import Collection, Sequence
 
@@ -42,7 +42,7 @@ class TaskHandle:
         self, app: AppContext, flow: Flow, journal: JournalSlice, lease: str | None
     ) -> None:
         self._app = app
-        self._project = app.project  # `flow` was tightened under this project.
+        self._project = app.project  # `flow` has the safety settings of this project.
         self._last_commit_id = journal.last_commit_id
         self._mask: Mask | None = None
         self.ref = journal.ref
@@ -50,11 +50,12 @@ class TaskHandle:
         self.version = journal.version
         self.flow = flow
         self.state = replay(journal.events)
-        # Redis reports these two with each claim and commit.
+        # Redis reports these two with each claim and commit. A gate is degraded if it is paused, or
+        # if its breaker has recorded failures.
         self.watch: int = Watch.NONE
         self.degraded_gates: Collection[bytes] = ()
-        # The worker's limiter sets what the next commit reserves and releases, and reads which
-        # reservations were refused.
+        # The worker's limiter fills `reservations` and `ended_calls` with what the next commit is
+        # to reserve and to release. It reads `refusals` to learn which reservations were refused.
         self.reservations: list[Reservation] = []
         self.ended_calls: dict[str, Millis] = {}
         self.refusals: list[RefusedReservation] = []
@@ -76,7 +77,7 @@ class TaskHandle:
         return await cls.of(app, await app.store.journal.read(ref))
 
     async def follow_configuration(self) -> None:
-        """Tightens `flow` again if the configuration has changed."""
+        """Applies the current approvers and safety settings to `flow`, after any reload."""
         if self._project is not self._app.project:
             self._project = self._app.project
             self.flow = await retry_while_unavailable(lambda: self._app.flow(self.state.accepted))
@@ -90,13 +91,16 @@ class TaskHandle:
         wait: Wait | None = None,
         progress: bool = False,
     ) -> bool:
-        """Appends events to the journal, moves the task, and returns whether that succeeded.
+        """Appends events, reschedules the task as `move` says, and returns whether that worked.
 
         After False, the caller must decide again. Either another commit came first, and `state` now
         includes it, or a reservation was refused and is in `refusals`.
 
-        `after` is the state with `events` applied, if the caller has it already. `wait` says what a
-        task that parks waits for. Raises LeaseLost for an owner, and StoreUnavailable for others.
+        `after` is the state with `events` applied, if the caller has it already. If the task parks,
+        `wait` says what it waits for.
+
+        Raises LeaseLost if the handle's lease is lost. A handle without a lease raises
+        StoreUnavailable if Redis is down, the task was erased, or a failover lost its last events.
         """
         after = after or apply_all(self.state, events)
         commit = self._build_commit(events, move, after, wait, progress)
@@ -146,7 +150,8 @@ class TaskHandle:
             new_view = view(after, status, wait, self.flow, self._mask_of)
         is_published = any(isinstance(event, PUBLISHED_EVENTS) for event in events)
         messages = messages_for(after, new_view, self.version) if new_view and is_published else []
-        # The view says whom a card did not reach. That is stored, but it is not published.
+        # A `CardSent` can change the view, which lists the people whom a card did not reach. The
+        # new view is stored, but it is not published.
         if keeps_view and after.request_event and any(isinstance(e, ev.CardSent) for e in events):
             new_view = view(after, "waiting", flow=self.flow, mask_of=self._mask_of)
         is_asking = bool(after.request_event)

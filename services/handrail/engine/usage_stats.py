@@ -27,7 +27,7 @@ class UsageStats:
         self._health[tenant, "tasks"] += 1
 
     def count_decision(self, tenant: str, *, was_stale: bool) -> None:
-        """Counts a worker's commit. It was stale if it met a conflict or had lost its lease."""
+        """Counts a worker's commit. It was stale if another came first or the lease was lost."""
         metrics.DECISIONS.inc()
         self._health[tenant, "decisions"] += 1
         if was_stale:
@@ -35,7 +35,7 @@ class UsageStats:
             self._health[tenant, "conflicts"] += 1
 
     def count_events(self, task: TaskState, events: Sequence[ev.AnyEvent]) -> None:
-        """Counts the steps and interventions among committed events. `task` is the state before.
+        """Counts the steps and interventions among committed events. `task` predates them.
 
         In these figures a step is one attempt at a model request or a tool call. Rules and built-in
         tools are not counted, and neither are attempts that failed through overload or the loss of
@@ -76,7 +76,7 @@ class UsageStats:
             await self.save()
 
     async def save(self) -> None:
-        """Adds the counts to Redis. If that fails they are dropped, so that none counts twice."""
+        """Adds the counts to Redis. They are dropped on a failure, as a retry could count twice."""
         health, spend, self._health, self._spend = self._health, self._spend, Counter(), Counter()
         with suppress(StoreUnavailable):
             await self._store.fleet.add_counts(HEALTH, self._store.now(), health)

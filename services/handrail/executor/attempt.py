@@ -33,13 +33,15 @@ class Attempt:
     arguments: JsonObject
     extras: JsonObject  # A companion's extra inputs: `arguments`, and for an undo `result`.
     unresolved: JsonObject  # The tool's arguments before defaults and validators were applied.
-    # If True, `arguments` were checked or approved, so the function must get exactly those.
+    # If True, this is a write whose `arguments` were fixed in advance, by validation or approval.
+    # The function must then get exactly those.
     is_binding: bool
     ctx: Context
     write: bool
     timeout: Millis
     redactor: Redactor
-    # Raises TooLate if a write's deadline has passed. Call it after any wait, just before sending.
+    # Raises TooLate if the `send_by` time in a write's start record has passed. Call it after any
+    # wait, just before sending.
     require_on_time: Callable[[], None]
 
     @property
@@ -53,7 +55,7 @@ class Attempt:
 
 
 class TooLate(Exception):
-    """Says that a write's deadline passed before the write could be sent."""
+    """Says that the `send_by` time in a write's start record passed before it could be sent."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Runs as a process that imports a project's modules once, and forks for each isolated call.
 
-Each call gets two processes: a runner for the function, and a watchdog that kills the runner at its
-deadline. So the timeout holds even if the function never releases the GIL, or the worker is frozen.
+Each call gets two processes: a runner for the function, and a watchdog that kills the runner when
+the tool's timeout runs out. So the timeout holds even if the function never releases the GIL, or
+the worker is frozen.
 """
 
 import asyncio

@@ -14,9 +14,10 @@ from handrail.sdk.placeholders import ABSENT
 from handrail.telemetry import spans
 from handrail.util.json import Json, JsonObject, as_text, encode, parse
 
-# These statuses mean that the service did not act on the request, and may accept it later.
+# These statuses mean that the tool's server did not act on the request, and may accept it later.
 _TRY_AGAIN_STATUSES = (408, 425, 429)
-# A proxy gives these statuses when it gets no answer from the service, which may still be working.
+# A proxy gives these statuses when it gets no answer from the tool's server, which may still be
+# working.
 _GATEWAY_STATUSES = (502, 504, 520, 524)
 _CONTENT_TYPES = {"json": "application/json", "form": "application/x-www-form-urlencoded"}
 
@@ -44,7 +45,8 @@ async def send(http_client: HttpClient, endpoint: Http, attempt: Attempt) -> obj
         body,
         attempt.timeout,
         endpoint.max_bytes,
-        # The deadline is checked again after connecting, during which the process may be frozen.
+        # This process may be paused while it connects, so a write's `send_by` time is checked again
+        # just before sending.
         last_check=attempt.require_on_time if attempt.write else None,
     )
     if 200 <= reply.status < 300:
@@ -53,7 +55,8 @@ async def send(http_client: HttpClient, endpoint: Http, attempt: Attempt) -> obj
         return _read_result(endpoint, reply, attempt.write)
     if reply.status in endpoint.not_found:
         return None
-    # The body is not shortened until it is redacted, since half of a secret would not be found.
+    # The body is shortened only later, after redaction, because redaction would miss a secret that
+    # was cut in half.
     message = f"HTTP {reply.status} {reply.text.strip()}".strip()
     not_executed = (
         reply.headers.get("Handrail-Executed", "").lower() == "false" and reply.status >= 500
@@ -64,7 +67,8 @@ async def send(http_client: HttpClient, endpoint: Http, attempt: Attempt) -> obj
         raise ToolError(message)
     if not attempt.write:
         raise TryAgain(message, after=reply.retry_after / 1000)
-    # A 5xx may come after the effect, and many servers answer a successful write with a redirect.
+    # The write's outcome is unknown. A 5xx may come after the effect, and many servers answer a
+    # successful write with a redirect.
     raise (StillRunning if reply.status in _GATEWAY_STATUSES else NoReply)(message)
 
 

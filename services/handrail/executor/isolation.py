@@ -22,7 +22,7 @@ from handrail.util.json import JsonObject
 log = logging.getLogger(__name__)
 
 READY = b"ready"
-# How long after a call's deadline the worker still waits for the watchdog's report.
+# How long after a call's timeout the worker still waits for the watchdog's report.
 _REPORT_GRACE_SECONDS = 5.0
 
 
@@ -35,7 +35,8 @@ class IsolatedCall:
     arguments: JsonObject
     ctx: Context
     write: bool
-    deadline: float  # A time on the monotonic clock, which a machine's processes share.
+    # When the timeout runs out, on the monotonic clock, which a machine's processes share.
+    deadline: float
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class IsolatedResult:
 
     answer: bytes  # The pickled result or exception. It is empty if the process died first.
     printed: str
-    exit_code: int | None  # None means that the process was killed at its deadline.
+    exit_code: int | None  # None means that the process was killed at its timeout.
 
 
 async def run(
@@ -55,7 +56,8 @@ async def run(
     key = (project.path, *project.imports)
     for _ in range(2):  # The first try may find that the fork server has died.
         async with pool.use(key, opener, "the process for isolated tools") as pooled:
-            # The deadline is fixed before the check, so freezing the worker cannot extend it.
+            # `deadline` is computed before `send_by` is checked. So even if the worker freezes
+            # here, a write cannot run later than `send_by` plus its timeout.
             deadline = time.monotonic() + attempt.timeout / 1000
             attempt.require_on_time()
             if connection := _fork_process(pooled.resource):
@@ -99,7 +101,8 @@ async def _exchange(
     If the socket closes, because the call is cancelled or the worker dies, the process is killed.
     """
     loop = asyncio.get_running_loop()
-    # The worker's clock cannot be pickled, so the process gets its offset from the system clock.
+    # `ctx.now` cannot be pickled, so the process gets a clock that adds the same offset to the
+    # system's time.
     ctx = replace(attempt.ctx, now=partial(_clock, attempt.ctx.now() - datetime.now(UTC)))
     call = IsolatedCall(
         tool=attempt.tool,

@@ -1,4 +1,4 @@
-"""Calls tools on MCP servers. Importing the SDK takes a second, so this is loaded on demand."""
+"""Calls tools on MCP servers. It is imported on demand, as the MCP SDK takes a second to load."""
 
 import asyncio
 import logging
@@ -46,7 +46,9 @@ _CLOSE_TIMEOUT_SECONDS = 6
 @dataclass(frozen=True)
 class McpConnection:
     client: Client
-    process: str  # The value of `_VARIABLE` in a stdio server and in all that it starts.
+    # A random value of the environment variable `_VARIABLE`, by which a stdio server and its child
+    # processes can be found.
+    process: str
 
 
 async def call(pool: ResourcePool, directory: Path, target: Mcp, attempt: Attempt) -> Json:
@@ -74,7 +76,10 @@ async def call(pool: ResourcePool, directory: Path, target: Mcp, attempt: Attemp
 
 
 async def _has_ended(pooled: Pooled[McpConnection]) -> bool:
-    """Waits for a retired stdio server to close, and returns True if all its processes are gone."""
+    """Returns True if all the processes of a stdio server are gone.
+
+    If the pool has retired the connection, the server is first given time to close.
+    """
     if pooled.retired:
         await asyncio.wait([pooled.task], timeout=_CLOSE_TIMEOUT_SECONDS)
     name = pooled.resource.process
@@ -88,9 +93,8 @@ async def connect(
     server: McpServer, filler: Filler, directory: Path, redactor: Redactor
 ) -> AsyncIterator[McpConnection]:
     """Connects to an HTTP server, or starts a stdio server. Raises NotSent if that fails."""
-    error_status: list[
-        int
-    ] = []  # Holds the status of the last HTTP response, if that was an error.
+    # Holds the status of the last HTTP response, if that was an error.
+    error_status: list[int] = []
     name = secrets.token_hex(8)
 
     async def note_status(response: httpx2.Response) -> None:
@@ -101,7 +105,8 @@ async def connect(
             http = httpx2.AsyncClient(
                 headers=filler.headers(server.headers),
                 timeout=httpx2.Timeout(None, connect=5),
-                # A call that queued for a connection could be sent after its deadline.
+                # The number of connections is unlimited, because a write that waited for one could
+                # be sent after its `send_by` time.
                 limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
                 event_hooks={"response": [note_status]},
                 trust_env=False,
@@ -243,6 +248,6 @@ async def _stderr_to_log(redactor: Redactor) -> AsyncIterator[TextIO]:
         with os.fdopen(writing, "w") as stream:
             yield stream
     finally:
-        # A server's last lines often say why it died.
+        # Wait briefly for the server's last lines, because they often say why it died.
         await asyncio.wait([relaying], timeout=0.2)
         pipe.close()

@@ -18,7 +18,10 @@ from handrail.util.json import JsonObject
 
 
 async def pull(config: Path) -> dict[str, JsonObject]:
-    """Writes the catalog, and returns it. Raises ConfigError, leaving the old file as it was."""
+    """Writes the tools' descriptions to the catalog file, and returns them by server.
+
+    Raises ConfigError, leaving the old file as it was.
+    """
     file = read(config)
     if not file.mcp:
         raise ConfigError(config, ["it names no server under `mcp`"])

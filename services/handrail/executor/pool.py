@@ -26,8 +26,9 @@ class Pooled(Generic[T]):
         self.retired = False
         self.failure: Exception | None = None
         self.opened_or_failed = asyncio.Event()
-        self.released = asyncio.Event()  # Set when a user leaves, or the resource is retired.
-        # The context is empty, so that logs do not carry the ids of the resource's first user.
+        self.released = asyncio.Event()  # Set when a call ends, or the resource is retired.
+        # The context is empty, so that the resource's log lines do not carry the ids of the task
+        # that first used it.
         self.task = asyncio.create_task(self._hold(opener), context=Context())
 
     def retire(self) -> None:

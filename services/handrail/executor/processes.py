@@ -36,13 +36,15 @@ def has_ended(name: str) -> bool:
     try:
         with Path(tempfile.gettempdir(), _PREFIX + name).open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError:  # The process still holds the lock, or it ran on another machine.
+    # The lock is still held, or there is no file: the process ran on another machine, or it exited
+    # normally and deleted the file.
+    except OSError:
         return False
     return not any_process_has(_VARIABLE, name)
 
 
 def any_process_has(variable: str, value: str) -> bool:
-    """Returns True if any running process was started with this value in its environment."""
+    """Returns True if any running process was started with `variable` set to `value`."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.environ().get(variable) == value:

@@ -23,7 +23,8 @@ from handrail.util.errors import describe_errors
 from handrail.util.json import MAX_PAYLOAD_BYTES, JsonObject
 from handrail.util.time import Millis
 
-# A function that ignores cancellation runs on, and asyncio holds only a weak reference to it.
+# Keeps the asyncio task of each function alive until it ends. A function that ignores cancellation
+# runs on after `_run` returns, and asyncio holds only a weak reference to it.
 _running: set[asyncio.Task[object]] = set()
 
 
@@ -50,14 +51,16 @@ async def run_tool(function: Function, arguments: JsonObject, attempt: Attempt) 
 def input_for(tool: Tool, function: Function, attempt: Attempt) -> JsonObject:
     """Returns the input that the function's validators will turn into the attempt's arguments.
 
-    Raises ToolError if the arguments are binding, and no input gives exactly those any more.
+    Raises ToolError if `attempt.is_binding` requires exactly those arguments, but the defaults or
+    validators have changed so that no input produces them.
     """
     if attempt.role != "tool":
         given = {
             n: v for n, v in attempt.arguments.items() if v is not None or n in attempt.unresolved
         }
         if tool.python:
-            # A validator that the companion shares with its tool must not be applied twice.
+            # Where a parameter has the same type in the companion and in its tool, pass the value
+            # from before validation. Otherwise the type's validators would be applied twice.
             raw = tool.python.input_for(attempt.unresolved, attempt.arguments) or attempt.unresolved
             given |= {
                 n: v for n, v in raw.items() if tool.python.hints.get(n) == function.hints.get(n)
@@ -107,10 +110,10 @@ async def await_fully(result: object) -> object:
 
 
 def exhaust_generator(result: object, write: bool) -> object:
-    """Returns a read's generator as a list, and any result that is no generator as it is.
+    """Returns the items of a read's generator as a list. Any other result is returned unchanged.
 
-    Raises TypeError for a write's generator or an async one, whose code has not run. A generator
-    function can get this far if a decorator hides it.
+    Raises TypeError if a write returns a generator, or any call returns an async generator, because
+    the generator's code has not run. A generator function can get this far if a decorator hides it.
     """
     if isinstance(result, Generator) and not write:
         return _items_of(result)
@@ -120,7 +123,10 @@ def exhaust_generator(result: object, write: bool) -> object:
 
 
 def _items_of(generator: Generator[object, None, None]) -> list[object]:
-    """Collects the items. Raises ToolError at a result's size limit, since they may never end."""
+    """Returns the generator's items, as long as they fit in a result.
+
+    Raises ToolError as soon as they are too large, because the generator may never end.
+    """
     items: list[object] = []
     size = 0
     for item in generator:
@@ -145,7 +151,8 @@ async def _run(
     finally:
         task.cancel()
     if not task.done() or task.cancelled():
-        # Cancelling stops no thread or child process, and an async function may have either.
+        # The function may still be running: cancelling does not stop a thread or a child process,
+        # and even an async function may have started one.
         message = f"no result within {timeout / 1000:g} s"
         raise StillRunning(f"{message}, and the function may still be running")
     if isinstance(outcome := task.result(), _ExpectedError):
@@ -173,7 +180,8 @@ async def _outcome(
     try:
         if inspect.iscoroutinefunction(call):
             return exhaust_generator(await await_fully(begin()), write)
-        # A call never queues for a thread, or it could run after its deadline.
+        # The number of threads is unlimited, because a write that waited for one could miss its
+        # `send_by` time.
         unlimited = CapacityLimiter(math.inf)
         result = await to_thread.run_sync(begin, abandon_on_cancel=True, limiter=unlimited)
         return exhaust_generator(await await_fully(result), write)

@@ -28,7 +28,8 @@ class Redactor:
         patterns = ["".join(map(_character_pattern, secret)) for secret in longest_first]
         self._pattern = re.compile("|".join(patterns)) if patterns else None
         # Escaping leaves letters and digits alone. So a result can hold a secret only if it holds
-        # the secret's longest run of those, and a quick search for the runs clears most results.
+        # the secret's longest run of letters and digits. `json` searches for those runs first,
+        # which is quick and rules out most results.
         runs = (re.findall("[A-Za-z0-9]*", secret) for secret in longest_first)
         self._fragments = [max(found, key=len).encode() for found in runs]
 
@@ -67,7 +68,7 @@ def in_tools(tools: Iterable[Tool]) -> set[str]:
             found.update(_in_headers(server.headers), _credentials(server.env))
             found.update(*map(_in_login, (*server.env.values(), *server.command)))
         found.update(_in_login(url), _credentials(dict(parse_qsl(url.partition("?")[2]))))
-    # Anything shorter would be found by chance in innocent text.
+    # A secret of fewer than four characters would be found by chance in innocent text.
     return {secret for secret in found if len(secret) >= 4 and not PLACEHOLDER.search(secret)}
 
 

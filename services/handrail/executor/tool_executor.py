@@ -45,7 +45,8 @@ _MAX_RETRY_AFTER_SECONDS = 30 * 86_400
 class ToolExecutor:
     """Calls the tools of one project.
 
-    A reload makes a new executor. Connections and processes survive it in `http_client` and `pool`.
+    A reload makes a new executor. Connections and processes outlive the old one, in `http_client`
+    and `pool`.
     """
 
     def __init__(

@@ -73,7 +73,8 @@ class AmqpConsumer(ABC):
     @_retry_until_confirmed
     async def publish(self, message: OutboxMessage) -> None:
         """Publishes a message that is not in the outbox, retrying while the broker is down."""
-        # If Redis cannot store a refused message for later, it is dropped. Otherwise the incoming
-        # message would stay unacknowledged, and use up a prefetch slot that other senders need.
+        # If its queue refuses `message`, and Redis cannot store it for later, it is dropped.
+        # Otherwise the incoming message that led to it would stay unacknowledged, and use up a
+        # prefetch slot that other senders need.
         with suppress(CommandFailed):
             await self.app.outbox.publish(message)

@@ -41,7 +41,7 @@ async def verify(app: AppContext, dead_letter: IncomingMessage) -> tuple[str, In
 
 
 async def store_fingerprint(app: AppContext) -> int:
-    """Returns a number that is the same for the replicas that share a Redis, and so a secret."""
+    """Returns a number that identifies this Redis. It is derived from the signing secret."""
     return int.from_bytes(hmac.digest(await _secret(app), b"store", "sha256")[:3])
 
 

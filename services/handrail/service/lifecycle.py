@@ -69,7 +69,8 @@ async def serve_until_signalled(service: Service, host: str, port: int | None) -
     for number in _SIGNALS:
         signal.signal(number, on_signal)
     os.register_at_fork(after_in_child=restore_signals)
-    # Tools share this pool. It is large, so that a few stuck tools cannot hold up the others.
+    # `asyncio.to_thread` uses this pool, both in async tools and in Handrail itself. The pool is
+    # large, so that a few stuck tools cannot hold up other work.
     loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
     # The objects that exist by now are never freed, so the garbage collector can skip them.
     gc.freeze()

@@ -59,7 +59,7 @@ class TaskConsumer(AmqpConsumer):
         return RejectedTask(task_id=task_id_in(amqp_message.body), status="rejected", error=error)
 
     async def _add_reply_address(self, ref: str, to: ev.ReplyAddress) -> None:
-        """Makes an earlier task send its result to the sender of a duplicate too."""
+        """Makes an earlier task also send its result to `to`, the reply address of a duplicate."""
         task = await TaskHandle.read(self.app, ref)
         while True:
             state = task.state

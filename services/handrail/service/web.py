@@ -75,15 +75,17 @@ def authenticate(app: AppContext, request: web.Request) -> Caller:
 
 
 def count_wrong_key(request: web.Request) -> None:
-    """Records a failed attempt. Raises Throttled if its address has made too many."""
-    route = request.match_info.route.resource  # Unlike the path, the route cannot hold a key.
+    """Records a wrong key. Raises Throttled if the client's address has sent too many."""
+    # The route is logged instead of the path, because a path may hold a key.
+    route = request.match_info.route.resource
     request.app[_WRONG_KEYS].count(request.remote or "", route.canonical if route else "")
 
 
 def checked_caller(app: AppContext, request: web.Request, *parameters: str) -> Caller:
-    """Authenticates a request to the API, and refuses what its route would otherwise ignore.
+    """Returns the authenticated caller of an HTTP request to the API.
 
-    `parameters` are the query parameters that the route takes. Raises Refusal.
+    Raises Refusal for a wrong key. It also refuses what the route would silently ignore: a dry-run
+    header, or a query parameter that is not in `parameters`.
     """
     caller = authenticate(app, request)
     require_no_dry_run_header(request.headers)

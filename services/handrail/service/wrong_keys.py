@@ -1,6 +1,6 @@
-"""Counts, logs and throttles the wrong keys that one replica is sent.
+"""Counts, logs and throttles the wrong API keys that clients send to one replica.
 
-A valid key is never throttled, so nobody can lock out the others who share an address.
+A valid key is never throttled, so a client cannot lock out others who share its IP address.
 """
 
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 WINDOW_SECONDS = 60.0  # Each limit below applies to one window.
 MAX_WRONG_KEYS = 20  # An address is throttled after this many wrong keys.
-MAX_ADDRESSES = 10_000  # Any further addresses count as one.
+MAX_ADDRESSES = 10_000  # Addresses beyond this many share one count.
 MAX_LOG_LINES = 20
 
 
@@ -63,7 +63,7 @@ class WrongKeys:
 
 
 def _network_of(address: str) -> str:
-    """Groups IPv6 addresses by their /64, all of which one host may use."""
+    """Returns an IPv6 address's /64, since one host may use all of it. IPv4 is not grouped."""
     try:
         parsed = IPv6Address(address)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Serves operators' commands and retention: explains, audits, locks and erases."""
+"""Reads and changes Redis for operators' commands, and for the erasure of old tasks."""
 
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
@@ -40,8 +40,8 @@ class SchedulingState(Struct, frozen=True):
     max_running: int | None = None  # The tenant's limit, if the tenant has reached it.
     behind: str | None = None  # The ref of the first task in its serial queue, if it is blocked.
     wait_queue: QueuePosition | None = None
-    start: Instant | None = None  # When it joins its serial queue, if it has yet to.
-    error: str | None = None  # The error of the failed script that parked it.
+    start: Instant | None = None  # When it will join its serial queue, if its start is delayed.
+    error: str | None = None  # The error, if it was parked because a Lua script failed.
 
 
 class AdminStore:
@@ -49,7 +49,7 @@ class AdminStore:
         self._redis = redis
 
     async def scheduling_state(self, ref: str) -> tuple[SchedulingState, TaskView] | None:
-        """Returns a task's state with its last committed view, or None if there is no such task."""
+        """Returns a task's `SchedulingState` and last committed view, or None if it is unknown."""
         if not (reply := await self._redis.script("explain", ref)):
             return None
         state, view = reply
@@ -64,7 +64,7 @@ class AdminStore:
         return list(map(parse, await self._redis.command("LRANGE", key, start, start + count - 1)))
 
     async def hold_lock(self, job: str, holder: str, duration: Millis) -> bool:
-        """Takes or renews the lock on a job, or releases it if `duration` is 0.
+        """Takes or renews the fleet-wide lock named `job`, or releases it if `duration` is 0.
 
         Returns False if the lock has another holder.
         """

@@ -11,7 +11,10 @@ from handrail.util.time import Millis
 
 
 class ChannelStore:
-    """Implements the channels' `SharedStore`, and elects the replica that holds the connection."""
+    """Implements the channels' `SharedStore`, and elects a channel's leader.
+
+    The leader is the one replica that listens to the chat service.
+    """
 
     def __init__(self, redis: Connection, channel: str) -> None:
         self._redis = redis

@@ -7,7 +7,10 @@ from enum import IntEnum
 
 
 class Watch(IntEnum):
-    """Says which of a task's commits are published to the replicas that watch it."""
+    """Says which of a task's commits Redis announces to the replicas that watch the task.
+
+    This is the task's "watch level". It is raised when a client waits for the task or streams it.
+    """
 
     NONE = 0
     PARK_OR_FINISH = 1

@@ -37,7 +37,7 @@ class FleetLoad(Struct, frozen=True):
 
 
 class GateUsage(Struct, frozen=True):
-    recent: int  # How many calls count against the rate.
+    recent: int  # How many calls count against the rate quota.
     in_flight: int
     waiting: int
     reopens: Instant | None  # If the breaker has opened, when it allows a trial call.

@@ -1,4 +1,4 @@
-"""Describes gates, ends calls at them, and pauses or resumes tenants and agents.
+"""Describes gates, releases calls' reservations, and pauses or resumes tenants and agents.
 
 A reservation is taken as part of a commit (see `journal.py`). `lua/lib/gates.lua` enforces the
 limits for the whole fleet.
@@ -32,7 +32,7 @@ class Gate(Struct, frozen=True, omit_defaults=True):
     gate: str  # The gate's name: "<tenant>:<tool or model>:<name>".
     rate: int | None = None  # How many calls may start in each `window`.
     window: Millis | None = None
-    transit: Millis | None = None  # How long a call may take to reach the service.
+    transit: Millis | None = None  # How long a call may take to reach the tool or the model.
     slots: int | None = None  # How many calls may be in flight at once.
     budgets: tuple[BudgetCharge, ...] = ()
 
@@ -40,7 +40,7 @@ class Gate(Struct, frozen=True, omit_defaults=True):
 class Reservation(Struct, frozen=True, omit_defaults=True):
     """Asks a gate for capacity for one call. The commit that carries it fails if it is refused."""
 
-    work: str  # The id of the work that makes the call.
+    work: str  # Identifies the call within its task. It is the `id` of the call's `Work`.
     gate: Gate
     deadline: Instant | None = None  # If the task waits at the gate, it is woken by this time.
 
@@ -99,8 +99,8 @@ class Gates:
     ) -> GateUpdate:
         """Releases a call's reservation, charges the budgets and updates the breaker.
 
-        `failed` is None if the outcome says nothing about the service's health. Retries for as long
-        as Redis is unavailable.
+        `failed` is None if the outcome says nothing about the health of the tool or the model.
+        Retries for as long as Redis is unavailable.
         """
         attempt = partial(
             self._redis.script,
@@ -120,8 +120,8 @@ class Gates:
         try:
             runnable, opened, degraded, spent_units = await retry_while_unavailable(attempt)
         except CommandFailed:
-            # The error must not keep the call's outcome from being committed. The reservation is
-            # released anyway when the task parks or ends.
+            # The error is ignored, because the call's outcome must still be committed. The
+            # reservation is released anyway when the task parks or ends.
             return GateUpdate()
         units = tuple(unit.decode() for unit in spent_units)
         return GateUpdate(runnable, bool(opened), bool(degraded), units)
@@ -139,5 +139,6 @@ class Gates:
 
     async def _set_pause(self, gate: str, pause: Pause | None) -> None:
         record = pause.model_dump_json() if pause else ""
-        # A pause that a failover lost would let writes through, so a pause waits for the replicas.
+        # A pause that a failover lost would let writes through, so this waits until the Redis
+        # replicas have the pause.
         await self._redis.script("pause", gate, record, replicated=pause is not None)

@@ -34,7 +34,9 @@ from handrail.util.time import Instant, Millis
 Move: TypeAlias = Literal[
     "stay",  # The task keeps its lease, or its place in whichever queue it is in.
     "park",  # The task gives up its lease, and waits.
-    "wake",  # The task becomes runnable, unless another caller owns it or it is blocked.
+    # The task becomes runnable, unless someone else holds its lease, or it is waiting for its turn
+    # in a serial queue.
+    "wake",
     "finish",  # The task has ended.
 ]
 
@@ -68,13 +70,14 @@ class Commit(Struct, frozen=True, kw_only=True):
     status: Status | None = None
     view: TaskView | None = None
     due: Instant | None = None  # When to wake a task that parks.
-    wait_at: str | None = None  # The gate in whose wait queue it parks instead.
+    wait_at: str | None = None  # If given, it parks in this gate's wait queue and ignores `due`.
     progress: bool = False  # Resets the task's count of expired leases.
     messages: Sequence[OutboxMessage] = ()
     deliveries: Collection[str] = ()  # The delivery queues to add the task to.
     asking: bool | None = None  # Whether the task has an open request, if that has changed.
     reservations: Sequence[Reservation] = ()
-    ended_calls: Mapping[str, Millis] = {}  # The reservations to release: durations by work id.
+    # The duration of each call whose reservation is to be released, by `Reservation.work`.
+    ended_calls: Mapping[str, Millis] = {}
     id: str = ""  # By default, a new id is made.
     follows: str = ""  # If given, the journal's last entry must have this commit id.
 
@@ -88,7 +91,10 @@ class Committed(Struct, frozen=True):
 
 
 class Fenced(Struct, frozen=True):
-    """Says that a commit was rejected because its lease, its task or its version is gone."""
+    """Says that a commit was rejected, and that repeating it would not help.
+
+    The lease is lost, the task is gone, or a failover lost entries that the commit builds on.
+    """
 
 
 _entry_decoder = msgspec.json.Decoder(JournalEntry)
@@ -169,7 +175,7 @@ class Journal:
         await self._redis.script("save_draft", ref, lease, text)
 
     async def read_conversation(self, ref: str, max_count: int) -> tuple[Exchange, ...]:
-        """Returns the latest exchanges before a task in its conversation, oldest first.
+        """Returns the inputs and answers that precede a task in its conversation, oldest first.
 
         The exchanges of dry runs are returned only to another dry run.
         """
@@ -185,7 +191,8 @@ class Journal:
                     continue
             exchange = Exchange(accepted.state["input"], read_view(view).output)
             if self._with_current_sensitive_fields(accepted).sensitive:
-                # The view is masked, and only the journal says which values are sensitive.
+                # Read the earlier task's journal, because its view is masked. Only the journal has
+                # the real output, and says which values are sensitive.
                 events = (await self.read(f"{accepted.tenant}:{accepted.task_id}")).events
                 if not (events and (task := replay(events)).finished):
                     continue  # The earlier task has just been erased.
@@ -255,8 +262,8 @@ def _commit_arguments(commit: Commit) -> list[Argument]:
 def _must_survive_failover(commit: Commit) -> bool:
     """Returns whether someone outside the fleet will act on the commit.
 
-    That is so for a write's start record, an outbox message, and any commit by a non-owner, such as
-    a verdict. These commits wait until the Redis replicas have them.
+    That is so for a write's start record, an outbox message, and any commit without a lease, such
+    as an intervention. These commits wait until the Redis replicas have them.
     """
     starts_write = any(isinstance(event, CallStarted) and event.key for event in commit.events)
     return starts_write or bool(commit.messages) or not commit.lease

@@ -1,7 +1,7 @@
 """Listens to the notifications that the scripts publish.
 
 Notifications are hints, and Redis loses those that are published while a listener is disconnected.
-So a listener is also called back, through `on_gap`, whenever it may have missed some.
+So `on_gap` is called after each connection or reconnection, when some may have been missed.
 """
 
 from collections.abc import Callable
@@ -32,9 +32,9 @@ class Notifications:
     async def listen_for_nudges(
         self, on_nudge: Callable[[str], None], on_gap: Callable[[], None]
     ) -> NoReturn:
-        """Calls `on_nudge(ref)` when a leased task is paused, or gets a commit from a non-owner."""
+        """Calls `on_nudge(ref)` when a leased task is paused, or others commit to its journal."""
         await self._redis.listen(NUDGES_CHANNEL, lambda ref: on_nudge(ref.decode()), on_gap)
 
     async def listen_for_deliveries(self, on_due: Callable[[], None]) -> NoReturn:
-        """Calls `on_due` when a commit adds a delivery, and also after a gap."""
+        """Calls `on_due` when a commit adds a delivery, or a notification may have been missed."""
         await self._redis.listen(DELIVERIES_CHANNEL, lambda _: on_due(), on_due)

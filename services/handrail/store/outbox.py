@@ -30,9 +30,10 @@ class OutboxStore:
         self._redis = redis
 
     async def claim_overdue(self, max_count: int, duration: Millis) -> list[OutboxMessage]:
-        """Returns messages that should have been sent, and hides them from others for a time."""
-        # A message may be overdue because its commit has not reached the Redis replicas. It must
-        # not be sent before it has, or a failover could undo a result that was already published.
+        """Returns overdue messages, and hides them from other replicas for `duration`."""
+        # A message may be overdue because its commit has not reached the Redis replicas. So the
+        # claim waits for the Redis replicas. Otherwise a failover could undo a result that was
+        # already published.
         rows = await self._redis.script("outbox_claim", max_count, duration, replicated=True)
         return list(map(_message_decoder.decode, rows))
 

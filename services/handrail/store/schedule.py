@@ -12,7 +12,8 @@ from handrail.store.redis.connection import Connection, retry_while_unavailable
 from handrail.util.time import Instant, Millis
 
 _RENEWALS_PER_SCRIPT = 500
-# A slower round trip says too little about when Redis read its clock.
+# A sweep with a slower round trip than this does not adjust the clock, because it says too little
+# about when Redis read its own.
 _MAX_CLOCK_ROUND_TRIP_SECONDS = 0.25
 
 
@@ -89,7 +90,8 @@ class Schedule:
         """Renews each `(ref, lease)`. Returns each task's version, or -1 if its lease is lost."""
         starts = range(0, len(leases), _RENEWALS_PER_SCRIPT)
         batches = (chain(*leases[start : start + _RENEWALS_PER_SCRIPT]) for start in starts)
-        # The batches share one round trip, because on a saturated worker each can take a second.
+        # The batches are sent together, because on a saturated worker each round trip can take a
+        # second.
         replies = await asyncio.gather(
             *(self._redis.script("renew_leases", duration, *batch) for batch in batches)
         )

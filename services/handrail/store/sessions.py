@@ -12,8 +12,9 @@ from handrail.util.time import Millis
 class Sessions:
     """Maps random tokens to API keys. A ticket is a token that is exchanged, once, for a session.
 
-    Each token is stored with its key's generation, a random string that is deleted when the key is
-    removed. A key that is added again gets a new generation, so its old tokens stay invalid.
+    Each API key has a "generation": a random string that is deleted when the key is removed from
+    the configuration. A token is stored with that string, and is valid only while its key has the
+    same one. A key that is added again gets a new generation, so its old tokens stay invalid.
     """
 
     def __init__(self, redis: Connection, kind: Literal["session", "ticket"]) -> None:
@@ -35,7 +36,7 @@ class Sessions:
         return await self._look_up("GETDEL", token)
 
     async def end_all_except(self, key_hashes: Iterable[str]) -> None:
-        """Permanently ends both the sessions and the tickets of every other API key."""
+        """Permanently ends the sessions and the tickets of every API key not in `key_hashes`."""
         await self._redis.script("end_sessions", *key_hashes, replicated=True)
 
     async def _look_up(self, command: Literal["GET", "GETDEL"], token: str) -> str:

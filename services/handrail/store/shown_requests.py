@@ -1,4 +1,4 @@
-"""Remembers, for a few minutes, which requests each API key has fetched."""
+"""Remembers, for a few minutes, which open requests each API key has been shown."""
 
 from handrail.store.primitives import set_key
 from handrail.store.redis.connection import Connection

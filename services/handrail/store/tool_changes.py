@@ -20,7 +20,10 @@ class ToolChanges:
         return int(await self._redis.command("LLEN", self._key))
 
     async def read(self, known: Sequence[ToolChange] = ()) -> list[ToolChange]:
-        """Returns all changes. Of those in `known`, only the last is fetched again, as a check."""
+        """Returns all changes, given the first ones that the caller already has in `known`.
+
+        Of those, only the last is fetched again, to check that the stored list still matches.
+        """
         start = max(len(known) - 1, 0)
         stored = await self._redis.command("LRANGE", self._key, start, -1)
         fetched = list(map(_change_decoder.decode, stored))

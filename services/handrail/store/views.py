@@ -104,8 +104,8 @@ def _conditions(task_filter: TaskFilter) -> list[int | str]:
 def _current_view(row: _Row) -> TaskView:
     """Returns the stored view, updated with what has happened since it was committed.
 
-    Claims, timers and serial queues change a task's status without a commit. So does a worker that
-    cannot read the task, and a script that fails.
+    Claims, timers and serial queues change a task's status without a commit. A task is also parked
+    without a commit if a worker cannot read it, or if a Lua script fails.
     """
     status, view = row.status.decode(), read_view(row.view)
     if view.final and row.draft:

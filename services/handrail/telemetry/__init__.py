@@ -1,1 +1,1 @@
-"""Produces logs, metrics and traces. Only traces can hold a task's content, and only on request."""
+"""Produces logs, metrics and traces. Traces hold a task's content only if that is turned on."""

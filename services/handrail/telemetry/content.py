@@ -47,8 +47,8 @@ _PATTERNS = {
 def fail(span: Span, task: TaskState, error: str, error_type: str, fallback_message: str) -> None:
     """Marks a span as failed, using only the part of `error` that Handrail wrote.
 
-    If `error` has no known prefix, the span gets `error_type` and `fallback_message`. If
-    `shows_text` allows it, the span gets the whole of `error`.
+    If `error` matches none of `_OWN_ERROR_PREFIXES`, the span gets `error_type` and
+    `fallback_message`. If `shows_text` allows it, the span gets the whole of `error`.
     """
     earlier_failure = f"{span.failure}: " if span.failure else ""
     for name, pattern in _PATTERNS.items():

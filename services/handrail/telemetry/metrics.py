@@ -39,7 +39,7 @@ FLEET_GAUGES = {
         "demand": "Tasks that run, or could if a worker had a free slot.",
         "capacity": "The slots of all live workers.",
         "open_requests": "Tasks that wait for a person.",
-        # The code calls a letter an outbox message.
+        # "Letters" in this name are outbox messages.
         "outbox_letters": "Results that the broker has not confirmed yet.",
         "redis_memory_ratio": "The share of its memory that Redis uses.",
     }.items()

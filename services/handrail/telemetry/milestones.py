@@ -1,6 +1,6 @@
 """Builds spans from journal events, for stretches of a task that no single process sees whole.
 
-The replica that commits the event which ends such a span sends it, with an earlier start time.
+Such a span is sent by the replica that sees it end, with a start time taken from the journal.
 """
 
 import logging
@@ -65,7 +65,7 @@ def claimed(task: TaskState, since: Instant, expired_leases: int) -> None:
 def committed(
     flow: Flow, before: TaskState, after: TaskState, events: Sequence[ev.AnyEvent]
 ) -> None:
-    """Sends the spans that the committed events end, and logs the task's failure if it failed."""
+    """Sends each span that ends with one of `events`, and logs the task's failure if it failed."""
     finished = None if before.finished else after.finished
     if finished and finished.ending.error and finished.ending.status == "failed":
         _log_failure(after.accepted, finished.ending.error)

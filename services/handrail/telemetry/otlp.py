@@ -24,7 +24,8 @@ FLUSH_TIMEOUT_SECONDS = 3.0
 class _PresetIds(IdGenerator):
     """Gives the SDK the ids that a span already has, instead of random ones.
 
-    The ids are chosen before the SDK sees the span, and other replicas refer to a root span's id.
+    The SDK sees a span only once it has ended. By then other spans, even on other replicas, may
+    have named its id as their parent.
     """
 
     trace = span = 0

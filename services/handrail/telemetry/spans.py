@@ -51,7 +51,7 @@ class Span:
         )
 
     def fail(self, error_type: str, message: str) -> None:
-        """Marks the span as failed. Only the first call counts, since it is nearest the cause."""
+        """Marks the span as failed. The first failure is kept, as it is nearest the cause."""
         if self.failure is None:
             self.attributes["error.type"] = error_type
             self.failure = message

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # The test kit imports the dispatcher, and should not load Redis's client and a web server.
+        # `Worker` is imported on demand, so that the test kit can import the dispatcher without
+        # loading Redis's client and a web server.
         if name != "Worker":
             raise AttributeError(f"handrail.worker has no {name!r}")
         return import_module("handrail.worker.service").Worker

@@ -19,7 +19,8 @@ from handrail.store import Store, StoreUnavailable, retry_while_unavailable
 from handrail.util.time import Millis
 from handrail.worker.interfaces import Admission, Denied, Job, LimitRequest, job_returning
 
-# A background refresh outlives the task that started it, and asyncio holds only a weak reference.
+# Keeps each background refresh alive until it ends. A refresh can outlive the task that started it,
+# and asyncio holds only a weak reference to it.
 _refreshes: set[asyncio.Future[ev.AnyEvent]] = set()
 
 
@@ -53,7 +54,8 @@ class RedisReadCache:
             return job_returning(cached) if cached else admission
         if isinstance(admission, Wait):
             return job_returning(stale) if stale else admission
-        # A reservation is released when its task ends, so a background refresh cannot hold one.
+        # A call that must hold a reservation while it runs is not refreshed in the background,
+        # because the reservation would be released as soon as the task parks or ends.
         quota = tenant.quotas.get(call.tool)
         holds_reservation = (quota and quota.concurrency) or (tool.cost and tenant.budgets)
         if stale and not holds_reservation:
@@ -89,7 +91,7 @@ class _CachedRead:
         )
 
     async def claim_refresh(self, duration: Millis) -> bool:
-        """Returns True if no other call in the fleet is refreshing the entry."""
+        """Claims the entry's refresh for `duration`. Returns False if another call has done so."""
         result_cache = self._store.result_cache
         return await retry_while_unavailable(lambda: result_cache.may_refresh(self._key, duration))
 

@@ -36,7 +36,8 @@ from handrail.worker.interfaces import (
     job_returning,
 )
 
-# How long a task is parked when it needs something that this worker lacks.
+# How long a task is parked when this worker lacks something that it needs, such as a tool or a
+# model. Another worker may have it.
 OTHER_WORKER_DELAY: Millis = 2_000
 
 H = TypeVar("H", bound=Handle)
@@ -86,7 +87,8 @@ class Dispatcher(Generic[H]):
         """Returns the plan to commit, and the jobs to start after the commit, by work id.
 
         `before` is the state that `plan` was made from. Work whose id is in `running` needs no new
-        job. Work that cannot start now is taken out of the plan, with the new work that follows it.
+        job. Work that cannot start now is taken out of the plan, and so is all new work that comes
+        after it.
         """
         new_work = [work for work in plan.work if work.id not in running]
         jobs: dict[str, Job] = {}
@@ -126,7 +128,8 @@ class Dispatcher(Generic[H]):
         if isinstance(work, AskModel):
             return self._prepare_model(handle, task, work, tenant)
         job = partial(self._executor_for(project).invoke, handle.flow, task, work.call)
-        # No quota or budget may keep an effect from being undone or settled.
+        # Only a tool's own call goes through quotas and budgets, because they must not keep an
+        # effect from being undone or reconciled.
         if work.call.role == "undo":
             return self._limiter.unless_paused(handle, job, writes=True)
         if work.call.role != "tool":
@@ -153,14 +156,16 @@ class Dispatcher(Generic[H]):
     def _prepare_model(
         self, handle: H, task: TaskState, work: AskModel, tenant: Tenant
     ) -> Job | Wait:
-        # The job runs later, and must not see a configuration that is loaded in between.
+        # These are read now, because the job runs later and must not be affected by a reload in
+        # between.
         flow, models = handle.flow, self._models
         model = self._project.models[work.model]
         model_request = ModelRequest(flow, task, work, self._project.of(task.accepted.tenant))
 
         async def ask() -> ev.AnyEvent:
             streams = self._drafts.is_watched(handle) if model.stream is None else model.stream
-            # Half of a sensitive value cannot be recognised and masked, so its task has no draft.
+            # A task with sensitive fields shows no partial answer, because half of a sensitive
+            # value cannot be recognised and masked.
             if streams and not task.accepted.sensitive and answer_is_output(flow, task):
                 with self._drafts.open(handle) as show:
                     return await models.answer(model_request, show)

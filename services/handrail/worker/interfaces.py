@@ -57,7 +57,7 @@ Admission: TypeAlias = Job | Wait | Denied
 
 
 class Handle(Protocol):
-    """Identifies a task. The dispatcher reads its flow, and passes it to the interfaces below."""
+    """Identifies a task. The dispatcher reads only `flow`, and passes the handle on unchanged."""
 
     @property
     def flow(self) -> Flow: ...

@@ -45,8 +45,9 @@ class Limiter:
         self._app = app
         self._gates = app.store.gates
         self._settling: set[asyncio.Task[None]] = set()
-        # The gates at which this worker has seen a failure. Calls that began before the failure
-        # report their outcomes too, or the breaker would count only the failures.
+        # The gates at which this worker has seen a failure. Every call that ends at such a gate
+        # reports its outcome, even if it began before the failure. Otherwise the breaker would
+        # count only the failures.
         self._degraded_gates: set[str] = set()
 
     def admit(
@@ -93,7 +94,8 @@ class Limiter:
             if was_degraded or tenant.budgets or gate in self._degraded_gates:
                 await self._settle(handle, work_id, gate, request, sent_at, outcome)
             elif reserves:
-                # There is nothing to charge or count, so the next commit releases the reservation.
+                # There is no budget to charge and no breaker to update, so releasing the
+                # reservation is left to the next commit.
                 handle.ended_calls[work_id] = self._app.now() - sent_at
             return outcome
 
@@ -105,7 +107,8 @@ class Limiter:
             return wait
 
         async def run_unless_paused() -> ev.AnyEvent:
-            # The worker may have learned of a pause only from the commit that preceded this job.
+            # Check again, because the reply to the commit that preceded this job may have been the
+            # first to report a pause.
             if not _wait_for_resume(handle):
                 return await job()
             error = "it was paused before it was sent"
@@ -154,7 +157,7 @@ class Limiter:
 
 
 def _wait_for_resume(handle: TaskHandle) -> Wait | None:
-    """Returns a Wait if the task's tenant or agent is paused. A pause counts as a degraded gate."""
+    """Returns a Wait if the task's tenant or agent is paused. `degraded_gates` lists pauses."""
     if not handle.degraded_gates:
         return None
     accepted = handle.state.accepted
@@ -182,7 +185,7 @@ def _gate_limits(gate: str, tenant: Tenant, request: LimitRequest) -> Gate:
 
 
 def _max_transit(window: Millis) -> Millis:
-    """Returns how long a call is assumed to take, at most, to reach a rate-limited service.
+    """Returns how long a call is assumed to take, at most, to reach a rate-limited server.
 
     The time allows for a busy worker and a new connection. A call that is answered sooner counts
     against the rate from the time of its reply, so fast calls lose nothing to the allowance.
@@ -196,7 +199,8 @@ def _budget_charge(tenant: str, budget: Budget, request: LimitRequest) -> Budget
         unit, limit, amount = "tokens", budget.tokens, request.tokens
     else:
         unit, limit, amount = "cost", _millionths(budget.cost or 0), _millionths(request.cost)
-    # Once it is spent, a `read_only` budget stops writes. Others stop the calls that draw on them.
+    # Once it is spent, a `read_only` budget stops writes. Any other budget stops the calls that
+    # would be charged to it.
     is_enforced = request.writes if budget.on_spent == "read_only" else amount > 0
     on_spent: Literal["wait", "refuse"] | None = None
     if is_enforced:
@@ -226,7 +230,8 @@ def _wait_or_deny(
 def _service_failed(request: LimitRequest, outcome: ev.AnyEvent | None) -> bool | None:
     """Returns whether the breaker counts the outcome as a failure, or None if it does not count.
 
-    A service that refuses a bad request has not failed. A model's request to wait does not count.
+    A tool or a model that refuses a bad call has not failed. A failure that uses up no retry does
+    not count at all, such as a model server's reply that it is overloaded.
     """
     match outcome:
         case ev.CallFailed() | ev.ModelFailed():

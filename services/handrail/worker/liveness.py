@@ -7,7 +7,7 @@ from handrail.executor.processes import has_ended, this_process
 
 
 class WorkerEnvironment(ProjectEnvironment):
-    """Adds knowledge of this machine's processes to what the engine can ask about a project."""
+    """A ProjectEnvironment that can also tell whether the process that ran a write has ended."""
 
     def process(self, tool: Tool) -> str | None:
         """Returns the name of the process that will run a Python tool, for its start record."""

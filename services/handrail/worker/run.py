@@ -1,4 +1,7 @@
-"""Runs one claimed task: decides, commits and performs until it ends, parks or loses its lease."""
+"""Runs one claimed task until it ends, parks or loses its lease.
+
+Each pass of the loop decides what comes next, commits that, and starts the jobs that it needs.
+"""
 
 import asyncio
 import logging
@@ -153,8 +156,9 @@ class TaskRun:
             self._changed.set()
             return
         self._outcomes.append(ev.stamp(outcome, self._app.now()))
-        # Guards and reconciles are not progress. They succeed between the attempts of a write that
-        # kills every worker, and counting them would let that write be retried for ever.
+        # Guards and reconciles are not progress. If a write kills every worker that runs it, they
+        # still succeed between its attempts. Counting them would reset the count of expired leases,
+        # and the write would be retried for ever.
         self._progressed |= not (
             isinstance(work, Invoke) and work.call.role in ("guard", "reconcile")
         )

@@ -146,7 +146,7 @@ class Worker(Service):
             claims = await self.app.store.schedule.claim(count, lease_length, take_suspect)
             for claim in claims:
                 self._start(claim)
-            if len(claims) == count:  # A short batch would mean that no runnable task is left.
+            if len(claims) == count:  # The batch was full, so more tasks may be runnable.
                 self._announced += max(announced - count, 0)
                 self._backlog |= backlog
 
@@ -156,7 +156,7 @@ class Worker(Service):
         return min(self._free_slots, CLAIM_BATCH, expected)
 
     def _start(self, claim: Claim) -> None:
-        self._on_nudge(claim.ref)  # Any earlier run of this task has lost its lease.
+        self._on_nudge(claim.ref)  # Any earlier run of this task must notice its lost lease.
         run = self._by_ref[claim.ref] = TaskRun(self.app, self._dispatcher, claim)
         self._runs[run] = asyncio.create_task(run.run())
         self._runs[run].add_done_callback(lambda _: self._on_slot_freed(run))

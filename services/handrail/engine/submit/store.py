@@ -27,8 +27,9 @@ log = logging.getLogger(__name__)
 
 _SHORT_OF_MEMORY = "Redis is short of memory, and takes no new task for now"
 
-# Two submissions are merged only if their TaskAccepted events agree in every field outside these
-# two sets. So a field that is added to the event prevents merging unless it is listed here.
+# Two submissions are merged only if they have the same content digest, and their TaskAccepted
+# events agree in every field outside these two sets. So a field that is added to the event must
+# agree too, unless it is listed here.
 _FIELDS_IN_CONTENT_DIGEST = {"agent", "state", "context", "requester", "dry_run", "conversation"}
 _FIELDS_THAT_MAY_DIFFER = {
     *("type", "at", "tenant", "task_id", "run_id", "reply_to", "traceparent"),
@@ -48,8 +49,9 @@ class Submitted:
 def content_digest(msg: TaskMessage) -> str:
     """Returns a hash of what a task is asked to do.
 
-    The hash is stored with tasks, and task ids are derived from it, so it must never change. It
-    leaves out `start_at`, so that a retry with a newly computed start cannot make a second task.
+    The hash is stored with tasks, and task ids are derived from it, so the way it is computed must
+    never change. It leaves out `start_at`, so that a retry with a newly computed start cannot make
+    a second task.
     """
     facts = [(fact.source, fact.data) for fact in msg.context]
     return digest(msg.agent, msg.input, facts, msg.requester, msg.dry_run, msg.conversation_id)
@@ -177,15 +179,15 @@ async def store_task(
 
 def _conversation_key(msg: TaskMessage, role: str | None) -> str:
     """Returns the key of a conversation's serial queue."""
-    # The requester and the role are included, so that guessing an id shows nobody another person's
-    # conversation.
+    # The requester and the role are included, so that nobody can read another person's conversation
+    # by guessing its id.
     key = digest(msg.agent, msg.conversation_id, msg.requester, role)
     # A dry run's answer describes writes that never happened, so real tasks must not see it.
     return digest(key, "dry_run") if msg.dry_run else key
 
 
 def _with_all_terms(window: DedupWindow, accepted: ev.TaskAccepted, priority: int) -> DedupWindow:
-    """Narrows a window to the submissions that also have the same role, webhook and so on."""
+    """Renames a window, so that it matches only the same priority, role, webhook and so on."""
     fields = msgspec.to_builtins(accepted)  # This leaves out the fields that are at their default.
     names = fields.keys() - _FIELDS_IN_CONTENT_DIGEST - _FIELDS_THAT_MAY_DIFFER
     terms = {name: fields[name] for name in names}
@@ -200,7 +202,8 @@ def _difference(first: SubmissionTerms, repeat: ev.TaskAccepted) -> str | None:
         return "another role"
     if first.webhook != repeat.webhook:
         return "another webhook"
-    # A sender may give the present time on each attempt, which means the same as giving none.
+    # A sender may set `start_at` to the present time whenever it sends the task. That means the
+    # same as no `start_at`, so it is not a difference.
     both_immediate = (first.start_at or 0) <= first.at and (repeat.start_at or 0) <= repeat.at
     if first.start_at != repeat.start_at and not both_immediate:
         start = to_datetime(first.start_at).isoformat() if first.start_at else "none"

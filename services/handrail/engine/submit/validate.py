@@ -66,7 +66,7 @@ def program_for(
 ) -> Program:
     """Returns an agent or a workflow, without the tools that the role may not use.
 
-    By default this is its highest version. Raises Refusal.
+    If `version` is None, the highest version is returned. Raises Refusal.
     """
     if (settings := project.tenants.get(tenant)) is None:
         raise Refusal("wrong_tenant", f"there is no tenant {tenant!r}")

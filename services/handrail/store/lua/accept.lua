@@ -11,11 +11,11 @@
 -- Optional named arguments
 --   priority            tasks with a higher one run first
 --   max_queued          the tenant's limit on tasks that are queued or waiting at a gate
---   dedup_windows       JSON list of { name, window, merge }
+--   dedup_windows       JSON list of { name, window, merge }: `DedupWindow` in store/submissions.py
 --   idempotency_key     a key that no other ref may be accepted under
 --   idempotency_window  how long that key stays taken
 --   serial_key          the name of the task's serial queue
---   conversation_idle   if that queue is a conversation: after how long it starts afresh
+--   conversation_idle   if that queue is a conversation: the idle time after which it starts afresh
 --   start_at            when the task joins that queue
 -- Replies
 --   { accepted }        the task is stored and runnable
@@ -88,7 +88,7 @@ redis.call('HSET', key,
   'seq', task.seq, 'digest', digest, 'view', view, 'watch', watch, 'at', at, 'tags', tags, 'size', size)
 redis.call('INCR', PREFIX .. 'unfinished')
 if priority then
-  task.rank = task.seq - priority * 1e12 -- This sorts by priority first, and then by seq.
+  task.rank = task.seq - priority * 1e12 -- This sorts by priority, and then by acceptance.
   redis.call('HSET', key, 'rank', task.rank)
 end
 redis.call('RPUSH', PREFIX .. 'journal:' .. ref, entry)

@@ -1,6 +1,7 @@
 -- Leases runnable tasks to a worker, taking from the tenants in proportion to their weights.
 -- Arguments: the maximum number of tasks, the lease, its duration, 1 to include one suspect or else 0
--- Replies: a list of { ref, expired leases, 1 if a suspect or else 0, watch level, degraded gates, journal }
+-- Replies: a list of { ref, expired leases, 1 if a suspect or else 0, watch level, degraded gates,
+--          journal }. These become a `Claim` in store/schedule.py.
 local max_count, lease, duration, take_suspect = tonumber(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
 local rotation, time, claimed = PREFIX .. 'rotation', now(), {}
 

@@ -3,21 +3,21 @@
 -- Named arguments. All but the first three are optional.
 --   ref             the task
 --   version         the length of the journal as the caller knows it
---   move            stay | park | wake | finish
---   lease           the owner's lease. A caller without one may append too, but takes the task away
---                   from its owner only by finishing it
+--   move            stay | park | wake | finish (see `Move` in store/journal.py)
+--   lease           the lease of the worker that owns the task. A caller without one may append
+--                   too, but takes the task away from its owner only by finishing it
 --   follows         the id of the commit that must be the last in the journal
 --   entry           the journal entry
 --   status, view    the task's new status and view
 --   due             for `park`: when to wake the task
 --   wait_at         for `park`: the gate in whose wait queue the task waits
 --   progress        present if the task has made progress, which resets its count of expired leases
---   clear_draft     present if a model call has ended, so that its draft is out of date
+--   clear_draft     present if a model request has ended, so its partial answer is out of date
 --   asking          1 if the task now has an open request, 0 if it no longer has one
 --   reservations    JSON list of { work, gate, deadline }; the entry is appended only if all are granted
---   ended_calls     JSON object of work -> duration, for the calls whose reservations to release
+--   ended_calls     JSON object of `work` -> duration, for calls whose reservations to release
 --   deliveries      JSON list of the queues in which a delivery for this task is now due
---   message_count   how many outbox messages follow the named arguments, each as its id and itself
+--   message_count   how many outbox messages follow the named arguments, each as id, then message
 -- Replies
 --   { committed, tasks made runnable, watch level, degraded gates }
 --   { fenced }                     the task is gone, the lease is lost, or a failover lost entries
@@ -48,7 +48,8 @@ if missed > 0 and entry and redis.call('LINDEX', journal, version) == entry then
 end
 -- A journal is shorter than the caller's version only if a failover lost its last entries.
 if not task or missed < 0 or (lease and lease ~= task.lease) then return { 'fenced' } end
--- After a failover the journal can have the same length but different entries.
+-- Check `follows` too, because after a failover the journal can have the same length but different
+-- entries.
 if follows and not string.find(redis.call('LINDEX', journal, version - 1), follows, 1, true) then
   return { 'fenced' }
 end

@@ -1,4 +1,5 @@
--- Ends the console sessions and tickets of all keys but the given ones, by deleting their generations.
+-- Ends the console sessions and sign-in tickets of all API keys but the given ones. It deletes each
+-- key's "generation", the random string that its tokens must match (see store/sessions.py).
 -- Arguments: the hashes of the keys whose sessions stay valid
 -- Replies: 1
 local generations, stays_valid = PREFIX .. 'generations', {}

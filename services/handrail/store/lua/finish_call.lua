@@ -1,13 +1,14 @@
 -- Ends a call at its gate: releases its reservation, charges the budgets and updates the breaker.
 --
--- The breaker opens when too many of the latest calls have failed. After a pause it allows one trial
--- call at a time, and one more with each success. A failure while it allows only one doubles the
--- pause. The breaker is deleted once it remembers no failure and, if it has opened, no task waits.
+-- The breaker opens when too many of the latest calls have failed. After a pause it allows one
+-- trial call at a time, and each success raises that number by one. A failure while the number is
+-- still one doubles the pause. The breaker's hash is deleted once it remembers no failure. If the
+-- breaker has opened, the gate's wait queue must be empty too.
 --
--- Arguments: ref, lease, work, gate, the call's duration, tokens used, cost in millionths,
---            the outcome (0 success, 1 failure, '' if it says nothing about the service's health),
+-- Arguments: ref, lease, the call's work id, gate, its duration, tokens used, cost in millionths,
+--            the outcome (0 success, 1 failure, '' if it says nothing about the tool or model),
 --            how many failures are tolerated, among how many of the latest calls, the first pause
--- Replies: { tasks made runnable, 1 if the breaker has just opened, 1 if the gate is degraded,
+-- Replies: { tasks made runnable, 1 if the breaker has just opened, 1 if the breaker's hash exists,
 --            the units of the budgets that this call used up }
 local ref, lease, work, gate, duration, tokens, cost, outcome, max_failures, window_calls, first_pause = unpack(ARGV)
 local BREAKER_LIFETIME_MS, MAX_PAUSE_FACTOR = 600000, 6
@@ -25,7 +26,7 @@ local breaker, degraded = PREFIX .. 'breaker:' .. gate, PREFIX .. 'troubled:' ..
 local fields = redis.call('HMGET', breaker, 'recent', 'allow', 'reopens', 'pause')
 local outcomes, blocked_until, last_pause = fields[1] or '', tonumber(fields[3]), fields[4]
 local trial_calls = tonumber(fields[2]) -- This is nil until the breaker has opened.
--- Once the breaker has opened, only reserved calls that end after its pause count.
+-- Once the breaker has opened, a call counts only if it had a reservation and ends after the pause.
 if outcome ~= '' and (not trial_calls or (reservation and time >= blocked_until)) then
   outcomes = string.sub(outcomes .. outcome, -window_calls)
   local _, failures = string.gsub(outcomes, '1', '')

@@ -1,6 +1,7 @@
 -- Lists a tenant's tasks that match a filter, newest first.
 -- One run scans a bounded number of tasks, so that a search cannot block Redis. The caller runs the
--- script again from the returned cursor if it needs more.
+-- script again from the returned cursor if it needs more. A seq is a task's number in the order of
+-- acceptance.
 -- Arguments: tenant, the cursor (only lower seqs are listed), the maximum number of tasks, the bytes
 --            of views to stop after, accepted since or '', accepted before or '', then the names
 --            of the indexes that a task must be in

@@ -1,6 +1,6 @@
 -- Pauses or resumes a tenant or one of its agents.
--- A pause is listed among the tenant's degraded gates, which workers get with every claim and
--- commit. So workers never poll for pauses.
+-- A pause is listed in `troubled:<tenant>`, the set of degraded gates, which workers get with every
+-- claim and commit. So workers never poll for pauses.
 -- Arguments: the pause's gate, and a JSON record of who paused it and why, or '' to resume
 -- Replies: 1 | 0 if it was already paused, or already resumed
 local gate, record = unpack(ARGV)

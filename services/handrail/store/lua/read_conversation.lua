@@ -8,7 +8,7 @@ for _ = 1, max_count * 10 do
   if not ref or #found == max_count then break end
   local status, view, previous, its_conversation =
     unpack(redis.call('HMGET', PREFIX .. 'task:' .. ref, 'status', 'view', 'previous', 'talk'))
-  -- The earlier task was erased. A task that now has its id belongs to someone else.
+  -- Stop if the earlier task was erased. Any task that now has its id is in another conversation.
   if its_conversation ~= conversation then break end
   if status == 'succeeded' then
     found[#found + 1] = { redis.call('LINDEX', PREFIX .. 'journal:' .. ref, 0), view }

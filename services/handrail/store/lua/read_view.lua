@@ -1,4 +1,5 @@
--- Reads a task's view, and raises its watch level. The level is never lowered.
+-- Reads a task's view, and raises its watch level, which says which of its commits are announced.
+-- The level is never lowered.
 -- Arguments: ref, the watch level (`Watch` in store/constants.py)
 -- Replies: the task's `view_row` | {} if there is no such task
 local task, watch = load_task(resolve_alias(ARGV[1])), tonumber(ARGV[2])

@@ -70,8 +70,9 @@ class RedisAddress:
             primary={**location, **credentials, **tls, "db": database},
             sentinels=sentinels,
             name=name,
-            # Sentinels promote a replica. That replica must have the start record of every write
-            # that was sent, so with sentinels the default is to wait for one.
+            # In a failover, sentinels promote a Redis replica, which must have the start record of
+            # every write that was sent. So with sentinels the default is to wait for one Redis
+            # replica.
             replicas=_number("replicas", options.get("replicas", "1" if sentinels else "0")),
             trusted="durability" in options,
         )

@@ -81,14 +81,15 @@ class Connection:
     """Runs commands and scripts on the Redis primary, for one namespace."""
 
     def __init__(self, url: str, namespace: str) -> None:
-        # The namespace comes first so that ACL rules can match it, and again as the hash tag.
+        # The namespace comes first so that ACL rules can match it. It is repeated in braces as the
+        # hash tag, which puts all keys in one cluster slot.
         self.prefix = f"{namespace}:{{{namespace}}}:"
         self.address = RedisAddress.parse(url)
         self.healthy = False
         self._primary = Primary(self.address)
         self._pipeline = _Pipeline()
-        # WAIT blocks its connection. Commands that wait for replicas get a pipeline of their own,
-        # so that a slow replica cannot delay the renewal of leases.
+        # WAIT blocks its connection. Commands that wait for Redis replicas get a pipeline of their
+        # own, so that a slow Redis replica cannot delay the renewal of leases.
         replicas = self.address.replicas
         self._replicated_pipeline = _Pipeline(replicas) if replicas else self._pipeline
         self._opened = False
@@ -154,7 +155,8 @@ class Connection:
         reply = asyncio.get_running_loop().create_future()
         pipeline.pending.append((_encode_command(command), reply))
         if pipeline.sender is None:
-            # In the caller's context, the sender's log lines would be tagged with that one task.
+            # The sender gets an empty context. In the caller's context, all its log lines would be
+            # tagged with the caller's task.
             pipeline.sender = asyncio.create_task(self._send_pending(pipeline), context=Context())
         return reply
 
@@ -174,8 +176,9 @@ class Connection:
         """Sends a batch and resolves its futures. Returns the commands whose script Redis lacks."""
         commands, replicas = [command for command, _ in batch], pipeline.replicas
         if replicas:
-            # WAIT covers only what came up to this connection's last write. A read or a retried
-            # commit writes nothing, so a PUBLISH, which is replicated, serves as that write.
+            # WAIT waits only until the Redis replicas have this connection's last write, and a read
+            # or a retried commit writes nothing. So a PUBLISH, which is replicated like a write, is
+            # sent just before it.
             commands.append(_encode_command(("PUBLISH", self.prefix + "replicated", "")))
             commands.append(_encode_command(("WAIT", replicas, REPLICA_TIMEOUT)))
         results = await _round_trip(client, commands)
@@ -200,9 +203,9 @@ class Connection:
                 self._fail([(command, reply)], result, reachable=not is_demoted)
             elif not reply.cancelled():
                 reply.set_result(result)
-        if (
-            is_demoted
-        ):  # The server is now a replica, but its host name may lead to the new primary.
+        if is_demoted:
+            # The server is now a Redis replica. Reconnect, because its host name may now lead to
+            # the new primary.
             await client.connection_pool.disconnect()
         return missing_script
 
@@ -225,7 +228,7 @@ def _log_failure(text: str) -> None:
 
 
 def _encode_command(command: tuple[Argument, ...]) -> bytes:
-    """Encodes a command in C. redis-py does it in Python, for a tenth of a worker's CPU time."""
+    """Encodes a command with hiredis. redis-py's encoder would take a tenth of a worker's CPU."""
     try:
         return pack_command(command)
     except UnicodeEncodeError:
@@ -248,7 +251,7 @@ async def _round_trip(client: Redis, commands: list[bytes]) -> list[Any]:
                 replies.append(error)
         return replies
     except BaseException:
-        # Otherwise the next batch would take this batch's unread replies for its own.
+        # Disconnect, or the next batch would take this batch's unread replies for its own.
         await connection.disconnect(nowait=True)
         raise
     finally:
@@ -258,7 +261,7 @@ async def _round_trip(client: Redis, commands: list[bytes]) -> list[Any]:
 def _require_replicas(replies: list[Any], replicas: int) -> list[Any]:
     """Returns the replies that precede a batch's closing PUBLISH and WAIT.
 
-    If too few replicas confirmed the batch, each of those replies is replaced by an error.
+    If too few Redis replicas confirmed the batch, each of those replies is replaced by an error.
     """
     *results, published, confirmed = replies
     failure = next((r for r in (published, confirmed) if isinstance(r, Exception)), None)

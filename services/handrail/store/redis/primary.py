@@ -41,7 +41,8 @@ class Primary:
         self._host_and_port: tuple[str, int] | None = None
         self._open_timeouts: set[asyncio.Timeout] = set()  # One for each `client` block.
         self._sentinel_tasks: list[asyncio.Task[NoReturn]] = []
-        # These two are keyed by a sentinel's index. An answer is an epoch, a host and a port.
+        # These two are keyed by a sentinel's index. An answer is the failover epoch, which rises
+        # with each failover, and the primary's host and port.
         self._answers: dict[int, tuple[int, str, int]] = {}
         self._failures: dict[int, Exception] = {}
         self._all_sentinels_tried = asyncio.Event()
@@ -90,7 +91,8 @@ class Primary:
         """Keeps one sentinel's answer up to date.
 
         redis-py's own Sentinel client asks only when it connects. That is too late: a replaced
-        primary accepts writes for ten seconds or so until it is told, and then loses them all.
+        primary goes on accepting writes for ten seconds or so, until a sentinel demotes it, and
+        then loses them all.
         """
         async with sentinel:
             while True:

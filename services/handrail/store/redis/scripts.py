@@ -1,7 +1,7 @@
 """Builds the Lua scripts from the files in `store/lua`.
 
-Each file there is the body of one script, and opens with its contract. Redis has no `require`, so
-the files in `store/lua/lib` that a script needs are put in front of its body.
+Each file there is the body of one script, and opens with its arguments and replies. Redis has no
+`require`, so the files in `store/lua/lib` that a script needs are put in front of its body.
 """
 
 import hashlib
@@ -42,8 +42,8 @@ class Script:
     def bind(self, **arguments: Argument | None) -> list[Argument]:
         """Returns keyword arguments in the order of the script's `named_arguments()` statement.
 
-        Every parameter must be given. The script sees None and "" as false. Names are matched here
-        because a table of them in Lua would cost Redis a few percent more for each task.
+        Every parameter must be given. The script sees None and "" as false. Names are matched here,
+        because matching them in Lua would cost Redis a few percent more time for each task.
         """
         if len(arguments) != len(self.parameters):
             raise TypeError(f"the script takes {self.parameters}, and not {list(arguments)}")
@@ -55,7 +55,10 @@ def _read(path: str) -> str:
 
 
 def _with_constants(source: str) -> str:
-    """Replaces each shared constant's name with its value. Locals would cost time on every run."""
+    """Replaces each shared constant's name with its value.
+
+    Declaring the constants as Lua locals instead would cost time on every run of a script.
+    """
     return _CONSTANT.sub(lambda match: json.dumps(LUA_CONSTANTS[match[0]]), source)
 
 

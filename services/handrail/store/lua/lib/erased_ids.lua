@@ -1,5 +1,5 @@
 -- Remembers the ref of every erased task for ever, so that its id cannot be used again.
--- Follows prelude.lua in accept.lua and erase.lua.
+-- This file is included after prelude.lua in accept.lua and erase.lua.
 --
 -- To save memory, a ref is stored as a 60-bit hash, in sets that are small enough for Redis to
 -- encode as arrays of integers. The sets form a tree: when `erased:<hex digits>` is full, new refs

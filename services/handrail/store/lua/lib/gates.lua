@@ -1,13 +1,14 @@
--- Defines gates and their wait queues. Follows prelude.lua in the scripts that move tasks.
+-- Defines gates and their wait queues. Scripts that need it include it after prelude.lua.
 --
 -- A gate, "<tenant>:<tool or model>:<name>", combines all the limits on calling one tool or model:
 -- rate, concurrency, breaker and the tenant's budgets. A pause is a gate too, named
 -- "<tenant>:paused:<agent or *>", which lets through either no task or all of them.
 -- `limits` is a decoded `Gate` of store/gates.py. `work` names one model or tool call of a task.
 --
---   rate:<gate>        zset  recent calls by the latest time at which they can have reached the service
+--   rate:<gate>        zset  recent calls, by the latest time they can have reached the server
 --   holders:<gate>     set   "<ref> <work>" for each call in flight
---   holds:<ref>        hash  by work, a task's reservations: the limits, plus `lease` and `ticket`
+--   holds:<ref>        hash  by work, a task's reservations: the limits, plus `lease`, and
+--                            `ticket`, which is the call's member in rate:<gate>
 --   breaker:<gate>     hash  `recent` outcomes. Once it has opened, also how many calls to `allow`
 --                            at once, when it `reopens` to calls, and the length of its `pause`
 --   troubled:<tenant>  set   the degraded gates: those that have a breaker hash or are paused
@@ -18,7 +19,7 @@
 --   called:<gate>      zset  refs that were woken and have yet to reserve, by when they were woken
 --   gates              zset  the gates that have a wait queue, by when the sweep next checks them
 --   specs              hash  by gate, the limits under which it last refused a reservation
-local MAX_WOKEN = 100 -- How many woken tasks may be on their way to one gate.
+local MAX_WOKEN = 100 -- How many tasks one gate may have woken that have yet to reserve.
 local RESUME_BATCH = 1000 -- How many tasks are woken at a time after a pause.
 local WOKEN_TIMEOUT_MS = 2000 -- How long capacity is set aside for a woken task.
 local RECHECK_INTERVAL_MS = 250
@@ -198,8 +199,9 @@ local function release(ref, work, lease)
 end
 
 -- Releases the reservation of a call that has ended, and returns it.
--- A service counts a call against its rate when the call arrives. That was no later than the reply,
--- and is assumed to be within `transit` of sending, so the rate log gets the earlier of those times.
+-- The tool's or model's server counts a call against its rate limit when the call arrives. That was
+-- no later than the reply, and is assumed to be within `transit` of sending. So the rate log gets
+-- the earlier of those two times.
 local function release_ended_call(ref, work, lease, duration)
   local reservation = release(ref, work, lease)
   if reservation and reservation.rate then
@@ -232,9 +234,9 @@ local function unschedule(task)
   return has_max_running and redis.call('EXISTS', PREFIX .. 'ready:' .. tenant) or 0
 end
 
--- Names the task to park if the script fails from here on; nil names none. The task is parked with
--- the error, and the caller runs the script again without it. The task is retried after a delay
--- that doubles with each failure in a row.
+-- Sets which task to park if the script fails from here on, or none if `ref` is nil. The task is
+-- parked with the error, so that it cannot fail the script again when the caller reruns it. The
+-- task is retried after a delay that doubles with each failure in a row.
 local function park_on_failure(ref)
   local FIRST_DELAY_MS, MAX_DELAY_MS = 2000, 3600000
   on_failure = ref and function(problem)

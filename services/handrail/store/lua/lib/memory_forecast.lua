@@ -1,5 +1,5 @@
 -- Estimates how much memory the unfinished tasks will still need, so that accept.lua can refuse a
--- new task before Redis is full. Follows prelude.lua in that script.
+-- new task before Redis is full. That script includes this file after prelude.lua.
 --
 -- A kind is one tenant's agent or workflow. A task that is running, queued or waiting at a gate is
 -- expected to grow as much as the latest finished tasks of its kind did. Tasks that wait for

@@ -1,4 +1,4 @@
--- Describes the keys, and defines the functions that all scripts share. Follows atomic.lua.
+-- Describes the keys, and defines the functions that all scripts share. It comes after atomic.lua.
 --
 -- Every key begins with PREFIX. That holds a hash tag, so all keys are in one cluster slot.
 -- A ref is "<tenant>:<task id>". A seq is a task's number in the order of acceptance. Times and
@@ -41,7 +41,8 @@
 --                                     if a commit asked for it again while it was held
 -- Other
 --   leader:<name>               text  the holder of a lock, such as a channel's leader
---   generations                 hash  by key hash, the generation that its sessions must have
+--   generations                 hash  by API key hash, a random string that the key's console
+--                                     sessions must match (see store/sessions.py)
 --   seal                        text  the secret with which dead letters are signed
 --   commands:<tenant>           list  the audit log of operators' commands
 --   workers                     hash  by worker id, its description
@@ -58,13 +59,13 @@
 --   unread                      1 if the last worker put it back (see put_back.lua)
 --   watch                       which commits are published, as a `Watch` of store/constants.py
 --   draft                       the text of an answer that the model is still writing
---   lane, blocked               its serial queue's key, and 1 while it waits to be first in that
+--   lane, blocked               its serial queue's key, and 1 until the task is first in it
 --   start, joins, idle          for a delayed task: when it joins which serial queue, and the
 --                               conversation's idle timeout, or 0 if it is in no conversation
 --   talk, previous              its conversation, and the ref of the task before it there
 --   line, place, deadline       the gate that it waits at, its sort key there, and when it stops waiting
 --   holds                       1 if it may have reservations
---   fault, faults               the error of the script that parked it, and how many came in a row
+--   fault, faults               the script error that parked it, and how many occurred in a row
 --
 -- The constants that Python needs too, such as WATCH_ALL, come from store/constants.py.
 
@@ -193,8 +194,8 @@ local function starts_member(task)
 end
 
 -- Appends a task to a serial queue. The task becomes runnable if it is first, and otherwise waits.
--- If `conversation_idle` is given, the queue is a conversation, and the task is linked to the one
--- before it unless that joined longer ago than `conversation_idle`.
+-- If `conversation_idle` is given, the queue is a conversation, and the task's `previous` is set to
+-- the task before it, unless that one joined longer ago than `conversation_idle`.
 local function join_serial_queue(task, serial_key, conversation_idle)
   local tenant = tenant_of(task.ref)
   if conversation_idle then
