@@ -653,3 +653,33 @@ def test_lowering_a_total_holds_back_its_line_items_but_not_its_order_id(
     flow.step("done", End("paid"))
     lowered = modify({"payout": 5}, by="cfo", approve=True)
     assert run_flow(flow, lowered, tools={"settle": None}) == ([], open_request)
+
+
+def test_an_inferred_request_shows_the_card_of_the_calls_own_approval(tmp_path):
+    (config := tmp_path / "handrail.yaml").write_text(CONFIG)
+    flow = workflow(
+        ("authorize", authorize, {"approval": Approval(approvers=["cfo"], card="Hold {cents}")}),
+        ("pay", pay, {"approval": Approval(approvers=["ann"], card="Pay {cents}")}),
+    )
+    people = [approve(by="cfo"), modify({"cents": 900}, by="intern")]
+    task = run(flow, {"cents": 500}, config=config, tools={"authorize": 500}, people=people)
+    *_, request = (event["request"] for event in task.events if event["type"] == "request_opened")
+    assert request["approvers"] == ["cfo"]
+    assert request["text"].splitlines() == [
+        "intern changed cents from 500 to 900.",
+        "So the approvers of step authorize must approve this too.",
+        "Pay 900",
+    ]
+
+
+@pytest.mark.parametrize(("notice", "listed"), [(True, []), (False, ["tell"])])
+def test_a_notice_that_was_sent_is_not_listed_as_not_undone(notice, listed):
+    @tool(notice=notice)
+    def tell(cents: int) -> None:
+        pass
+
+    flow = Workflow("claim", Claim)
+    flow.step("tell", tell)
+    flow.step("declined", End("declined", undo=True))
+    task = run(flow, {"cents": 5}, real=["tell"])
+    assert [write["tool"] for write in task.events[-1].get("not_undone", [])] == listed

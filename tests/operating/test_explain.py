@@ -47,6 +47,7 @@ async def test_a_task_behind_another_task_is_explained(rig, world, limits, optio
     ("settings", "reply", "cause", "words"),
     [
         ({"level": "critical", "approval": {"approvers": ["bob"]}}, {}, "person", "waits for bob"),
+        ({"level": "write", "approval": {"required": 2}}, {}, "person", "2 of the operators"),
         ({}, {"headers": {"Retry-After": "30"}}, "back_off", "a retry of look"),
         ({"breaker": {"last": 1, "pause": "1m"}}, {}, "breaker", "breaker of look"),
     ],

@@ -29,8 +29,9 @@ def for_approval(
         lines.append(f"So {approval.unless} does not waive this approval.")
     if earlier_step:
         lines.append(f"So the approvers of step {earlier_step[0]} must approve this too.")
-    elif approval.card:
-        lines.append(fill(approval.card, task, call.effective))
+    # The card of another step's approval would describe another call, so the call's own is shown.
+    if (own := approvals.policy(flow, task, call)) and own.card:
+        lines.append(fill(own.card, task, call.effective))
     lines += repeats.warnings(flow, task, call)
     request = ev.Request(
         id=_next_id(task, call),

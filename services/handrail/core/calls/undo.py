@@ -101,6 +101,7 @@ def finish(flow: Flow, task: TaskState, stop: ev.Stopping) -> ev.TaskFinished:
     keeps_effects = stop.ending.status == "succeeded" and not stop.undo
     calls = [task.calls[name] for name in task.inherited if not keeps_effects]
     calls += [c for c in task.writes_in_effect if not keeps_effects or c.undo_id in task.calls]
+    calls = [call for call in calls if not _is_sent_notice(flow, call)]
     calls += (write for write in task.unsettled_writes if write.role == "tool")
     leftovers = (
         ev.Leftover(call.id, call.tool, call.effective, _reason_not_undone(flow, task, stop, call))
@@ -127,6 +128,12 @@ def point_of_no_return(flow: Flow, task: TaskState) -> Call | None:
         else task.writes_in_effect
     )
     return next((effect for effect in effects if flow.tools[effect.tool].final), None)
+
+
+def _is_sent_notice(flow: Flow, call: Call) -> bool:
+    """Returns True for a notice that was sent and has no undo. Nobody expects to take one back."""
+    tool = flow.tools[call.tool]
+    return tool.notice and not tool.has_undo and call.phase == "done"
 
 
 def _inherited_in_history(task: TaskState) -> list[Call]:

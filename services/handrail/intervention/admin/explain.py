@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from handrail.api.admin import Cause, Explanation, Pause, Reason
+from handrail.api.describe import who_decides
 from handrail.api.overview import WorkerView
 from handrail.api.responses import RequestView, TaskView, WaitingFor
 from handrail.engine.context import AppContext
@@ -170,9 +171,11 @@ def _in_wait_queue(position: QueuePosition) -> Reason:
 
 
 def _waiting_for_person(view: TaskView, request: RequestView) -> Reason:
-    who = " or ".join(request.approvers) or "an operator"
+    who = who_decides(request.approvers, request.required)
     about = request.tool if request.kind == "approval" else request.text
     detail = f"It waits for {who}. {request.kind.replace('_', ' ').capitalize()}: {about}"
+    if request.kind == "approval" and request.approved_by:
+        detail += f"\nApproved so far by {', '.join(request.approved_by)}."
     if request.undelivered:
         detail += f"\nIts card has not reached everyone: {request.undelivered}"
     choices = ", ".join([*request.decisions, *["override"] * (request.kind == "failure")])
