@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 
 from chaos import invariants
 from chaos.callers import Callers, TaskLost
@@ -21,6 +21,7 @@ from chaos.measurements import Measurements
 from chaos.project import LOOKS_AT_ONCE
 from chaos.scenarios import make_scenario
 from chaos.timeline import Timeline
+from handrail.worker.run import MAX_EXPIRED_LEASES
 from support.servers import redis_client
 
 # A task is erased only if it ended this many seconds before the oldest open task began, because
@@ -165,7 +166,21 @@ class Run:
 
     def _check(self, record, journal):
         for rule, text in invariants.violations(record, journal):
-            self.add_violation(rule, text, record, journal)
+            if not (rule == "right_ending" and self._faults_explain_kills_workers(journal)):
+                self.add_violation(rule, text, record, journal)
+
+    def _faults_explain_kills_workers(self, journal):
+        """Returns True if the task failed as `kills_workers` while faults took five workers down.
+
+        Handrail cannot tell a task that kills its workers from one that is that unlucky.
+        """
+        for before, event in pairwise(journal or ()):
+            error = event.get("ending", {}).get("error", {})
+            if error.get("reason") == "kills_workers":
+                periods = self.timeline.between(before["at"] / 1000, event["at"] / 1000, "worker")
+                losses = [p for p in periods if p.kind == "death" or "SIGSTOP" in p.kind]
+                return len(losses) >= MAX_EXPIRED_LEASES
+        return False
 
     async def _journal_if_quick(self, record):
         with suppress(TimeoutError):

@@ -155,7 +155,11 @@ class Claim(RuleBasedStateMachine):
         self.now += 1000
         standing, groups = PEOPLE[who]
         sender = Sender(
-            name=who, standing=standing, channel="http", sent_by=self.now, groups=frozenset(groups)
+            name=who,
+            standing=standing,
+            channel="http",
+            sent_before=self.now,
+            groups=frozenset(groups),
         )
         msg = Intervention(intervention_id=f"m{self.now}", **fields)
         ruling = judge(self.flow, self.task, msg, sender, self.now)

@@ -259,7 +259,7 @@ class Machine(RuleBasedStateMachine):
     def intervene(self, who, commit, **fields):
         msg = Intervention(intervention_id=f"m{len(self.messages)}", **fields)
         sender, request = (
-            Sender(name=who, standing="operator", channel="test", sent_by=self.now),
+            Sender(name=who, standing="operator", channel="test", sent_before=self.now),
             self.task.request,
         )
         ruling = judge(self.flow, self.task, msg, sender, self.now)

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from handrail.api.messages import Intervention
 from handrail.core.decide import advance
+from handrail.core.drivers import limits
 from handrail.core.fold import apply_all, replay
 from handrail.core.model import events as ev
 from handrail.core.model import flow as f
@@ -96,8 +97,8 @@ class Refund:
             name=by,
             standing=kind,
             channel="http",
-            sent_by=self.now - age,
-            was_shown=self.task.request.id if has_fetched else None,
+            sent_before=self.now - age,
+            shown_request_id=self.task.request.id if has_fetched else None,
         )
         ruling = judge(self.flow, self.task, Intervention(**fields), sender, self.now)
         self.commit(ruling.events)
@@ -281,6 +282,16 @@ def test_stopping_after_an_abort(refund):
 def test_id_reused_for_a_different_message_under_the_same_id(refund):
     refund.approve(intervention_id="one")
     assert refund.abort(intervention_id="one").reason == "id_reused"
+
+
+@pytest.mark.parametrize("ids", [["one"] * 20, map(str, range(20))], ids=["reused", "distinct"])
+def test_refusals_stop_being_journalled_at_their_cap(refund, monkeypatch, ids):
+    monkeypatch.setattr(limits, "MAX_REFUSED_BYTES", 1000)
+    refund.approve(intervention_id="one")
+    size = refund.task.size
+    for number, name in enumerate(ids):
+        assert not refund.modify({"no_such_field": number}, intervention_id=name)
+    assert 1000 <= refund.task.size - size < 1500
 
 
 def test_id_reused_for_a_modify_without_an_id_that_may_be_a_change_back(refund):

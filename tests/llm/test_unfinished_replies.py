@@ -141,4 +141,4 @@ async def test_only_a_finished_summary_is_used(runner, world, reason, kept):
     runner.configure(runner.tool("find", "read"), agent=agent, models=models)
     assert (await runner.run()).output == "Found."
     assert world.prompts
-    assert any(layout.summary for layout in runner.events(ev.Condensed)) == kept
+    assert any(condensed.summary for condensed in runner.events(ev.Condensed)) == kept

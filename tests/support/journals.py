@@ -166,7 +166,7 @@ class SimulatedTask:
             request_id=self.request and self.request.id,
             **fields,
         )
-        sender = Sender(name=by, standing="operator", channel="test", sent_by=self.now)
+        sender = Sender(name=by, standing="operator", channel="test", sent_before=self.now)
         ruling = judge(self.flow, self.state, message, sender, self.now)
         assert ruling.verdict.applied, ruling.verdict
         self.record(*ruling.events)

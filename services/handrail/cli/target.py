@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from handrail.api.messages import Refusal
-from handrail.cli.render.journal import unnumbered
+from handrail.cli.render.journal import parse_event
 from handrail.cli.render.screen import PERSON, Row, Screen
 from handrail.cli.render.text import json_or_text, spelled
 from handrail.cli.render.views import request_rows
@@ -74,7 +74,7 @@ class Target:
         These are the arguments of the agent's latest call that `step` or the open request names. If
         there is no such call, they are the workflow's state.
         """
-        task = replay([unnumbered(entry) for entry in self.client.events(self.task_id)])
+        task = replay([parse_event(entry) for entry in self.client.events(self.task_id)])
         call_or_tool = step or (task.request.call if task.request else None)
         calls = [task.calls[call] for turn in task.loop.turns for call in turn.calls]
         matching = [call for call in calls if call_or_tool in (call.id, call.tool)]

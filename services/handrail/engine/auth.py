@@ -151,7 +151,7 @@ class Access:
         caller: Caller,
         channel: str,
         message_id: str | None,
-        sent_by: Instant,
+        sent_before: Instant,
         sent_after: Instant | None = None,
     ) -> Sender:
         """Returns what the judge needs to know about an intervention's sender. Raises Refusal."""
@@ -163,7 +163,7 @@ class Access:
             name=caller.name,
             standing=caller.standing,
             channel=channel,
-            sent_by=sent_by,
+            sent_before=sent_before,
             sent_after=sent_after,
             groups=member_of,
             message_id=message_id,

@@ -32,7 +32,7 @@ async def intervene(app: AppContext, tenant: str, msg: Intervention, sender: Sen
         task = await TaskHandle.of(app, await app.store.journal.read(ref, replicated=True))
         if (request := task.state.request) and sender.key and not msg.request_id:
             is_shown = await app.store.shown_requests.has(tenant, sender.key, request.id)
-            sender = replace(sender, was_shown=request.id if is_shown else None)
+            sender = replace(sender, shown_request_id=request.id if is_shown else None)
         while True:
             now = app.now()
             environment = ProjectEnvironment(app.project.of(tenant))

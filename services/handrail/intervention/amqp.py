@@ -22,8 +22,8 @@ class InterventionConsumer(AmqpConsumer):
         app, received = self.app, received or self.app.now()
         caller, msg = app.access.read_amqp_message(Intervention, amqp_message)
         caller = app.access.speaking_for(caller, msg.approver_id)
-        sent_after, sent_by = _sent_between(amqp_message, received)
-        sender = app.access.sender(caller, "amqp", amqp_message.message_id, sent_by, sent_after)
+        sent_after, sent_before = _sent_between(amqp_message, received)
+        sender = app.access.sender(caller, "amqp", amqp_message.message_id, sent_before, sent_after)
         verdict = await retry_while_unavailable(lambda: intervene(app, caller.tenant, msg, sender))
         if verdict.reason:
             raise Refusal(verdict.reason, verdict.detail or "")

@@ -25,7 +25,7 @@ class Sender(Struct, frozen=True, kw_only=True):
     name: str
     standing: Standing
     channel: str  # How the message came, such as "http" or "amqp".
-    sent_by: Instant  # The latest time at which the message can have been sent.
+    sent_before: Instant  # The latest time at which the message can have been sent.
     # The earliest time at which it can have been sent. That is known only from an AMQP timestamp,
     # which is in whole seconds.
     sent_after: Instant | None = None
@@ -34,7 +34,9 @@ class Sender(Struct, frozen=True, kw_only=True):
     role: str | None = None
     key: str | None = None  # The name of the API key.
     may_read: bool = False  # The API key has the scope `read`.
-    was_shown: str | None = None  # The id of the open request, if the API key has fetched it.
+    shown_request_id: str | None = (
+        None  # The id of the open request, if the API key has fetched it.
+    )
 
     @property
     def person(self) -> Person:
@@ -76,7 +78,7 @@ class InterventionContext(Struct, frozen=True):
             if named_id:
                 raise Refusal("no_open_request", f"request {named_id} is not open")
             raise Refusal("no_open_request", "the task has no open request")
-        opened_after_sending = opened.at > sender.sent_by + CLOCK_ERROR
+        opened_after_sending = opened.at > sender.sent_before + CLOCK_ERROR
         previous_was_open = sender.sent_after and task.request_closed_at >= sender.sent_after
         if not named_id and (opened_after_sending or previous_was_open):
             raise _ambiguous("the open request may be newer than this message")
@@ -99,7 +101,7 @@ class InterventionContext(Struct, frozen=True):
         ]
         if not earlier:
             return
-        has_fetched_request = sender.was_shown == request.id
+        has_fetched_request = sender.shown_request_id == request.id
         # An answer may repeat an earlier message, because two questions can have the same answer.
         # Any other repeated decision must carry an id, to show that it is not a resend.
         may_repeat = decision == "answer" or self.given_id

@@ -87,7 +87,7 @@ def judge(
 def _require_admissible(context: InterventionContext) -> None:
     """Refuses a message that has expired, that its sender may not send, or whose task has ended."""
     msg, sender = context.msg, context.sender
-    default_deadline = sender.sent_by + DEFAULT_LIFETIME
+    default_deadline = sender.sent_before + DEFAULT_LIFETIME
     deadline = to_instant(msg.expires_at) if msg.expires_at else default_deadline
     if context.now >= deadline:
         raise Refusal("expired", f"the message expired at {to_datetime(deadline):%FT%TZ}")

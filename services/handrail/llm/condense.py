@@ -1,6 +1,6 @@
 """Chooses what to leave out of a prompt that is too long.
 
-The choice is stored as a `Condensed` event, which the code calls a `layout`. It says how many of
+The choice is stored as a `Condensed` event. It says how many of
 the oldest turns are shortened to one line per call (`briefed`) or left out (`dropped`). A turn is
 always shortened or dropped as a whole, so that no call is parted from its result.
 """
@@ -32,24 +32,24 @@ def condense(
     chosen = None
     over_target = size * (1 - fraction_that_fits * TARGET_FILL)
     over_limit = size * (1 - fraction_that_fits)
-    for layout, saved, last_resort in _smaller_layouts(flow, task, agent):
+    for condensed, saved, last_resort in _ways_to_condense(flow, task, agent):
         if chosen and (over_target <= 0 or (last_resort and over_limit <= 0)):
             break
-        chosen = layout
+        chosen = condensed
         over_target -= saved
         over_limit -= saved
     return chosen and replace(chosen, turn=task.next_turn)
 
 
-def dropped_text(flow: Flow, task: TaskState, agent: Agent, layout: Condensed) -> str:
+def dropped_text(flow: Flow, task: TaskState, agent: Agent, condensed: Condensed) -> str:
     """Returns the text to summarise: a line for each call in the turns that are newly dropped."""
-    numbers = range(task.loop.layout.dropped, layout.dropped)
+    numbers = range(task.loop.condensed.dropped, condensed.dropped)
     return "".join(
         transcript.format_brief(transcript.past_turn_of(flow, task, agent, n), n) for n in numbers
     )
 
 
-def _smaller_layouts(
+def _ways_to_condense(
     flow: Flow, task: TaskState, agent: Agent
 ) -> Iterator[tuple[Condensed, int, bool]]:
     """Yields `Condensed` events, each of which leaves out more than the one before.
@@ -57,22 +57,22 @@ def _smaller_layouts(
     Each comes with the bytes that it saves over the previous one, and with a flag that is True for
     a last resort, which condenses the latest `RECENT_TURNS` turns too.
     """
-    layout, count = task.loop.layout, len(task.loop.turns)
+    condensed, count = task.loop.condensed, len(task.loop.turns)
     past_turns = {
-        n: transcript.past_turn_of(flow, task, agent, n) for n in range(layout.dropped, count)
+        n: transcript.past_turn_of(flow, task, agent, n) for n in range(condensed.dropped, count)
     }
     brief_sizes = {
         n: len(transcript.format_brief(past_turn, n).encode())
         for n, past_turn in past_turns.items()
     }
     for last_resort, keep in ((False, RECENT_TURNS), (True, 0)):
-        for n in range(layout.briefed, count - keep):
-            layout = replace(layout, briefed=n + 1)
+        for n in range(condensed.briefed, count - keep):
+            condensed = replace(condensed, briefed=n + 1)
             # The encoded struct stands in for the turn's text, whose size depends on the protocol.
-            yield layout, len(encode(past_turns[n])) - brief_sizes[n], last_resort
-        for exchange in (task.history or ())[layout.forgotten :]:
-            layout = replace(layout, forgotten=layout.forgotten + 1)
-            yield layout, len(encode(exchange)), last_resort
-        for n in range(layout.dropped, layout.briefed):
-            layout = replace(layout, dropped=n + 1)
-            yield layout, brief_sizes[n], last_resort
+            yield condensed, len(encode(past_turns[n])) - brief_sizes[n], last_resort
+        for exchange in (task.history or ())[condensed.forgotten :]:
+            condensed = replace(condensed, forgotten=condensed.forgotten + 1)
+            yield condensed, len(encode(exchange)), last_resort
+        for n in range(condensed.dropped, condensed.briefed):
+            condensed = replace(condensed, dropped=n + 1)
+            yield condensed, brief_sizes[n], last_resort

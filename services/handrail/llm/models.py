@@ -161,8 +161,8 @@ class Models:
             on_raw_text = on_text and (lambda text: on_text(protocol.visible(text)))
             completion = await traced_complete(server, task, prompt, on_raw_text)
         except TooLong as error:
-            if layout := condense(flow, task, agent, prompt.size, error.fraction_that_fits):
-                return await self._add_summary(flow, task, agent, layout)
+            if condensed := condense(flow, task, agent, prompt.size, error.fraction_that_fits):
+                return await self._add_summary(flow, task, agent, condensed)
             raise ModelError(
                 f"the instructions, tools and input alone are too long: {error}", "none"
             ) from None
@@ -202,16 +202,16 @@ class Models:
         return reply
 
     async def _add_summary(
-        self, flow: Flow, task: TaskState, agent: Agent, layout: ev.Condensed
+        self, flow: Flow, task: TaskState, agent: Agent, condensed: ev.Condensed
     ) -> ev.Condensed:
         """Returns the `Condensed` event with a summary of the turns that it drops.
 
         The event is returned unchanged if the agent has no `summarize_with`, or that model fails.
         """
-        dropped = dropped_text(flow, task, agent, layout)
+        dropped = dropped_text(flow, task, agent, condensed)
         if dropped and agent.summarize_with in self._servers:
             task_input = format_input(task, agent)
-            previous_summary = layout.summary or "none"
+            previous_summary = condensed.summary or "none"
             parts = f"Request: {task_input}\n\nSummary: {previous_summary}\n\nNew calls:{dropped}"
             prompt = Prompt(
                 encode([message("system", _SUMMARY_INSTRUCTIONS), message("user", parts)])
@@ -220,8 +220,8 @@ class Models:
             with suppress(ModelError, TooLong):
                 summary = await traced_complete(self._servers[agent.summarize_with], task, prompt)
                 if not (summary.problem or summary.calls):
-                    return replace(layout, summary=summary.text[:1500] or layout.summary)
-        return layout
+                    return replace(condensed, summary=summary.text[:1500] or condensed.summary)
+        return condensed
 
 
 def _may_be_garbled(completion: Completion, parsed: ParsedReply, protocol: ToolProtocol) -> bool:

@@ -56,8 +56,8 @@ def build(flow: Flow, task: TaskState, agent: Agent, style: str) -> tuple[ToolPr
     template in the agent's instructions fails.
     """
     transcript = transcript_of_task(flow, task, agent)
-    layout = task.loop.layout
-    has_truncated = layout.briefed > 0 or any(
+    condensed = task.loop.condensed
+    has_truncated = condensed.briefed > 0 or any(
         c.truncated for turn in transcript.past_turns for c in turn.calls
     )
     offered = builtins.offered(flow, task, agent)
@@ -65,7 +65,7 @@ def build(flow: Flow, task: TaskState, agent: Agent, style: str) -> tuple[ToolPr
     protocol = prefix.protocol
     system = "\n".join(filter(None, [_instructions(task, agent).strip(), prefix.guidance]))
     messages = [message("system", system), *prefix.examples] if system else [*prefix.examples]
-    for exchange in (task.history or ())[layout.forgotten :]:
+    for exchange in (task.history or ())[condensed.forgotten :]:
         messages.append(message("user", jinja.escape_tokens(as_text(exchange.input))))
         messages.append(
             message("assistant", jinja.escape_tokens(protocol.format_answer(exchange.output)))

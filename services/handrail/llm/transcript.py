@@ -56,7 +56,7 @@ class Transcript(Struct, frozen=True):
 
 
 def transcript_of_task(flow: Flow, task: TaskState, agent: Agent) -> Transcript:
-    numbers = range(task.loop.layout.briefed, len(task.loop.turns))
+    numbers = range(task.loop.condensed.briefed, len(task.loop.turns))
     past_turns = [past_turn_of(flow, task, agent, number) for number in numbers]
     parts = [
         *_request_and_intent(task, agent),
@@ -143,9 +143,9 @@ def _request_and_intent(task: TaskState, agent: Agent) -> Iterator[str]:
 def _cached_condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Sequence[str]:
     """Returns the text for the condensed turns. It is cached on the `Condensed` event."""
     loop = task.loop
-    if not loop.layout.briefed:
+    if not loop.condensed.briefed:
         return ()
-    texts = loop.layout.texts
+    texts = loop.condensed.texts
     # The calls of condensed turns have ended, so only a remark about the agent's limits, such as
     # `_WRAP_UP`, can still change the text. The cache key is what those remarks depend on.
     key = (loop.limits_reset_at, loop.stopped_at, bool(loop.stopped))
@@ -156,22 +156,22 @@ def _cached_condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Sequen
 
 def _condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]:
     """Yields what remains of the condensed turns: notes, advice, a summary and one-line calls."""
-    layout = task.loop.layout
-    if layout.briefed and builtins.TAKE_NOTE in agent.tools:
-        calls = list(builtins.latest(task, builtins.TAKE_NOTE, layout.briefed))[:_MAX_NOTES]
+    condensed = task.loop.condensed
+    if condensed.briefed and builtins.TAKE_NOTE in agent.tools:
+        calls = list(builtins.latest(task, builtins.TAKE_NOTE, condensed.briefed))[:_MAX_NOTES]
         if notes := "".join(f"\n- {as_text(call.arguments.get('note'))}" for call in calls[::-1]):
             yield f"Your notes:{escape_tokens(notes)}"
-    for turn in task.loop.turns[: layout.briefed]:
+    for turn in task.loop.turns[: condensed.briefed]:
         if turn.advice:
             yield escape_tokens(f"A person said: {turn.advice}")
-    if layout.dropped:
+    if condensed.dropped:
         summary = escape_tokens(
-            layout.summary or "These are no longer shown. Do not make them again."
+            condensed.summary or "These are no longer shown. Do not make them again."
         )
-        yield f"Your first {layout.dropped} steps: {summary}"
+        yield f"Your first {condensed.dropped} steps: {summary}"
         if writes := _dropped_writes(flow, task, agent)[-_MAX_DROPPED_WRITES:]:
             yield f"Among them you did this, which is done:{escape_tokens(''.join(writes))}"
-    numbers = range(layout.dropped, layout.briefed)
+    numbers = range(condensed.dropped, condensed.briefed)
     if lines := "".join(format_brief(past_turn_of(flow, task, agent, n), n) for n in numbers):
         yield f"Calls that you have made, in brief:{lines}"
 
@@ -179,7 +179,7 @@ def _condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]
 def _dropped_writes(flow: Flow, task: TaskState, agent: Agent) -> list[str]:
     """Lists the dropped turns' writes. The prompt keeps them, or the model might repeat them."""
     has_written = task.has_written or task.accepted.forked_from
-    turns = task.loop.turns[: task.loop.layout.dropped] if has_written else ()
+    turns = task.loop.turns[: task.loop.condensed.dropped] if has_written else ()
     return [
         f"\n- {call.tool} {shorten(as_text(_visible_arguments(flow, agent, call)), 100)}"
         for call in (task.calls[name] for turn in turns for name in turn.calls)

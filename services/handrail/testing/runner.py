@@ -287,7 +287,7 @@ class ScenarioRunner:
                 name="submitter",
                 standing="submitter",
                 channel="test",
-                sent_by=self._now,
+                sent_before=self._now,
                 may_read=True,
             )
         if act.do == "override":

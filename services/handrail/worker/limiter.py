@@ -44,7 +44,7 @@ class Limiter:
     def __init__(self, app: AppContext) -> None:
         self._app = app
         self._gates = app.store.gates
-        self._settling: set[asyncio.Task[None]] = set()
+        self._releasing: set[asyncio.Task[None]] = set()
         # The gates at which this worker has seen a failure. Every call that ends at such a gate
         # reports its outcome, even if it began before the failure. Otherwise the breaker would
         # count only the failures.
@@ -75,31 +75,31 @@ class Limiter:
                 Reservation(work_id, _gate_limits(gate, tenant, request), request.deadline)
             )
 
-        async def run_and_settle() -> ev.AnyEvent:
+        async def run_and_release() -> ev.AnyEvent:
             sent_at = self._app.now() if reserves else 0
             try:
                 outcome = await job()
             except asyncio.CancelledError:
                 if reserves:
-                    settle = self._settle(handle, work_id, gate, request, sent_at)
-                    self._settling.add(settling := asyncio.create_task(settle))
-                    settling.add_done_callback(self._settling.discard)
+                    release = self._release(handle, work_id, gate, request, sent_at)
+                    self._releasing.add(releasing := asyncio.create_task(release))
+                    releasing.add_done_callback(self._releasing.discard)
                 raise
             served_by = outcome.model if isinstance(outcome, ev.ModelReplied) else request.name
             self._app.usage_stats.count_spend(
                 handle.state.accepted.tenant, request.kind, served_by, *_usage(request, outcome)
             )
-            if _service_failed(request, outcome):
+            if _server_failed(request, outcome):
                 self._degraded_gates.add(gate)
             if was_degraded or tenant.budgets or gate in self._degraded_gates:
-                await self._settle(handle, work_id, gate, request, sent_at, outcome)
+                await self._release(handle, work_id, gate, request, sent_at, outcome)
             elif reserves:
                 # There is no budget to charge and no breaker to update, so releasing the
                 # reservation is left to the next commit.
                 handle.ended_calls[work_id] = self._app.now() - sent_at
             return outcome
 
-        return run_and_settle
+        return run_and_release
 
     def unless_paused(self, handle: TaskHandle, job: Job, writes: bool) -> Job | Wait:
         """Returns the job of a write or a model request, or a Wait if the task is paused."""
@@ -118,7 +118,7 @@ class Limiter:
 
         return run_unless_paused
 
-    async def _settle(
+    async def _release(
         self,
         handle: TaskHandle,
         work_id: str,
@@ -136,7 +136,7 @@ class Limiter:
         tolerated_failures = math.floor(breaker.above * breaker.last + 1e-9)
         policy = BreakerPolicy(tolerated_failures, breaker.last, millis(breaker.pause))
         usage = Usage(self._app.now() - sent_at, *_usage(request, outcome))
-        failed = _service_failed(request, outcome)
+        failed = _server_failed(request, outcome)
         update = await self._gates.finish_call(
             handle.ref, handle.lease or "", work_id, gate, usage, failed, policy
         )
@@ -227,7 +227,7 @@ def _wait_or_deny(
     return Wait(until, _WAIT_REASONS.get(reason, "its turn at {}").format(request.name), gate)
 
 
-def _service_failed(request: LimitRequest, outcome: ev.AnyEvent | None) -> bool | None:
+def _server_failed(request: LimitRequest, outcome: ev.AnyEvent | None) -> bool | None:
     """Returns whether the breaker counts the outcome as a failure, or None if it does not count.
 
     A tool or a model that refuses a bad call has not failed. A failure that uses up no retry does

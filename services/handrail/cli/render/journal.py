@@ -19,7 +19,7 @@ _COLOURS = {"model": MODEL, "tool": WORK, "undo": WORK, "person": PERSON, "good"
 _TEXT_STYLES = {"answer": "bold", "waiting": "bold", "result": QUIET, "success": GOOD}
 
 
-def unnumbered(entry: JsonObject) -> ev.AnyEvent:
+def parse_event(entry: JsonObject) -> ev.AnyEvent:
     """Parses an event from the API, dropping its `seq` number.
 
     Raises msgspec.ValidationError if the event is in the format of a newer release.
@@ -46,7 +46,7 @@ class Narrator:
         """Prints the next event. An event from a newer release is printed as JSON."""
         self.told += 1
         try:
-            event = unnumbered(entry)
+            event = parse_event(entry)
         except msgspec.ValidationError:
             self._screen.rows([Row("event", spelled(entry))], to_datetime(entry.get("at", 0)))
             return

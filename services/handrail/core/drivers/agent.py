@@ -98,9 +98,15 @@ def _ask_model(context: DecisionContext, agent: Agent, retries: int) -> list[Com
         if context.now < due:
             return [Wait(due, f"a retry after: {failure.error}")]
     for_intent = agent.intent is not None and loop.intent is None
-    layout = loop.layout
+    condensed = loop.condensed
     # The id must differ for each model request of a turn, or the worker would not start the next.
-    attempt = (len(loop.failures), for_intent, layout.briefed, layout.dropped, layout.forgotten)
+    attempt = (
+        len(loop.failures),
+        for_intent,
+        condensed.briefed,
+        condensed.dropped,
+        condensed.forgotten,
+    )
     return [AskModel(f"{task.next_turn} {attempt}", agent, for_intent)]
 
 

@@ -7,7 +7,6 @@ from handrail.core.model.commands import AskModel, Command
 from handrail.core.model.events import Problem, StepFinished
 from handrail.core.model.flow import Agent, EndStep, Flow
 from handrail.core.model.state import TaskState, Turn
-from handrail.util.json import encode
 
 CALLS_PER_TURN = 64  # A turn runs at most this many calls. Each further call fails with an error.
 MAX_CALLS_PER_REPLY = 99  # A reply with more calls than this is rejected as a whole.
@@ -44,8 +43,7 @@ def has_room_for_refusals(task: TaskState) -> bool:
 
     Without a cap, someone with no rights could end a task by filling its journal with refusals.
     """
-    refused = [verdict for verdict in task.verdicts.values() if not verdict.applied]
-    return len(encode(refused)) < MAX_REFUSED_BYTES
+    return task.refused_bytes < MAX_REFUSED_BYTES
 
 
 def is_repeat(task: TaskState) -> bool:

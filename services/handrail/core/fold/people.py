@@ -6,6 +6,7 @@ from handrail.core.fold.calls import close_request, mark_done
 from handrail.core.fold.turns import reset_limits
 from handrail.core.model import events as ev
 from handrail.core.model.state import Call, Change, Skip, TaskState, signatures
+from handrail.util.json import encode
 
 
 def opened(task: TaskState, event: ev.RequestOpened) -> TaskState:
@@ -73,6 +74,8 @@ def decided(task: TaskState, event: ev.RequestDecided) -> TaskState:
 
 def intervened(task: TaskState, event: ev.Intervened) -> TaskState:
     """Records a verdict, unless the sender's intervention id already has one."""
+    if not event.applied:
+        task = replace(task, refused_bytes=task.refused_bytes + len(encode(event)))
     key = event.by, event.intervention_id
     return task if key in task.verdicts else replace(task, verdicts=task.verdicts | {key: event})
 

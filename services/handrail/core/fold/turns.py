@@ -44,7 +44,7 @@ def intent_found(task: TaskState, event: ev.IntentFound) -> TaskState:
 
 
 def condensed(task: TaskState, event: ev.Condensed) -> TaskState:
-    return _with_loop(task, layout=event) if _is_awaited(task, event.turn) else task
+    return _with_loop(task, condensed=event) if _is_awaited(task, event.turn) else task
 
 
 def repeat_noticed(task: TaskState, event: ev.RepeatNoticed) -> TaskState:
@@ -102,14 +102,16 @@ def resume_after(task: TaskState, count: int) -> TaskState:
 
 def _truncate_turns(task: TaskState, index: int, calls: list[str]) -> TaskState:
     """Makes the turn at `index` the agent's last, and gives it these calls."""
-    loop, layout = task.loop, task.loop.layout
+    loop, condensed = task.loop, task.loop.condensed
     turns = (*loop.turns[:index], replace(loop.turns[index], calls=tuple(calls), repeat=False))
-    if layout.briefed > index:
+    if condensed.briefed > index:
         # Start condensing afresh, because the condensed part of the prompt describes turns that are
         # now dropped or changed.
-        layout = ev.Condensed(forgotten=layout.forgotten)
+        condensed = ev.Condensed(forgotten=condensed.forgotten)
     limits_reset_at = min(loop.limits_reset_at, index)
-    return replace(task, loop=AgentLoop(turns, limits_reset_at, intent=loop.intent, layout=layout))
+    return replace(
+        task, loop=AgentLoop(turns, limits_reset_at, intent=loop.intent, condensed=condensed)
+    )
 
 
 def _is_awaited(task: TaskState, turn: str) -> bool:

@@ -140,7 +140,7 @@ class AgentLoop(Struct, frozen=True):
     limits_reset_at: int = 0  # The index of the first turn that counts against the agent's limits.
     failures: tuple[ev.ModelFailed, ...] = ()  # The failed model requests since the last reply.
     intent: ev.IntentFound | None = None
-    layout: ev.Condensed = ev.Condensed()  # Which turns the prompt shortens or omits.
+    condensed: ev.Condensed = ev.Condensed()  # Which turns the prompt shortens or omits.
     stopped: ev.Problem | None = None  # The limit that the agent has reached.
     stopped_at: int = 0  # How many turns the agent had taken when it reached that limit.
 
@@ -256,6 +256,7 @@ class TaskState(Struct, frozen=True):
     # is taken from here when the call is planned. The edit is cleared then, or when a step ends.
     last_rewind: ev.Modified | None = None
     verdicts: dict[tuple[str, str], ev.Intervened] = {}  # The key is (sender, intervention id).
+    refused_bytes: int = 0  # The size of the journalled refusals, even those not in `verdicts`.
 
     # Forks. An ancestor is a task that this one was forked from, directly or not.
     inherited: tuple[str, ...] = ()  # The ids of ancestors' writes that are or may be in effect.

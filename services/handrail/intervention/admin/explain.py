@@ -27,7 +27,7 @@ _LIMITS: dict[str, tuple[Cause, str, str]] = {
     "breaker": (
         "breaker",
         "The breaker of {} has opened, after too many calls failed.",
-        "Repair that service. Probes then close the breaker.",
+        "Repair its server. Probes then close the breaker.",
     ),
     "reserved": ("budget", "Calls in flight have reserved the tenant's budget.", _RAISE_BUDGET),
     "wait": ("budget", "The tenant's budget for this period is spent.", _RAISE_BUDGET),
