@@ -21,7 +21,7 @@ from handrail.client.clients import DEV_FILE
 from handrail.config import load
 from handrail.engine.auth import tenant_dev_key
 from handrail.engine.context import ServiceSettings
-from handrail.testing import approve, modify, no_reply, reject, run_async, silence
+from handrail.testing import answer, approve, modify, no_reply, reject, run_async, silence
 from support import rig as rigs
 from support.chat import STAND_INS
 from support.manual import ROOT, File, Shell, blocks, steps
@@ -83,7 +83,7 @@ class Recipe:
         assert old in text
         file.write_text(text.replace(old, new))
         if file.suffix == ".py":
-            del sys.modules[file.stem]
+            sys.modules.pop(file.stem, None)
 
     @property
     def shop(self):
@@ -158,6 +158,55 @@ async def test_two_approvers(recipe):
     assert await recipe.writes("refund-1") == ["pay_refund"]
 
 
+async def test_approvers_by_amount(recipe):
+    await recipe.follow()
+    for task_id in ("medium", "large"):
+        assert (await recipe.rest(task_id)).outcome == "paid"
+
+    alice, bob = approve(by="alice"), approve(by="bob")
+
+    async def votes_required(claim, *people):
+        """Returns how many votes the open request takes, or 0 if the expense is paid."""
+        task = await run_async("expense", claim, requester="dana", real=real, people=people)
+        assert ("pay_expense" in dict(task.writes)) == (not task.requests)
+        return sum(request.required for request in task.requests)
+
+    real = ["pay_expense"]
+    medium = {"cents": 10_000, "receipt": "R-1"}
+    assert await votes_required(medium) == 1
+    for step in ("pay", "tier"):
+        raised = modify({"cents": 500_000}, step=step, by="alice")
+        assert await votes_required(medium, raised, alice) == 2
+    raised = modify({"cents": 500_000}, approve=True, by="alice")
+    assert await votes_required(medium, raised) == 2
+    for cents in (500_000, 5000):
+        edit = modify({"cents": cents}, by="alice")
+        assert await votes_required(medium, edit, alice) == 2
+        assert await votes_required(medium, edit, alice, bob) == 1
+        assert await votes_required(medium, edit, alice, bob, alice) == 0
+
+    tier, receipt = 'expense.step("tier"', answer("R-1", by="dana")
+    recipe.edit("shop.py", "import Approval,", "import Approval, Ask,")
+    recipe.edit("shop.py", "    receipt: str", '    receipt: str = ""')
+    recipe.edit("shop.py", tier, f'expense.step("ask", Ask("Receipt?"), into="receipt")\n{tier}')
+    assert await votes_required({"cents": 5000}, receipt) == 2
+    assert await votes_required({"cents": 5000}, receipt, alice, bob) == 1
+
+    attach = "@tool()\ndef attach(receipt: str) -> None: ...\n"
+    recipe.edit("shop.py", "cents: int, receipt: str", "cents: int")
+    recipe.edit("shop.py", tier, f'{attach}expense.step("attach", attach)\n{tier}')
+    real.append("attach")
+    for cents, votes in ((5000, 0), (50_000, 1), (500_000, 2)):
+        assert await votes_required({"cents": cents}, receipt) == votes
+
+
+async def test_change_an_amount(recipe):
+    await recipe.follow()
+    real, people = ["reserve_budget", "pay_expense"], [modify({"cents": 4000}), approve()]
+    task = await run_async("expense", {"cents": 5000}, real=real, people=people)
+    assert task.writes == [("reserve_budget", {"cents": 5000}), ("pay_expense", {"cents": 4000})]
+
+
 async def test_approve_from_wecom(recipe, monkeypatch):
     async with STAND_INS["wecom_app"]() as wecom:
         wecom.callback_url = f"{recipe.rig.urls['intervention']}/v1/channels/wecom"
@@ -190,11 +239,37 @@ async def test_relay_from_your_bot(recipe):
     assert (task.outcome, task.output) == ("refunded", {"reason": "Too small"})
     assert "alice approved" in await recipe.run("handrail show refund-1")
 
+    recipe.edit("handrail.yaml", "alice: {}", "alice: {}, bob: {}")
+    recipe.edit("shop.py", '["alice"]', '["alice", "bob"], required=2')
+    for app in recipe.rig.apps:
+        await app.reload(load(recipe.rig.config))
+    await recipe.run("""handrail submit refund '{"cents": 1}' --id refund-2 --wait""")
+    await recipe.run("handrail answer refund-2 Broken")
+    (request,) = (await recipe.rest("refund-2")).requests
+    vote = {"intervention_type": "confirm", "decision": "approve", "approver_id": "alice"}
+    body = json.dumps(vote | {"request_id": request.request_id})
+    url = f"{intervention}/v1/tasks/refund-2/interventions"
+    (recipe.rig.directory / "vote.json").write_text(body)
+    assert await recipe.run(f'curl -sH "$AUTH" {url} --json @vote.json') == '{"applied":true}'
+    (still_open,) = (await recipe.rest("refund-2")).requests
+    assert still_open.request_id == request.request_id
+
 
 async def test_ask_a_question(recipe):
     await recipe.follow()
     task = await run_async("returns", {"order_id": "A-1"}, people=[silence()])
     assert (task.outcome, task.elapsed.days) == ("no_answer", 2)
+
+    choice, constrained = 'Literal["refund", "voucher"]', "Annotated[str, Field(min_length=1)]"
+    assert constrained in recipe.text
+    recipe.edit("shop.py", "import Literal", "import Annotated\nfrom pydantic import Field")
+    recipe.edit("shop.py", f"choice: {choice}", "choice: str")
+    task = await run_async("returns", {"order_id": "A-1"}, people=[answer("")])
+    assert task.output == {"choice": ""}
+    recipe.edit("shop.py", "choice: str", f"choice: {constrained}")
+    people = [answer("", refused="invalid"), answer("cash")]
+    task = await run_async("returns", {"order_id": "A-1"}, people=people)
+    assert task.output == {"choice": "cash"}
 
 
 async def test_notify_on_rejection(recipe):
@@ -240,6 +315,15 @@ async def test_undo_writes(recipe):
     await run_async("exchange", {"item": "hat"}, real=real, people=[reject()])
     await run_async("exchange", {"item": "coat"}, real=real, people=[approve()])
     assert sorted(recipe.shop.RESERVED) == ["coat"]
+
+    branch = 'approval=Approval(on_reject="no"), to=["done"])\nexchange.step("no", End("declined"))'
+    recipe.edit("shop.py", "import End", "import Approval, End")
+    recipe.edit("shop.py", '"ship", ship_item)', f'"ship", ship_item, {branch}')
+    await run_async("exchange", {"item": "hat"}, real=real, people=[reject()])
+    assert sorted(recipe.shop.RESERVED) == ["hat"]
+    recipe.edit("shop.py", 'End("declined")', 'End("declined", undo=True)')
+    await run_async("exchange", {"item": "hat"}, real=real, people=[reject()])
+    assert not recipe.shop.RESERVED
 
 
 async def test_http_tool(recipe, world):
