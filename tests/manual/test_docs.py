@@ -6,6 +6,7 @@ import json
 import re
 import sys
 import uuid
+from dataclasses import fields
 
 import jsonschema
 import pytest
@@ -13,6 +14,7 @@ from ruamel.yaml import YAML
 
 from handrail.api import messages
 from handrail.config import load
+from handrail.sdk import Tool
 from support import manual
 from support.manual import ROOT
 from support.rig import KEYS
@@ -95,6 +97,13 @@ def test_links_lead_somewhere(page):
             re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
         ]
         assert not anchor or anchor in anchors, f"{path}#{anchor}"
+
+
+def test_the_manual_names_every_option_of_a_tool():
+    page = (ROOT / "docs/reference/tools.md").read_text()
+    named = set(re.findall(r"`(\w+)[`:=]", page))
+    missing = [option.name for option in fields(Tool) if option.name not in named]
+    assert not missing, f"describe {missing} in docs/reference/tools.md"
 
 
 async def test_the_workflow_example_runs(rig):
