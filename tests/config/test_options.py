@@ -61,7 +61,7 @@ EMAIL = {"properties": {"email": {"type": "string"}}}
     "rest",
     [
         {"anyOf": [EMAIL | {"required": ["email"]}, {"required": ["phone"]}]},
-        {"oneOf": [EMAIL]},
+        {"oneOf": [EMAIL], "items": {"properties": {"userId": {}}}},
         {"allOf": [EMAIL]},
         {"if": {"required": ["user"]}, "then": EMAIL},
         {"dependentSchemas": {"user": EMAIL}},
@@ -75,3 +75,9 @@ def test_a_restricted_tool_takes_only_what_some_part_of_its_schema_lists(restric
     assert schema.problem({"user": "u1", "email": "a@b.example"}) is None
     assert schema.problem({"user": "u1", "email": 7})
     assert "userId" in schema.problem({"user": "u1", "email": "a@b.example", "userId": "u2"})
+
+
+def test_an_argument_that_a_branch_only_requires_counts_as_listed():
+    parameters = {"properties": {"user": {}}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    tool = Tool(name="mail", http=HTTP, parameters=parameters, pin={"user": "requester"})
+    assert tool.compile().schema.problem({"user": "u1", "b": 1}) is None

@@ -2,8 +2,13 @@
 
 import pytest
 
+from handrail.core.calls.machine import DecisionContext, drive
+from handrail.core.fold import replay
+from handrail.core.model import events as ev
 from handrail.core.model.flow import Approval, AskStep, Flow, RuleStep, Tool, ToolStep, Use
+from handrail.core.model.state import Call
 from handrail.core.tightening import tighten
+from handrail.util.json_schema import closed
 
 
 def flow_of(step=None, **options):
@@ -165,3 +170,35 @@ def test_a_step_keeps_its_tool_and_its_next_step():
 def test_a_step_that_has_become_another_kind_stays_as_it_is():
     old = ToolStep((Use("pay"),), Approval())
     assert tightened_step(old, RuleStep()) == old
+
+
+USER = {"properties": {"user": {}}}
+DRAFT_7_REFERENCE = USER | {
+    "$schema": "http://json-schema.org/draft-07/schema#",
+    "$ref": "#/definitions/user",
+    "definitions": {"user": USER},
+}
+
+
+@pytest.mark.parametrize(
+    ("snapshot", "current", "is_refused"),
+    [
+        ({}, {"pin": {"user": "tenant"}}, True),
+        ({}, {"allow": {"user": ("*",)}}, True),
+        ({"parameters": closed(DRAFT_7_REFERENCE)}, {}, True),
+        ({}, {}, False),
+        ({"parameters": {"properties": {"userId": {}}}}, {"pin": {"user": "tenant"}}, False),
+        ({"parameters": USER | {"additionalProperties": {}}}, {"pin": {"user": "tenant"}}, False),
+    ],
+    ids=["new pin", "new allow", "draft 7", "unrestricted", "new argument", "open on purpose"],
+)
+def test_a_restricted_tool_refuses_an_unlisted_argument(snapshot, current, is_refused):
+    tool = tightened_tool({"parameters": USER} | snapshot, current)
+    flow = Flow("flow", "step", {"step": RuleStep()}, {"pay": tool})
+    accepted = ev.TaskAccepted(
+        tenant="acme", task_id="t", agent="flow", run_id="r", flow="", step="step", state={}
+    )
+    call = Call("1.step/1", "pay", {"user": "acme", "userId": "victim"})
+    (command,) = drive(DecisionContext(flow, replay([accepted]), now=0), call)
+    refusal = ev.CallAbandoned(call.id, "invalid_arguments", "'userId' is not an argument")
+    assert command == refusal if is_refused else isinstance(command, ev.CallStarted)

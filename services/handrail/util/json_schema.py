@@ -158,8 +158,11 @@ def listed_names(schema: JsonObject) -> set[tuple[str, ...]]:
         for name, inner in part.get("properties", {}).items():
             found.add((*path, name))
             pending.append((inner, (*path, name), references))
+        if isinstance(required := part.get("required"), list):  # In draft 3 it is a boolean.
+            found.update((*path, name) for name in required)
         inner_parts = (
-            *(part.get(key) for key in ("items", "if", "then", "else")),
+            part.get("items") if path else None,  # The root is an object, which has no items.
+            *(part.get(key) for key in ("if", "then", "else")),
             *(member for key in ("anyOf", "oneOf", "allOf") for member in part.get(key, ())),
             *part.get("dependentSchemas", {}).values(),
         )

@@ -138,7 +138,8 @@ def _check_before_attempt(context: DecisionContext, call: Call) -> list[Command]
     tool = context.flow.tools[call.tool]
     if violation := privilege.violation(tool, context.task.accepted, call.arguments):
         return [ev.CallAbandoned(call.id, "forbidden", violation)]
-    if problem := tool.schema.problem(call.arguments):
+    problem = tool.schema.problem(call.arguments)
+    if problem := problem or privilege.unlisted_argument(tool, call.arguments):
         return [ev.CallAbandoned(call.id, "invalid_arguments", problem)]
     need = approvals.outstanding(context.flow, context.task, call)
     if pending := _resolve_arguments(context, call, for_approvers=bool(need or call.votes)):

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from handrail.core.model.events import TaskAccepted
 from handrail.core.model.flow import Tool
 from handrail.util.json import Json, JsonObject, as_text
+from handrail.util.text import shorten
 
 
 def pinned_values(tool: Tool, accepted: TaskAccepted) -> JsonObject:
@@ -41,6 +42,22 @@ def violation(tool: Tool, accepted: TaskAccepted, arguments: JsonObject) -> str 
             if name not in expected or arguments.get(name) != expected[name]:
                 return f"it needs the task's {path}"
     return value_violation(tool, arguments)
+
+
+def unlisted_argument(tool: Tool, arguments: JsonObject) -> str | None:
+    """Returns an error if the tool takes only listed arguments, and the call has another.
+
+    The schema usually refuses such a call first. It does not if a deploy has added `pin` or `allow`
+    since the task's snapshot, or if it is a draft 7 schema, which ignores the siblings of `$ref`.
+    """
+    is_restricted = bool(tool.pin or tool.allow or tool.also_allow)
+    takes_others = tool.parameters.get("additionalProperties", not is_restricted) is not False
+    if takes_others or "patternProperties" in tool.parameters:
+        return None
+    unlisted = (
+        name for name in arguments if (name,) not in tool.argument_paths and name not in tool.pin
+    )
+    return next((f"{shorten(name, 80)!r} is not an argument" for name in unlisted), None)
 
 
 def value_violation(tool: Tool, arguments: JsonObject) -> str | None:
