@@ -447,7 +447,7 @@ async def test_a_test_card_never_evicts_a_running_robot(rig, office):
     await chat.connected()
     ok, detail = await send_test(rig)
     assert (ok, chat.connections) == (False, 1)
-    assert "holds its one connection" in detail
+    assert "allows one connection" in detail
 
 
 async def test_a_configuration_with_every_section_works(rig, world, office, monkeypatch):

@@ -64,7 +64,7 @@ class BulkOrder(AdminCommand, frozen=True):
         if (self.task_ids is None) == (self.filter is None):
             raise ValueError("give either task_ids or a filter")
         if self.task_ids is not None and self.cursor:
-            raise ValueError("cursor: it is only for a filter")
+            raise ValueError("cursor: can be used only with a filter")
         if self.filter == TaskFilter():
             raise ValueError("filter: needs at least one condition")
         if self.filter and self.filter.agent == "":

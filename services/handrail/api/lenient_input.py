@@ -48,7 +48,9 @@ def normalize_keys(
             original_keys[name] = key
         elif str(found[name]) != str(value) and not (is_id_field and value in _UNSET_IDS):
             first = original_keys[name]
-            raise ValueError(f"{name}: {first!r} and {key!r} both mean it, and they differ")
+            raise ValueError(
+                f"{name}: {first!r} and {key!r} both name this field, and their values differ"
+            )
     return found
 
 
@@ -117,7 +119,9 @@ def refuse_zero_id(value: object) -> object:
     run a resent task twice.
     """
     if value != "" and _unset_id_as_none(value) is None and value is not None:
-        raise ValueError('zero may mean that it is unset; send null, or text such as "0"')
+        raise ValueError(
+            '0 is ambiguous, as it may stand for unset; send null, or text such as "0"'
+        )
     return value
 
 

@@ -234,7 +234,9 @@ class TaskMessage(Incoming, frozen=True):
     def _refuse_misplaced_dry_run(self) -> Self:
         for name, data in (("labels", self.labels), ("metadata", self.metadata)):
             if not self.dry_run and (key := lenient_input.dry_run_key(data)):
-                raise ValueError(f"{name}.{key}: this makes no dry run; set the task's dry_run")
+                raise ValueError(
+                    f"{name}.{key}: this does not make the task a dry run; set the task's dry_run"
+                )
         return self
 
 
@@ -284,13 +286,13 @@ class Intervention(MessageAboutTask, frozen=True):
     def _check_fields_fit_type(self) -> Self:
         kind = self.intervention_type
         if kind == "confirm" and self.decision is None:
-            raise ValueError("decision: a confirm needs one")
+            raise ValueError("decision: is required in a confirm")
         if self.decision and kind != "confirm" and (kind, self.decision) != ("modify", "approve"):
             raise ValueError(f"decision: {self.decision!r} does not go with {kind}")
         if kind == "modify" and self.decision and not self.new_params:
-            raise ValueError("new_params: there are none to approve; use confirm")
+            raise ValueError("new_params: is empty; to approve without changes, send a confirm")
         if self.decision == "answer" and self.result is None:
-            raise ValueError("result: the answer must go by this name")
+            raise ValueError("result: is required, and holds the answer")
         for name, kinds in _TYPES_BY_FIELD.items():
             if kind not in kinds and getattr(self, name) != Intervention.model_fields[name].default:
                 raise ValueError(f"{name}: it is only for {', '.join(kinds)}, and this is {kind}")

@@ -163,7 +163,7 @@ def _checked(status: int, answer: JsonObject) -> JsonObject:
     if (code := answer.get("code", status)) == 0:
         return answer
     if not isinstance(code, int):
-        raise Undeliverable("the answer is not Feishu's: its code is no number")
+        raise Undeliverable("the answer is not Feishu's: its code is not a number")
     if code == _STALE_TOKEN_CODE:
         raise StaleToken(f"Feishu error {code}: the access token was refused")
     if code in _RATE_LIMIT_CODES:

@@ -113,7 +113,8 @@ class Program:
             key = dry_run_key(given) if isinstance(given, dict) and not dry_run else None
             if key and not self._mentions_dry_runs:
                 raise Refusal(
-                    "invalid", f"input.{key}: this makes no dry run; set the task's dry_run"
+                    "invalid",
+                    f"input.{key}: this does not make the task a dry run; set the task's dry_run",
                 )
             return {"input": given}
         if not isinstance(given, dict):

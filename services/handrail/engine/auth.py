@@ -117,7 +117,7 @@ class Access:
         """
         has_several = len(self._tenants) > 1
         if claimed is None and has_several:
-            raise Refusal("invalid", "tenant: is needed, because there are several")
+            raise Refusal("invalid", "tenant: is required, because there are several tenants")
         name = claimed or next(iter(self._tenants))
         tenant = self._tenants.get(name)
         if tenant is None or ((has_several or tenant.amqp_users) and user not in tenant.amqp_users):

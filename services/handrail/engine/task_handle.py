@@ -115,7 +115,7 @@ class TaskHandle:
         if isinstance(reply, Fenced):
             if self.lease:
                 raise LeaseLost(self.ref)
-            raise StoreUnavailable("the task was erased or rewound meanwhile; read it again")
+            raise StoreUnavailable("the task was erased, or a failover lost its commits; try again")
         if isinstance(reply, JournalSlice):
             self._catch_up(reply)
             return False

@@ -117,7 +117,9 @@ def require_finished(result: object, depth: int = 0) -> None:
     A write that returns one of these may not have done its work, so it cannot count as a success.
     """
     if inspect.isawaitable(result) or isinstance(result, Iterator | AsyncIterator | Future):
-        raise TypeError(f"its result holds a {type(result).__name__} that did not run to its end")
+        raise TypeError(
+            f"its result holds a {type(result).__name__} that was never run to completion"
+        )
     if isinstance(result, dict | list | tuple | set) and depth < MAX_DEPTH:
         for item in result.values() if isinstance(result, dict) else result:
             require_finished(item, depth + 1)

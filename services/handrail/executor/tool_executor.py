@@ -210,7 +210,7 @@ def _require_nothing_redacted(task: TaskState, call: Call) -> None:
             if secrets.REDACTED in as_text(earlier.value):
                 raise ToolError(
                     f"its arguments hold {secrets.REDACTED}, which replaced a secret in the result "
-                    f"of {earlier.tool}; if that value is no secret, move it to `settings`"
+                    f"of {earlier.tool}; if that value is not a secret, move it to `settings`"
                 )
 
 

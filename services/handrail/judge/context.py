@@ -118,7 +118,7 @@ class InterventionContext(Struct, frozen=True):
     def require_no_result(self, action: str) -> None:
         """Refuses any `result` except an empty one, which some clients send in place of none."""
         if self.msg.result not in (None, "", {}, []):
-            raise Refusal("invalid", f"result: {action} takes none, so it would be ignored")
+            raise Refusal("invalid", f"result: {action} does not take a result")
 
     def require_valid_state(self, updates: JsonObject) -> None:
         """Refuses invalid updates now, because failing on them later would undo the whole task."""

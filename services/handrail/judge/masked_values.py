@@ -22,7 +22,10 @@ def restore_masked(task: TaskState, given: JsonObject, current: JsonObject) -> J
             if not isinstance(masked, dict):
                 real, masked = {}, {}
             if any(MASKED.match(key) and key not in real for key in new):
-                raise Refusal("invalid", f"{'.'.join(path)}: this has a masked key; give it whole")
+                raise Refusal(
+                    "invalid",
+                    f"{'.'.join(path)}: a key in this object is masked; give the real key",
+                )
             return {k: restore(v, real.get(k), masked.get(k), (*path, k)) for k, v in new.items()}
         if isinstance(new, list):
             # Items may have moved, so an item is restored only if it is unchanged, at the same
@@ -37,7 +40,9 @@ def restore_masked(task: TaskState, given: JsonObject, current: JsonObject) -> J
         if isinstance(new, str) and STARS in new and new != real:
             is_sensitive = masked != real or any(map(mask.is_field, path))
             if is_sensitive or MASKED.fullmatch(new):
-                raise Refusal("invalid", f"{'.'.join(path)}: this is masked; give the whole value")
+                raise Refusal(
+                    "invalid", f"{'.'.join(path)}: this value is masked; give the real value"
+                )
         return new
 
     return dict(restore(given, current, mask.hide(current, payload=True), ()))

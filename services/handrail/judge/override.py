@@ -43,7 +43,9 @@ def _skip_undo(context: InterventionContext, undo: Call) -> ev.CallOverridden:
 def _skip_call(context: InterventionContext, call: Call) -> ev.CallOverridden | ev.SkipProposed:
     task, result, by = context.task, context.msg.result, context.sender.name
     if call.settled:
-        raise Refusal("already_done", f"{call.tool} has already ended; modify runs it again")
+        raise Refusal(
+            "already_done", f"{call.tool} has already ended; send a modify to run it again"
+        )
     _require_no_next_step(context)
     require_unmasked(task, "result", result)
     own_step = task.visit.step, call.tool
@@ -128,7 +130,10 @@ def _count_vote(
         if (other.target, other.next_step, other.result) == same_skip and other.at > since
     )
     if any(other.name == voter.name for other in other_voters):
-        raise Refusal("already_approved", f"{voter.name} has voted for this skip; others must too")
+        raise Refusal(
+            "already_approved",
+            f"{voter.name} has already voted for this skip; other approvers must vote too",
+        )
     voters = [*other_voters, voter]
     has_enough_votes = all(
         approval_steps.count_votes(task, step, approval, voters) >= approval.required

@@ -24,7 +24,7 @@ def _require_valid_headers(headers: Mapping[str, str]) -> Mapping[str, str]:
         if not value.isprintable():
             raise ValueError(f"{name} has a line break or another control character")
         if name.lower() in FRAMING_HEADERS and not all(map(is_tenant_value, names_in(value))):
-            raise ValueError(f"an argument cannot choose {name}")
+            raise ValueError(f"the header {name} cannot be filled from an argument")
     return headers
 
 

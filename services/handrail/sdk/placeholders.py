@@ -41,7 +41,7 @@ def origin(url: str) -> str:
 def require_url_template(url: str) -> str:
     """Returns the template, or raises ValueError if it is invalid or an argument fills its host."""
     if not all(map(is_tenant_value, names_in(origin(url)))):
-        raise ValueError("an argument cannot choose the host")
+        raise ValueError("a URL's host cannot be filled from an argument")
     # Check the URL with dummy values: a base URL for a placeholder at the start, and "1", which is
     # valid even as a port, for any other.
     require_http_url(PLACEHOLDER.sub(lambda m: "1" if m.start() else "http://host", url))

@@ -20,4 +20,4 @@ def read_view(stored: bytes) -> TaskView:
     try:
         return TaskView.model_validate_json(stored)
     except ValidationError:
-        raise NewerFormat("its view has something unknown") from None
+        raise NewerFormat("its view has an unknown field or value") from None

@@ -118,7 +118,7 @@ def decode_entries(
     except msgspec.ValidationError as error:
         raise NewerFormat(error) from error
     if any(entry.format > FORMAT for entry in entries):
-        raise NewerFormat(f"this one reads up to format {FORMAT}")
+        raise NewerFormat(f"this release reads up to format {FORMAT}")
     events = [event for entry in entries for event in entry.events]
     last_commit_id = entries[-1].commit if entries else ""
     return JournalSlice(ref, version + len(stored), events, draft, last_commit_id)

@@ -46,7 +46,7 @@ class ScriptedIntervention:
 
     def __post_init__(self) -> None:
         if (self.do == "wait") != (self.duration is not None):
-            raise ValueError("duration goes with wait, which needs one")
+            raise ValueError("wait needs a duration, and no other action takes one")
         if self.during and self.do not in _NON_CONFIRM_ACTS:
             raise ValueError("during is for modify, override and abort")
         if self.do not in ("wait", "silence"):

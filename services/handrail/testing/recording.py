@@ -41,7 +41,7 @@ def case_of(events: Sequence[JsonObject], name: str | None = None) -> JsonObject
         raise ValueError("it is still under way; record it once it has ended or needs a person")
     if accepted.forked_from:
         raise ValueError(
-            f"it is a fork, which has no start of its own; record {accepted.forked_from}"
+            f"it is a fork, which has no input of its own; record {accepted.forked_from}"
         )
     is_agent = accepted.step == accepted.agent and accepted.inputs == ("input",)
     inputs = {field: accepted.state[field] for field in accepted.inputs}

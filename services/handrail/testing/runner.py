@@ -186,7 +186,7 @@ class ScenarioRunner:
             # `progress_marker`, and has only digits before its first dot.
             if name and not name.isdigit() and name not in known:
                 raise ValueError(
-                    f"people.{index}.during: {name!r} is no step or tool; {suggest(name, known)}"
+                    f"people.{index}.during: {name!r} names no step or tool; {suggest(name, known)}"
                 )
         return deque(people)
 

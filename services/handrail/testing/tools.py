@@ -181,7 +181,7 @@ def _as_stubs(name: str, given: object) -> Sequence[Stub]:
         if any(outcome is function for function in (fails, unavailable, no_reply)):
             raise ValueError(f"tools.{name}: write {outcome.__name__}(), with its brackets")
         if isinstance(outcome, Says | Stubs):
-            raise ValueError(f"tools.{name}: give the result itself")
+            raise ValueError(f"tools.{name}: give the result itself, not says() or another stub")
         if isinstance(outcome, list) and any(isinstance(item, Trouble) for item in outcome):
             raise ValueError(f"tools.{name}: a list is one result; for several, use in_turn(...)")
     return stubs

@@ -91,7 +91,7 @@ class WeComApp(Chat[channels.WeComAppSettings]):
         echo = self._cipher.decrypt(request.query, request.query.get("echostr", ""))
         # Without this check, anyone who had captured an event could have it decrypted here.
         if echo.startswith(b"<"):
-            raise ValueError("an event was offered as echostr")
+            raise ValueError("echostr holds an event, and not a challenge")
         return web.Response(body=echo, content_type="text/plain")
 
     async def _read_event(self, request: web.Request) -> dict[str, str]:

@@ -55,7 +55,7 @@ def checked(answer: JsonObject, status: int = 200) -> JsonObject:
             raise Undeliverable(f"WeCom answered HTTP {status}")
         return answer
     if not isinstance(code, int):
-        raise Undeliverable("the answer is not WeCom's: its errcode is no number")
+        raise Undeliverable("the answer is not WeCom's: its errcode is not a number")
     if code in _STALE_TOKEN_CODES:
         raise StaleToken(f"WeCom error {code}: the access token was refused")
     if code in _TRANSIENT_ERRORS:

@@ -77,7 +77,9 @@ async def _connected(channel: Channel[Any], host: ChannelHost) -> AsyncIterator[
     replica, listening = secrets.token_urlsafe(12), None
     if channel.only_leader_sends:
         if not await host.store.lead(replica, 2 * TIMEOUT_SECONDS * 1000):
-            raise Undeliverable("an intervention service holds its one connection; stop that first")
+            raise Undeliverable(
+                "it allows one connection, which an intervention service holds; stop that"
+            )
         listening = asyncio.create_task(channel.listen())
     try:
         yield channel

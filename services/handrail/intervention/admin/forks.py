@@ -53,7 +53,9 @@ class ForkSource:
             if not state.finished:
                 raise Refusal("unfinished", "abort the task first, or fork it as a dry run")
             if state.fork and (order_id is None or state.fork.order_id != order_id):
-                raise Refusal("forked", f"its work went on as {state.fork.task_id}; use that task")
+                raise Refusal(
+                    "forked", f"it has already been forked as {state.fork.task_id}; use that task"
+                )
             forks.require_sound(state, point)
         program = program_for(project, accepted.tenant, accepted.role, accepted.agent, version)
         callers_program = program_for(

@@ -64,7 +64,7 @@ class Browser:
         except ValueError:
             form = None
         if not isinstance(form, dict) or not all(isinstance(v, str) for v in form.values()):
-            raise Refusal("invalid", "a form is a JSON object of text")
+            raise Refusal("invalid", "the form must be a JSON object with text values")
         return {name: text.replace("\r\n", "\n") for name, text in form.items()}
 
     def page(self, template: str, status: int = 200, /, **context: Any) -> web.Response:

@@ -61,7 +61,7 @@ async def decide(browser: Browser) -> web.Response:
     form = await browser.form()
     _ = browser.translator
     if not (request_id := browser.query.get("id")):
-        raise Refusal("invalid", "id: the request must be named")
+        raise Refusal("invalid", "id: the request's id is required")
     open_request = task.state.request
     action = form.get("action", "")
     is_open = open_request is not None and open_request.id == request_id
