@@ -20,6 +20,7 @@ from support.manual import ROOT
 from support.rig import KEYS
 from support.world import calls, says
 
+SOURCE = ROOT / "services/handrail"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BASE = {"models": {"default": {"kind": "openai", "url": "http://127.0.0.1:1/v1"}}}
 SHOP_API = """
@@ -139,3 +140,11 @@ async def test_the_client_example_runs_and_what_it_meets_fits_the_contracts(rig,
     for name, model in (("task_message", "TaskMessage"), ("intervention", "Intervention")):
         for block in (block for page in PAGES for block in blocks(page, f"json {model}")):
             jsonschema.validate(json.loads(block), contract(name))
+
+
+def test_the_paths_in_the_contributors_guide_exist():
+    text = (ROOT / "docs/contributing.md").read_text()
+    paths = re.findall(r"`(\w[\w/]*/\w+\.(?:py|lua|toml|md))`", text)
+    assert len(paths) > 50
+    missing = [p for p in paths if not any((root / p).exists() for root in (ROOT, SOURCE))]
+    assert missing == []

@@ -21,7 +21,8 @@ class ProjectEnvironment(Environment):
         arguments = super().resolve(tool, call)
         current = self.project.tools.get(tool.name)
         if current is None or not self.project.has(tool):
-            return call.effective  # The call waits for a worker that has its tool.
+            # This worker lacks the tool. The dispatcher holds the call for a worker that has it.
+            return call.effective
         is_checked = tool.level != "read" or tool.has_guard or tool.allow or tool.blocked_words
         if current.python is None or not is_checked:
             return arguments

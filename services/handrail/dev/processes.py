@@ -62,9 +62,10 @@ def free_port(preferred: int | None = None) -> int:
 
 
 def _claim_ports() -> Iterator[int]:
-    """Yields ports from blocks that this process reserves until it exits.
+    """Yields TCP ports that no other Handrail process will pick.
 
-    A block is reserved by binding its first port for UDP, which does not hinder a TCP server.
+    This process locks a block of consecutive ports until it exits, by binding the first of them for
+    UDP. That leaves the port free for TCP.
     """
     # Blocks in the kernel's ephemeral range come last, because an outgoing connection could take
     # such a port while its server is stopped.

@@ -55,7 +55,7 @@ class Attempt:
 
 
 class TooLate(Exception):
-    """Says that the `send_by` time in a write's start record passed before it could be sent."""
+    """Says that a write was not sent, because the `send_by` time in its start record had passed."""
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ class ResourcePool:
 
 
 def cause_of(error: BaseException | None) -> str:
-    """Returns a short phrase that says why a resource failed. None means that it was closed."""
+    """Returns a short phrase that says why a resource failed. With no error, it was closed."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, TimeoutError):

@@ -34,9 +34,9 @@ class Sender(Struct, frozen=True, kw_only=True):
     role: str | None = None
     key: str | None = None  # The name of the API key.
     may_read: bool = False  # The API key has the scope `read`.
-    shown_request_id: str | None = (
-        None  # The id of the open request, if the API key has fetched it.
-    )
+    # The open request's id, if the message names no request and Handrail has recently shown this
+    # one to the sender's API key. It helps to tell a new decision from a resend.
+    shown_request_id: str | None = None
 
     @property
     def person(self) -> Person:

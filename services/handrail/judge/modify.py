@@ -1,4 +1,7 @@
-"""Judges a `modify`, which changes a workflow's state or an agent's call and runs it again."""
+"""Judges a `modify`, which changes a workflow's state or the arguments of an agent's call.
+
+If the task has already reached that step or call, the task runs again from there.
+"""
 
 from collections.abc import Collection, Sequence
 

@@ -155,7 +155,11 @@ def _cached_condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Sequen
 
 
 def _condensed_parts(flow: Flow, task: TaskState, agent: Agent) -> Iterator[str]:
-    """Yields what remains of the condensed turns: notes, advice, a summary and one-line calls."""
+    """Yields the prompt text that replaces the condensed turns.
+
+    That is the model's notes, people's comments, a summary of the dropped turns and their writes,
+    and one line for each remaining call.
+    """
     condensed = task.loop.condensed
     if condensed.briefed and builtins.TAKE_NOTE in agent.tools:
         calls = list(builtins.latest(task, builtins.TAKE_NOTE, condensed.briefed))[:_MAX_NOTES]

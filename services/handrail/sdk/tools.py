@@ -307,7 +307,7 @@ class Tool(Action):
         return bool("result" in used or in_default_body)
 
     def compile(self) -> flow.Tool:
-        """Returns the tool in its stored format. Options are copied to fields of the same name."""
+        """Returns the `flow.Tool` to store. It gets each option that it also has a field for."""
         options = {name: self.stored_value(name) for name in _STORED_OPTIONS}
         if self._takes_only_listed_arguments:
             options["parameters"] = closed(self.parameters)

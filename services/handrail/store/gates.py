@@ -75,7 +75,8 @@ class GateUpdate(Struct, frozen=True):
     runnable: int = 0  # How many waiting tasks were woken.
     breaker_opened: bool = False
     is_degraded: bool = False  # Whether the breaker is open or remembers a failure.
-    spent_units: tuple[str, ...] = ()  # The units of the budgets that this call used up.
+    # The unit ("tokens" or "cost") of each budget that this call brought to its limit.
+    spent_units: tuple[str, ...] = ()
 
 
 def pause_gate(tenant: str, agent: str | None) -> str:

@@ -58,8 +58,8 @@ class Schedule:
         redis_time, runnable, next_due = await self._redis.script("sweep", max_count)
         received = time.monotonic()
         if self._clock_offset is None or received - sent < _MAX_CLOCK_ROUND_TRIP_SECONDS:
-            # Redis is taken to have read its clock halfway through the round trip. It rounds down
-            # to the millisecond, which loses half of one on average.
+            # Assume that Redis read its clock halfway through the round trip. Add 0.5 ms, because
+            # Redis's time is rounded down to a whole millisecond.
             self._clock_offset = redis_time + 0.5 - (sent + received) / 2 * 1000
         return runnable, next_due - redis_time
 

@@ -38,9 +38,9 @@ class StoreFull(StoreUnavailable):
 
 
 class DedupWindow(Struct, frozen=True):
-    """Remembers a submission under `name` for the length of `window`.
+    """Tells Redis to keep the new task's ref under `name` for `window` milliseconds.
 
-    With `merge`, the submission is merged into a task that is already remembered under that name.
+    With `merge`, if `name` already holds a task, the submission joins that task instead.
     """
 
     name: str

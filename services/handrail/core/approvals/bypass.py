@@ -78,8 +78,8 @@ def _bypasses(
         return False  # The approval step is still to come.
     tracker = TaintTracker(flow, task, step, approval)
     if tracker.state.on_rejection_branch:
-        # Track again with the requester's answers left tainted. A rule may have accepted an answer,
-        # but the approvers have since rejected the call.
+        # An answer is normally trusted once the rule that leads to the approval step has read it.
+        # But the approvers rejected the call, so track again without that trust.
         tracker = TaintTracker(flow, task, step, approval, rules_sanitize_answers=False)
     write = bypass_rules.Write(flow, task, call, step, tracker, follows)
     if current == step_name:

@@ -134,7 +134,7 @@ class TaintTracker:
         return False
 
     def _load_cached(self, cache_key: object) -> tuple[int, TaintState]:
-        """Returns how many past visits the cache accounts for, and the `TaintState` after them."""
+        """Returns `(n, state)`: the latest cached state, which covers the first `n` past visits."""
         past = self._task.past
         for count in range(len(past), 0, -1):
             flow, state = past[count - 1].taint_cache.get(cache_key, (None, None))
@@ -181,7 +181,8 @@ class TaintTracker:
         incoming = self.taints.of(read) | supplied
         written = set(visit.updated)
         if step.into and visit.skip:
-            written.add(step.into)  # Leaving the field at its default is a change too.
+            # A skip counts as setting the `into` field, even if it supplied no result.
+            written.add(step.into)
         self.taints.mark_stale(self._made_stale_by(visit, read, written))
         self._assign(written, incoming)
         self.taints.add_data_flow(read, written)
@@ -246,9 +247,10 @@ class TaintTracker:
             state.upstream_choice_tainted |= bool(kinds)
 
     def _sanitizes_answers(self, rule_name: str) -> bool:
-        """Returns True if the rule can lead to the approval step, whose approvers have not decided.
+        """Returns True if a requester's answer is trusted once this rule has read it.
 
-        A route that loops back through an earlier choice does not count.
+        That is so if the approvers have not yet approved or skipped their step, and the rule can
+        reach that step without going back through an earlier choice.
         """
         if not self._rules_sanitize_answers or self.state.changes_seen is not None:
             return False

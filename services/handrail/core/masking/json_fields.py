@@ -26,9 +26,9 @@ class Sensitive:
 
 
 def mark_sensitive(value: Json, is_sensitive_name: Callable[[str], bool]) -> Json:
-    """Returns a list or object with the sensitive values of these shapes wrapped in `Sensitive`.
+    """Wraps in `Sensitive` each sensitive value in a list of pairs, a named value or a table.
 
-    It looks for the shapes only at the top level, so the caller recurses.
+    It looks only at the top level, so the caller must recurse.
     """
 
     def has_sensitive_name(label: Json) -> bool:

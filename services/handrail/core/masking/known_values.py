@@ -103,7 +103,8 @@ class _Index:
     def find(self, text: str) -> Iterator[Span]:
         """Searches the text as it is, then unescaped, then without separators between digits."""
         decoded = unescaped(text)
-        if decoded.text != text:  # What looks like an escape may not be one, as in '%4111%'.
+        # Search the raw text too. Unescaping reads the '%41' in '%4111%' as 'A', which hides 4111.
+        if decoded.text != text:
             yield from self._find(fold_case(text), self._short_lengths)
         folded = fold_case(decoded.text)
         for span in self._find(folded, self._short_lengths):

@@ -187,7 +187,10 @@ def _conversation_key(msg: TaskMessage, role: str | None) -> str:
 
 
 def _with_all_terms(window: DedupWindow, accepted: ev.TaskAccepted, priority: int) -> DedupWindow:
-    """Renames a window, so that it matches only the same priority, role, webhook and so on."""
+    """Returns the window with the task's options, such as its priority, hashed into its name.
+
+    Two submissions then merge only if those options agree.
+    """
     fields = msgspec.to_builtins(accepted)  # This leaves out the fields that are at their default.
     names = fields.keys() - _FIELDS_IN_CONTENT_DIGEST - _FIELDS_THAT_MAY_DIFFER
     terms = {name: fields[name] for name in names}

@@ -9,7 +9,7 @@
 --            the outcome (0 success, 1 failure, '' if it says nothing about the tool or model),
 --            how many failures are tolerated, among how many of the latest calls, the first pause
 -- Replies: { tasks made runnable, 1 if the breaker has just opened, 1 if the breaker's hash exists,
---            the units of the budgets that this call used up }
+--            the unit (tokens or cost) of each budget that this call brought to its limit }
 local ref, lease, work, gate, duration, tokens, cost, outcome, max_failures, window_calls, first_pause = unpack(ARGV)
 local BREAKER_LIFETIME_MS, MAX_PAUSE_FACTOR = 600000, 6
 local reservation = release_ended_call(ref, work, lease, duration)

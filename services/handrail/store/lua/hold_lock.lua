@@ -1,4 +1,5 @@
--- Takes, renews or releases a named lock that expires. The holder of a channel's lock is its leader.
+-- Takes, renews or releases a named lock that expires. The replica that holds a channel's lock is
+-- that channel's leader.
 -- Arguments: the lock's name, the holder, how long to hold it or 0 to release it
 -- Replies: 1 | 0 if the lock has another holder
 local key, holder, duration = PREFIX .. 'leader:' .. ARGV[1], ARGV[2], ARGV[3]
