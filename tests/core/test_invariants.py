@@ -297,7 +297,7 @@ class Machine(RuleBasedStateMachine):
         if isinstance(event, ev.TaskFinished):
             self.check_ending(event)
 
-    def standing(self):
+    def in_effect(self):
         waived = {e.call for e in self.journal if isinstance(e, ev.CallOverridden)}
         return [
             c
@@ -308,24 +308,24 @@ class Machine(RuleBasedStateMachine):
     def check_undo(self, effect):
         assert effect in self.effects, "something that never happened was undone"
         later = list(self.effects)[list(self.effects).index(effect) + 1 :]
-        for call in (call for call in self.writes_in_effect() if call.id in later):
+        for call in (call for call in self.in_effect() if call.id in later):
             assert not TOOLS[call.tool].has_undo, "undo did not run newest first"
             assert not TOOLS[call.tool].final, "undo went back past a point of no return"
 
     def check_rewind(self, edit):
         if self.flow.version:
             again = ORDER[ORDER.index(edit.step) :]
-            assert not [call for call in self.writes_in_effect() if call.tool in again]
-        assert edit.call not in [call.id for call in self.writes_in_effect()]
+            assert not [call for call in self.in_effect() if call.tool in again]
+        assert edit.call not in [call.id for call in self.in_effect()]
 
     def check_ending(self, finished):
         if finished.ending.status == "succeeded":
             return
         left = {leftover.call for leftover in finished.not_undone}
         assert self.effects.keys() - self.undone <= left, "an effect was neither undone nor named"
-        standing = self.writes_in_effect()
-        if self.task.stop.undo and not any(TOOLS[call.tool].final for call in standing):
-            assert not [call for call in standing if TOOLS[call.tool].has_undo]
+        in_effect = self.in_effect()
+        if self.task.stop.undo and not any(TOOLS[call.tool].final for call in in_effect):
+            assert not [call for call in in_effect if TOOLS[call.tool].has_undo]
 
     @invariant()
     def a_write_that_happened_never_looks_like_a_failure(self):

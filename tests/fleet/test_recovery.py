@@ -66,7 +66,10 @@ async def test_sigkill_among_a_thousand_tasks_loses_none_and_repeats_no_write(ri
     async def a_person_has_settled_the_rest():
         for view in await rig.tasks("waiting"):
             for request in view.requests:
-                assert (request.kind, request.tool) == ("unknown_outcome", "ship")
+                assert request.kind == "unknown_outcome"
+                # The ledger settles every `pay` that happened. Its "no" is not believed, because
+                # the killed worker's request might still arrive.
+                assert request.tool == "ship" or not happened(view.task_id)
                 decision = "happened" if happened(view.task_id) else "retry"
                 await rig.client().confirm(view.task_id, decision, request_id=request.request_id)
                 asked.append(view.task_id)

@@ -173,7 +173,7 @@ async def test_no_hint_or_problem_names_anything_of_another_tenant(rig, acme, ba
     assert seen.agents == ["credit"]
 
     async def refusal(guess, settings, agents):
-        (fault,) = (await bank.save("new", bank.own(**settings), agents)).faults
+        (fault,) = (await bank.save("new", bank.own(**settings), agents)).problems
         return fault.replace(guess, "?")
 
     # Another tenant's name must get the same error as a name that nobody has.

@@ -101,7 +101,7 @@ async def test_a_schema_never_fetches_a_reference(world, keyword):
     schema = {"properties": {"a": {keyword: f"{world.url}/tools/schema"}}}
     with pytest.raises(ValueError, match="must lead to a part of this schema"):
         await asyncio.to_thread(require_schema, schema)
-    assert "leads nowhere" in await asyncio.to_thread(Schema(schema).fault, {"a": 1})
+    assert "leads nowhere" in await asyncio.to_thread(Schema(schema).problem, {"a": 1})
     assert world.requests == []
 
 

@@ -261,7 +261,7 @@ async def test_an_agents_call_has_no_next_step(rig, world):
 
 def test_a_dry_run_is_found_among_unreadable_headers():
     table = b"\x01\xe9t\x01\x07dry_runt\x01"  # The first name is not UTF-8.
-    _, headers = decoding._table(len(table).to_bytes(4) + table)
+    _, headers = decoding._decode_table(len(table).to_bytes(4) + table)
     assert headers == {"dry_run": True}
 
 

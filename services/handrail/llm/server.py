@@ -1,4 +1,4 @@
-"""Sends a prompt to one of a model's endpoints, after checking that the prompt fits."""
+"""Sends a prompt to the least loaded of a model's URLs, after checking that the prompt fits."""
 
 import asyncio
 import random

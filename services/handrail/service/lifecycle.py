@@ -1,4 +1,4 @@
-"""Starts a service, runs it, and drains it on SIGTERM."""
+"""Starts a service, runs it, decides whether it is ready, and drains it on SIGTERM."""
 
 import asyncio
 import gc

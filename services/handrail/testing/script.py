@@ -53,7 +53,7 @@ class Stub:
 
 @dataclass(frozen=True)
 class Stubs:
-    """Lists one tool's stubs. A call gets the first stub that matches it and is not used up."""
+    """Lists one tool's stubs. A call gets the first matching stub that has uses left."""
 
     each: tuple[Stub, ...]
 

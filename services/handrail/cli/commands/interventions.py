@@ -216,8 +216,8 @@ def _with_result(
     # step yet. So each value that the text could stand for is sent in turn, until the intervention
     # service does not refuse one as invalid.
     for value in readings(typed):
-        # If an object or a list is refused, do not try it as text: the step might accept the text
-        # and then ignore it.
+        # Parsed JSON is tried before the raw text. If an object or a list is refused, stop: the
+        # step might accept the raw text as a string, and then ignore that string.
         if (verdict := send(value)).reason != "invalid" or isinstance(value, dict | list):
             break
     return verdict

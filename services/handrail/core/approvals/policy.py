@@ -20,7 +20,7 @@ class Need(NamedTuple):
     """Names an approval that a call needs."""
 
     approval: Approval
-    # The step that the approval belongs to. None means that it is the call's own approval.
+    # Set if the call needs the approval of another step. None for the call's own approval.
     approval_step: ApprovalStep | None = None
 
 
