@@ -97,7 +97,9 @@ class FleetPlayer:
 
         async def is_over():
             view = await client.get(self.name)
-            if self.people and view.requests:
+            if self.people and self.people[0].do == "silence":
+                await self.act(None)  # The request may expire before a poll has seen it.
+            elif self.people and view.requests:
                 await self.act(view.requests[0].request_id)
             elif self.people and view.waiting_for and self.people[0].during == view.step:
                 await self.act(None)
@@ -105,7 +107,11 @@ class FleetPlayer:
                 return view.at_rest and not self.people
             return False
 
-        await until(is_over, timeout=60)
+        try:
+            await until(is_over, timeout=60)
+        except AssertionError as error:
+            error.add_note(f"{self.name}: {await client.events(self.name)}")
+            raise
         return await client.events(self.name)
 
 
