@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import count, pairwise
+from itertools import count
 
 from chaos import invariants
 from chaos.callers import Callers, TaskLost
@@ -174,10 +174,12 @@ class Run:
 
         Handrail cannot tell a task that kills its workers from one that is that unlucky.
         """
-        for before, event in pairwise(journal or ()):
-            error = event.get("ending", {}).get("error", {})
-            if error.get("reason") == "kills_workers":
-                periods = self.timeline.between(before["at"] / 1000, event["at"] / 1000, "worker")
+        last_turn_at = 0
+        for event in journal or ():
+            if event["type"] in ("task_accepted", "model_replied"):
+                last_turn_at = event["at"]
+            if event.get("ending", {}).get("error", {}).get("reason") == "kills_workers":
+                periods = self.timeline.between(last_turn_at / 1000, event["at"] / 1000, "worker")
                 losses = [p for p in periods if p.kind == "death" or "SIGSTOP" in p.kind]
                 return len(losses) >= MAX_EXPIRED_LEASES
         return False
