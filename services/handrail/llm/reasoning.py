@@ -53,7 +53,8 @@ def _after_block(text: str) -> str | None:
     """Returns what follows the reasoning that opens the text, or None if none does."""
     if text.lstrip().startswith(OPEN):
         thought, _, reply = text.partition(CLOSE)
-        # If the first closing tag looks like a mention, prefer a later one on a line of its own.
+        # The model may write about `</think>` inside its reasoning. If the first closing tag looks
+        # like that, end the reasoning at a later one on a line of its own.
         if _end_of_reasoning(text) != len(thought) + len(CLOSE) and f"\n{CLOSE}\n" in reply:
             return reply.partition(f"\n{CLOSE}\n")[2]
         return reply

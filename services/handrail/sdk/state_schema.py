@@ -289,9 +289,9 @@ def _is_required(field: Node, owner: Node) -> bool:
 
 
 def _record_as_dict(node: Node, forbid_unknown: bool) -> Node:
-    """Rewrites the node of a model, a dataclass or a TypedDict to validate as a dictionary.
+    """Turns the core schema of a pydantic model, dataclass or TypedDict into a dictionary's.
 
-    For a class's node, pydantic would reuse the class's own validator and ignore the rewriting.
+    For a class's node, pydantic would reuse the class's own validator and ignore our changes.
     """
     config: Any = node.get("config", {})
     extra = config.get("extra_fields_behavior")

@@ -50,7 +50,7 @@ class StepResult(Struct, frozen=True):
 
 
 class StepFailure(Struct, frozen=True):
-    """Says that a member of a step failed, and that no fallback applies."""
+    """Says that a step, or one of its parallel calls, failed and that no fallback applies."""
 
     ending: ev.Ending
     call: Call | None = None
